@@ -1,0 +1,145 @@
+"""Reads the server's state for people: why a call is still waiting, and what everybody is doing."""
+
+import difflib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from .protocol import Wait, describe_wait, printable
+from .state import Group, Member
+
+_MEMBERS_SHOWN = 8
+_KEYS_COMPARED = 500
+_CHARACTERS_COMPARED = 100
+
+_GRADIENT_CURE = (
+    "A received value that expects a gradient must be answered before its receiver waits for the next: "
+    "end that step with client.backward(loss), or receive it under torch.no_grad() or with grad='off'."
+)
+
+
+def explain(groups: dict[str, Group], member: Member, wait: Wait) -> Iterator[str]:
+    """Sentences on why `member` may be stuck in `wait`."""
+    group = member.group
+    if wait.kind == "barrier":
+        if barrier := group.barriers.get(wait.key):
+            names = ", ".join(repr(waiter.card.name) for waiter, _ in barrier.arrivals[:_MEMBERS_SHOWN])
+            yield f"{len(barrier.arrivals)} of {barrier.size} have arrived: {names}."
+    elif not wait.peers:
+        yield from _near_misses(groups, group, wait)
+    if not wait.peers:
+        if len(group.members) == 1:
+            yield f"Nobody else is in group {group.name!r}."
+        for name, cause in itertools.islice(reversed(group.deaths.items()), _MEMBERS_SHOWN):
+            yield f"{name!r} {printable(cause)}."
+    stuck = _deadlock(member, wait)
+    if stuck:
+        yield "Probable deadlock: " + "; ".join(_doing(*entry) for entry in stuck.items()) + "."
+        if any(each.kind == "gradient" for waits in stuck.values() for each in waits):
+            yield _GRADIENT_CURE
+    else:
+        for other in _awaited(member, wait)[:_MEMBERS_SHOWN]:
+            if other is not member:
+                yield _doing(other, _waits(other)) + "."
+
+
+def snapshot(groups: dict[str, Group], now: float) -> dict[str, Any]:
+    """The state as plain data, with no tickets in it."""
+    return {"groups": [_group_status(group, now) for group in groups.values()]}
+
+
+def _waits(member: Member) -> list[Wait]:
+    return [wait for wait, _ in member.waits]
+
+
+def _doing(member: Member, waits: list[Wait]) -> str:
+    if not waits:
+        return f"{member.card.name!r} is not waiting in tensorlink"
+    return f"{member.card.name!r} is waiting for " + " and ".join(map(describe_wait, waits[:_MEMBERS_SHOWN]))
+
+
+def _awaited(member: Member, wait: Wait) -> list[Member]:
+    """The members that could end a wait."""
+    members = member.group.members
+    if wait.peers:
+        return [members[peer] for peer in wait.peers if peer in members]
+    barrier = member.group.barriers.get(wait.key) if wait.kind == "barrier" else None
+    excluded = {member, *(waiter for waiter, _ in barrier.arrivals)} if barrier else {member}
+    return [other for other in members.values() if other not in excluded]
+
+
+def _deadlock(member: Member, wait: Wait) -> dict[Member, list[Wait]]:
+    """Everybody that the wait depends on, if each of them is waiting for another of them."""
+    stuck = {member: [wait]}
+    unexplored = [member]
+    while unexplored:
+        current = unexplored.pop()
+        for each in stuck[current]:
+            awaited = _awaited(current, each)
+            if not awaited:
+                return {}
+            for other in awaited:
+                if other not in stuck:
+                    if not other.waits:
+                        return {}
+                    stuck[other] = _waits(other)
+                    unexplored.append(other)
+    return stuck
+
+
+def _near_misses(groups: dict[str, Group], group: Group, wait: Wait) -> Iterator[str]:
+    receiving = wait.kind == "recv"
+    unmatched = (
+        name
+        for name, key in reversed(group.keys.items())
+        if name != wait.key and not key.matched and (key.receiver is None) == receiving
+    )
+    candidates = {name[-_CHARACTERS_COMPARED:].lower(): name for name in itertools.islice(unmatched, _KEYS_COMPARED)}
+    close = difflib.get_close_matches(wait.key[-_CHARACTERS_COMPARED:].lower(), candidates, n=3, cutoff=0.5)
+    if names := [candidates[each] for each in close] or list(candidates.values())[:3]:
+        state = "are sent but not received" if receiving else "have a receiver but no sender"
+        yield f"{'Similar' if close else 'Other'} keys that {state}: {', '.join(map(repr, names))}."
+    for other in groups.values():
+        key = other.keys.get(wait.key)
+        if other is not group and key is not None and not key.matched and (key.receiver is None) == receiving:
+            yield f"The key is unmatched in group {other.name!r} too, but this is group {group.name!r}."
+
+
+def _group_status(group: Group, now: float) -> dict[str, Any]:
+    return {
+        "name": group.name,
+        "members": [_member_status(member, now) for member in group.members.values()],
+        "keys": [
+            {
+                "key": name,
+                "receiver": None if key.receiver is None else key.receiver.card.name,
+                "senders": [sender.card.name for sender in key.senders],
+                "unread_messages": sum(sender.backlogs.get(name, (0, 0))[0] for sender in key.senders),
+                "unread_bytes": sum(sender.backlogs.get(name, (0, 0))[1] for sender in key.senders),
+            }
+            for name, key in group.keys.items()
+        ],
+        "barriers": [
+            {"name": name, "size": each.size, "arrived": [waiter.card.name for waiter, _ in each.arrivals]}
+            for name, each in group.barriers.items()
+        ],
+        "lost": [{"name": name, "cause": cause} for name, cause in group.deaths.items()],
+    }
+
+
+def _member_status(member: Member, now: float) -> dict[str, Any]:
+    members = member.group.members
+    return {
+        "name": member.card.name,
+        "address": member.card.address,
+        "waits": [
+            {
+                "kind": wait.kind,
+                "key": wait.key,
+                "peers": [members[peer].card.name for peer in wait.peers if peer in members],
+                "seconds": round(now - since, 1),
+                "deadlocked": bool(_deadlock(member, wait)),
+            }
+            for wait, since in member.waits
+        ],
+    }

@@ -1,0 +1,219 @@
+"""The matching core: a message goes in, and the messages to send come out. No sockets and no threads."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from . import diagnosis
+from .protocol import (
+    VERSION,
+    Card,
+    Message,
+    ProtocolError,
+    Wait,
+    is_card,
+    is_count,
+    is_key,
+    is_seconds,
+    is_text,
+    is_wait,
+    many,
+    optional,
+    record,
+    version_mismatch,
+)
+from .state import Barrier, Group, Key, Member
+
+Outgoing = list[tuple[bytes, Message]]
+
+_DEATHS_REMEMBERED = 64
+_SHORTEST_IMPOSED_TIMEOUT = 1.5  # three of the slowest heartbeats
+
+_SIGNATURES = {
+    "join": record(is_count, is_key, is_card, is_seconds),
+    "status": record(is_count),
+    "claim": record(is_key),
+    "release": record(many(is_key)),
+    "want": record(is_key),
+    "unwant": record(many(is_key)),
+    "arrive": record(is_count, is_key, is_count),
+    "withdraw": record(is_count, is_key),
+    "members": record(is_count),
+    "report": record(many(record(is_wait, is_seconds)), many(record(is_key, is_count, is_count))),
+    "explain": record(is_count, is_wait),
+    "abort": record(is_count, is_text),
+    "leave": record(is_count, optional(is_text)),
+}
+
+
+class Matcher:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.groups: dict[str, Group] = {}
+        self._connected: dict[bytes, Member] = {}
+        self._clock = clock
+        self._outgoing: Outgoing = []
+
+    def handle(self, connection: bytes, message: object) -> Outgoing:
+        """Act on one message. A malformed one raises `ProtocolError` and changes nothing."""
+        if type(message) is not tuple or len(message) < 2 or type(message[0]) is not str:
+            raise ProtocolError("a message is an array that starts with an operation")
+        operation, arguments = message[0], message[1:]
+        if operation in ("join", "status") and arguments[0] != VERSION:
+            return [(connection, ("refused", version_mismatch("the server", "this client", arguments[0])))]
+        if operation not in _SIGNATURES or not _SIGNATURES[operation](arguments):
+            raise ProtocolError(f"malformed {operation!r:.40} message")
+        if operation == "status":
+            return [(connection, ("status", diagnosis.snapshot(self.groups, self._clock())))]
+        if operation == "join":
+            self._join(connection, arguments[1], Card(*arguments[2]), arguments[3])
+        elif member := self._connected.get(connection):  # else it has left, or its group was aborted
+            getattr(self, "_" + operation)(member, *arguments)
+        return self._take_outgoing()
+
+    def disconnect(self, connection: bytes, cause: str) -> Outgoing:
+        if member := self._connected.get(connection):
+            self._depart(member, cause)
+        return self._take_outgoing()
+
+    def allowed_silences(self) -> Iterator[tuple[bytes, float]]:
+        """How long each connection may be silent: as long as the least patient member of its group allows."""
+        for group in self.groups.values():
+            shortest = min(member.peer_timeout for member in group.members.values())
+            imposed = max(shortest, _SHORTEST_IMPOSED_TIMEOUT)
+            for member in group.members.values():
+                yield member.connection, min(member.peer_timeout, imposed)
+
+    def _join(self, connection: bytes, group_name: str, card: Card, peer_timeout: float) -> None:
+        if connection in self._connected:
+            raise ProtocolError("joined twice")
+        if group_name in self.groups and (earlier := self.groups[group_name].members.get(card.id)):
+            if earlier.card != card:
+                raise ProtocolError("joined under another member's id")
+            self._remove(earlier)  # it reconnected before we saw its old connection end
+        group = self.groups.setdefault(group_name, Group(group_name))
+        if group.deaths.pop(card.name, None) is not None:
+            for other in group.members.values():
+                self._tell(other, "replaced", card.name)
+        member = Member(connection, card, group, peer_timeout)
+        self._connected[connection] = group.members[card.id] = member
+        self._tell(member, "welcome")
+
+    def _claim(self, member: Member, name: str) -> None:
+        key = member.group.keys.setdefault(name, Key())
+        if key.receiver is not None and key.receiver is not member:
+            self._tell(member, "conflict", name, key.receiver.card.name)
+            return
+        if key.receiver is None:
+            for sender in key.senders:
+                self._tell(sender, "route", name, member.card)
+        key.receiver, key.released = member, False
+        key.matched |= bool(key.senders)
+        member.claims.add(name)
+        self._tell(member, "claimed", name, tuple(sender.card for sender in key.senders))
+
+    def _want(self, member: Member, name: str) -> None:
+        key = member.group.keys.setdefault(name, Key())
+        key.senders[member] = None
+        member.wants.add(name)
+        if key.receiver is not None:
+            key.matched = True
+            self._tell(member, "route", name, key.receiver.card)
+            self._tell(key.receiver, "sender", name, member.card)
+
+    def _release(self, member: Member, names: tuple[str, ...]) -> None:
+        for name in member.claims.intersection(names):
+            member.group.keys[name].released = True
+            self._forget_if_unused(member.group, name)
+
+    def _unwant(self, member: Member, names: tuple[str, ...]) -> None:
+        for name in member.wants.intersection(names):
+            member.wants.remove(name)
+            del member.group.keys[name].senders[member]
+            self._forget_if_unused(member.group, name)
+
+    def _forget_if_unused(self, group: Group, name: str) -> None:
+        key = group.keys[name]
+        if not key.senders and (key.receiver is None or key.released):
+            if key.receiver is not None:
+                key.receiver.claims.remove(name)
+            del group.keys[name]
+
+    def _arrive(self, member: Member, request: int, name: str, size: int) -> None:
+        barrier = member.group.barriers.setdefault(name, Barrier(size))
+        if barrier.size != size:
+            self._tell(member, "reply", request, barrier.size)
+            return
+        barrier.arrivals.append((member, request))
+        if len(barrier.arrivals) < size:
+            self._tell(member, "parked", request)
+            return
+        del member.group.barriers[name]
+        for waiter, its_request in barrier.arrivals:
+            self._tell(waiter, "reply", its_request, size)
+
+    def _withdraw(self, member: Member, request: int, name: str) -> None:
+        barrier = member.group.barriers.get(name)
+        if barrier is not None and (member, request) in barrier.arrivals:
+            barrier.arrivals.remove((member, request))
+            if not barrier.arrivals:
+                del member.group.barriers[name]
+            self._tell(member, "reply", request, None)
+
+    def _members(self, member: Member, request: int) -> None:
+        self._tell(member, "reply", request, tuple(other.card.name for other in member.group.members.values()))
+
+    def _report(self, member: Member, waits: tuple[Message, ...], backlogs: tuple[Message, ...]) -> None:
+        now = self._clock()
+        member.waits = [(Wait(*wait), now - seconds) for wait, seconds in waits]
+        member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
+
+    def _explain(self, member: Member, request: int, wait: Message) -> None:
+        self._tell(member, "reply", request, tuple(diagnosis.explain(self.groups, member, Wait(*wait))))
+
+    def _abort(self, member: Member, request: int, reason: str) -> None:
+        # Everybody is removed, so that newcomers find the group empty.
+        for other in list(member.group.members.values()):
+            self._tell(other, "aborted", member.card.name, reason)
+            self._remove(other)
+        self._tell(member, "reply", request, None)
+
+    def _leave(self, member: Member, request: int, cause: str | None) -> None:
+        self._depart(member, cause)
+        self._tell(member, "reply", request, None)
+
+    def _depart(self, member: Member, cause: str | None) -> None:
+        """A clean exit (no cause) concerns the member's counterparts. A death concerns the whole group."""
+        group, card = member.group, member.card
+        if cause is None:
+            concerned = {sender for name in member.claims for sender in group.keys[name].senders}
+            concerned.update(filter(None, (group.keys[name].receiver for name in member.wants)))
+        else:
+            concerned = set(group.members.values())
+        self._remove(member)
+        for other in concerned - {member}:
+            self._tell(other, "left", card.id, card.name, cause)
+        if cause is not None:
+            group.deaths[card.name] = cause
+            if len(group.deaths) > _DEATHS_REMEMBERED:
+                del group.deaths[next(iter(group.deaths))]
+
+    def _remove(self, member: Member) -> None:
+        group = member.group
+        self._unwant(member, tuple(member.wants))
+        for name in member.claims:
+            key = group.keys[name]
+            key.receiver, key.released, key.matched = None, False, False
+            self._forget_if_unused(group, name)
+        for name, barrier in list(group.barriers.items()):
+            barrier.arrivals = [arrival for arrival in barrier.arrivals if arrival[0] is not member]
+            if not barrier.arrivals:
+                del group.barriers[name]
+        del self._connected[member.connection], group.members[member.card.id]
+        if not group.members:
+            del self.groups[group.name]
+
+    def _tell(self, member: Member, *message: object) -> None:
+        self._outgoing.append((member.connection, message))
+
+    def _take_outgoing(self) -> Outgoing:
+        outgoing, self._outgoing = self._outgoing, []
+        return outgoing

@@ -1,0 +1,131 @@
+"""The control protocol's vocabulary. A message is a msgpack array: an operation, then its arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+
+VERSION = 1
+
+MAX_KEY_LENGTH = 1024
+MAX_TEXT_LENGTH = 8192
+MAX_CONTROL_BYTES = 8 << 20
+_SMALL_FRAME = 4096
+
+Message = tuple[Any, ...]
+
+
+class ProtocolError(ValueError):
+    """The other end sent something that this protocol does not allow."""
+
+
+class Card(NamedTuple):
+    """How to reach a member. The server shows it only to the members that it is matched with."""
+
+    id: bytes
+    name: str
+    address: str
+    transports: tuple[str, ...]
+    encrypt: bool
+    ticket: bytes  # whoever knows it may connect to the member
+
+    def __repr__(self) -> str:
+        return f"Card({self.name!r} at {self.address})"
+
+
+class Wait(NamedTuple):
+    """What a blocked call is waiting for. `peers` is empty while anybody could end the wait."""
+
+    kind: str
+    key: str
+    peers: tuple[bytes, ...] = ()
+
+
+WAIT_PHRASES = {
+    "recv": "a message on {}",
+    "send": "its messages on {} to be read",
+    "gradient": "the gradient of {}",
+    "barrier": "barrier {}",
+    "close": "{} to be delivered before it closes",
+    "server": "the server at {}",
+}
+
+
+def describe_wait(wait: Wait) -> str:
+    return WAIT_PHRASES[wait.kind].format(repr(wait.key))
+
+
+def pack(message: Any) -> bytes:
+    data: bytes = msgpack.packb(message, unicode_errors="surrogatepass")
+    return data
+
+
+def unpack(data: bytes | bytearray) -> Any:
+    try:
+        if len(data) > _SMALL_FRAME:
+            # msgpack allocates an array before it finds that the items are missing. Skipping allocates nothing.
+            scout = msgpack.Unpacker(max_buffer_size=len(data))
+            scout.feed(data)
+            scout.skip()
+        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+    except (ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"undecodable frame: {error!r}") from None
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a peer cannot drive a terminal or forge a log line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def version_mismatch(ours: str, theirs: str, their_version: object) -> str:
+    return (
+        f"{theirs} speaks tensorlink protocol {their_version!r:.20} but {ours} speaks protocol {VERSION}; "
+        "install the same release on both"
+    )
+
+
+Check = Callable[[Any], bool]
+
+
+def is_key(value: Any) -> bool:
+    return type(value) is str and 0 < len(value) <= MAX_KEY_LENGTH
+
+
+def is_text(value: Any) -> bool:
+    return type(value) is str and len(value) <= MAX_TEXT_LENGTH
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def is_seconds(value: Any) -> bool:
+    return type(value) is float and value >= 0
+
+
+def is_flag(value: Any) -> bool:
+    return type(value) is bool
+
+
+def is_token(value: Any) -> bool:
+    return type(value) is bytes and 0 < len(value) <= 64
+
+
+def optional(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def many(check: Check) -> Check:
+    return lambda value: type(value) is tuple and all(map(check, value))
+
+
+def record(*checks: Check) -> Check:
+    return lambda value: (
+        type(value) is tuple
+        and len(value) == len(checks)
+        and all(check(item) for check, item in zip(checks, value, strict=True))
+    )
+
+
+is_card = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)
+is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token))

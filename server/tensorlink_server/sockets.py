@@ -1,0 +1,234 @@
+"""ZeroMQ sockets that behave as connections: they say when one ends, and never replace it in silence.
+
+Neither class is thread-safe. Their descriptors signal edges, so read until nothing is left, and look at
+`readable()` again after a send.
+"""
+
+import contextlib
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+
+import zmq
+
+from . import descriptors
+from .addresses import Address, parse_address
+from .auth import Options, Security
+
+Context = zmq.Context[zmq.Socket[bytes]]
+Socket = zmq.Socket[bytes]
+
+# Plain ints, because arithmetic on pyzmq's enums costs microseconds.
+_EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
+NOBLOCK, _NOBLOCK_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+# Switching reconnection off would discard what arrived just before the break, so put it off instead.
+_NEVER_MS = 1 << 29
+_MAX_TTL_MS = 6_553_500
+_MONITOR_EVENT = struct.Struct("=HI")
+_monitor_numbers = itertools.count()
+
+
+def new_context() -> Context:
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 16384)
+    return context
+
+
+def heartbeat_interval(patience: float) -> float:
+    return min(0.5, patience / 4)
+
+
+def heartbeats(patience: float) -> Options:
+    """Options that end a connection after `patience` seconds of silence. They work without the GIL."""
+    interval: Options = {zmq.HEARTBEAT_IVL: math.ceil(heartbeat_interval(patience) * 1000)}
+    limit = math.ceil(min(patience * 1000, _NEVER_MS))
+    # TCP_MAXRT covers a frozen peer whose full window keeps our ping from being sent at all.
+    return interval | {zmq.HEARTBEAT_TIMEOUT: limit, zmq.TCP_MAXRT: limit, zmq.CONNECT_TIMEOUT: limit}
+
+
+def time_to_live(patience: float) -> Options:
+    """An option that asks the other end to hang up on us if our heartbeats stop."""
+    return {zmq.HEARTBEAT_TTL: math.ceil(patience * 10) * 100} if patience * 1000 <= _MAX_TTL_MS else {}
+
+
+def _open(context: Context, kind: int, options: Options) -> Socket:
+    sock = context.socket(kind)
+    # No high-water marks: they drop messages and starve heartbeats. Credits bound the traffic.
+    for option, value in {zmq.LINGER: 0, zmq.SNDHWM: 0, zmq.RCVHWM: 0, **options}.items():
+        sock.set(option, value)
+    return sock
+
+
+def _has_input(sock: Socket) -> bool:
+    return bool(sock.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+class _Monitored:
+    def __init__(self, context: Context, kind: int, options: Options, events: int) -> None:
+        self.socket = _open(context, kind, options)
+        endpoint = f"inproc://monitor-{next(_monitor_numbers)}"
+        self.socket.monitor(endpoint, events)
+        self._monitor = _open(context, zmq.PAIR, {})
+        self._monitor.connect(endpoint)
+        self._ends: descriptors.Ends | None = None
+        self.data_fd: int = self.socket.fileno()
+        self.event_fds: list[int] = [self._monitor.fileno()]
+
+    def readable(self) -> bool:
+        return _has_input(self.socket)
+
+    def close(self) -> None:
+        if self._ends is not None:
+            descriptors.owned.discard(self._ends)
+        # Stopped first: ZeroMQ's I/O thread would block for ever on a monitor that nobody reads.
+        self.socket.monitor(None, 0)
+        self._monitor.close()
+        self.socket.close()
+
+    def _own(self, ends: descriptors.Ends | None) -> None:
+        self._ends = ends
+        if ends is not None:
+            descriptors.owned.add(ends)
+
+    def _events(self) -> Iterator[tuple[int, int]]:
+        while _has_input(self._monitor):
+            yield _MONITOR_EVENT.unpack(self._monitor.recv_multipart()[0])
+
+
+class Dial(_Monitored):
+    """One outgoing connection. What is sent before it is established waits for it."""
+
+    def __init__(self, context: Context, address: Address, options: Options, attempt: int = 0) -> None:
+        # ZeroMQ resolves a name in one family only, so successive attempts take turns.
+        ipv6 = address.is_ipv6 or (address.is_name and attempt % 2 == 1)
+        fixed: Options = {zmq.RECONNECT_IVL: _NEVER_MS, zmq.HANDSHAKE_IVL: 0, zmq.IPV6: ipv6}
+        events = (
+            zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
+        )
+        super().__init__(context, zmq.DEALER, fixed | options, events)
+        self.connected = False
+        self.established = False
+        self.ended = False
+        try:
+            self.socket.connect(f"tcp://{address}")
+        except zmq.ZMQError:
+            self.ended = True
+
+    @property
+    def local_host(self) -> str | None:
+        return None if self._ends is None else self._ends[0].host
+
+    def read_events(self) -> None:
+        for event, value in self._events():
+            if event == zmq.EVENT_CONNECTED:
+                self.connected = True
+                ends = descriptors.ends_of(value)
+                self._own(ends if ends is not None and ends[1] is not None else None)
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.established = True
+            else:
+                self.ended = True
+
+    def send(self, data: bytes | memoryview) -> None:
+        try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
+            self.socket.send(data, NOBLOCK)
+        except zmq.Again:
+            pass  # the connection has ended, and `read_events` says so
+
+
+class Listener(_Monitored):
+    """Incoming connections, each known by an id that is never used again."""
+
+    def __init__(self, context: Context, bind: Address, options: Options, security: Security | None) -> None:
+        bind = bind.resolved()
+        fixed: Options = {zmq.ROUTER_MANDATORY: 1, zmq.IPV6: bind.is_ipv6, zmq.BACKLOG: 1024}
+        secured = {} if security is None else security.listening()
+        super().__init__(context, zmq.ROUTER, fixed | secured | options, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._security = security
+        self._zap = _open(context, zmq.REP, {})
+        self._zap.bind("inproc://zeromq.zap.01")
+        self.event_fds.append(self._zap.fileno())
+        self._open_fds: dict[int, list[bytes]] = {}
+        self._fd_of: dict[bytes, int] = {}
+        self._ended: list[bytes] = []
+        try:
+            self.socket.bind(f"tcp://{bind}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise OSError(error.errno, f"cannot listen on {bind}: {zmq.strerror(error.errno or 0)}") from None
+        self.address = bind._replace(port=parse_address(self.socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
+        self._own((self.address, None))
+
+    def read_events(self) -> None:
+        while _has_input(self._zap):
+            version, request, _, _, _, _, *credentials = self._zap.recv_multipart()
+            admitted = self._security is None or self._security.admits(credentials)
+            self._zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        for event, fd in self._events():
+            if event == zmq.EVENT_ACCEPTED:
+                self._open_fds[fd] = []
+            else:
+                self._ended += self._open_fds.pop(fd, ())
+
+    def next_connection(self) -> bytes:
+        """Whose frame is next. Read it with `read`, or from `socket` and then call `end_frame`."""
+        return self.socket.recv(NOBLOCK)
+
+    def read(self, connection: bytes) -> bytes:
+        if connection in self._fd_of:
+            data = self.socket.recv(NOBLOCK)
+        else:
+            frame = self.socket.recv(NOBLOCK, copy=False)
+            self._meet(connection, frame.get(zmq.SRCFD))
+            data = frame.bytes
+        return data if self.end_frame(connection) else b""
+
+    def end_frame(self, connection: bytes) -> bool:
+        """Whether the frame stood alone, as ours do. Further parts would be taken for connection ids."""
+        if not self.socket.get(_RCVMORE):
+            return True
+        self.socket.recv_multipart()
+        self.hang_up(connection)
+        return False
+
+    def has_ended(self) -> bool:
+        return bool(self._ended)
+
+    def take_ended(self) -> list[bytes]:
+        """The connections that have ended. Call it when nothing is readable, so that no frame is left behind."""
+        ended, self._ended = self._ended, []
+        for connection in ended:
+            del self._fd_of[connection]
+        return ended
+
+    def send(self, connection: bytes, data: bytes | memoryview) -> None:
+        try:
+            self.socket.send(connection, _NOBLOCK_MORE)
+        except zmq.ZMQError:
+            return  # the connection has ended, and `take_ended` says so
+        self.socket.send(data, NOBLOCK)
+
+    def hang_up(self, connection: bytes) -> None:
+        self.read_events()  # the descriptor may have passed to somebody else
+        if (fd := self._live_fd(connection)) is not None:
+            descriptors.shut_down(fd)
+
+    def silence(self, connection: bytes) -> float:
+        fd = self._live_fd(connection)
+        return 0.0 if fd is None else descriptors.silence(fd)
+
+    def close(self) -> None:
+        with contextlib.suppress(zmq.ZMQError):
+            super().close()
+        self._zap.close()
+
+    def _meet(self, connection: bytes, fd: int) -> None:
+        self.read_events()  # so that the end of an earlier connection on this descriptor comes first
+        self._fd_of[connection] = fd
+        self._open_fds.get(fd, self._ended).append(connection)
+
+    def _live_fd(self, connection: bytes) -> int | None:
+        fd = self._fd_of.get(connection, -1)
+        return fd if self._open_fds.get(fd, [])[-1:] == [connection] else None

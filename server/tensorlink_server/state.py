@@ -1,0 +1,40 @@
+"""What the server knows. All of it is soft: clients restore it after a restart."""
+
+from dataclasses import dataclass, field
+
+from .protocol import Card, Wait
+
+
+@dataclass(eq=False)
+class Member:
+    connection: bytes
+    card: Card
+    group: "Group"
+    peer_timeout: float
+    claims: set[str] = field(default_factory=set)
+    wants: set[str] = field(default_factory=set)
+    waits: list[tuple[Wait, float]] = field(default_factory=list)  # each with the time that it began
+    backlogs: dict[str, tuple[int, int]] = field(default_factory=dict)  # unread messages and bytes
+
+
+@dataclass(eq=False)
+class Key:
+    receiver: Member | None = None
+    senders: dict[Member, None] = field(default_factory=dict)  # an ordered set
+    released: bool = False  # the receiver forgot the key, but keeps it while a sender may still use it
+    matched: bool = False
+
+
+@dataclass(eq=False)
+class Barrier:
+    size: int
+    arrivals: list[tuple[Member, int]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    members: dict[bytes, Member] = field(default_factory=dict)
+    keys: dict[str, Key] = field(default_factory=dict)
+    barriers: dict[str, Barrier] = field(default_factory=dict)
+    deaths: dict[str, str] = field(default_factory=dict)  # recent ones not yet replaced: name to cause

@@ -1,0 +1,99 @@
+"""Asks a server for its state, and lays that out as text."""
+
+import select
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .addresses import Address
+from .auth import Curve
+from .dialling import dial_server, why_refused
+from .protocol import VERSION, Wait, describe_wait, pack, printable, unpack
+from .sockets import Dial, new_context
+
+_KEYS_SHOWN = 40
+_ATTEMPTS = 2  # one for each address family
+
+
+def fetch_status(address: Address, security: Curve | None, timeout: float) -> dict[str, Any]:
+    """Raises `PermissionError` for a wrong secret, and `ConnectionError` for any other failure."""
+    deadline = time.monotonic() + timeout
+    with new_context() as context:
+        for attempt in range(_ATTEMPTS):
+            dial = dial_server(context, address, security, timeout, attempt)
+            try:
+                dial.send(pack(("status", VERSION)))
+                reply = _await_reply(dial, deadline)
+            finally:
+                dial.close()
+            if reply is not None:
+                if reply[0] != "status":
+                    raise ConnectionError(printable(str(reply[1])))
+                return dict(reply[1])
+            if dial.connected and dial.ended and (reason := why_refused(address, security is not None)):
+                raise PermissionError(reason)
+    raise ConnectionError(f"no tensorlink server answers at {address}")
+
+
+def _await_reply(dial: Dial, deadline: float) -> Any:
+    poller = select.poll()
+    for fd in (dial.data_fd, *dial.event_fds):
+        poller.register(fd, select.POLLIN)
+    while True:
+        dial.read_events()
+        if dial.readable():
+            return unpack(dial.socket.recv())
+        remaining = deadline - time.monotonic()
+        if dial.ended or remaining <= 0:
+            return None
+        poller.poll(min(remaining, 1) * 1000)
+
+
+def render_status(status: dict[str, Any]) -> str:
+    lines = [line for group in status["groups"] for line in _group_lines(group)]
+    return "\n".join(map(printable, lines)) or "no members"
+
+
+def _group_lines(group: dict[str, Any]) -> Iterator[str]:
+    yield f"group {group['name']}"
+    members = [(each["name"], each["address"], _doing(each["waits"])) for each in group["members"]]
+    yield from _table(("member", "address", "waiting for"), members)
+    keys = sorted(group["keys"], key=_needs_attention, reverse=True)
+    yield from _table(("key", "receiver", "senders", "unread"), [_key_row(key) for key in keys[:_KEYS_SHOWN]])
+    if len(keys) > _KEYS_SHOWN:
+        yield f"  ... and {len(keys) - _KEYS_SHOWN} more keys (--json lists them all)"
+    barriers = [
+        (each["name"], f"{len(each['arrived'])} of {each['size']}: {', '.join(each['arrived'])}")
+        for each in group["barriers"]
+    ]
+    yield from _table(("barrier", "arrived"), barriers)
+    yield from _table(("lost", "cause"), [(each["name"], each["cause"]) for each in group["lost"]])
+    yield ""
+
+
+def _needs_attention(key: dict[str, Any]) -> tuple[int, bool]:
+    return key["unread_messages"], key["receiver"] is None or not key["senders"]
+
+
+def _key_row(key: dict[str, Any]) -> tuple[str, ...]:
+    unread = f"{key['unread_messages']} ({key['unread_bytes']:,} bytes)" if key["unread_messages"] else "-"
+    return key["key"], key["receiver"] or "-", ", ".join(key["senders"]) or "-", unread
+
+
+def _doing(waits: list[dict[str, Any]]) -> str:
+    return "; ".join(map(_wait_text, waits)) or "-"
+
+
+def _wait_text(wait: dict[str, Any]) -> str:
+    details = [", ".join(wait["peers"]), f"{wait['seconds']:.0f} s", "probable deadlock" * wait["deadlocked"]]
+    return f"{describe_wait(Wait(wait['kind'], wait['key']))} ({', '.join(filter(None, details))})"
+
+
+def _table(heading: tuple[str, ...], rows: list[Any]) -> Iterator[str]:
+    if not rows:
+        return
+    cells = [[printable(cell) for cell in row] for row in (tuple(map(str.upper, heading)), *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
