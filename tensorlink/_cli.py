@@ -1,0 +1,65 @@
+"""The `tensorlink` command."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from tensorlink_server.addresses import parse_address
+from tensorlink_server.auth import server_security
+from tensorlink_server.cli import add_secret_option, secret_from
+from tensorlink_server.status import fetch_status, render_status
+from tensorlink_server.version import __version__
+
+from ._discovery import ADDRESS_VARIABLE
+
+_WATCH_INTERVAL = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tensorlink", description="Look into a running tensorlink job.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    status = commands.add_parser(
+        "status", help="show a server's groups, members, keys, backlogs and waits", allow_abbrev=False
+    )
+    status.add_argument("address", nargs="?", metavar="ADDRESS", help=f"default: ${ADDRESS_VARIABLE}")
+    status.add_argument("--watch", action="store_true", help="repeat every second, until Ctrl-C")
+    status.add_argument("--json", action="store_true", help="print one line of JSON")
+    status.add_argument("--timeout", type=float, default=5.0, metavar="SECONDS", help="default: %(default)s")
+    add_secret_option(status)
+    status.set_defaults(run=_status)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 0
+    except (OSError, ValueError) as error:
+        print(f"tensorlink: {error}", file=sys.stderr)
+        return 1
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    given = arguments.address or os.environ.get(ADDRESS_VARIABLE)
+    if not given:
+        raise ValueError(f"give the server's address, or set {ADDRESS_VARIABLE}")
+    if not arguments.timeout > 0:
+        raise ValueError("--timeout must be above 0")
+    address, security = parse_address(given), server_security(secret_from(arguments))
+    redraw = _CLEAR_SCREEN if arguments.watch and not arguments.json and sys.stdout.isatty() else ""
+    while True:
+        try:
+            status = fetch_status(address, security, arguments.timeout)
+            print(redraw + (json.dumps(status) if arguments.json else render_status(status)), flush=True)
+        except ConnectionError as error:
+            if not arguments.watch or isinstance(error, BrokenPipeError):
+                raise
+            print(f"{redraw}tensorlink: {error}", file=sys.stderr)  # it may be restarting
+        if not arguments.watch:
+            return 0
+        time.sleep(_WATCH_INTERVAL)

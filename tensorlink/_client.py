@@ -1,0 +1,235 @@
+"""`GroupClient`: the public front."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+
+from tensorlink_server.auth import Curve, find_secret
+
+from . import _autograd, _exit, _group, _sending
+from ._discovery import find_server
+from ._errors import log
+from ._keys import check_label
+from ._leaving import HASTY_FLUSH, leave
+from ._node import Node
+from ._receiving import Device, Receive, RecvHandle, Tokens
+from ._sending import SendHandle
+from ._settings import (
+    Settings,
+    check_amount,
+    check_device,
+    check_own_address,
+    check_transports,
+    default_name,
+)
+from ._stats import KeyStats
+from ._torch import outside_graphs, span
+
+
+class GroupClient:
+    """A member of a group, which sends and receives values by key. Thread-safe, and a context manager.
+
+    Args:
+        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`, else a server in this process.
+        group: keys in different groups never meet.
+        name: a label for errors and status.
+        timeout: the default limit of every wait, in seconds. 0 polls, and `math.inf` waits for ever.
+        transport: `"auto"`, or the name or names of the transports that may be used.
+        device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
+        secret: authenticates every connection. By default `TENSORLINK_SECRET`.
+        encrypt: also encrypt what crosses the network. Needs a secret.
+        peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
+        max_pending_bytes: `send` blocks while more than this is unread on its key.
+        bind: where to listen for peers. By default, the interface by which the server was reached.
+        advertise: the address that peers should dial, if it is not that one.
+    """
+
+    __module__ = "tensorlink"
+
+    @outside_graphs
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        group: str = "default",
+        name: str | None = None,
+        timeout: float = 300.0,
+        transport: str | Iterable[str] = "auto",
+        device: Device = None,
+        secret: str | bytes | None = None,
+        encrypt: bool = False,
+        peer_timeout: float = 15.0,
+        max_pending_bytes: float = 1 << 30,
+        bind: str | None = None,
+        advertise: str | None = None,
+    ) -> None:
+        self._settings = settings = Settings(
+            group=check_label("group", group),
+            name=default_name() if name is None else check_label("name", name),
+            timeout=check_amount("timeout", timeout),
+            transports=check_transports(transport),
+            device=check_device(device),
+            encrypt=bool(encrypt),
+            peer_timeout=check_amount("peer_timeout", peer_timeout, positive=True),
+            max_pending_bytes=check_amount("max_pending_bytes", max_pending_bytes),
+            bind=check_own_address(bind),
+            advertise=check_own_address(advertise),
+        )
+        self._server = server = find_server(address, find_secret(secret))
+        try:
+            if encrypt and server.secret is None:
+                raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
+            security = None if server.secret is None else Curve.from_secret(server.secret)
+            self._node = node = Node(settings, server.address, security)
+            with node.progress:
+                try:
+                    node.join()
+                except BaseException:
+                    node.shut_down()
+                    raise
+                _exit.register(node, self._close)
+        except BaseException:
+            server.release()
+            raise
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    @outside_graphs
+    def send(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> torch.Tensor:
+        """Send `value` as it is now, without waiting for the receiver.
+
+        Returns a token, whose backward pass waits for the gradient and passes it on. `grad="off"` detaches
+        the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`.
+        """
+        with span("send", key):
+            return _sending.send(self._node, key, value, grad, self._settings.limit(timeout))
+
+    @outside_graphs
+    def isend(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> SendHandle:
+        """A `send` that never blocks. Leave the value alone until the handle's `wait()` returns the token."""
+        with span("send", key):
+            return SendHandle(self._node, key, value, grad, self._settings.limit(timeout))
+
+    @outside_graphs
+    def recv(
+        self,
+        key: str,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+        device: Device = None,
+        out: Any = None,
+        after: Tokens = None,
+        grad: str = "auto",
+        timeout: float | None = None,
+    ) -> Any:
+        """Receive the next value on `key`. A receive that fails consumes nothing.
+
+        `shape` and `dtype` are checked if given, and `out` is checked, filled and returned. `after` ties the
+        value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
+        declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`.
+        """
+        with span("recv", key):
+            receive = Receive(self._node, key, shape, dtype, device, out, after, grad)
+            return receive.run(self._settings.limit(timeout))
+
+    @outside_graphs
+    def irecv(
+        self,
+        key: str,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+        device: Device = None,
+        out: Any = None,
+        after: Tokens = None,
+        grad: str = "auto",
+        timeout: float | None = None,
+    ) -> RecvHandle:
+        """A `recv` that never blocks. The handle's `wait()` returns the value."""
+        receive = Receive(self._node, key, shape, dtype, device, out, after, grad)
+        return RecvHandle(receive, self._settings.limit(timeout))
+
+    @outside_graphs
+    def backward(self, *roots: torch.Tensor) -> None:
+        """Run one backward pass over losses and tokens, and answer all that this thread has received."""
+        _autograd.backward(self._node, roots)
+
+    @outside_graphs
+    def barrier(self, name: str, size: int, *, timeout: float | None = None) -> None:
+        """Wait until `size` calls in the group have reached the barrier `name`, which can then be used again."""
+        with self._node.progress:
+            _group.barrier(self._node, name, size, self._settings.limit(timeout))
+
+    @outside_graphs
+    def members(self, *, timeout: float | None = None) -> list[str]:
+        """The names of the group's members, this one included."""
+        with self._node.progress:
+            return _group.members(self._node, self._settings.limit(timeout, self._settings.round_trip_timeout))
+
+    @outside_graphs
+    def abort(self, reason: str) -> None:
+        """Make every current and later call of the group's present members raise `Aborted`."""
+        with self._node.progress:
+            _group.abort(self._node, reason)
+
+    @outside_graphs
+    def stats(self) -> dict[str, KeyStats]:
+        """The transport, messages and bytes of each recently used key."""
+        with self._node.progress:
+            return self._node.stats.snapshot()
+
+    @outside_graphs
+    def close(self, *, timeout: float | None = None) -> None:
+        """Wait until the receivers hold all that was sent, and leave. Raises if something was not delivered.
+
+        Called while an exception is being handled, it waits a second at most and tells the peers the cause.
+        """
+        cause = _exit.failure_cause(sys.exc_info()[1])
+        default = self._settings.round_trip_timeout if cause is None else HASTY_FLUSH
+        self._close(self._settings.limit(timeout, default), cause)
+
+    def __enter__(self) -> Self:
+        return self
+
+    @outside_graphs
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        cause = _exit.failure_cause(error)
+        self._close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
+
+    def __repr__(self) -> str:
+        return f"GroupClient({str(self._server.address)!r}, group={self._settings.group!r}, name={self.name!r})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a GroupClient cannot be pickled, because it holds live connections. Save the model's state_dict() "
+            "instead, and give another process the server's address so that it makes its own client"
+        )
+
+    def _close(self, timeout: float, cause: str | None) -> None:
+        node = self._node
+        if node.progress.forked:
+            return
+        with node.progress:
+            if node.closing:
+                return
+            node.closing = True
+            try:
+                problem = leave(node, timeout, cause)
+            finally:
+                _exit.unregister(node)
+                self._server.release()
+        if problem is not None:
+            if cause is None:
+                raise problem
+            log.error("%r: %s", self.name, problem)  # raising would bury the exception that matters

@@ -1,0 +1,218 @@
+"""The sending side of each key: its route, its credit, and the messages that nobody has read yet. No sockets."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import monotonic
+
+from tensorlink_server.protocol import Card, ProtocolError
+
+from ._errors import PeerLost
+from ._keys import RecentKeys
+from ._losses import Loss
+from ._memory import Payload
+from ._peer import Peer
+from ._stats import Stats
+from ._values.encode import Flattened
+
+_OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
+
+
+@dataclass(slots=True, eq=False)
+class Failure:
+    """Messages of one key that went down with their receiver."""
+
+    key: str
+    loss: Loss
+    unread: int = 0
+    delivered: bool = True  # all of them reached a receiver that then closed, and was warned
+
+    def error(self) -> PeerLost:
+        return self.loss.error(f"{self.unread} message(s) sent on {self.key!r} may never have been read")
+
+
+@dataclass(slots=True, eq=False)
+class Outgoing:
+    box: "Outbox"
+    id: int
+    wants: int
+    layout: bytes
+    payload: Payload
+    nbytes: int
+    cost: int
+    admitted: bool = False  # it is within the credit, so `send` may return
+    peer: Peer | None = None  # set once it has left
+    number: int = 0  # its place among what the peer has been sent
+    queued_at: float = 0.0
+    failure: Failure | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Outbox:
+    key: str
+    asked: bool = False  # the server has been asked for the receiver
+    receiver: Card | None = None
+    peer: Peer | None = None
+    blocked: deque[Outgoing] = field(default_factory=deque)  # waiting for credit
+    unsent: deque[Outgoing] = field(default_factory=deque)  # waiting for a route
+    unread: int = 0  # admitted messages without a receipt
+    unread_bytes: int = 0
+    failure: Failure | None = None  # for the next call to raise
+
+    def is_idle(self) -> bool:
+        return not self.unread and not self.blocked and self.failure is None
+
+
+class Outboxes:
+    def __init__(self, limit: float, stats: Stats, tell_server: Callable[..., None]) -> None:
+        # The server keeps a key with its receiver for as long as any sender has not "unwanted" it.
+        self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, lambda keys: tell_server("unwant", keys))
+        self._limit = limit
+        self._stats = stats
+        self._tell_server = tell_server
+        self._ids = itertools.count()
+        self._in_flight: dict[int, Outgoing] = {}
+
+    def submit(self, key: str, value: Flattened, payload: Payload, wants: int) -> Outgoing:
+        box = self.boxes.get(key)
+        if box is None:
+            box = self.boxes.add(key, Outbox(key))
+        else:
+            self.boxes.move_to_end(key)
+            if box.failure is not None:
+                raise self.report(box, box.failure)
+        cost = value.size + len(value.layout) + _OVERHEAD_BYTES
+        message = Outgoing(box, next(self._ids), wants, value.layout, payload, value.nbytes, cost)
+        if box.peer is None:
+            message.queued_at = monotonic()
+            if not box.asked:
+                box.asked = True
+                self._tell_server("want", key)
+        box.blocked.append(message)
+        self._advance(box)
+        return message
+
+    def withdraw(self, message: Outgoing) -> bool:
+        """Take back a message that has not left."""
+        box = message.box
+        if message.peer is not None or message.failure is not None:
+            return False
+        (box.unsent if message.admitted else box.blocked).remove(message)
+        if message.admitted:
+            stats = self._stats.of(box.key)
+            stats.messages, stats.bytes = max(stats.messages - 1, 0), max(stats.bytes - message.nbytes, 0)
+            self._credit(message)
+            self._advance(box)
+        message.payload = b""
+        return True
+
+    def report(self, box: Outbox, failure: Failure) -> PeerLost:
+        if box.failure is failure:
+            box.failure = None
+        return failure.error()
+
+    def lift_limit(self) -> None:
+        """At close, the receiver is to hold everything, whether or not it is reading."""
+        self._limit = float("inf")
+        for box in self.boxes.values():
+            self._advance(box)
+
+    def undelivered(self) -> Iterator[Outgoing]:
+        for box in self.boxes.values():
+            yield from box.unsent
+        for message in self._in_flight.values():
+            if message.peer is not None and message.number > message.peer.held:
+                yield message
+
+    def restore(self) -> None:
+        for key in self.boxes:
+            self._tell_server("want", key)
+
+    def on_route(self, key: str, receiver: Card, peer: Peer | None) -> None:
+        box = self.boxes.get(key)
+        if box is not None and box.peer is None:  # a working link outranks the server's word
+            box.receiver, box.peer = receiver, peer
+            self._advance(box)
+
+    def on_link(self, peer: Peer) -> None:
+        for box in self._routed_to(peer.card.id):
+            if box.peer is None:
+                box.peer = peer
+                self._advance(box)
+
+    def on_receipts(self, peer: Peer, ids: tuple[int, ...]) -> None:
+        for message_id in ids:
+            message = self._in_flight.get(message_id) if type(message_id) is int else None
+            if message is None or message.peer is not peer:
+                raise ProtocolError("a receipt for a message that was not sent")
+            del self._in_flight[message_id]
+            self._credit(message)
+            if message.box.blocked:
+                self._advance(message.box)
+
+    def on_link_lost(self, peer: Peer, loss: Loss) -> list[Outgoing]:
+        """Fail what the peer had not read, and the sends blocked behind that. Returns those messages."""
+        unread = [message for message in self._in_flight.values() if message.peer is peer]
+        for message in unread:
+            del self._in_flight[message.id]
+        failed = self._fail(unread, loss, peer.held)
+        for box in self.boxes.values():
+            if box.peer is peer:
+                box.peer, box.receiver, box.asked = None, None, False
+        return failed
+
+    def on_unreachable(self, loss: Loss) -> list[Outgoing]:
+        unsent: list[Outgoing] = []
+        for box in self._routed_to(loss.member):
+            unsent += box.unsent
+            box.unsent.clear()
+            box.receiver, box.asked = None, False
+        return self._fail(unsent, loss, held=-1)
+
+    def on_left(self, member: bytes) -> None:
+        """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
+        for box in self._routed_to(member):
+            box.receiver = None
+
+    def _routed_to(self, member: bytes) -> list[Outbox]:
+        return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]
+
+    def _fail(self, messages: list[Outgoing], loss: Loss, held: int) -> list[Outgoing]:
+        failed = list(messages)
+        for message in messages:
+            box = message.box
+            message.failure = box.failure = failure = box.failure or Failure(box.key, loss)
+            failure.unread += 1
+            failure.delivered &= loss.clean and message.number <= held and not box.blocked
+            message.payload = b""
+            self._credit(message)
+            while box.blocked:
+                failed.append(box.blocked.popleft())
+                failed[-1].failure, failed[-1].payload = failure, b""
+        return failed
+
+    def _credit(self, message: Outgoing) -> None:
+        message.box.unread -= 1
+        message.box.unread_bytes -= message.cost
+
+    def _advance(self, box: Outbox) -> None:
+        if not box.blocked and not box.unsent:
+            return
+        stats = self._stats.of(box.key)
+        while box.blocked and box.unread_bytes <= self._limit:
+            message = box.blocked.popleft()
+            message.admitted = True
+            box.unread += 1
+            box.unread_bytes += message.cost
+            box.unsent.append(message)
+            stats.messages += 1
+            stats.bytes += message.nbytes
+        peer = box.peer
+        if peer is not None:
+            stats.transport, stats.reason = peer.link.name, peer.link.reason
+            while box.unsent:
+                message = box.unsent.popleft()
+                peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
+                message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
+                self._in_flight[message.id] = message

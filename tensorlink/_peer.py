@@ -1,0 +1,163 @@
+"""What two clients say to each other over a link.
+
+Every frame is `[kind, read, ...]`, where `read` lists the ids of messages that the program has received
+since the last frame. Those receipts return the sender's credit.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tensorlink_server.protocol import Card, ProtocolError, is_count, is_key, is_text
+
+from ._losses import Loss
+from ._memory import Payload
+from ._progress import Progress
+from ._transports.base import Frame, Link
+from ._values.layout import Layout, parse_layout
+
+MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE = range(6)
+
+# Whether a message expects a gradient, and who will take it at the sender.
+NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = range(3)
+
+_MAX_UNSENT_RECEIPTS = 256
+
+
+@dataclass(slots=True, eq=False)
+class Message:
+    peer: "Peer"
+    id: int
+    wants: int
+    layout: Layout
+    payload: Payload
+    receipt_due: bool = True
+
+
+class PeerEvents(Protocol):
+    def on_message(self, key: str, message: Message) -> None: ...
+
+    def on_receipts(self, peer: "Peer", ids: tuple[int, ...]) -> None: ...
+
+    def on_answer(self, peer: "Peer", message_id: int, answer: Message | Loss | None) -> None: ...
+
+    def on_abort(self, name: str, reason: str) -> None: ...
+
+    def on_lost(self, peer: "Peer", loss: Loss) -> None: ...
+
+
+class Peer:
+    """Another client, for as long as one link to it lasts."""
+
+    def __init__(self, card: Card, link: Link, progress: Progress, events: PeerEvents) -> None:
+        self.card = card
+        self.link = link
+        self.loss: Loss | None = None
+        self.sent = 0  # messages and answers
+        self.held = 0  # how many of them the peer is known to have
+        self._received = 0
+        self._synced = 0
+        self._receipts: list[int] = []
+        self._leaving = False
+        self._progress = progress
+        self._events = events
+        link.start(self._on_frame, self._on_break)
+
+    def send_message(self, key: str, message_id: int, wants: int, layout: bytes, payload: Payload) -> None:
+        self.sent += 1
+        self.link.send((MESSAGE, self._take_receipts(), key, message_id, wants, layout), payload)
+
+    def send_answer(self, message_id: int, layout: bytes | None, payload: Payload, failure: str | None) -> None:
+        self.sent += 1
+        self.link.send((ANSWER, self._take_receipts(), message_id, layout, failure), payload)
+
+    def acknowledge(self, message_id: int) -> None:
+        self._receipts.append(message_id)
+        if len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
+            self._send_receipts()
+        elif len(self._receipts) == 1:
+            self._progress.defer(self._send_receipts)
+
+    def sync(self) -> None:
+        """Ask the peer how much it holds."""
+        if self._synced < self.sent:
+            self._synced = self.sent
+            self.link.send((SYNC, self._take_receipts()))
+
+    def abort(self, name: str, reason: str) -> None:
+        self.link.send((ABORT, self._take_receipts(), name, reason))
+
+    def say_goodbye(self, cause: str | None) -> None:
+        """The peer answers by closing the link. What it sends meanwhile is not held, and it knows."""
+        self._leaving = True
+        self.link.send((GOODBYE, self._take_receipts(), self._received, cause))
+
+    def _take_receipts(self) -> tuple[int, ...]:
+        if not self._receipts:
+            return ()
+        receipts = tuple(self._receipts)
+        self._receipts.clear()
+        return receipts
+
+    def _send_receipts(self) -> None:
+        if self._receipts:
+            self.link.send((RECEIPTS, self._take_receipts(), self._received))
+
+    def _on_frame(self, frame: Frame, payload: Payload) -> None:
+        if type(frame) is not tuple or len(frame) < 2 or type(frame[1]) is not tuple:
+            raise ProtocolError("not a frame")
+        kind = frame[0]
+        if self._leaving and kind != GOODBYE:
+            return
+        if frame[1]:
+            self._events.on_receipts(self, frame[1])
+        if kind == MESSAGE and len(frame) == 6:
+            _, _, key, message_id, wants, layout = frame
+            if not is_key(key) or type(message_id) is not int or wants not in (NO_ANSWER, FOR_AUTOGRAD, FOR_HAND):
+                raise ProtocolError("not a message")
+            self._events.on_message(key, Message(self, message_id, wants, _checked(layout, payload), payload))
+            self._received += 1
+        elif kind == ANSWER and len(frame) == 5:
+            self._on_answer(frame[2], frame[3], frame[4], payload)
+            self._received += 1
+        else:
+            self._on_control(kind, frame[2:])
+
+    def _on_answer(self, message_id: int, layout: bytes | None, failure: str | None, payload: Payload) -> None:
+        if type(message_id) is not int or not (failure is None or is_text(failure)):
+            raise ProtocolError("not an answer")
+        answer: Message | Loss | None = None
+        if failure is not None:
+            answer = Loss(self.card.id, self.card.name, failure)
+        elif layout is not None:
+            answer = Message(self, message_id, NO_ANSWER, _checked(layout, payload), payload, receipt_due=False)
+        self._events.on_answer(self, message_id, answer)
+
+    def _on_control(self, kind: object, fields: Frame) -> None:
+        if kind == RECEIPTS and len(fields) == 1 and is_count(fields[0]):
+            self.held = fields[0]
+        elif kind == SYNC and not fields:
+            self.link.send((RECEIPTS, self._take_receipts(), self._received))
+        elif kind == ABORT and len(fields) == 2 and all(map(is_text, fields)):
+            self._events.on_abort(*fields)
+        elif kind == GOODBYE and len(fields) == 2 and is_count(fields[0]) and is_text(fields[1] or ""):
+            self.held = fields[0]
+            self.link.close()
+            self._lose(Loss.announced(self.card.id, self.card.name, fields[1], final=True))
+        else:
+            raise ProtocolError("an unknown frame")
+
+    def _on_break(self, cause: str) -> None:
+        self._lose(Loss(self.card.id, self.card.name, cause))
+
+    def _lose(self, loss: Loss) -> None:
+        self.loss = loss
+        self._events.on_lost(self, loss)
+
+
+def _checked(layout: object, payload: Payload) -> Layout:
+    if type(layout) is not bytes:
+        raise ProtocolError("not a layout")
+    parsed = parse_layout(layout)
+    if parsed.size != len(payload):
+        raise ProtocolError(f"a payload of {len(payload)} bytes for a layout of {parsed.size}")
+    return parsed

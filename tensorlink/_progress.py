@@ -1,0 +1,323 @@
+"""Who reads the sockets: the thread that is waiting, else the background one.
+
+One lock guards a client's state and sockets, and `with progress:` takes it. A caller that must wait
+becomes the driver and polls the sockets itself, so no message is handed from thread to thread. Other
+callers follow, asleep until something changes. The background thread steps aside while callers are active.
+Unless it says otherwise, every method here and in the layers above needs the lock.
+"""
+
+import contextlib
+import heapq
+import itertools
+import os
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from ._errors import TensorlinkError, log
+from ._interrupts import Interrupts
+
+Task = Callable[[], object]
+
+TICK = 0.25  # the longest sleep, and the period of housekeeping
+_STEP_ASIDE = 0.002
+_SPIN = 300e-6
+_MAX_SPINS_SKIPPED = 32
+
+
+class _Seat:
+    """A poll set that one thread sleeps in, with a bell to wake it."""
+
+    def __init__(self) -> None:
+        self.poller = select.poll()
+        self.asleep = False
+        self._bell, self._rope = socket.socketpair()
+        self._bell.setblocking(False)
+        self._rope.setblocking(False)
+        self._ringing = threading.RLock()  # re-entrant, because finalizers and signal handlers ring
+        self.bell_fd = self._bell.fileno()
+        self.poller.register(self.bell_fd, select.POLLIN)
+
+    def ring(self) -> None:
+        with self._ringing, contextlib.suppress(OSError):
+            self._rope.send(b"\0")
+
+    def silence(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.recv(4096)
+
+    def close(self) -> None:
+        with self._ringing:
+            self._bell.close()
+            self._rope.close()
+
+
+class Progress:
+    def __init__(self, name: str) -> None:
+        self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
+        self.spinning_links = 0  # links on which an answer can come sooner than a sleeper would wake
+        self._lock = threading.Lock()
+        self._followers = threading.Condition(self._lock)
+        self._follower_count = 0
+        self._interrupts = Interrupts(self._wake_driver)
+        self._front, self._back = _Seat(), _Seat()
+        self._handlers: dict[int, Task] = {}
+        self._posted: deque[Task] = deque()
+        self._deferred: dict[Task, None] = {}
+        self._timers: list[tuple[float, int, Task]] = []
+        self._timer_numbers = itertools.count()
+        self._driving = False
+        self._drives = 0
+        self._parked = False
+        self._unpark = threading.Event()
+        self.stopped = False
+        self.forked = False
+        self._may_spin = _usable_cores() > 1
+        self._spins_to_skip = self._spin_penalty = 0
+        self._thread = threading.Thread(target=self._run, name=f"tensorlink-{name}", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> None:
+        if self.forked:
+            self.check()
+        self._interrupts.hold()
+        try:
+            self._lock.acquire()
+        except BaseException:
+            self._interrupts.release()
+            raise
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._lock.release()
+        self._interrupts.release()
+
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Let other threads in during a long copy. Ctrl-C is still held back."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
+    def check(self) -> None:
+        """Needs no lock."""
+        if self.halted is not None:
+            raise self.halted()
+
+    def halt(self, make_error: Callable[[], Exception]) -> None:
+        """End every current and later call with an error."""
+        if self.halted is None:
+            self.halted = make_error
+            self.changed()
+
+    def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
+        self._handlers[fd] = on_ready
+        for seat in (self._front, self._back):
+            seat.poller.register(fd, select.POLLIN | (select.POLLOUT if writable else 0))
+        self._wake()
+
+    def unwatch(self, fd: int) -> None:
+        if self._handlers.pop(fd, None) is not None:
+            for seat in (self._front, self._back):
+                seat.poller.unregister(fd)
+                if seat.asleep:
+                    seat.ring()  # a poll in progress keeps the socket open, which hides our leaving
+
+    def post(self, task: Task) -> None:
+        """Run `task` under the lock, soon. Needs no lock, so any thread or finalizer may call it."""
+        if not self.forked and not self.stopped:
+            self._posted.append(task)
+            self._wake()
+
+    def defer(self, task: Task) -> None:
+        """Run `task` within milliseconds, but not before the caller's next send has had its chance."""
+        if self._front.asleep or self._back.asleep:
+            task()
+        else:
+            self._deferred[task] = None
+
+    def call_later(self, delay: float, task: Task) -> None:
+        heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_numbers), task))
+        if delay < TICK:
+            self._wake()
+
+    def changed(self) -> None:
+        """Have the waiting threads look at their conditions again."""
+        if self._follower_count:
+            self._followers.notify_all()
+        self._wake_driver()
+
+    def poll(self) -> None:
+        """Take in what has arrived, without waiting."""
+        if not self._driving:
+            self.wait(lambda: False, 0.0)
+
+    def wait(self, ready: Callable[[], object], deadline: float, despite_halt: bool = False) -> bool:
+        """Make progress until `ready()`. False if the deadline came first."""
+        expired = False
+        while True:
+            if self.halted is not None and (self.stopped or not despite_halt):
+                raise self.halted()
+            if self._interrupts.pending and self._interrupts.due():
+                self._deliver_interrupt()
+                continue
+            if ready():
+                return True
+            if expired:
+                return False
+            remaining = deadline - monotonic()
+            expired = remaining <= 0
+            if self._driving:
+                self._follow(min(remaining, TICK / 2))
+            else:
+                self._drive(remaining)
+
+    def stop(self) -> None:
+        """End the background thread, and wait until no caller is inside. `halt` comes first."""
+        self.stopped = True
+        self._unpark.set()
+        self._back.ring()
+        self.changed()
+        while self._driving or self._follower_count:
+            self._followers.wait(0.005)
+        with self.unlocked():
+            self._thread.join()
+        self._posted.clear()
+        self._timers.clear()
+        self._deferred.clear()
+
+    def close(self) -> None:
+        self._front.close()
+        self._back.close()
+
+    def close_in_child(self) -> None:
+        """Needs no lock: whoever held it does not exist in the child."""
+        self.forked = True
+        self.halted = lambda: TensorlinkError(
+            "this GroupClient belongs to the process that forked this one; make a new client here"
+        )
+
+    def _deliver_interrupt(self) -> None:
+        with self.unlocked():
+            try:
+                self._interrupts.release()
+            finally:
+                self._interrupts.hold()
+
+    def _wake(self) -> None:
+        if self._front.asleep:
+            self._front.ring()
+        elif self._back.asleep:
+            self._back.ring()
+
+    def _wake_driver(self) -> None:
+        if self._front.asleep:
+            self._front.ring()
+
+    def _follow(self, timeout: float) -> None:
+        self._follower_count += 1
+        try:
+            self._followers.wait(max(timeout, 0))
+        finally:
+            self._follower_count -= 1
+
+    def _drive(self, timeout: float) -> None:
+        self._driving = True
+        self._drives += 1
+        if self._back.asleep:
+            self._back.asleep = False
+            self._back.ring()
+        try:
+            self._turn(self._front, timeout)
+        finally:
+            self._driving = False
+            if self._follower_count:
+                self._followers.notify_all()
+            if self._parked:
+                self._parked = False
+                self._unpark.set()
+
+    def _turn(self, seat: _Seat, timeout: float) -> None:
+        """Sleep until something happens, for at most `timeout`, and deal with it."""
+        while self._deferred:
+            self._deferred.popitem()[0]()
+        seat.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
+        if self._posted or (self._interrupts.pending and seat is self._front and self._interrupts.due()):
+            timeout = 0
+        elif self._timers:
+            timeout = min(timeout, self._timers[0][0] - monotonic())
+        self._lock.release()
+        try:
+            if timeout <= 0:
+                events = seat.poller.poll(0)
+            elif self.spinning_links and self._may_spin and seat is self._front:
+                events = self._spin(seat, min(timeout, TICK))
+            else:
+                events = seat.poller.poll(min(timeout, TICK) * 1000)
+        finally:
+            self._lock.acquire()
+            seat.asleep = False
+        if seat is self._back and (self._driving or self.stopped):
+            seat.silence()
+            return
+        for fd, _ in events:
+            if (handler := self._handlers.get(fd)) is not None:
+                handler()
+            elif fd == seat.bell_fd:
+                seat.silence()
+        for _ in range(len(self._posted)):
+            self._posted.popleft()()
+        while self._timers and self._timers[0][0] <= monotonic():
+            heapq.heappop(self._timers)[2]()
+
+    def _spin(self, seat: _Seat, timeout: float) -> list[tuple[int, int]]:
+        """Poll briefly before sleeping, and less often the more often that is in vain."""
+        poll = seat.poller.poll
+        if self._spins_to_skip:
+            self._spins_to_skip -= 1
+            return poll(timeout * 1000)
+        give_up = monotonic() + min(timeout, _SPIN)
+        while not (events := poll(0)):
+            if monotonic() > give_up:
+                self._spins_to_skip = self._spin_penalty
+                self._spin_penalty = min(2 * self._spin_penalty + 1, _MAX_SPINS_SKIPPED)
+                return poll(max(timeout - _SPIN, 0) * 1000)
+            os.sched_yield()  # the peer may be waiting for this core
+        self._spin_penalty = 0
+        return events
+
+    def _run(self) -> None:
+        seen = self._drives
+        while not self.stopped:
+            active = self._drives != seen
+            seen = self._drives
+            if not (active and self._driving):  # a look without the lock, to stay out of the driver's way
+                self._background_turn(seen, 0 if active else TICK)
+            if self._parked:
+                self._unpark.wait()
+                self._unpark.clear()
+            elif active:
+                self._unpark.wait(_STEP_ASIDE)
+                self._unpark.clear()
+
+    def _background_turn(self, seen: int, timeout: float) -> None:
+        with self._lock:
+            if self.stopped:
+                return
+            if self._driving:
+                self._parked = self._drives == seen  # one long sleep: the driver calls us when it ends
+                return
+            try:
+                self._turn(self._back, timeout if self._drives == seen else 0)
+            except Exception as error:
+                log.exception("the background thread failed")
+                text = f"tensorlink's background thread failed: {error!r}"
+                self.halt(lambda: TensorlinkError(text))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

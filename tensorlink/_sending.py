@@ -1,0 +1,122 @@
+"""One `send` or `isend`, from the snapshot to the token."""
+
+from time import monotonic
+
+import torch
+
+from ._answers import answer_by_hand, blocked_on_receiver, orphaned_by
+from ._autograd import attach_send, plain_token, refuse_replay
+from ._errors import TensorlinkError
+from ._keys import parse_key
+from ._node import Node
+from ._outboxes import Outgoing
+from ._peer import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
+from ._settings import check_grad_mode
+from ._torch import outside_graphs
+from ._values.encode import Flattened
+
+
+class SendHandle:
+    """A send that may still be waiting for credit."""
+
+    __slots__ = ("_node", "_key", "_timeout", "_message", "_token", "_final", "_cancelled")
+
+    def __init__(self, node: Node, key: str, value: object, grad: str, timeout: float) -> None:
+        self._node = node
+        self._timeout = timeout
+        self._message: Outgoing | None = None
+        self._final = False  # the caller has been told that it is sent
+        self._cancelled = False
+        check_grad_mode(grad)
+        box = node.outboxes.boxes.get(key) if type(key) is str else None
+        self._key, is_gradient = (key, False) if box else parse_key(key)
+        if is_gradient:
+            answer_by_hand(node, self._key, value)
+            self._token = plain_token()
+            return
+        refuse_replay(key)
+        node.progress.check()
+        differentiable = grad != "off" and torch.is_grad_enabled()
+        try:
+            flat = Flattened(value, differentiable)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot send on {key!r}: {error}") from None
+        wants = NO_ANSWER
+        if differentiable:
+            wants = FOR_HAND if grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
+        # Copied outside the lock. If the route changes meanwhile, the link copes with any pool's block.
+        peer = box.peer if box else None
+        payload = flat.capture(peer.link.pool if peer else node.connector.default_pool)
+        with node.progress:
+            node.progress.check()
+            self._message = message = node.outboxes.submit(self._key, flat, payload, wants)
+            expected = node.ledger.expect(message) if wants else None
+        if expected is not None and wants == FOR_AUTOGRAD:
+            self._token = attach_send(node, expected, flat.trainable, timeout)
+        else:
+            self._token = plain_token()
+
+    @outside_graphs
+    def wait(self, timeout: float | None = None) -> torch.Tensor:
+        """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
+        message = self._message
+        if message is not None and not message.admitted:
+            with self._node.progress:
+                self._await_credit(message, self._node.settings.limit(timeout, self._timeout))
+        if self._cancelled:
+            raise TensorlinkError(f"the send on {self._key!r} was cancelled")
+        self._final = True
+        return self._token
+
+    @outside_graphs
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        progress = self._node.progress
+        with progress:
+            if not self._is_over() and progress.halted is None:
+                progress.poll()
+            return self._is_over() or progress.halted is not None
+
+    @outside_graphs
+    def cancel(self) -> bool:
+        """Take the send back. True only if it has had no effect."""
+        node, message = self._node, self._message
+        with node.progress:
+            may_withdraw = message is not None and not (self._final or self._cancelled or node.progress.halted)
+            if message is not None and may_withdraw and node.outboxes.withdraw(message):
+                node.ledger.stop_expecting(message)
+                self._cancelled = True
+                node.progress.changed()
+            return self._cancelled
+
+    def _is_over(self) -> bool:
+        message = self._message
+        return message is None or message.admitted or message.failure is not None or self._cancelled
+
+    def _await_credit(self, message: Outgoing, timeout: float) -> None:
+        node, began = self._node, monotonic()
+        node.waits.until(
+            lambda: self._is_over() or orphaned_by(node, message, began),
+            timeout,
+            lambda: blocked_on_receiver("send", message),
+        )
+        if message.admitted or self._cancelled:
+            return
+        if message.failure is not None:
+            raise node.outboxes.report(message.box, message.failure)
+        loss = orphaned_by(node, message, began)
+        assert loss is not None
+        raise loss.error(f"nobody receives on {self._key!r} yet, and a member of the group has gone")
+
+
+def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
+    handle = SendHandle(node, key, value, grad, timeout)
+    try:
+        return handle.wait()
+    except TensorlinkError:
+        if handle.cancel() or not handle._message or not handle._message.admitted:
+            raise
+        return handle.wait()  # the credit came just after the time limit, so the message has gone
+    except BaseException:
+        handle.cancel()
+        raise

@@ -1,0 +1,1 @@
+"""The ways for frames to travel between two clients, behind `base.Link`."""

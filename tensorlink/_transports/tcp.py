@@ -1,0 +1,165 @@
+"""One ZeroMQ connection to a peer, dialled or accepted, as `Progress` sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from tensorlink_server.sockets import NOBLOCK, Dial, Listener
+
+from .._progress import Progress
+from .base import FRAMES_PER_TURN
+
+
+class Connection(ABC):
+    """Its user sets `on_readable`, which must read exactly one frame, and `on_end`."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.on_readable: Callable[[], object] = self.read
+        self.on_end: Callable[[], object] = self.close
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview) -> int:
+        """The frame's full size, of which whatever does not fit is lost."""
+
+    @abstractmethod
+    def send(self, data: bytes | memoryview) -> None:
+        """Copies `data`. Call `after_sending` after the last send in a row."""
+
+    @abstractmethod
+    def after_sending(self) -> None:
+        """A send may swallow the signal for input, so look for some."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Dialled(Connection):
+    def __init__(self, progress: Progress, dial: Dial) -> None:
+        super().__init__()
+        self.dial = dial
+        self.on_event: Callable[[], object] = lambda: None
+        self._progress = progress
+        progress.watch(dial.data_fd, self._read_frames)
+        progress.watch(dial.event_fds[0], self._read_events)
+        progress.post(self._read_events)
+
+    def read(self) -> bytes:
+        return self.dial.socket.recv(NOBLOCK)
+
+    def read_into(self, buffer: memoryview) -> int:
+        return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
+
+    def send(self, data: bytes | memoryview) -> None:
+        if not self.closed:
+            self.dial.send(data)
+
+    def after_sending(self) -> None:
+        if not self.closed and self.dial.readable():
+            self._progress.post(self._read_frames)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            for fd in (self.dial.data_fd, *self.dial.event_fds):
+                self._progress.unwatch(fd)
+            self.dial.close()
+
+    def _read_events(self) -> None:
+        if not self.closed:
+            self.dial.read_events()
+            self.on_event()
+            self._read_frames()
+
+    def _read_frames(self) -> None:
+        for _ in range(FRAMES_PER_TURN):
+            if self.closed:
+                return
+            if not self.dial.readable():
+                if self.dial.ended:
+                    self.on_end()
+                return
+            self.on_readable()
+        self._progress.post(self._read_frames)
+
+
+class Acceptor:
+    """Sorts the frames of one listening socket into `Accepted` connections."""
+
+    def __init__(self, progress: Progress, listener: Listener, on_new: Callable[[Connection], None]) -> None:
+        self.listener = listener
+        self._progress = progress
+        self._on_new = on_new
+        self._connections: dict[bytes, Accepted] = {}
+        progress.watch(listener.data_fd, self._read_frames)
+        for fd in listener.event_fds:
+            progress.watch(fd, self._read_events)
+        progress.post(self._read_events)
+
+    def after_sending(self) -> None:
+        if self.listener.readable():
+            self._progress.post(self._read_frames)
+
+    def hang_up(self, identity: bytes) -> None:
+        self.listener.hang_up(identity)
+        self._progress.post(self._read_frames)  # that call may have noted other connections' ends
+
+    def close(self) -> None:
+        for fd in (self.listener.data_fd, *self.listener.event_fds):
+            self._progress.unwatch(fd)
+        self.listener.close()
+
+    def _read_events(self) -> None:
+        self.listener.read_events()
+        self._read_frames()
+
+    def _read_frames(self) -> None:
+        listener = self.listener
+        for _ in range(FRAMES_PER_TURN):
+            if listener.readable():
+                identity = listener.next_connection()
+                connection = self._connections.get(identity)
+                if connection is None:
+                    connection = self._connections[identity] = Accepted(self, identity)
+                    self._on_new(connection)
+                if connection.closed:
+                    connection.read()
+                else:
+                    connection.on_readable()
+            elif listener.has_ended():
+                for identity in listener.take_ended():
+                    if not (connection := self._connections.pop(identity)).closed:
+                        connection.on_end()
+            else:
+                return
+        self._progress.post(self._read_frames)
+
+
+class Accepted(Connection):
+    def __init__(self, acceptor: Acceptor, identity: bytes) -> None:
+        super().__init__()
+        self._acceptor = acceptor
+        self._listener = acceptor.listener
+        self._identity = identity
+
+    def read(self) -> bytes:
+        return self._listener.read(self._identity)
+
+    def read_into(self, buffer: memoryview) -> int:
+        size = self._listener.socket.recv_into(buffer, flags=NOBLOCK)
+        return size if self._listener.end_frame(self._identity) else 0
+
+    def send(self, data: bytes | memoryview) -> None:
+        if not self.closed:
+            self._listener.send(self._identity, data)
+
+    def after_sending(self) -> None:
+        if not self.closed:
+            self._acceptor.after_sending()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._acceptor.hang_up(self._identity)

@@ -1,0 +1,1 @@
+"""Nested values to and from a layout and one flat payload. No sockets, and no pickle."""

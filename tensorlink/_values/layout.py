@@ -1,0 +1,227 @@
+"""A layout describes a value: its containers, its plain data, and where its buffers lie in the payload.
+
+On the wire it is a msgpack tree in which plain data stands for itself and all else is a tagged array.
+"""
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorlink_server.protocol import ProtocolError, unpack
+
+MAX_DEPTH = 64
+MAX_DIMENSIONS = 64
+MAX_BUFFERS = 1_000_000
+MAX_LAYOUT_BYTES = 64 << 20
+MAX_PAYLOAD_BYTES = 64 << 30
+ALIGNMENT = 64
+
+TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT = range(10)
+REQUIRES_GRAD, ON_CUDA, CHANNELS_LAST, COALESCED = 1, 2, 4, 8
+
+DTYPE_NAMES = {
+    dtype: name
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_MAX_CACHED_BYTES = 256 << 10
+
+
+class Spec:
+    """Stands in a layout's skeleton for a leaf that lies in the payload."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True, eq=False)
+class TensorSpec(Spec):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    requires_grad: bool
+    on_cuda: bool
+
+
+@dataclass(slots=True, eq=False)
+class DenseSpec(TensorSpec):
+    strides: tuple[int, ...]
+    count: int
+    offset: int
+    nbytes: int
+
+
+@dataclass(slots=True, eq=False)
+class SparseSpec(TensorSpec):
+    indices: DenseSpec
+    values: DenseSpec
+    coalesced: bool
+
+
+@dataclass(slots=True, eq=False)
+class ArraySpec(Spec):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_scalar: bool
+    offset: int
+    nbytes: int
+
+
+@dataclass(slots=True, eq=False)
+class BlobSpec(Spec):
+    is_text: bool
+    offset: int
+    nbytes: int
+
+
+class Layout:
+    """A parsed and checked layout. `skeleton` is the value, with a `Spec` for each buffer."""
+
+    def __init__(self, data: bytes) -> None:
+        self.size = 0  # of the payload
+        self.nbytes = 0  # the same without padding
+        self.trainable: list[TensorSpec] = []
+        self.has_cuda = False
+        self._buffers = 0
+        try:
+            self.skeleton = self._node(unpack(data), 0)
+        except (TypeError, ValueError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
+            raise ProtocolError(f"malformed layout: {error!r:.200}") from None
+
+    def _node(self, node: Any, depth: int) -> Any:
+        if type(node) is not tuple:
+            _require(type(node) in _PLAIN)
+            return node
+        tag = node[0]
+        if tag == TENSOR:
+            return self._note(self._dense(*node[1:]))
+        if tag == SPARSE:
+            return self._note(self._sparse(*node[1:]))
+        if tag == ARRAY:
+            return self._array(*node[1:])
+        if tag in (BYTES, TEXT):
+            return BlobSpec(tag == TEXT, self._reserve(node[1]), node[1])
+        if tag == BIG_INT:
+            return int.from_bytes(node[1], "little", signed=True)
+        _require(depth < MAX_DEPTH and type(node[1]) is tuple)
+        items = [self._node(item, depth + 1) for item in node[1]]
+        if tag in (LIST, TUPLE):
+            return items if tag == LIST else tuple(items)
+        keys = [self._node(key, depth + 1) for key in node[2]]
+        _require(all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(keys))
+        if tag == DICT:
+            return dict(zip(keys, items, strict=True))
+        _require(tag == ORDERED_DICT)
+        return with_metadata(OrderedDict(zip(keys, items, strict=True)), self._node(node[3], depth + 1))
+
+    def _note(self, spec: TensorSpec) -> TensorSpec:
+        if spec.requires_grad:
+            _require(spec.dtype.is_floating_point or spec.dtype.is_complex)
+            self.trainable.append(spec)
+        self.has_cuda |= spec.on_cuda
+        return spec
+
+    def _dense(self, dtype_name: str, shape: tuple[int, ...], flags: int) -> DenseSpec:
+        dtype, count = _DTYPES[dtype_name], _element_count(shape)
+        _require(not flags & CHANNELS_LAST or len(shape) in CHANNELS_LAST_FORMATS)
+        strides = dense_strides(shape, bool(flags & CHANNELS_LAST))
+        nbytes = count * dtype.itemsize
+        offset = self._reserve(nbytes)
+        return DenseSpec(
+            dtype, shape, bool(flags & REQUIRES_GRAD), bool(flags & ON_CUDA), strides, count, offset, nbytes
+        )
+
+    def _sparse(self, shape: tuple[int, ...], flags: int, index_node: Any, value_node: Any) -> SparseSpec:
+        _element_count(shape)
+        indices, values = self._dense(*index_node[1:]), self._dense(*value_node[1:])
+        sparse_dims, entries = indices.shape
+        _require(indices.dtype is torch.int64 and sparse_dims <= len(shape))
+        _require(values.shape == (entries, *shape[sparse_dims:]))
+        requires_grad, coalesced = bool(flags & REQUIRES_GRAD), bool(flags & COALESCED)
+        return SparseSpec(values.dtype, shape, requires_grad, values.on_cuda, indices, values, coalesced)
+
+    def _array(self, descr: Any, shape: tuple[int, ...], is_scalar: bool) -> ArraySpec:
+        dtype = dtype_from_descr(descr)
+        _require(not dtype.hasobject and not dtype.shape and not (is_scalar and shape))
+        nbytes = _element_count(shape) * dtype.itemsize
+        return ArraySpec(dtype, shape, bool(is_scalar), self._reserve(nbytes), nbytes)
+
+    def _reserve(self, nbytes: int) -> int:
+        _require(type(nbytes) is int and nbytes >= 0)
+        offset = align(self.size) if nbytes else 0
+        self.size = max(self.size, offset + nbytes)
+        self.nbytes += nbytes
+        self._buffers += 1
+        _require(self.size <= MAX_PAYLOAD_BYTES and self._buffers <= MAX_BUFFERS)
+        return offset
+
+
+_cached_layout = functools.lru_cache(maxsize=128)(Layout)
+
+
+def parse_layout(data: bytes) -> Layout:
+    """Cached, because training sends the same layouts again and again. Treat the result as read-only."""
+    return _cached_layout(data) if len(data) <= _MAX_CACHED_BYTES else Layout(data)
+
+
+def rebuild(node: Any, leaf: Callable[[Any], Any]) -> Any:
+    """A copy of a skeleton, with `leaf(spec)` in place of each spec."""
+    kind = type(node)
+    if isinstance(node, Spec):
+        return leaf(node)
+    if kind is list or kind is tuple:
+        return kind([rebuild(item, leaf) for item in node])
+    if kind is dict or kind is OrderedDict:
+        rebuilt = kind({key: rebuild(item, leaf) for key, item in node.items()})
+        return with_metadata(rebuilt, rebuild(getattr(node, "_metadata", None), leaf))
+    return node
+
+
+def with_metadata(mapping: Any, metadata: Any) -> Any:
+    """A module's `state_dict()` carries the versions of its submodules in this attribute."""
+    if metadata is not None:
+        mapping._metadata = metadata
+    return mapping
+
+
+def align(offset: int) -> int:
+    return (offset + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
+    innermost_first = [1, *range(len(shape) - 1, 1, -1), 0] if channels_last else reversed(range(len(shape)))
+    strides, step = [0] * len(shape), 1
+    for dimension in innermost_first:
+        strides[dimension] = step
+        step *= max(shape[dimension], 1)
+    return tuple(strides)
+
+
+def dtype_from_descr(descr: Any) -> np.dtype[Any]:
+    def fields_as_lists(descr: Any) -> Any:
+        if type(descr) is str:
+            return descr
+        return [(name, fields_as_lists(kind), *shape) for name, kind, *shape in descr]
+
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(fields_as_lists(descr))
+    return dtype
+
+
+def _element_count(shape: tuple[int, ...]) -> int:
+    _require(type(shape) is tuple and len(shape) <= MAX_DIMENSIONS)
+    _require(all(type(length) is int and length >= 0 for length in shape))
+    _require(math.prod(filter(None, shape)) < 1 << 63)
+    return math.prod(shape)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("it breaks a rule or a limit of the format")

@@ -1,0 +1,5 @@
+"""Helpers for testing programs that use tensorlink."""
+
+from ._peers import run_peers
+
+__all__ = ["run_peers"]
