@@ -1,0 +1,46 @@
+import time
+from concurrent.futures import Future
+from threading import Thread
+
+import torch
+
+from tensorlink.testing import run_peers
+
+TRANSPORTS = ["local", "shm", "zmq"]
+BETWEEN_PROCESSES = ["shm", "zmq"]
+
+
+def in_processes(*peers, **options):
+    """`run_peers` on processes that start quickly, because torch is already imported in their parent."""
+    return run_peers(*peers, processes=True, start_method="forkserver", **{"timeout": 30, **options})
+
+
+def in_background(function, *args, **kwargs):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def eventually(condition, limit=15.0):
+    deadline = time.monotonic() + limit
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def bits(tensor):
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    return torch.empty(plain.shape, dtype=plain.dtype).copy_(plain).reshape(-1).view(torch.uint8)
+
+
+def assert_same_bits(got, expected):
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    assert expected.numel() == 0 or torch.equal(bits(got), bits(expected))

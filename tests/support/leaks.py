@@ -1,0 +1,42 @@
+"""A census of this process's threads, descriptors and children."""
+
+import contextlib
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import threading
+
+import psutil
+
+
+def census():
+    return {*_threads(), *_descriptors(), *_processes()}
+
+
+def _threads():
+    yield from (f"thread {thread.name} {thread.ident}" for thread in threading.enumerate())
+    if os.path.isdir("/proc/self/task"):
+        for task in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as name:
+                if name.read().startswith("ZMQbg"):
+                    yield f"ZeroMQ thread {task}"
+
+
+def _descriptors():
+    for fd in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            os.fstat(int(fd))
+            yield f"descriptor {fd} {os.path.realpath(f'/dev/fd/{fd}')}"
+
+
+def _processes():
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            yield f"process {child.pid} {child.name()}"
+
+
+def start_long_lived_helpers():
+    """Start multiprocessing's own processes now, so that no test is blamed for them."""
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "tensorlink", "pytest"])
+    multiprocessing.resource_tracker.ensure_running()
+    multiprocessing.forkserver.ensure_running()
