@@ -14,7 +14,9 @@ def census():
 
 
 def _threads():
-    yield from (f"thread {thread.name} {thread.ident}" for thread in threading.enumerate())
+    for thread in threading.enumerate():
+        if not type(thread).__module__.startswith("tqdm"):  # its monitor starts once, and stays
+            yield f"thread {thread.name} {thread.ident}"
     if os.path.isdir("/proc/self/task"):
         for task in os.listdir("/proc/self/task"):
             with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as name:
