@@ -32,9 +32,10 @@ class GroupClient:
     """A member of a group, which sends and receives values by key. Thread-safe, and a context manager.
 
     Args:
-        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`, else a server in this process.
+        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under torchrun, a server that
+            the job starts itself; else a server in this process.
         group: keys in different groups never meet.
-        name: a label for errors and status.
+        name: a label for errors and status. Under torchrun it defaults to the rank, as in `rank0`.
         timeout: the default limit of every wait, in seconds. 0 polls, and `math.inf` waits for ever.
         transport: `"auto"`, or the name or names of the transports that may be used.
         device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
@@ -77,7 +78,7 @@ class GroupClient:
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
-        self._server = server = find_server(address, find_secret(secret))
+        self._server = server = find_server(address, find_secret(secret), settings.timeout)
         try:
             if encrypt and server.secret is None:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from tensorlink_server import GroupServer
 from tensorlink_server.addresses import Address, parse_address
 
+from ._torchrun import Job, find_job_server
+
 ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 
 
@@ -44,10 +46,12 @@ class _EmbeddedServer:
 _embedded: dict[int, _EmbeddedServer] = {}  # by process id, because a forked child needs its own
 
 
-def find_server(address: str | None, secret: bytes | None) -> Rendezvous:
+def find_server(address: str | None, secret: bytes | None, timeout: float) -> Rendezvous:
     if address is None:
         address = os.environ.get(ADDRESS_VARIABLE, "").strip() or None
     if address is None:
+        if job := Job.current():
+            return Rendezvous(*find_job_server(job, secret, timeout))
         return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(secret)
     parsed = parse_address(address)
     if not parsed.port:

@@ -12,6 +12,7 @@ import torch
 from tensorlink_server.addresses import Address, parse_address
 
 from ._memory import shared_memory_works
+from ._torchrun import Job
 
 TRANSPORTS = ("local", "nccl", "shm", "zmq")  # fastest first
 
@@ -48,8 +49,9 @@ class Settings:
 
 
 def default_name() -> str:
-    number = next(_client_numbers)
-    return f"{socket.gethostname()}:{os.getpid()}{f'#{number}' if number else ''}"
+    job, number = Job.current(), next(_client_numbers)
+    process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
+    return f"{process}#{number}" if number else process
 
 
 def check_amount(what: str, amount: object, *, positive: bool = False) -> float:
