@@ -1,0 +1,5 @@
+"""Pipeline-parallel training, built on the client's public calls."""
+
+from ._stage import Stage
+
+__all__ = ["Stage"]

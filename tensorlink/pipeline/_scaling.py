@@ -1,0 +1,56 @@
+"""Keeps the stages' `GradScaler`s at one scale, and makes them skip the same steps."""
+
+import functools
+import math
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+
+class Scaling:
+    def __init__(self, scaler: GradScaler, device: torch.device) -> None:
+        self._scaler: Any = scaler
+        # Stands in for an optimizer, so that update() hears of an overflow on a stage that has none.
+        self._witness = torch.zeros((), dtype=torch.float32, device=device)
+        self._witnesses = types.SimpleNamespace(param_groups=[{"params": [self._witness]}])
+        vars(scaler)["_unscale_grads_"] = functools.partial(_unscale_even_nothing, scaler)
+
+    def settle(self, earlier: float | None, is_trained: bool) -> float | None:
+        """Take the scale of the first stage that is trained, and return what to tell the next stage."""
+        self._scaler.scale(self._witness)  # a scaler has no scale until it has been used
+        own: float = self._scaler.get_scale()
+        if earlier is not None and earlier != own:
+            self._scaler.update(earlier)
+        return own if earlier is None and is_trained else earlier
+
+    def scale(self, gradient: torch.Tensor) -> torch.Tensor:
+        scaled: torch.Tensor = self._scaler.scale(gradient)
+        return scaled
+
+    def record(self, overflowed: bool, gradients: Sequence[torch.Tensor]) -> None:
+        """After an overflow on any stage, make this stage's scaler find one too."""
+        if overflowed:
+            for gradient in gradients:
+                _elements(gradient).fill_(math.inf)
+        self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)
+        self._scaler._check_inf_per_device(self._witnesses)
+
+
+def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:
+    checks = [_elements(gradient).isfinite().all() for gradient in gradients]
+    return bool(checks) and not torch.stack([check.to(checks[0].device) for check in checks]).all()
+
+
+def _elements(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+def _unscale_even_nothing(
+    scaler: Any, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+) -> Any:
+    """`GradScaler.step` refuses an optimizer without gradients, which is normal on a frozen or unused stage."""
+    found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
+    return found or {found_inf.device: found_inf}

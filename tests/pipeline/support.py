@@ -1,0 +1,69 @@
+"""Small models, and the unsplit training that pipelines are compared with."""
+
+import copy
+import functools
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
+
+WIDTH = 6
+
+
+def layers(count):
+    torch.manual_seed(0)
+    return [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(count)]
+
+
+def batches(count, seed=1):
+    """Inputs and targets, with another shape for each micro-batch."""
+    generator = torch.Generator().manual_seed(seed)
+    return [[torch.randn(2 + i, WIDTH, generator=generator) for i in range(count)] for _ in range(2)]
+
+
+def chained(modules, value):
+    for module in modules:
+        value = module(*value) if isinstance(value, tuple) else module(value)
+    return value
+
+
+def unsplit_step(modules, inputs, targets, loss_fn=mse_loss):
+    loss = torch.stack([loss_fn(chained(modules, x), y) for x, y in zip(inputs, targets, strict=True)]).mean()
+    loss.backward()
+    return loss.detach()
+
+
+def gradients(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def step(stage, inputs, targets):
+    return stage.step(inputs, targets) if stage.index == 0 else stage.step()
+
+
+def on_stages(modules, work, run=run_peers, **options):
+    """The results of `work(stage)`, with a stage for each of the modules."""
+    options = {"loss_fn": mse_loss, **options}
+    return run(*(functools.partial(_work, work, each, i, len(modules), options) for i, each in enumerate(modules)))
+
+
+def _work(work, module, index, count, options, client):
+    return work(Stage(module, client, index, count, **options))
+
+
+def _step_and_report(inputs, targets, stage):
+    return step(stage, inputs, targets), gradients(stage.module)
+
+
+def assert_trains_as_unsplit(modules, inputs, targets, loss_fn=mse_loss, **options):
+    """Returns each stage's gradients."""
+    whole = copy.deepcopy(modules)
+    loss = unsplit_step(whole, copy.deepcopy(inputs), targets, loss_fn)
+    work = functools.partial(_step_and_report, inputs, targets)
+    losses, got = zip(*on_stages(modules, work, loss_fn=loss_fn, **options), strict=True)
+    torch.testing.assert_close(list(losses), [None] * (len(modules) - 1) + [loss])
+    torch.testing.assert_close(list(got), [gradients(module) for module in whole])
+    return got

@@ -1,0 +1,175 @@
+import copy
+import functools
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
+
+from .support import (
+    WIDTH,
+    assert_trains_as_unsplit,
+    batches,
+    chained,
+    gradients,
+    layers,
+    on_stages,
+    step,
+    unsplit_step,
+)
+
+schedules = pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+with_and_without_recompute = pytest.mark.parametrize("recompute", [False, True])
+
+
+@schedules
+@pytest.mark.parametrize(("stages", "count"), [(1, 1), (1, 3), (2, 1), (2, 5), (4, 2), (4, 4), (4, 9)])
+def test_gradients_equal_the_unsplit_models(schedule, stages, count):
+    assert_trains_as_unsplit(layers(stages), *batches(count), schedule=schedule)
+
+
+def test_on_every_kind_of_link(run):
+    assert_trains_as_unsplit(layers(3), *batches(5), run=run)
+
+
+@schedules
+def test_with_room_for_one_message_only(schedule):
+    run = functools.partial(run_peers, max_pending_bytes=1, timeout=20)
+    assert_trains_as_unsplit(layers(4), *batches(9), schedule=schedule, run=run)
+
+
+@schedules
+def test_steps_of_changing_sizes_accumulate_with_evaluations_between(schedule):
+    modules, data = layers(3), [batches(count, seed=count) for count in (4, 1, 6)]
+    whole = copy.deepcopy(modules)
+
+    def work(stage):
+        first, last = stage.index == 0, stage.index == 2
+        return [
+            (stage.step(x if first else None, y if last else None), stage.forward(y if first else None))
+            for x, y in data
+        ]
+
+    first, middle, last = on_stages(modules, work, schedule=schedule)
+    assert first == middle == [(None, None)] * 3
+    torch.testing.assert_close(last, [(unsplit_step(whole, x, y), [chained(whole, v) for v in y]) for x, y in data])
+    assert not any(loss.requires_grad or outputs[0].requires_grad for loss, outputs in last)
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
+
+
+class Fork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = layers(2)
+
+    def forward(self, x, mask):
+        h = self.used(x)
+        return h, {"mask": mask, "extra": [self.unused(x), h, "text", None], "scale": 2}
+
+
+class Merge(nn.Linear):
+    def forward(self, h, rest):
+        assert h.requires_grad and not rest["mask"].requires_grad and rest["extra"][2:] == ["text", None]
+        return [super().forward(h * rest["scale"]), rest["extra"][1] * rest["mask"]]
+
+
+class Total(nn.Module):
+    def forward(self, parts):
+        return sum(parts)
+
+
+@schedules
+@with_and_without_recompute
+def test_nested_values_and_unused_outputs(schedule, recompute):
+    inputs, targets = batches(3)
+    inputs = [(x, (x > 0).float()) for x in inputs]
+    modules = [Fork(), Merge(WIDTH, WIDTH), Total()]
+    got = assert_trains_as_unsplit(modules, inputs, targets, schedule=schedule, recompute=recompute)
+    assert got[0]["unused.0.weight"] is None
+
+
+class Ignore(nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.ones_like(x))
+
+
+@with_and_without_recompute
+def test_a_stage_that_ignores_its_input(recompute):
+    got = assert_trains_as_unsplit([*layers(2), Ignore(WIDTH, WIDTH)], *batches(3), recompute=recompute)
+    assert set(got[0].values()) == set(got[1].values()) == {None}
+
+
+@with_and_without_recompute
+@pytest.mark.parametrize("frozen", [[0], [1], [2], [0, 1]])
+def test_frozen_stages(frozen, recompute):
+    modules = layers(3)
+    for index in frozen:
+        modules[index].requires_grad_(False)
+    assert_trains_as_unsplit(modules, *batches(4), recompute=recompute)
+
+
+@with_and_without_recompute
+def test_a_module_may_change_its_input_in_place(recompute):
+    modules = [nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(WIDTH, WIDTH)) for _ in range(3)]
+    assert_trains_as_unsplit(modules, *batches(3), recompute=recompute)
+
+
+@with_and_without_recompute
+def test_inputs_that_require_grad_get_it(recompute):
+    modules, (inputs, targets) = layers(2), batches(3)
+    expected = copy.deepcopy([x.requires_grad_() for x in inputs])
+    unsplit_step(copy.deepcopy(modules), expected, targets)
+    on_stages(modules, lambda stage: step(stage, inputs, targets), recompute=recompute)
+    torch.testing.assert_close([x.grad for x in inputs], [x.grad for x in expected])
+
+
+def test_under_no_grad_a_step_only_gives_the_loss():
+    modules, data = layers(2), batches(3)
+    _, loss = on_stages(modules, torch.no_grad()(lambda stage: step(stage, *data)))
+    assert all(parameter.grad is None for module in modules for parameter in module.parameters())
+    torch.testing.assert_close(loss, unsplit_step(modules, *data))
+
+
+class Watched(nn.Linear):
+    """Counts the activations that are alive whenever it runs."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.activations, self.peak = [], 0
+
+    def forward(self, x):
+        output = super().forward(hidden := x.exp())
+        self.activations.append(weakref.ref(hidden.untyped_storage()))
+        self.peak = max(self.peak, sum(each() is not None for each in self.activations))
+        return output.tanh()
+
+
+@pytest.mark.parametrize(
+    ("options", "peaks"),
+    [
+        ({"schedule": "1f1b"}, [4, 3, 2, 1]),
+        ({"schedule": "gpipe"}, [10] * 4),
+        ({"schedule": "gpipe", "recompute": True}, [1] * 4),
+    ],
+)
+def test_how_many_activations_a_stage_holds(options, peaks):
+    modules, data = [Watched() for _ in range(4)], batches(10)
+    on_stages(modules, lambda stage: step(stage, *data), **options)
+    assert [module.peak for module in modules] == peaks
+    assert not any(each() for module in modules for each in module.activations)
+
+
+def test_two_pipelines_share_one_client(join):
+    client, modules, data = join(), layers(4), batches(3)
+    whole = copy.deepcopy(modules)
+
+    def work(number, _):
+        return step(Stage(modules[number], client, number % 2, 2, loss_fn=mse_loss, name=f"p{number // 2}"), *data)
+
+    losses = run_peers(*(functools.partial(work, number) for number in range(4)))
+    torch.testing.assert_close(losses, [None, unsplit_step(whole[:2], *data), None, unsplit_step(whole[2:], *data)])
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
