@@ -1,0 +1,109 @@
+"""`python -m tests.soak`: a phase without faults, a phase with them, and a verdict."""
+
+import argparse
+import collections
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from . import __doc__ as description
+from .checker import KINDS, History, Violation, leaks
+from .cluster import Cluster, Stalled
+from .journal import read_journals
+from .worker import TIMEOUT, WORKERS
+
+_FAULTS_BETWEEN_RECOVERIES = 10
+_VIOLATIONS_SHOWN = 20
+
+
+def count(text):
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.soak", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--seed", type=int, default=0, help="fixes the faults and the messages, but not their timing")
+    parser.add_argument("--faults", type=count, default=200, help="the least number of faults")
+    parser.add_argument("--messages", type=count, default=100_000, help="the least number to deliver among the faults")
+    parser.add_argument("--calm-messages", type=count, default=50_000, help="the number to watch for leaks; 0 skips")
+    parser.add_argument("--time-limit", type=count, default=900, help="the seconds after which the run fails")
+    return parser.parse_args()
+
+
+def run_calm(cluster, messages):
+    cluster.deliver(messages * 3 // 4)  # fills the tables of recent keys, and the allocator's caches
+    before, start = cluster.footprints(), cluster.delivered
+    cluster.deliver(messages)
+    after = cluster.footprints()
+    memory = max(after[name].memory - before[name].memory for name in after) / (1 << 20)
+    descriptors = max(after[name].descriptors - before[name].descriptors for name in after)
+    print(
+        f"without faults: {cluster.delivered - start:,} messages; "
+        f"no process grew by more than {memory:.2f} MiB or {descriptors} descriptors"
+    )
+    return leaks(before, after)
+
+
+def run_faults(cluster, faults, messages):
+    start = cluster.delivered
+    while cluster.faults.total() < faults or cluster.delivered - start < messages:
+        for _ in range(min(faults, _FAULTS_BETWEEN_RECOVERIES)):
+            cluster.disrupt()
+        cluster.recover()  # else the next kill would hide a stream that is stuck
+        print(f"  {cluster.faults.total()} faults, {cluster.delivered - start:,} messages", file=sys.stderr)
+    print(f"with faults: {cluster.delivered - start:,} messages, {cluster.faults.total()} faults")
+    print(f"faults: {listed(cluster.faults)}")
+
+
+def summarize(history, violations):
+    errors = history.of("sender told", "receiver told", "close told")
+    print(f"transports: {', '.join(sorted({event.detail for event in history.of('transport')}))}")
+    print(f"checked: {len(history.of('received')):,} values, {len(history.of('gradient')):,} gradients")
+    print(f"lost in faults: {len(history.lost()):,} messages, with {len(errors):,} PeerLost errors")
+    print(f"latest end of a wait: {history.worst_overrun(TIMEOUT):.2f} s after its limit of {TIMEOUT:g} s")
+    counts = collections.Counter(violation.kind for violation in violations)
+    print(f"violations: {', '.join(f'{counts[kind]} {kind}' for kind in KINDS)}")
+    for kind, detail in violations[:_VIOLATIONS_SHOWN]:
+        print(f"  {kind}: {detail}")
+
+
+def listed(counts):
+    return ", ".join(f"{number} {name}" for name, number in sorted(counts.items()))
+
+
+def main():
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen process is left behind
+    sys.stdout.reconfigure(line_buffering=True)
+    folder, began, violations = Path(tempfile.mkdtemp(prefix="tensorlink-soak-")), time.monotonic(), []
+    print(f"seed {arguments.seed}: {WORKERS} workers and a server on loopback")
+    with Cluster(folder, arguments.seed, arguments.time_limit) as cluster:
+        try:
+            cluster.start()
+            if arguments.calm_messages:
+                violations += run_calm(cluster, arguments.calm_messages)
+            run_faults(cluster, arguments.faults, arguments.messages)
+            cluster.finish()
+        except Stalled as error:
+            violations.append(Violation("stalled", str(error)))
+    history = History(cluster.events + read_journals(folder))
+    violations += history.violations(TIMEOUT)
+    summarize(history, violations)
+    if violations:
+        (folder / "faults.log").write_text("".join(f"{e.time} {e.life} {e.kind}\n" for e in cluster.events))
+        print(f"FAILED after {time.monotonic() - began:.0f} s; the journals and logs are in {folder}")
+        return 1
+    shutil.rmtree(folder)
+    print(f"passed in {time.monotonic() - began:.0f} s")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

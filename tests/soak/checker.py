@@ -1,0 +1,154 @@
+"""Reads the events of a run and finds the promises that were broken. No processes and no sockets."""
+
+import collections
+import itertools
+import math
+from typing import NamedTuple
+
+# How late a call may end: closing and explaining a timeout take a moment, and the machine may be busy.
+GRACE_SECONDS = 2.0
+MEMORY_ALLOWANCE = 4 << 20
+
+KINDS = ["corrupt", "duplicated", "reordered", "silently lost", "late", "false alarm", "crashed", "leak", "stalled"]
+
+
+class Violation(NamedTuple):
+    kind: str
+    detail: str
+
+
+class History:
+    def __init__(self, events):
+        self._by_kind = collections.defaultdict(list)
+        for event in sorted(events, key=lambda event: event.time):
+            self._by_kind[event.kind].append(event)
+        self._arrived = {_identity(event) for event in self.of("received", "corrupt")}
+
+    def of(self, *kinds):
+        return [event for kind in kinds for event in self._by_kind[kind]]
+
+    def lost(self):
+        """The sends that nobody received, with or without an error."""
+        return [event for event in self.of("sent") if _identity(event) not in self._arrived]
+
+    def worst_overrun(self, limit):
+        return max([0.0, *(self._running_time(event) - limit for event in self.of("overdue"))])
+
+    def violations(self, limit):
+        """`limit` is the time limit that the calls were given."""
+        yield from (Violation("corrupt", _describe(event)) for event in self.of("corrupt"))
+        yield from (Violation("crashed", f"{event.life}: {event.detail}") for event in self.of("crashed"))
+        yield from self._out_of_order()
+        yield from self._unknown_to_sender()
+        yield from self._unknown_to_receiver()
+        yield from self._late(limit)
+        yield from self._false_alarms()
+
+    def _out_of_order(self):
+        seen, highest = set(), {}
+        for event in self.of("received"):
+            stream = event.key, event.sender
+            if _identity(event) in seen:
+                yield Violation("duplicated", _describe(event))
+            elif event.number < highest.get(stream, -1):
+                yield Violation("reordered", f"{_describe(event)} came after number {highest[stream]}")
+            seen.add(_identity(event))
+            highest[stream] = max(event.number, highest.get(stream, -1))
+
+    def _unknown_to_sender(self):
+        """The sender must get an error after a lost message, and before it sends the next one that arrives."""
+        errors = _grouped(self.of("sender told"), lambda event: (event.key, event.life))
+        unused_kills = self.of("killed")
+        for stream, sends in _grouped(self.of("sent"), lambda event: (event.key, event.life)).items():
+            for gap, resumed in self._gaps(sends):
+                told = max((error.time for error in errors[stream] if error.time < resumed), default=-math.inf)
+                untold = [send for send in gap if send.time > told]
+                if not untold or (resumed == math.inf and self._left_before_knowing(untold[-1])):
+                    continue
+                # A receiver may be killed between taking a message and writing that down.
+                kill = next((kill for kill in unused_kills if _receives(kill, stream[0], gap[0].time)), None)
+                if len(untold) == 1 and kill is not None and kill.time < resumed + GRACE_SECONDS:
+                    unused_kills.remove(kill)
+                else:
+                    yield Violation("silently lost", f"{_describe(untold[0])}, and {len(untold) - 1} after it")
+
+    def _gaps(self, sends):
+        """Each run of lost messages, and when the next one that arrived was sent."""
+        gap = []
+        for send in sends:
+            if _identity(send) not in self._arrived:
+                gap.append(send)
+            elif gap:
+                yield gap, send.time
+                gap = []
+        if gap:
+            yield gap, math.inf
+
+    def _left_before_knowing(self, send):
+        """For a sender's last messages: it was killed, `close()` raised, or they went down with their receiver."""
+        if any(event.life == send.life for event in self.of("killed")):
+            return True
+        if any(e.life == send.life and repr(send.key) in e.detail for e in self.of("close told", "close gave up")):
+            return True
+        closed = next((event.time for event in self.of("closed") if event.life == send.life), math.inf)
+        dismissed = {event.life for event in self.of("dismissed")}
+        ends = self.of("killed") + [event for event in self.of("closed") if event.life in dismissed]
+        return any(_receives(end, send.key, send.time) and end.time < closed + 3 * GRACE_SECONDS for end in ends)
+
+    def _unknown_to_receiver(self):
+        """A receiver that lives through a gap in a stream must get an error there."""
+        errors = _grouped(self.of("receiver told"), lambda event: (event.key, event.life))
+        for (key, life, _), arrivals in _grouped(self.of("received"), lambda e: (e.key, e.life, e.sender)).items():
+            for before, after in itertools.pairwise(arrivals):
+                skipped = range(before.number + 1, after.number)
+                missing = any((key, after.sender, number) not in self._arrived for number in skipped)
+                if missing and not any(before.time < error.time < after.time for error in errors[key, life]):
+                    yield Violation("silently lost", f"{life} got no error for the gap before {_describe(after)}")
+
+    def _late(self, limit):
+        late = [event for event in self.of("overdue") if self._running_time(event) > limit + GRACE_SECONDS]
+        for (life, key), calls in _grouped(late, lambda event: (event.life, event.key)).items():
+            seconds = max(map(self._running_time, calls))
+            yield Violation("late", f"{life} waited {seconds:.1f} s on {key or 'close'}, with a limit of {limit:g} s")
+
+    def _running_time(self, call):
+        """How long a call had lasted, less the time for which its own process was frozen."""
+        stops, starts = ([e.time for e in self.of(kind) if e.life == call.life] for kind in ("frozen", "thawed"))
+        began = call.time - call.seconds
+        overlaps = (min(start, call.time) - max(stop, began) for stop, start in zip(stops, starts, strict=False))
+        return call.seconds - sum(max(overlap, 0) for overlap in overlaps)
+
+    def _false_alarms(self):
+        first_fault = min((e.time for e in self.of("killed", "frozen", "dismissed", "closed")), default=math.inf)
+        for event in self.of("sender told", "receiver told"):
+            if event.time < first_fault - GRACE_SECONDS:  # a kill or a close is noted once it is over
+                yield Violation("false alarm", f"{event.life}, before any fault: {event.detail}")
+
+
+def leaks(before, after):
+    """Compares the footprints of each process."""
+    for name, (memory, descriptors) in after.items():
+        if (growth := memory - before[name].memory) > MEMORY_ALLOWANCE:
+            yield Violation("leak", f"{name} grew by {growth / (1 << 20):.1f} MiB")
+        if descriptors > before[name].descriptors:
+            yield Violation("leak", f"{name} went from {before[name].descriptors} to {descriptors} descriptors")
+
+
+def _receives(end, key, since):
+    """Whether the process that ended was the key's receiver, and was still there at about `since`."""
+    return key.endswith("/" + end.life.split(".")[0]) and end.time > since - GRACE_SECONDS
+
+
+def _identity(event):
+    return event.key, event.sender, event.number
+
+
+def _describe(event):
+    return f"number {event.number} from {event.sender} on {event.key}"
+
+
+def _grouped(events, by):
+    groups = collections.defaultdict(list)
+    for event in events:
+        groups[by(event)].append(event)
+    return groups

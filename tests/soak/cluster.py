@@ -1,0 +1,200 @@
+"""Starts, disrupts and measures the processes of a run. It signals only those that it started."""
+
+import collections
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import time
+from typing import NamedTuple
+
+import psutil
+
+from .journal import Event
+from .worker import PEER_TIMEOUT, STREAMS, WORKERS, Board, Order, serve, work
+
+SERVER = "server"
+
+_SLOTS = {f"w{slot}": slot for slot in range(WORKERS)}
+_RECOVERY_SECONDS = 30.0
+_POOL_IDLE_SECONDS = 4.5  # by when a client has given its pooled memory back
+_MEAN_FAULT_INTERVAL = 0.7
+_FAULTS = [
+    *[("worker", "kill")] * 4,
+    *[("worker", "freeze")] * 3,
+    ("worker", "restart"),
+    (SERVER, "kill"),
+    (SERVER, "freeze"),
+]
+
+
+class Stalled(Exception):
+    """The run cannot go on."""
+
+
+class Footprint(NamedTuple):
+    memory: int
+    descriptors: int
+
+
+class Cluster:
+    def __init__(self, folder, seed, time_limit):
+        self.events = []
+        self.faults = collections.Counter()
+        self._folder = folder
+        self._seed = seed
+        self._rng = random.Random(seed)
+        self._deck = []
+        self._deadline = time.monotonic() + time_limit
+        # Else glibc keeps freed buffers of megabytes, which look like a leak.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([work.__module__, "torch._dynamo"])
+        self._board = self._context.RawValue(Board)
+        self._processes = {}
+        self._lives = collections.Counter()
+        self._repairs = {}  # by name: when its fault ends, and how
+        # Bound but not listening, so that no other program is given the port while the server is down.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self._address = "{}:{}".format(*self._reservation.getsockname())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for name in list(self._processes):
+            self._kill(name)
+        self._reservation.close()
+
+    @property
+    def delivered(self):
+        return sum(self._board.delivered)
+
+    def start(self):
+        for name in [SERVER, *_SLOTS]:
+            self._start(name)
+        self.recover()
+
+    def deliver(self, count):
+        """Let that many more messages through."""
+        goal = self.delivered + count
+        while self.delivered < goal:
+            self._await_every_stream()
+
+    def disrupt(self):
+        """Inject the next fault. It may begin before the earlier ones have ended."""
+        # Dealt from a deck, so that even a short run has every kind.
+        self._deck = self._deck or self._rng.sample(_FAULTS, len(_FAULTS))
+        target, fault = self._deck.pop()
+        name = SERVER if target == SERVER else self._rng.choice(list(_SLOTS))
+        duration = self._rng.uniform(0, PEER_TIMEOUT * (2 if fault == "freeze" else 1))
+        earliest = time.monotonic() + self._rng.uniform(0, 2 * _MEAN_FAULT_INTERVAL)
+        self._wait(lambda: time.monotonic() > earliest and name not in self._repairs, lambda: f"{name} to be back")
+        {"kill": self._kill, "freeze": self._freeze, "restart": self._dismiss}[fault](name)
+        self._repairs[name] = time.monotonic() + duration, self._thaw if fault == "freeze" else self._start
+        self.faults[f"{target} {fault}"] += 1
+
+    def recover(self):
+        """Wait until every fault has ended and every stream flows again."""
+        self._wait(lambda: not self._repairs, lambda: f"{', '.join(self._repairs)} to be back")
+        self._await_every_stream()
+
+    def footprints(self):
+        """Measured at rest, when the pools are empty and only what has leaked remains."""
+        self._pause()
+        rested = time.monotonic() + _POOL_IDLE_SECONDS
+        self._wait(lambda: time.monotonic() > rested, lambda: "the pools to empty")
+        processes = {name: psutil.Process(process.pid) for name, process in self._processes.items()}
+        footprints = {name: Footprint(each.memory_info().rss, each.num_fds()) for name, each in processes.items()}
+        self._order_all(Order.RUN)
+        return footprints
+
+    def finish(self):
+        self._pause()
+        self._order_all(Order.FINISH)
+        self._wait(lambda: not any(self._processes[name].is_alive() for name in _SLOTS), lambda: "the workers to close")
+        for name in _SLOTS:
+            self._reap(name)
+
+    def _pause(self):
+        self._order_all(Order.PAUSE)
+        self._board.resting[:] = [False] * len(STREAMS)
+        self._wait(lambda: all(self._board.resting), lambda: "the senders to pause")
+
+    def _order_all(self, order):
+        self._board.orders[:] = [order] * WORKERS
+
+    def _await_every_stream(self):
+        before = list(self._board.delivered)
+
+        def idle():
+            counts = zip(STREAMS, before, self._board.delivered, strict=True)
+            return [f"{stream.key} from w{stream.sender}" for stream, then, now in counts if now == then]
+
+        self._wait(lambda: not idle(), lambda: f"a message on {', '.join(idle())}")
+
+    def _wait(self, condition, describe):
+        patience = time.monotonic() + _RECOVERY_SECONDS
+        while not condition():
+            now = time.monotonic()
+            if now > self._deadline:
+                raise Stalled("the run reached its time limit")
+            if now > patience:
+                raise Stalled(f"waited {_RECOVERY_SECONDS:g} s for {describe()}")
+            for name, (due, repair) in list(self._repairs.items()):
+                leaving = repair == self._start and name in self._processes and self._processes[name].is_alive()
+                if now > due and not leaving:
+                    del self._repairs[name]
+                    repair(name)
+            time.sleep(0.01)
+
+    def _start(self, name):
+        if name in self._processes:
+            self._reap(name)
+        self._lives[name] += 1
+        if name == SERVER:
+            process = self._context.Process(target=serve, args=(self._address,))
+        else:
+            self._board.orders[_SLOTS[name]] = Order.RUN
+            arguments = _SLOTS[name], self._life(name), self._address, self._board, self._folder, self._seed
+            process = self._context.Process(target=work, args=arguments)
+        process.start()
+        self._processes[name] = process
+
+    def _kill(self, name):
+        self._processes[name].kill()
+        self._reap(name, expected=-signal.SIGKILL)
+        self._note("killed", name)
+
+    def _dismiss(self, name):
+        self._note("dismissed", name)
+        self._board.orders[_SLOTS[name]] = Order.LEAVE
+
+    def _freeze(self, name):
+        self._note("frozen", name)
+        self._signal(name, signal.SIGSTOP)
+
+    def _thaw(self, name):
+        self._signal(name, signal.SIGCONT)
+        self._note("thawed", name)
+
+    def _signal(self, name, number):
+        if not self._processes[name].is_alive():
+            raise Stalled(f"{self._life(name)} has ended by itself")
+        os.kill(self._processes[name].pid, number)
+
+    def _reap(self, name, expected=0):
+        process = self._processes.pop(name)
+        process.join()
+        if process.exitcode != expected:
+            self._note("crashed", name, detail=f"exit code {process.exitcode}")
+        process.close()
+
+    def _life(self, name):
+        return f"{name}.{self._lives[name]}"
+
+    def _note(self, kind, name, **fields):
+        self.events.append(Event(kind, self._life(name), time.monotonic(), **fields))

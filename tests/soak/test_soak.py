@@ -1,0 +1,132 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from . import messages
+from .checker import MEMORY_ALLOWANCE, History, leaks
+from .cluster import Footprint
+from .journal import Event, read_journals
+
+KEY, SENDER, RECEIVER = "values/w1", "w0.1", "w1.1"
+
+
+def soak(*arguments):
+    command = [sys.executable, "-m", "tests.soak", "--calm-messages", "0", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+@pytest.mark.timeout(150)
+def test_a_short_soak_passes():
+    run = soak("--seed", "1", "--faults", "10", "--messages", "1000", "--time-limit", "120")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "1 server freeze, 1 server kill, 3 worker freeze, 4 worker kill, 1 worker restart" in run.stdout
+    assert "transports: shm, zmq\n" in run.stdout
+
+
+def test_a_violation_fails_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path.parent))
+    run = soak("--time-limit", "0")
+    assert run.returncode == 1
+    assert "stalled: the run reached its time limit" in run.stdout
+
+
+def stream(*arrivals, receiver=RECEIVER):
+    """Number n of five is sent at second 10n. The arrivals come a second after their sends, or after each other."""
+    events, now = [Event("sent", SENDER, 10 * number, KEY, SENDER, number) for number in range(5)], 0
+    for number in arrivals:
+        now = max(now, 10 * number) + 1
+        events.append(Event("received", receiver, now, KEY, SENDER, number))
+    return events
+
+
+def found(*events):
+    return [violation.kind for violation in History(events).violations(limit=2)]
+
+
+FAULT = Event("frozen", "w5.1", -1)
+
+
+def told(role, when, key=KEY):
+    return Event(f"{role} told", SENDER if role == "sender" else RECEIVER, when, key)
+
+
+def test_a_clean_stream_has_no_violation():
+    assert found(*stream(0, 1, 2, 3, 4)) == []
+
+
+@pytest.mark.parametrize("damage", ["data", "weights", "number", "key"])
+def test_a_corrupt_message_is_flagged(damage):
+    rng = random.Random(0)
+    message = next(m for _ in range(99) if len((m := messages.make(KEY, SENDER, 3, rng))["data"]))
+    assert messages.is_intact(KEY, message)
+    if damage == "number":
+        message["number"] += 1
+    elif damage != "key":
+        message[damage].view(torch.uint8)[-1] ^= 1
+    assert not messages.is_intact("values/w2" if damage == "key" else KEY, message)
+    assert found(*stream(0, 1, 2, 3, 4), Event("corrupt", RECEIVER, 50, KEY, SENDER, 3)) == ["corrupt"]
+
+
+def test_a_duplicate_is_flagged_even_at_the_next_receiver():
+    assert found(*stream(0, 1, 1, 2, 3, 4)) == ["duplicated"]
+    assert found(*stream(0, 1, 2, 3, 4), Event("received", "w1.2", 50, KEY, SENDER, 4)) == ["duplicated"]
+
+
+def test_a_reordered_message_is_flagged():
+    assert found(*stream(0, 2, 1, 3, 4)) == ["reordered"]
+
+
+def test_a_gap_needs_an_error_at_both_ends():
+    gap = [FAULT, *stream(0, 1, 3, 4)]
+    assert found(*gap) == ["silently lost"] * 2
+    assert found(*gap, told("sender", 25)) == ["silently lost"]
+    assert found(*gap, told("receiver", 25)) == ["silently lost"]
+    assert found(*gap, told("sender", 25), told("receiver", 25)) == []
+
+
+@pytest.mark.parametrize("error", [told("sender", 15), told("sender", 35), told("sender", 25, "values/w2")])
+def test_an_unrelated_error_excuses_nothing(error):
+    assert found(FAULT, *stream(0, 1, 3, 4), told("receiver", 25), error) == ["silently lost"]
+
+
+def test_the_last_messages_may_be_lost_only_with_their_sender_or_an_error():
+    tail = [FAULT, *stream(0, 1, 2), Event("closed", RECEIVER, 50)]
+    assert found(*tail) == ["silently lost"]
+    assert found(*tail, Event("killed", "w2.1", 45)) == ["silently lost"]
+    assert found(*tail, Event("killed", SENDER, 45)) == []
+    assert found(*tail, Event("close told", SENDER, 45, detail=f"messages sent on {KEY!r} may never")) == []
+
+
+def test_a_killed_receiver_excuses_only_the_message_in_its_hands():
+    def resumed_at(number):
+        later = [Event("received", "w1.2", 10 * n + 1, KEY, SENDER, n) for n in range(number, 5)]
+        return found(*stream(0), Event("killed", RECEIVER, 11), *later)
+
+    assert resumed_at(2) == []
+    assert resumed_at(3) == ["silently lost"]
+
+
+def test_a_late_wait_is_flagged_unless_its_own_process_was_frozen():
+    late = Event("overdue", SENDER, 20, KEY, seconds=6)
+    assert found(late) == ["late"]
+    assert found(late, Event("frozen", RECEIVER, 15), Event("thawed", RECEIVER, 19)) == ["late"]
+    assert found(late, Event("frozen", SENDER, 15), Event("thawed", SENDER, 19)) == []
+
+
+def test_a_lost_peer_before_any_fault_is_flagged():
+    assert found(told("receiver", 5), Event("killed", SENDER, 20)) == ["false alarm"]
+
+
+def test_growth_is_flagged():
+    before = {"w0": Footprint(100, 20)}
+    assert not list(leaks(before, {"w0": Footprint(100 + MEMORY_ALLOWANCE, 20)}))
+    assert len(list(leaks(before, {"w0": Footprint(101 + MEMORY_ALLOWANCE, 21)}))) == 2
+
+
+def test_a_line_cut_short_by_a_kill_is_skipped(tmp_path):
+    (tmp_path / "w0.1.jsonl").write_text('["sent", "w0.1", 1.0]\n["sent", "w0')
+    assert read_journals(tmp_path) == [Event("sent", "w0.1", 1.0)]

@@ -1,0 +1,233 @@
+"""The processes of a run. A worker has one client, and a thread for each stream that it sends or receives."""
+
+import collections
+import contextlib
+import ctypes
+import enum
+import itertools
+import logging
+import multiprocessing
+import random
+import threading
+import time
+import traceback
+import warnings
+from typing import NamedTuple
+
+import torch
+
+import tensorlink as tl
+
+from . import messages
+from .journal import Journal
+
+WORKERS = 8
+TIMEOUT = 2.0
+PEER_TIMEOUT = 1.5
+
+_JOIN_TIMEOUT = 20.0
+_POLL = 0.05
+_MEAN_PAUSE = 0.15
+_LONGEST_BURST = 12
+_MESSAGES_HELD = 8
+
+
+class Stream(NamedTuple):
+    kind: str
+    sender: int
+    receiver: int
+
+    @property
+    def key(self):
+        return f"{self.kind}/w{self.receiver}"
+
+
+# Each worker hears two senders on one key, answers a third with gradients, and sends to itself on per-step keys.
+STREAMS = [
+    Stream(kind, slot, (slot + distance) % WORKERS)
+    for slot in range(WORKERS)
+    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 0)]
+]
+
+
+class Order(enum.IntEnum):
+    RUN = 0
+    PAUSE = 1  # send nothing, and go on receiving
+    LEAVE = 2  # close, whatever is under way
+    FINISH = 3  # read all that has been sent, and close
+
+
+class Board(ctypes.Structure):
+    """Shared by all processes. It has no lock, which a killed or frozen one could be holding."""
+
+    _fields_ = (
+        ("orders", ctypes.c_int * WORKERS),
+        ("resting", ctypes.c_bool * len(STREAMS)),
+        ("delivered", ctypes.c_int64 * len(STREAMS)),
+    )
+
+
+def serve(address):
+    with tl.GroupServer(address):
+        multiprocessing.parent_process().join()
+
+
+def work(slot, life, address, board, folder, seed):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", tl.TensorlinkWarning)  # faults strand gradients and messages all the time
+    logging.basicConfig(filename=folder / f"{life}.log", format="%(asctime)s %(message)s", level=logging.INFO)
+    Worker(slot, life, board, Journal(folder, life), seed).run(address)
+
+
+class Worker:
+    def __init__(self, slot, life, board, journal, seed):
+        self._slot = slot
+        self._life = life
+        self._board = board
+        self._journal = journal
+        self._seed = seed
+        self._calls = {}  # by thread: the key and the deadline of the call that it is in
+
+    def run(self, address):
+        # A link uses ZeroMQ if either end insists, so about half of them do.
+        transport = "zmq" if self._slot % 4 == 3 else "auto"
+        self._client = tl.GroupClient(
+            address,
+            name=f"w{self._slot}",
+            transport=transport,
+            timeout=_JOIN_TIMEOUT,
+            peer_timeout=PEER_TIMEOUT,
+            max_pending_bytes=2 << 20,
+        )
+        loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._use_step_keys}
+        jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
+        jobs += [(self._receive, kind) for kind in ("values", "gradients")]
+        self._supervise(jobs)
+        for key, stats in self._client.stats().items():
+            if stats.transport and not key.startswith("steps"):
+                self._journal.write("transport", key, detail=stats.transport)
+        self._supervise([(self._close,)])
+
+    @property
+    def _order(self):
+        return self._board.orders[self._slot]
+
+    def _supervise(self, jobs):
+        """Run the jobs, and note any call that is overdue, since one that hangs cannot report itself."""
+        threads = [threading.Thread(target=self._guarded, args=job, daemon=True) for job in jobs]
+        for thread in threads:
+            thread.start()
+        while any(thread.is_alive() for thread in threads):
+            time.sleep(_POLL)
+            for key, began in self._calls.copy().values():
+                self._note_if_overdue(key, began)
+            if not multiprocessing.parent_process().is_alive():
+                raise SystemExit("the supervisor has gone")
+
+    def _guarded(self, job, *arguments):
+        try:
+            job(*arguments)
+        except Exception:
+            self._journal.write("crashed", detail=traceback.format_exc())
+
+    def _note_if_overdue(self, key, began):
+        if (seconds := time.monotonic() - began) > TIMEOUT:
+            self._journal.write("overdue", key, seconds=seconds)
+
+    @contextlib.contextmanager
+    def _call(self, role, key):
+        """Times the block, and ends it early on an error that a fault may cause."""
+        self._calls[threading.get_ident()] = call = key, time.monotonic()
+        try:
+            yield
+        except tl.PeerLost as error:
+            self._journal.write(f"{role} told", key, detail=str(error))
+        except (tl.LinkTimeout, tl.KeyConflict) as error:  # the server may not know yet that our predecessor died
+            self._journal.write(f"{role} gave up", key, detail=str(error))
+        finally:
+            del self._calls[threading.get_ident()]
+            self._note_if_overdue(*call)
+
+    def _turns(self, stream):
+        """Yields a random generator whenever the stream should send: in bursts, unless told to pause."""
+        rng = random.Random(f"{self._seed} {self._life} {stream}")
+        index = STREAMS.index(stream)
+        while self._order < Order.LEAVE:
+            self._board.resting[index] = resting = self._order == Order.PAUSE
+            for _ in range(0 if resting else rng.randint(1, _LONGEST_BURST)):
+                if self._order == Order.RUN:
+                    yield rng
+            time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE))
+
+    def _sends(self, stream, trainable):
+        """Yields each message that was sent, with its token. A failed send must have no effect, so it is repeated."""
+        number = 0
+        for rng in self._turns(stream):
+            message, token = messages.make(stream.key, self._life, number, rng, trainable), None
+            with self._call("sender", stream.key):
+                token = self._client.send(stream.key, message, timeout=TIMEOUT)
+            if token is not None:
+                self._journal.write("sent", stream.key, sender=self._life, number=number)
+                number += 1
+                yield message, token
+
+    def _send_values(self, stream):
+        for message, _ in self._sends(stream, trainable=False):
+            message["data"].zero_()  # the send has captured it
+
+    def _send_for_gradients(self, stream):
+        for message, token in self._sends(stream, trainable=True):
+            with self._call("sender", stream.key):
+                token.backward()
+                gradient, message["weights"].grad = message["weights"].grad, None
+                right = gradient is not None and torch.equal(gradient, messages.gradient_for(message))
+                self._note("gradient" if right else "corrupt", stream.key, message)
+                self._board.delivered[STREAMS.index(stream)] += 1
+                del gradient  # else it would keep its pool from emptying during a pause
+
+    def _use_step_keys(self, stream):
+        """Every message has a key of its own, so each needs the server, and each could leak."""
+        for number, rng in zip(itertools.count(), self._turns(stream)):
+            key, message = f"{stream.key}/{self._life}/{number}", None
+            with self._call("sender", key):
+                self._client.send(key, messages.make(stream.key, self._life, number, rng), timeout=TIMEOUT)
+            while message is None and self._order < Order.LEAVE:
+                with self._call("receiver", key):
+                    message = self._client.recv(key, timeout=TIMEOUT)
+            if message is not None:
+                self._accept(stream.key, message)
+                self._board.delivered[STREAMS.index(stream)] += 1
+            del message
+
+    def _receive(self, kind):
+        streams = {f"w{each.sender}": each for each in STREAMS if (each.kind, each.receiver) == (kind, self._slot)}
+        key = next(iter(streams.values())).key
+        held = collections.deque()  # checked again later, in case their memory is reused under them
+        while self._order != Order.LEAVE:
+            message, finishing = None, self._order == Order.FINISH
+            with self._call("receiver", key):
+                message = self._client.recv(key, timeout=TIMEOUT / 4)
+            if message is not None:
+                self._accept(key, message)
+                held.append(message)
+                if kind == "gradients":
+                    (message["weights"] * messages.gradient_for(message)).sum().backward()
+                else:
+                    self._board.delivered[STREAMS.index(streams[message["sender"].split(".")[0]])] += 1
+            elif finishing:
+                return
+            while len(held) > (0 if message is None else _MESSAGES_HELD):
+                if not messages.is_intact(key, old := held.popleft()):
+                    self._note("corrupt", key, old)
+                del old
+
+    def _accept(self, key, message):
+        self._note("received" if messages.is_intact(key, message) else "corrupt", key, message)
+
+    def _note(self, kind, key, message):
+        self._journal.write(kind, key, sender=message["sender"], number=message["number"])
+
+    def _close(self):
+        with self._call("close", ""):
+            self._client.close(timeout=TIMEOUT)
+        self._journal.write("closed")
