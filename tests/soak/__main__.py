@@ -38,7 +38,7 @@ def parse_arguments():
 
 
 def run_calm(cluster, messages):
-    cluster.deliver(messages * 3 // 4)  # fills the tables of recent keys, and the allocator's caches
+    cluster.deliver(messages)  # fills the tables of recent keys, and the allocator's caches
     before, start = cluster.footprints(), cluster.delivered
     cluster.deliver(messages)
     after = cluster.footprints()
