@@ -1,0 +1,1 @@
+"""Times tensorlink beside gloo, mpi4py and torch RPC, between two processes on this host."""

@@ -1,0 +1,32 @@
+"""Every row, by section. A row is a function that both processes call."""
+
+from collections.abc import Callable
+
+from . import bulk, growth, pingpong, resources, server, training
+from .pair import Pair
+from .report import Report
+
+Row = Callable[[Pair, Report], None]
+
+SECTIONS: dict[str, dict[str, Row]] = {
+    "pingpong": {"pingpong": pingpong.table},
+    "work": {
+        "backward": training.backward,
+        "many-tensors": bulk.many_tensors,
+        "state-dict": bulk.state_dict,
+        "stream": bulk.stream,
+        "pipeline-gpt2": training.pipeline_gpt2,
+        "pipeline-activations": training.pipeline_activations,
+        "fresh-keys": pingpong.fresh_keys,
+        "one-core": pingpong.one_core,
+    },
+    "growth": {
+        "keys": growth.keys,
+        "tensors": growth.tensors,
+        "senders": growth.senders,
+        "server": server.light_clients,
+    },
+    "memory": {"large-value": resources.large_value, "idle": resources.idle},
+}
+
+NEED_TRANSFORMERS = {"state-dict", "pipeline-gpt2"}

@@ -1,0 +1,153 @@
+"""Gradients across a link: one exchange, and whole pipeline steps."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import autograd, rpc
+
+from tensorlink.pipeline import Stage
+
+from .models import Gpt2Half, Scale, distilgpt2
+from .pair import MIB, Pair, Step, Timing, payload
+from .report import Report
+
+_DIRECTION = payload(MIB, seed=1)
+_RPC_WARM_UP_STEPS = 40
+
+
+def backward(pair: Pair, report: Report) -> None:
+    """Forward and backward across a link, 1 MiB"""
+    x = payload(MIB).requires_grad_()
+    buffer, by_rpc = torch.zeros_like(x), _by_rpc(pair, x)
+
+    def check(gradient: torch.Tensor) -> bool:
+        return not pair.first or torch.equal(gradient, 2 * _DIRECTION)
+
+    with pair.client() as client:
+
+        def front() -> Any:
+            x.grad = None
+            client.send("h", x * 2).backward()
+            return x.grad
+
+        steps = {
+            "tensorlink": front if pair.first else lambda: _loss(client.recv("h")).backward(),
+            "gloo/reused": _wired_by_hand(pair, x, lambda: buffer),
+            "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer)),
+        }
+        steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
+        agents = {
+            "rpc/default": lambda: _rpc_agent(pair, by_rpc, transports=None),
+            "rpc/tcp": lambda: _rpc_agent(pair, by_rpc, transports=["uv"]),
+        }
+        times = pair.race(steps, check, agents)
+    report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
+    report.ratio("forward and backward, 1 MiB", times, "tensorlink", "rpc", 0.5)
+
+
+def pipeline_gpt2(pair: Pair, report: Report) -> None:
+    """A two-stage 1F1B step of distilgpt2: 4 micro-batches of 32 tokens"""
+    model = distilgpt2(pair.options.quick)
+    tokens = torch.randint(model.config.vocab_size, (4, pair.sized(32, 2) + 1))
+
+    def loss_fn(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    times = _race_pipelines(pair, Gpt2Half(model, pair.first), tokens[:, :-1], tokens[:, 1:], loss_fn)
+    report.ratio("1F1B step, distilgpt2", times, "tensorlink", "pipelining", 1.0)
+
+
+def pipeline_activations(pair: Pair, report: Report) -> None:
+    """A two-stage 1F1B step with little compute: 8 micro-batches of 4 MiB"""
+    inputs = payload(8 * pair.sized(4 * MIB, MIB // 16)).view(8, -1, 1024)
+    times = _race_pipelines(pair, Scale(1024), inputs, torch.ones(8), lambda out, target: out.mean() * target.sum())
+    report.ratio("1F1B step, large activations", times, "tensorlink", "pipelining", 0.75)
+
+
+def _loss(h: torch.Tensor) -> torch.Tensor:
+    return torch.dot(h, _DIRECTION)
+
+
+def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tensor]) -> Step:
+    def front() -> Any:
+        x.grad = None
+        h = x * 2
+        dist.send(h.detach(), 1)
+        dist.recv(gradient := buffer(), 1)
+        h.backward(gradient)
+        return x.grad
+
+    def back() -> None:
+        dist.recv(h := buffer().detach(), 0)
+        _loss(h.requires_grad_()).backward()
+        assert h.grad is not None
+        dist.send(h.grad, 0)
+
+    return front if pair.first else back
+
+
+@contextlib.contextmanager
+def _rpc_agent(pair: Pair, step: Step, transports: list[str] | None) -> Iterator[None]:
+    """Its default transport spins even when idle, which would take a core from the other contenders."""
+    store = f"file://{pair.options.folder}/{pair.fresh_name()}"
+    options = rpc.TensorPipeRpcBackendOptions(init_method=store, _transports=transports)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about torch's own use of itself
+        rpc.init_rpc(f"rank{pair.rank}", rank=pair.rank, world_size=2, rpc_backend_options=options)
+        for _ in range(pair.sized(_RPC_WARM_UP_STEPS, 0)):
+            step()
+        yield
+        rpc.shutdown()
+
+
+def _by_rpc(pair: Pair, x: torch.Tensor) -> Step:
+    dist_autograd: Any = autograd  # its functions have no types
+
+    def front() -> Any:
+        with dist_autograd.context() as context:
+            dist_autograd.backward(context, [rpc.rpc_sync("rank1", _loss, (x * 2,))])
+            return dist_autograd.get_gradients(context)[x]
+
+    return front if pair.first else lambda: None  # the agent's threads do the far side's work
+
+
+def _race_pipelines(
+    pair: Pair, module: nn.Module, inputs: torch.Tensor, targets: torch.Tensor, loss_fn: Callable[..., torch.Tensor]
+) -> dict[str, Timing]:
+    """Each row of `inputs` is a micro-batch."""
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B  # slow to import
+
+    reference: list[torch.Tensor] = []
+
+    def check(gradients: list[torch.Tensor]) -> bool:
+        """Every step of either contender must give the gradients of the first."""
+        reference[:] = reference or [gradient.clone() for gradient in gradients]
+        return all(torch.allclose(a, b, rtol=1e-3, atol=1e-6) for a, b in zip(gradients, reference, strict=True))
+
+    def training(run: Step) -> Step:
+        def step() -> Any:
+            module.zero_grad()
+            run()
+            return [parameter.grad for parameter in module.parameters()]
+
+        return step
+
+    schedule = Schedule1F1B(PipelineStage(module, pair.rank, 2, torch.device("cpu")), len(inputs), loss_fn)
+    with pair.client() as client:
+        stage = Stage(module, client, pair.rank, 2, loss_fn=None if pair.first else loss_fn, schedule="1f1b")
+        steps: dict[str, Step]
+        if pair.first:
+            steps = {
+                "tensorlink": lambda: stage.step(inputs=list(inputs.split(1))),
+                "pipelining": lambda: schedule.step(inputs, return_outputs=False),
+            }
+        else:
+            steps = {
+                "tensorlink": lambda: stage.step(targets=list(targets.split(1))),
+                "pipelining": lambda: schedule.step(target=targets, return_outputs=False),
+            }
+        return pair.race({name: training(step) for name, step in steps.items()}, check)
