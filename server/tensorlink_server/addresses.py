@@ -8,6 +8,8 @@ from typing import NamedTuple
 DEFAULT_PORT = 29600
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+|\*))(?::(?P<port>\d+))?", re.ASCII)
+_ONLY_NUMBERS = re.compile(r"[\d.]+")  # a lone port or a mistyped IPv4 address, which a resolver would accept
+_OWN_NAME_PLACEHOLDER = "127.0.1.1"  # what Debian and Ubuntu put in /etc/hosts for the machine's own name
 
 
 class Address(NamedTuple):
@@ -36,15 +38,18 @@ class Address(NamedTuple):
         return ip is not None and ip.is_unspecified
 
     def resolved(self) -> "Address":
-        """The same address with a numeric host, IPv4 where the name has both kinds."""
+        """Where to listen for this address: a numeric host, IPv4 where the name has both kinds.
+
+        The machine's own name means the machine, even where it resolves to an address that only we can reach.
+        """
         if not self.is_name:
             return self
         try:
             found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
         except socket.gaierror as error:
             raise OSError(f"cannot resolve {self.host!r}: {error.strerror}") from None
-        preferred = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return Address(str(preferred[4][0]), self.port)
+        host = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        return Address("0.0.0.0" if host == _OWN_NAME_PLACEHOLDER and not self.is_loopback else host, self.port)
 
 
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
@@ -54,12 +59,12 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     if _ip(bare) is not None:
         return Address(bare, default_port)
     match = _HOST_AND_PORT.fullmatch(bare)
-    if match is None or (match["ipv6"] and _ip(match["ipv6"]) is None):
+    host = "" if match is None else match["ipv6"] or match["name"]
+    if match is None or (_ip(host) is None and (match["ipv6"] or _ONLY_NUMBERS.fullmatch(host))):
         raise ValueError(f"{text!r} is not an address; write host:port, tcp://host:port or [ipv6]:port")
     port = int(match["port"] or default_port)
     if port > 65535:
         raise ValueError(f"the port in {text!r} is above 65535")
-    host = match["ipv6"] or match["name"]
     return Address("0.0.0.0" if host == "*" else host, port)
 
 
