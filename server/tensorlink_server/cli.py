@@ -1,16 +1,24 @@
 """The `tensorlink-server` command."""
 
 import argparse
+import contextlib
 import logging
+import os
+import secrets
 import signal
+import tempfile
+import threading
+import time
 from collections.abc import Sequence
 
-from .addresses import DEFAULT_PORT
-from .auth import SECRET_VARIABLE, read_secret
-from .serving import GroupServer
+from .addresses import DEFAULT_PORT, parse_address
+from .auth import SECRET_FILE_VARIABLE, SECRET_VARIABLE, read_secret, server_security
+from .lifetime import POLL_INTERVAL, WatchedServer
+from .status import fetch_status
 from .version import __version__
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_CHECK_TIMEOUT = 3.0
 
 
 def add_secret_option(parser: argparse.ArgumentParser) -> None:
@@ -25,25 +33,73 @@ def secret_from(arguments: argparse.Namespace) -> bytes | None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.create_secret and not arguments.secret_file:
+        parser.error("--create-secret needs --secret-file")
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        (_check if arguments.check else _serve)(arguments)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorlink-server",
         description="Match tensorlink's senders and receivers by key.",
+        epilog=f"Without --secret-file and ${SECRET_VARIABLE}, the secret is read from ${SECRET_FILE_VARIABLE}.",
         allow_abbrev=False,
     )
     parser.add_argument("--bind", default=f"127.0.0.1:{DEFAULT_PORT}", metavar="HOST:PORT", help="default: %(default)s")
     add_secret_option(parser)
+    parser.add_argument(
+        "--create-secret", action="store_true", help="write a random secret to --secret-file, unless that exists"
+    )
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without a secret")
+    parser.add_argument("--once", action="store_true", help="exit when members have joined and all have gone")
+    parser.add_argument(
+        "--check", action="store_true", help="start no server; exit with 0 if one answers at --bind, else with 1"
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    arguments = parser.parse_args(argv)
-    logging.basicConfig(format="%(name)s: %(message)s")
+    return parser
 
+
+def _serve(arguments: argparse.Namespace) -> None:
     # Blocked before any thread starts, so that `sigwait` is the only taker.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        server = GroupServer(arguments.bind, secret=secret_from(arguments), insecure=arguments.insecure)
-    except (OSError, ValueError) as error:
-        parser.exit(1, f"{parser.prog}: {error}\n")
-    with server:
+    if arguments.create_secret:
+        _create_secret(arguments.secret_file)
+    with WatchedServer(arguments.bind, secret=secret_from(arguments), insecure=arguments.insecure) as server:
         print(f"tensorlink-server listening on {server.address}", flush=True)
+        if arguments.once:
+            threading.Thread(target=_stop_when_deserted, args=(server,), daemon=True).start()
         signal.sigwait(_STOP_SIGNALS)
-    return 0
+
+
+def _stop_when_deserted(server: WatchedServer) -> None:
+    while not (server.has_had_members and server.is_empty):
+        time.sleep(POLL_INTERVAL)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _create_secret(path: str) -> None:
+    """The file appears whole, so that a client may be waiting for it, and only its owner can read it."""
+    if os.path.exists(path):
+        return
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(path) or ".") as draft:
+            print(secrets.token_hex(32), file=draft, flush=True)
+            with contextlib.suppress(FileExistsError):
+                os.link(draft.name, path)
+    except OSError as error:
+        raise OSError(f"cannot create the secret file {path!r}: {error.strerror}") from None
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    address = parse_address(arguments.bind)
+    if address.is_wildcard:
+        address = address._replace(host="::1" if address.is_ipv6 else "127.0.0.1")
+    fetch_status(address, server_security(secret_from(arguments)), _CHECK_TIMEOUT)
+    print(f"tensorlink-server answers at {address}")

@@ -1,0 +1,18 @@
+# A pipeline stage for docker-compose.yml. On Linux this torch is the CUDA build, which also runs without a GPU.
+FROM python:3.11-slim
+
+# A layer of its own, so that a change to the source does not download it again.
+RUN pip install --no-cache-dir torch==2.13.0
+
+WORKDIR /app
+COPY pyproject.toml README.md ./
+COPY server/tensorlink_server server/tensorlink_server
+COPY tensorlink tensorlink
+RUN pip install --no-cache-dir ".[demo]"
+COPY examples/cluster.py examples/
+
+# The same user as the server's, who alone can read the secret in /run/tensorlink.
+RUN useradd --uid 10001 --create-home tensorlink && install -d -o 10001 -m 700 /run/tensorlink
+USER 10001
+
+CMD ["python", "examples/cluster.py"]
