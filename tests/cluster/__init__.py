@@ -1,0 +1,1 @@
+"""Real launchers, network namespaces and installed packages."""

@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tensorlink as tl
+
+from ..support.helpers import eventually
+from .processes import LIMIT, TORCHRUN, listening
+
+pytestmark = pytest.mark.timeout(3 * LIMIT)
+
+RANKS = Path(__file__).with_name("ranks.py")
+
+
+def passed(folder):
+    return len(list(folder.glob("passed*")))
+
+
+def servers(folder):
+    """The servers that the job in `folder` has started, which inherit its directory."""
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [p for p in found if p.info["cwd"] == str(folder) and "tensorlink_server.sidecar" in p.info["cmdline"]]
+
+
+@pytest.fixture
+def one_node(start, tmp_path):
+    def launch(scenario, *arguments, ranks=2, restarts=0, **variables):
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+        command = [*TORCHRUN, *options, RANKS, scenario, tmp_path, *arguments]
+        return start(*command, cwd=tmp_path, variables=variables | {"GLOO_SOCKET_IFNAME": "lo"})
+
+    yield launch
+    eventually(lambda: not servers(tmp_path))
+
+
+def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path):
+    job = one_node("several_clients")
+    eventually(lambda: len(list(tmp_path.glob("open*"))) == 2 or job.poll() is not None, LIMIT)
+    assert job.poll() is None, job.output
+    pids, addresses = zip(*(note.read_text().split() for note in tmp_path.glob("open*")), strict=True)
+    (server,) = servers(tmp_path)
+    assert set(addresses) == {f"127.0.0.1:{port}" for _, port in listening(server)}
+    for process in (server, *(psutil.Process(int(pid)) for pid in pids)):
+        assert {ip for ip, _ in listening(process)} == {"127.0.0.1"}
+    with pytest.raises(tl.AuthError, match="needs a secret"):
+        tl.GroupClient(addresses[0], timeout=20)
+    (tmp_path / "inspected").touch()
+    assert "Warning" not in job.finish()
+    assert passed(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "store_in_rank_0"), [("client", False), ("group", False), ("client", True), ("group", True)]
+)
+def test_beside_a_process_group(one_node, tmp_path, first, store_in_rank_0):
+    one_node("process_group", first, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=str(int(store_in_rank_0))).finish()
+    assert passed(tmp_path) == 2
+
+
+def test_new_keys_and_new_clients_work_after_the_hosting_rank_has_finished(one_node, tmp_path):
+    one_node("host_finishes_first", ranks=4).finish()
+    assert passed(tmp_path) == 4
+
+
+def test_restarts_meet_again_and_see_nothing_old(one_node, tmp_path):
+    one_node("restarts", restarts=2).finish()
+    assert passed(tmp_path) == 2
+    assert (tmp_path / "joined2").exists()
+
+
+@pytest.mark.parametrize("hosting_node", [0, 1])
+def test_two_nodes_whose_own_names_resolve_to_loopback(network, tmp_path, hosting_node):
+    jobs = []
+    for node, host in enumerate(network.hosts("node0", "node1", own_ip="127.0.1.1")):
+        options = ["--nnodes=2", f"--node-rank={node}", "--master-addr=node0", f"--nproc-per-node={2 - node}"]
+        jobs.append(host.start(*TORCHRUN, *options, RANKS, "two_nodes", tmp_path, hosting_node, cwd=tmp_path))
+    for job in jobs:
+        job.finish()
+    assert passed(tmp_path) == 3
+    eventually(lambda: not servers(tmp_path))
+
+
+def test_two_nodes_that_disagree_on_the_number_of_restarts(network, tmp_path):
+    options = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=node0", "--rdzv-id=job"]
+    command = [*TORCHRUN, *options, RANKS, "uneven_restart", tmp_path]
+    for job in [host.start(*command, cwd=tmp_path) for host in network.hosts("node0", "node1")]:
+        job.finish()
+    assert passed(tmp_path) == 2
+    assert sorted(note.read_text() for note in tmp_path.glob("restarts-*")) == ["0", "1"]
+    eventually(lambda: not servers(tmp_path))
