@@ -78,7 +78,8 @@ class GroupClient:
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
-        self._server = server = find_server(address, find_secret(secret), settings.timeout)
+        server = find_server(address, find_secret(secret), settings.timeout)
+        self._release_server = server.release
         try:
             if encrypt and server.secret is None:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
@@ -203,7 +204,8 @@ class GroupClient:
         self._close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
 
     def __repr__(self) -> str:
-        return f"GroupClient({str(self._server.address)!r}, group={self._settings.group!r}, name={self.name!r})"
+        address = str(self._node.membership.address)
+        return f"GroupClient({address!r}, group={self._settings.group!r}, name={self.name!r})"
 
     def __copy__(self) -> Self:
         return self
@@ -229,7 +231,7 @@ class GroupClient:
                 problem = leave(node, timeout, cause)
             finally:
                 _exit.unregister(node)
-                self._server.release()
+                self._release_server()
         if problem is not None:
             if cause is None:
                 raise problem

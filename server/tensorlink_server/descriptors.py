@@ -22,7 +22,7 @@ _LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's s
 def _borrow(fd: int) -> Iterator[socket.socket]:
     # With a default timeout set, wrapping makes the descriptor non-blocking: unless told that it already is.
     kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-    borrowed = socket.socket(socket.AF_INET, kind, 0, fd)
+    borrowed = socket.socket(socket.AF_INET6, kind, 0, fd)  # the family only sizes the buffer for addresses
     try:
         yield borrowed
     finally:

@@ -65,6 +65,13 @@ def _has_input(sock: Socket) -> bool:
     return bool(sock.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
+def _source_of(frame: zmq.Frame) -> int:
+    try:
+        return int(frame.get(zmq.SRCFD))
+    except zmq.ZMQError:
+        return -1  # the connection was reset as it began
+
+
 class _Monitored:
     def __init__(self, context: Context, kind: int, options: Options, events: int) -> None:
         self.socket = _open(context, kind, options)
@@ -144,7 +151,8 @@ class Listener(_Monitored):
     def __init__(self, context: Context, bind: Address, options: Options, security: Security | None) -> None:
         bind = bind.resolved()
         fixed: Options = {zmq.ROUTER_MANDATORY: 1, zmq.IPV6: bind.is_ipv6, zmq.BACKLOG: 1024}
-        secured = {} if security is None else security.listening()
+        # With a ZAP domain, ZeroMQ also turns away its first protocol, which random bytes can pass for.
+        secured: Options = {zmq.ZAP_DOMAIN: b"tensorlink"} if security is None else security.listening()
         super().__init__(context, zmq.ROUTER, fixed | secured | options, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._security = security
         self._zap = _open(context, zmq.REP, {})
@@ -181,7 +189,7 @@ class Listener(_Monitored):
             data = self.socket.recv(NOBLOCK)
         else:
             frame = self.socket.recv(NOBLOCK, copy=False)
-            self._meet(connection, frame.get(zmq.SRCFD))
+            self._meet(connection, _source_of(frame))
             data = frame.bytes
         return data if self.end_frame(connection) else b""
 

@@ -175,7 +175,8 @@ class Connector:
         attempt.connection = connection = Dialled(self._progress, dial)
         connection.on_readable = lambda: self._read_answer(attempt, connection)
         connection.on_end = lambda: self._retry(attempt)
-        connection.send(pack(("hello", VERSION, self.card, attempt.nonce)))
+        # Without our ticket, because this connection may be in the clear.
+        connection.send(pack(("hello", VERSION, self.card._replace(ticket=b"-"), attempt.nonce)))
 
     def _retry(self, attempt: _Attempt) -> None:
         """The peer may be gone, and then the server will say so and the key will go to its next receiver."""
