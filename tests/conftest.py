@@ -13,6 +13,7 @@ from tensorlink.testing import run_peers
 
 from .support.helpers import TRANSPORTS, in_processes
 from .support.leaks import census, start_long_lived_helpers
+from .support.remote import Remote, Script
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -62,6 +63,32 @@ def join(server):
         for client in clients:
             with contextlib.suppress(tl.TensorlinkError):
                 client.close(timeout=0)
+
+
+@pytest.fixture
+def spawn(server):
+    """Makes `Remote` clients of `server`, and kills them after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def spawn(name, address=None, **options):
+            remote = Remote(address or server.address, name=name, **{"timeout": 20, **options})
+            stack.callback(remote.kill)
+            return remote
+
+        yield spawn
+
+
+@pytest.fixture
+def script(server):
+    """Starts programs that find the server's address in `sys.argv[1]`."""
+    with contextlib.ExitStack() as stack:
+
+        def script(source, *args):
+            started = Script(source, server.address, *args)
+            stack.callback(started.kill)
+            return started
+
+        yield script
 
 
 @pytest.fixture(params=TRANSPORTS)

@@ -1,0 +1,157 @@
+"""Ctrl-C, the end of a program, and fork."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+import tensorlink as tl
+from tensorlink._mailboxes import Mailboxes
+from tensorlink._peer import Peer
+from tensorlink._stats import Stats
+
+from ..support.helpers import in_background
+from ..support.proxy import free_port
+
+
+@pytest.fixture
+def ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timers = []
+
+    def press_in(seconds):
+        timers.append(threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)))
+        timers[-1].start()
+
+    yield press_in
+    for timer in timers:
+        timer.cancel(), timer.join()
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("wait", ["connect", "recv", "follower", "send", "backward", "barrier", "close"])
+def test_ctrl_c_ends_every_wait(join, ctrl_c, wait):
+    client = join(timeout=float("inf"), max_pending_bytes=0)
+    token = client.send("h", torch.ones(1, requires_grad=True))
+    if wait == "follower":
+        in_background(client.recv, "other")
+        time.sleep(0.05)
+    calls = {
+        "connect": lambda: tl.GroupClient(f"127.0.0.1:{free_port()}"),
+        "send": lambda: client.send("h", 1),
+        "backward": token.backward,
+        "barrier": lambda: client.barrier("b", 2),
+        "close": client.close,
+    }
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c(0.15)
+        calls.get(wait, lambda: client.recv("k"))()
+    if wait != "close":
+        client.send("k", "usable")
+        assert client.recv("k") == "usable"
+
+
+@pytest.mark.parametrize(("owner", "method"), [(Peer, "_on_frame"), (Mailboxes, "take"), (Stats, "count")])
+def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transport, monkeypatch, owner, method):
+    original, presses = getattr(owner, method), []
+
+    def interrupted(*args):
+        if presses and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(presses.pop())
+        return original(*args)
+
+    monkeypatch.setattr(owner, method, interrupted)
+    a, b = join(transport=transport), join()
+    a.send("k", 0), b.recv("k")
+    x, sent = torch.ones(1, requires_grad=True), []
+    presses.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        while True:  # until the frame is one that this thread reads itself
+            sent.append(in_background(lambda: (time.sleep(0.05), a.send("k", x))[1]))
+            b.recv("k").backward()
+    b.recv("k").backward()
+    a.backward(*(future.result() for future in sent))
+    assert x.grad == len(sent)
+
+
+def test_the_last_line_of_a_script_can_be_a_send(join, script, route):
+    sender = script("tl.GroupClient(sys.argv[1], transport=sys.argv[2]).send('k', torch.ones(1 << 22)); print()", route)
+    sender.line()
+    time.sleep(0.2)
+    assert join().recv("k").sum() == 1 << 22
+    assert sender.finish() == (0, "")
+
+
+def send_and_return(address, error):
+    tl.GroupClient(address, name="child").send("k", "last words")
+    if error:
+        time.sleep(0.3)
+        raise error
+
+
+@pytest.mark.parametrize("error", [None, ValueError("no data")])
+def test_a_multiprocessing_child_flushes_too(server, join, error):
+    client = join()
+    child = multiprocessing.get_context("forkserver").Process(target=send_and_return, args=(server.address, error))
+    child.start()
+    assert client.recv("k") == "last words"
+    with pytest.raises(tl.PeerLost, match="no data" if error else "closed"):
+        client.recv("k")
+    child.join(), child.close()
+
+
+def test_an_uncaught_exception_is_quoted_to_peers_and_cuts_the_wait_short(join, script):
+    client = join()
+    token = client.send("h", torch.ones(1, requires_grad=True))
+    failing = script("c = tl.GroupClient(sys.argv[1]); c.send('unmatched', 1); h = c.recv('h'); raise KeyError('oops')")
+    with pytest.raises(tl.PeerLost, match="KeyError: 'oops'"):
+        token.backward()
+    code, errors = failing.finish()
+    assert code == 1 and "'unmatched'" in errors
+
+
+def test_exit_with_an_unmatched_send_and_a_dead_server(server, script):
+    lonely = script("""
+        import time
+        client = tl.GroupClient(sys.argv[1], timeout=1)
+        client.send("orphan", 1)
+        print(), time.sleep(0.2), sys.exit(7)
+    """)
+    lonely.line()
+    server.close()
+    code, errors = lonely.finish()
+    assert code == 7 and "'orphan'" in errors
+
+
+def test_clients_of_one_process_deliver_to_each_other_at_exit(script):
+    code, errors = script("a, b = tl.GroupClient(), tl.GroupClient(); h = a.irecv('k'); b.send('k', 1)").finish()
+    assert code == 0 and "unread messages: 1 on 'k'" in errors and "deliver" not in errors
+
+
+def test_a_client_in_a_forked_child_raises_and_the_parent_carries_on(script):
+    code, errors = script("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        a, b = tl.GroupClient(transport="shm"), tl.GroupClient()
+        x = torch.ones(1, requires_grad=True)
+        token, h = a.send("h", x), b.recv("h")
+        if not (pid := os.fork()):
+            for call in (lambda: a.send("h", 1), lambda: b.recv("h"), token.backward, a.members):
+                try:
+                    call()
+                    os._exit(1)
+                except tl.TensorlinkError as error:
+                    assert "forked" in str(error)
+            del h, token
+            with tl.GroupClient() as own:
+                own.send("k", 1), own.recv("k")
+            sys.exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+        h.backward(), token.backward()
+        assert x.grad == 1
+    """).finish()
+    assert (code, errors) == (0, "")

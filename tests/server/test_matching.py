@@ -1,0 +1,170 @@
+"""The matching core, without sockets."""
+
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from tensorlink_server.matching import Matcher
+from tensorlink_server.protocol import VERSION, Card, ProtocolError, pack, unpack
+
+
+def card(name):
+    return Card(name.encode(), name, "127.0.0.1:1", ("zmq",), False, b"ticket")
+
+
+class Core:
+    def __init__(self, *names):
+        self.matcher = Matcher()
+        for name in names:
+            self.join(name)
+
+    def join(self, name, group="g"):
+        return self.say(name, "join", VERSION, group, card(name), 15.0)
+
+    def say(self, name, *message):
+        return [(to.decode(), *said) for to, said in self.matcher.handle(name.encode(), unpack(pack(message)))]
+
+
+def test_either_side_may_come_first():
+    core = Core("s", "r")
+    assert core.say("s", "want", "early") == []
+    assert core.say("r", "claim", "early") == [
+        ("s", "route", "early", card("r")),
+        ("r", "claimed", "early", (card("s"),)),
+    ]
+    assert core.say("r", "claim", "late") == [("r", "claimed", "late", ())]
+    assert core.say("s", "want", "late") == [("s", "route", "late", card("r")), ("r", "sender", "late", card("s"))]
+
+
+def test_a_released_key_stays_with_its_receiver_while_a_sender_may_use_it():
+    core = Core("s", "r", "other")
+    core.say("r", "claim", "k"), core.say("s", "want", "k"), core.say("r", "release", ["k"])
+    assert core.say("other", "claim", "k") == [("other", "conflict", "k", "r")]
+    core.say("s", "unwant", ["k"])
+    assert core.matcher.groups["g"].keys == {}
+
+
+def test_another_version_is_refused_with_both_named():
+    [(_, kind, text)] = Core().say("future", "join", 99, "anything")
+    assert kind == "refused" and "protocol 99" in text and f"protocol {VERSION}" in text
+
+
+def test_a_member_that_reconnects_replaces_itself_and_nobody_is_told_of_a_death():
+    core = Core("a", "b")
+    again = unpack(pack(("join", VERSION, "g", card("a"), 15.0)))
+    assert core.matcher.handle(b"new connection", again) == [(b"new connection", ("welcome",))]
+    assert core.matcher.disconnect(b"a", "died") == []
+
+
+junk = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.sampled_from(["k", "recv", "", b"a"]),
+    lambda inner: st.lists(inner, max_size=4).map(tuple),
+    max_leaves=8,
+)
+OPERATIONS = "join status claim release want unwant arrive withdraw members report explain abort leave tell remove"
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.sampled_from(OPERATIONS.split()), st.lists(junk, max_size=3)), max_size=6))
+def test_junk_is_refused_or_answered_and_never_crashes_the_core(messages):
+    core = Core("a", "b")
+    for operation, arguments in messages:
+        with contextlib.suppress(ProtocolError):
+            pack(core.say("a", operation, *arguments))
+    assert core.join("c") == [("c", "welcome")]
+
+
+@pytest.mark.parametrize("message", [None, (), ("claim",), ("claim", "k" * 1025), ("claim", 1), (1, 2)])
+def test_malformed_messages_raise(message):
+    with pytest.raises(ProtocolError):
+        Core("a").matcher.handle(b"a", message)
+
+
+members, keys = st.sampled_from("abcd"), st.sampled_from("xyz")
+
+
+class Matching(RuleBasedStateMachine):
+    """Follows what each member has been told, and checks that it always agrees."""
+
+    def __init__(self):
+        super().__init__()
+        self.core, self.present = Core(), set()
+        self.owner, self.released, self.routes, self.waiting = {}, set(), {}, set()
+        self.requests = 0
+
+    def say(self, member, *message):
+        said = self.core.say(member, *message)
+        for to, notice, *fields in said:
+            assert to in self.present or to == member
+            if notice == "route":
+                self.routes[to, fields[0]] = fields[1].name
+        return said
+
+    def forget_unused(self):
+        for key in self.released - {key for _, key in self.routes}:
+            del self.owner[key]
+            self.released.remove(key)
+
+    @rule(member=members, clean=st.booleans())
+    def join_or_leave(self, member, clean):
+        if member not in self.present:
+            self.present.add(member)
+            self.core.join(member)
+            return
+        self.present.remove(member)
+        told = {to for to, notice, *_ in self.say(member, "leave", 0, None if clean else "died") if notice == "left"}
+        assert told >= {to for (to, _), via in self.routes.items() if via == member != to}
+        assert clean or told == self.present
+        self.owner = {key: owner for key, owner in self.owner.items() if owner != member}
+        self.released &= self.owner.keys()
+        self.routes = {at: None if via == member else via for at, via in self.routes.items() if at[0] != member}
+        self.waiting = {arrival for arrival in self.waiting if arrival[0] != member}
+        self.forget_unused()
+
+    @rule(member=members, key=keys)
+    def claim(self, member, key):
+        if member in self.present:
+            granted = self.owner.setdefault(key, member) == member
+            assert self.say(member, "claim", key)[-1][1] == ("claimed" if granted else "conflict")
+            self.released -= {key} if granted else set()
+
+    @rule(member=members, key=keys)
+    def want(self, member, key):
+        if member in self.present:
+            self.routes[member, key] = None
+            self.say(member, "want", key)
+
+    @rule(member=members, key=keys)
+    def forget(self, member, key):
+        self.say(member, "release", [key]), self.say(member, "unwant", [key])
+        self.routes.pop((member, key), None)
+        self.released |= {key} if self.owner.get(key) == member else set()
+        self.forget_unused()
+
+    @rule(member=members)
+    def arrive(self, member):
+        if member in self.present:
+            self.requests += 1
+            self.waiting.add((member, self.requests))
+            passed = {
+                (to, n) for to, notice, n, *_ in self.say(member, "arrive", self.requests, "b", 3) if notice == "reply"
+            }
+            assert passed == (self.waiting if len(self.waiting) == 3 else set())
+            self.waiting -= passed
+
+    @invariant()
+    def every_sender_knows_the_one_receiver(self):
+        assert all(via == self.owner.get(key) for (_, key), via in self.routes.items())
+
+    @invariant()
+    def nothing_unused_is_kept(self):
+        kept = {key for group in self.core.matcher.groups.values() for key in group.keys}
+        assert kept == self.owner.keys() | {key for _, key in self.routes}
+        assert bool(self.core.matcher.groups) == bool(self.present)
+
+
+TestMatching = Matching.TestCase
+TestMatching.settings = settings(max_examples=60, stateful_step_count=60)

@@ -1,0 +1,69 @@
+"""A TCP proxy on loopback that can record, cut or swallow what passes through."""
+
+import contextlib
+import socket
+import threading
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class Proxy:
+    def __init__(self, port, budget=lambda: float("inf")):
+        """`budget()` gives the bytes that each new connection may carry towards `port` before it is cut."""
+        self.recorded = bytearray()
+        self.swallowing = False
+        self._target, self._budget = ("127.0.0.1", port), budget
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets, self._threads = [], []
+        self._closing = False
+        self._acceptor = threading.Thread(target=self._accept)
+        self._acceptor.start()
+
+    def cut(self, sockets=None):
+        for sock in sockets or list(self._sockets):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._closing = True
+        socket.create_connection(self._listener.getsockname()).close()
+        self._acceptor.join()
+        self.cut()
+        for thread in self._threads:
+            thread.join()
+        for sock in [self._listener, *self._sockets]:
+            sock.close()
+
+    def _accept(self):
+        while True:
+            near, _ = self._listener.accept()
+            self._sockets.append(near)
+            if self._closing:
+                return
+            try:
+                far = socket.create_connection(self._target)
+            except OSError:
+                self.cut([near])
+                continue
+            self._sockets.append(far)
+            for arguments in [(near, far, self._budget()), (far, near, float("inf"))]:
+                arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._threads.append(threading.Thread(target=self._pump, args=arguments))
+                self._threads[-1].start()
+
+    def _pump(self, source, target, budget):
+        with contextlib.suppress(OSError):
+            while budget > 0 and (data := source.recv(int(min(budget, 1 << 16)))):
+                budget -= len(data)
+                self.recorded += data
+                if not self.swallowing:
+                    target.sendall(data)
+        if not self.swallowing:
+            self.cut([source, target])

@@ -1,0 +1,168 @@
+"""What every transport must do. Each test runs on all of them, and those with `run` also between processes."""
+
+import functools
+import gc
+import os
+
+import pytest
+import torch
+
+from tensorlink._transports.zmq import CHUNK_BYTES
+from tensorlink._values.encode import INLINE_BYTES
+
+from ..support.helpers import assert_same_bits, eventually, in_background
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def pattern(size, seed=0):
+    return torch.arange(251, dtype=torch.uint8).add(seed).repeat(size // 251 + 1)[:size]
+
+
+def test_the_named_transport_carries_the_message(pair, transport):
+    a, b = pair
+    a.send("k", torch.ones(10))
+    b.recv("k")
+    for stats in (a.stats()["k"], b.stats()["k"]):
+        assert (stats.transport, stats.messages, stats.bytes) == (transport, 1, 40)
+
+
+SIZES = [0, 1, *(edge + step for edge in (INLINE_BYTES, 64 * KIB, CHUNK_BYTES, 2 * CHUNK_BYTES) for step in (-1, 0, 1))]
+
+
+def send_sizes(client):
+    for size in SIZES:
+        client.send("k", pattern(size, size % 7))
+
+
+def check_sizes(client):
+    return [torch.equal(client.recv("k"), pattern(size, size % 7)) for size in SIZES]
+
+
+def test_sizes_either_side_of_every_threshold_arrive_in_order(run):
+    assert run(send_sizes, check_sizes)[1] == [True] * len(SIZES)
+
+
+@pytest.mark.parametrize("size", [100, 63 * KIB, 65 * KIB, 64 * MIB])
+def test_a_send_captures_the_value_before_and_after_the_key_is_matched(pair, size):
+    a, b = pair
+    for _ in range(2):
+        w = pattern(size)
+        a.send("w", w)
+        w.zero_()
+        assert torch.equal(b.recv("w"), pattern(size))
+
+
+@pytest.mark.parametrize("size", [100, MIB])
+def test_a_received_tensor_outlives_later_traffic_and_both_clients(pair, size):
+    a, b = pair
+    a.send("k", pattern(size))
+    view = b.recv("k")[1:]  # only a view keeps the storage alive
+    for seed in range(1, 20):
+        a.send("k", pattern(size, seed))
+        b.recv("k").zero_()
+    a.close(), b.close()
+    gc.collect()
+    assert torch.equal(view.add_(1), pattern(size, 1)[1:])
+
+
+def ring_member(size, client):
+    me = int(client.name[-1])
+    client.send(f"to{(me + 1) % size}", torch.tensor(me).expand(256 * MIB // 8))
+    return tuple(map(int, client.recv(f"to{me}").aminmax()))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_everybody_sends_256_mib_first(run, size):
+    results = run(*[functools.partial(ring_member, size)] * size)
+    assert results == [((me - 1) % size,) * 2 for me in range(size)]
+
+
+def test_keys_are_received_in_any_order(pair):
+    a, b = pair
+    a.send("a", torch.zeros(MIB)), a.send("b", torch.ones(MIB))
+    assert (b.recv("b")[0], b.recv("a")[0]) == (1, 0)
+
+
+def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
+    if transport == "local":
+        pytest.skip("needs a receiver that can be frozen")
+    a, b = join(transport=transport), spawn("b")
+    a.send("k", 0), b.call("recv", "k")
+    b.freeze()
+    for seed in range(600):
+        a.send("k", pattern(30 * KIB if seed % 100 else MIB, seed % 5))
+    b.thaw()
+    assert b.call(check_burst)
+
+
+def check_burst(client):
+    return all(torch.equal(client.recv("k"), pattern(30 * KIB if n % 100 else MIB, n % 5)) for n in range(600))
+
+
+def test_first_contact_from_both_sides_at_once(join, transport):
+    for attempt in range(8):
+        a, b = (join(transport=transport, group=str(attempt)) for _ in range(2))
+        to_a, to_b = a.irecv("a"), b.irecv("b")
+        in_background(a.send, "b", 1), b.send("a", 2)
+        assert (to_b.wait(), to_a.wait()) == (1, 2)
+        assert len(a._node.peers) == len(b._node.peers) == 1
+
+
+def test_odd_dtypes_and_shapes(pair):
+    a, b = pair
+    dtypes = [torch.int16, torch.bool, torch.float8_e4m3fn, torch.complex64]
+    for shape in [(), (0,), (3, 0, 2), (5, 3), (300, 300)]:
+        sent = [(torch.rand(shape) * 3).floor().to(dtype) for dtype in dtypes]
+        for value in [*sent, sent]:
+            a.send("k", value)
+        for got, expected in zip([b.recv("k") for _ in sent] + b.recv("k"), sent * 2, strict=True):
+            assert_same_bits(got, expected)
+
+
+def test_results_that_are_not_contiguous(pair):
+    a, b = pair
+    x = torch.randn(200, 150)
+    for sent in [*torch.linalg.qr(x), x.T, x[::3, 5:9], torch.ones(()).expand(200, 150)]:
+        a.send("k", sent)
+        assert_same_bits(b.recv("k"), sent)
+
+
+def test_a_state_dict_of_100_000_tensors(pair):
+    a, b = pair
+    a.send("k", {f"layer.{i}": row for i, row in enumerate(torch.arange(100_000)[:, None])})
+    assert torch.equal(torch.cat(list(b.recv("k").values())), torch.arange(100_000))
+
+
+HUGE = pytest.mark.skipif("HUGE_TESTS" not in os.environ, reason="needs 20 GiB of memory; set HUGE_TESTS=1")
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("gib", [2, pytest.param(8, marks=HUGE)])
+def test_gigabytes(pair, gib):
+    a, b = pair
+    row = torch.arange(MIB // 8)
+    a.send("k", [row.expand(gib * 1024 + 1, -1), row])
+    big, last = b.recv("k", timeout=200)
+    assert big.nbytes > gib << 30 and torch.equal(last, row)
+    assert all(torch.equal(each, row) for each in big)
+
+
+def test_steady_traffic_reuses_memory(pair):
+    a, b = pair
+    addresses = set()
+    for _ in range(50):
+        a.send("ping", torch.ones(MIB))
+        addresses.add(b.recv("ping").data_ptr())
+        b.send("pong", None), a.recv("pong")
+    assert len(addresses) <= 4
+
+
+def test_idle_pools_give_their_memory_back(pair, monkeypatch):
+    monkeypatch.setattr("tensorlink._memory.IDLE_SECONDS", 0.1)
+    a, b = pair
+    a.send("k", torch.ones(MIB)), b.recv("k")
+    pools = [pool for c in pair for pool in (c._node.connector.default_pool, c._node.connector.private_pool)]
+    eventually(lambda: not any(pool._segments for pool in pools))
+    a.send("k", torch.ones(MIB))
+    assert b.recv("k").sum() == MIB
