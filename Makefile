@@ -4,13 +4,18 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test test-gpu lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev $(VENV)/.examples
+test: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.device_count() else 'this torch sees no GPU')"
+	$(BIN)/python -m pytest -k hardware $(ARGS)
+	$(BIN)/python -m tests.gpu.benchmark
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +33,12 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# NCCL's own wheel, to check the binding against. A CUDA build of torch has brought it already.
+$(VENV)/.nccl: $(VENV)/.dev
+	[ "$$(uname)" != Linux ] || ls $(VENV)/lib/*/site-packages/nvidia/nccl >/dev/null 2>&1 \
+		|| $(BIN)/python -m pip install --quiet --no-deps nvidia-nccl-cu13==2.28.9
+	touch $@
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

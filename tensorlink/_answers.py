@@ -11,9 +11,8 @@ from ._ledger import Debt, Expected
 from ._losses import Loss
 from ._node import Node
 from ._outboxes import Outgoing
-from ._peer import FOR_HAND
+from ._peer import FOR_HAND, Message
 from ._torch import span
-from ._values.decode import Decoder
 from ._values.encode import Flattened
 from ._values.expect import gradients_in, mirror
 from ._waits import Blocked
@@ -54,8 +53,8 @@ def answer_by_hand(node: Node, key: str, answer: object) -> None:
         raise debt.peer.loss.error(f"the gradient of {key!r} has nowhere to go")
 
 
-def await_gradients(node: Node, expected: Expected, timeout: float) -> Gradients | None:
-    """The answer for a token, on the CPU. None stands for "none"."""
+def await_gradients(node: Node, expected: Expected, timeout: float) -> Message | None:
+    """The answer for a token. None stands for "none"."""
     message = expected.message
     key = message.box.key
     began = monotonic()
@@ -77,11 +76,9 @@ def await_gradients(node: Node, expected: Expected, timeout: float) -> Gradients
                 "Run one pass over all the losses and tokens, or send the value again"
             )
         expected.spent, expected.answer = True, None
-        if answer is None:
-            return None
-        node.stats.count(key + GRAD_SUFFIX, answer.peer.link, answer.layout.nbytes)
-        gradients: Gradients = Decoder(answer.payload).value(answer.layout)
-        return gradients
+        if answer is not None:
+            node.stats.count(key + GRAD_SUFFIX, answer.route, answer.layout.nbytes)
+        return answer
 
 
 def orphaned_by(node: Node, message: Outgoing, waiting_since: float) -> Loss | None:
@@ -97,8 +94,6 @@ def blocked_on_receiver(kind: str, message: Outgoing) -> Blocked:
     notes = []
     if receiver is None:
         notes.append("Nobody receives on that key.")
-    elif message.peer is None and box.peer is None:
-        notes.append(f"There is no link to it yet; it advertises {receiver.address}.")
     if kind == "send":
         notes.append(f"{box.unread} messages of {box.unread_bytes:,} bytes are unread, above max_pending_bytes.")
     return Blocked(kind, box.key, [receiver] if receiver else [], notes)
@@ -115,7 +110,7 @@ def _for_autograd(debt: Debt, answer: object) -> Gradients | None:
 def _pay(node: Node, debt: Debt, answer: object) -> bool:
     """False if the debt had been paid before."""
     node.progress.check()
-    value = Flattened(answer)
+    value = Flattened(answer, cuda=node.cuda)
     payload = value.capture(debt.peer.link.pool)
     with node.progress:
         node.progress.check()

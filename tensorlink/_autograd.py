@@ -10,6 +10,7 @@ from ._errors import GradientError, describe_failure, warn
 from ._ledger import Debt, Expected
 from ._node import Node
 from ._torch import outside_graphs
+from ._values.decode import Decoder
 
 # An exception drops values as it unwinds. This pause lets its text reach the sender first, not "none".
 _DROP_DELAY = 0.02
@@ -153,10 +154,12 @@ class _Send(torch.autograd.Function):
                 f"a gradient of {scale.item():g} flowed into the token of {key!r}, which stands for the remote "
                 "loss and takes only 1. Scale the loss where it is computed, and use each token once"
             )
-        gradients = await_gradients(message.node, message.expected, message.timeout)
-        if gradients is None:
+        answer = await_gradients(message.node, message.expected, message.timeout)
+        if answer is None:
             return (None,) * (1 + len(message.devices))
-        return None, *(None if g is None else g.to(d) for g, d in zip(gradients, message.devices, strict=True))
+        decoder = Decoder(answer.payload, message.node.cuda)
+        places = zip(answer.layout.skeleton, message.devices, strict=True)
+        return None, *(None if spec is None else decoder.tensor(spec, device) for spec, device in places)
 
 
 class _Recv(torch.autograd.Function):

@@ -14,13 +14,17 @@ from tensorlink_server.status import fetch_status, render_status
 from tensorlink_server.version import __version__
 
 from ._discovery import ADDRESS_VARIABLE
+from ._doctor import examine
 
 _WATCH_INTERVAL = 1.0
+_SERVER_TIMEOUT = 5.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tensorlink", description="Look into a running tensorlink job.")
+    parser = argparse.ArgumentParser(
+        prog="tensorlink", description="Look into a running job, or into this installation."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status = commands.add_parser(
@@ -29,9 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     status.add_argument("address", nargs="?", metavar="ADDRESS", help=f"default: ${ADDRESS_VARIABLE}")
     status.add_argument("--watch", action="store_true", help="repeat every second, until Ctrl-C")
     status.add_argument("--json", action="store_true", help="print one line of JSON")
-    status.add_argument("--timeout", type=float, default=5.0, metavar="SECONDS", help="default: %(default)s")
+    status.add_argument(
+        "--timeout", type=float, default=_SERVER_TIMEOUT, metavar="SECONDS", help="default: %(default)s"
+    )
     add_secret_option(status)
     status.set_defaults(run=_status)
+    doctor = commands.add_parser("doctor", help="report versions, GPUs and working transports", allow_abbrev=False)
+    doctor.add_argument("address", nargs="?", metavar="ADDRESS", help=f"a server to try (default: ${ADDRESS_VARIABLE})")
+    add_secret_option(doctor)
+    doctor.set_defaults(run=_doctor)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
@@ -42,6 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError) as error:
         print(f"tensorlink: {error}", file=sys.stderr)
         return 1
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    for subject, finding in examine():
+        print(f"{subject:<11}{finding}", flush=True)
+    if given := arguments.address or os.environ.get(ADDRESS_VARIABLE):
+        address = parse_address(given)
+        status = fetch_status(address, server_security(secret_from(arguments)), _SERVER_TIMEOUT)
+        members = sum(len(group["members"]) for group in status["groups"])
+        print(f"{'server':<11}{address} answers, and has {members} member(s)")
+    return 0
 
 
 def _status(arguments: argparse.Namespace) -> int:

@@ -121,7 +121,7 @@ class Ledger:
         self.cancel(debt)
         if debt.peer.loss is None:
             debt.peer.send_answer(debt.message_id, value.layout, payload, None)
-            self._stats.count(debt.key + GRAD_SUFFIX, debt.peer.link, value.nbytes)
+            self._stats.count(debt.key + GRAD_SUFFIX, debt.peer.route_of(payload), value.nbytes)
 
     def decline(self, debt: Debt, failure: str | None = None) -> None:
         """Answer "none", or with an error."""

@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 SEGMENT_BYTES = 64 << 20
@@ -240,4 +241,17 @@ class Pool:
         self._segments.remove(segment)
 
 
-Payload = bytes | Block
+@dataclass(slots=True, eq=False)
+class SplitPayload:
+    """A payload whose last part, from `device_start`, is in `buffer`: a tensor of bytes on a GPU."""
+
+    host: bytes | Block
+    device_start: int
+    buffer: Any
+    written: Any = None  # at the sender, the event after which `buffer` holds the value
+
+    def __len__(self) -> int:
+        return int(self.device_start + self.buffer.numel())
+
+
+Payload = bytes | Block | SplitPayload

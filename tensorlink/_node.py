@@ -1,5 +1,6 @@
 """One member of a group: the parts of a client, and the events that pass between them."""
 
+from dataclasses import replace
 from time import monotonic
 
 from tensorlink_server import protocol
@@ -8,6 +9,7 @@ from tensorlink_server.auth import Curve
 from tensorlink_server.protocol import Card, printable
 
 from ._errors import Aborted, TensorlinkError, log
+from ._gpu.cuda import find_cuda
 from ._ledger import Ledger
 from ._losses import Loss, Losses
 from ._mailboxes import Mailboxes
@@ -17,8 +19,10 @@ from ._peer import Peer
 from ._progress import TICK, Progress
 from ._settings import Settings
 from ._stats import Stats
-from ._transports.base import Link
+from ._transports.base import Link, Route
+from ._transports.choice import NCCL_ONLY, obstacles, usable
 from ._transports.connector import Connector
+from ._transports.device import DeviceLink
 from ._waits import Blocked, Waits
 
 _HANDSHAKE_SECONDS = 2.0
@@ -26,7 +30,9 @@ _HANDSHAKE_SECONDS = 2.0
 
 class Node:
     def __init__(self, settings: Settings, server: Address, security: Curve | None) -> None:
-        self.settings = settings
+        self.cuda = find_cuda(settings.device)
+        self._obstacles = obstacles(settings, self.cuda)
+        self.settings = settings = replace(settings, transports=usable(settings.transports, self._obstacles))
         self.progress = progress = Progress(settings.name)
         self.stats = Stats()
         self.losses = Losses()
@@ -38,7 +44,7 @@ class Node:
         self.outboxes = Outboxes(settings.max_pending_bytes, self.stats, membership.tell)
         self.mailboxes = Mailboxes(self.losses, membership.tell, lambda: membership.online)
         self.ledger = Ledger(self.mailboxes, self.stats)
-        self.waits = Waits(settings.name, progress, membership, self.outboxes)
+        self.waits = Waits(settings.name, progress, membership, self.outboxes, self.connector.explain_missing_link)
         # Bound directly, to save a call for each frame.
         self.on_message = self.mailboxes.deliver
         self.on_receipts = self.outboxes.on_receipts
@@ -114,8 +120,8 @@ class Node:
         return member in self._peer_of
 
     def on_link(self, card: Card, link: Link) -> None:
-        log.debug("%r reaches %r by %s", self.settings.name, card.name, link.name)
-        peer = Peer(card, link, self.progress, self)
+        log.debug("%r reaches %r by %s", self.settings.name, card.name, link.route.transport)
+        peer = Peer(card, self._equip_for_cuda(card, link), self.progress, self)
         self.peers.append(peer)
         if not self.connector.accepting:
             peer.say_goodbye(None)
@@ -148,6 +154,16 @@ class Node:
                 peer.abort(name, reason)
             text = f"{name!r} aborted group {self.settings.group!r}: {printable(reason)}"
             self.progress.halt(lambda: Aborted(text))
+
+    def _equip_for_cuda(self, card: Card, link: Link) -> Link:
+        obstacle = self._obstacles.get("nccl")
+        if self.cuda is None:
+            link.device_route = Route(link.route.transport, obstacle)
+            return link
+        if obstacle is None and "nccl" not in card.transports:
+            obstacle = f"{card.name!r} has no GPU or no NCCL library, or does not allow NCCL"
+        may_stage = NCCL_ONLY not in (self.settings.transports, card.transports)
+        return DeviceLink(self.progress, link, self.cuda, int(self.connector.card.id > card.id), obstacle, may_stage)
 
     def _on_route(self, key: str, card: Card) -> None:
         if not self.losses.is_final(card.id):

@@ -210,9 +210,9 @@ class Outboxes:
             stats.bytes += message.nbytes
         peer = box.peer
         if peer is not None:
-            stats.transport, stats.reason = peer.link.name, peer.link.reason
             while box.unsent:
                 message = box.unsent.popleft()
+                stats.route = peer.route_of(message.payload)
                 peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
                 message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
                 self._in_flight[message.id] = message

@@ -10,9 +10,9 @@ from typing import Protocol
 from tensorlink_server.protocol import Card, ProtocolError, is_count, is_key, is_text
 
 from ._losses import Loss
-from ._memory import Payload
+from ._memory import Payload, SplitPayload
 from ._progress import Progress
-from ._transports.base import Frame, Link
+from ._transports.base import Frame, Link, Route
 from ._values.layout import Layout, parse_layout
 
 MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE = range(6)
@@ -31,6 +31,10 @@ class Message:
     layout: Layout
     payload: Payload
     receipt_due: bool = True
+
+    @property
+    def route(self) -> Route:
+        return self.peer.link.device_route if self.layout.has_cuda else self.peer.link.route
 
 
 class PeerEvents(Protocol):
@@ -69,6 +73,9 @@ class Peer:
     def send_answer(self, message_id: int, layout: bytes | None, payload: Payload, failure: str | None) -> None:
         self.sent += 1
         self.link.send((ANSWER, self._take_receipts(), message_id, layout, failure), payload)
+
+    def route_of(self, payload: Payload) -> Route:
+        return self.link.device_route if type(payload) is SplitPayload else self.link.route
 
     def acknowledge(self, message_id: int) -> None:
         self._receipts.append(message_id)
@@ -158,6 +165,6 @@ def _checked(layout: object, payload: Payload) -> Layout:
     if type(layout) is not bytes:
         raise ProtocolError("not a layout")
     parsed = parse_layout(layout)
-    if parsed.size != len(payload):
+    if parsed.size != len(payload) or (type(payload) is SplitPayload and len(payload.host) != parsed.host_size):
         raise ProtocolError(f"a payload of {len(payload)} bytes for a layout of {parsed.size}")
     return parsed

@@ -26,6 +26,7 @@ TICK = 0.25  # the longest sleep, and the period of housekeeping
 _STEP_ASIDE = 0.002
 _SPIN = 300e-6
 _MAX_SPINS_SKIPPED = 32
+_LINGER = 2.0
 
 
 class _Seat:
@@ -69,6 +70,7 @@ class Progress:
         self._deferred: dict[Task, None] = {}
         self._timers: list[tuple[float, int, Task]] = []
         self._timer_numbers = itertools.count()
+        self._lingering: list[threading.Event] = []
         self._driving = False
         self._drives = 0
         self._parked = False
@@ -190,7 +192,14 @@ class Progress:
         self._timers.clear()
         self._deferred.clear()
 
+    def linger_for(self, finished: threading.Event) -> None:
+        """Have `close` wait a little for work on another thread, which the process should not end in."""
+        self._lingering = [event for event in self._lingering if not event.is_set()] + [finished]
+
     def close(self) -> None:
+        deadline = monotonic() + _LINGER
+        for finished in self._lingering:
+            finished.wait(deadline - monotonic())
         self._front.close()
         self._back.close()
 

@@ -17,7 +17,7 @@ from ._node import Node
 from ._peer import NO_ANSWER, Message
 from ._settings import check_device, check_grad_mode
 from ._torch import outside_graphs, span
-from ._values.decode import CPU, Decoder
+from ._values.decode import Decoder
 from ._values.expect import check_out, check_tensor, fill
 from ._waits import Blocked
 
@@ -46,6 +46,8 @@ class Receive:
             key = base + GRAD_SUFFIX * is_gradient
         check_grad_mode(grad)
         refuse_replay(key)
+        if node.cuda is not None:
+            node.cuda.note_caller()
         self.node = node
         self.key = key
         self._shape = None if shape is None else check_shape(shape)
@@ -127,7 +129,7 @@ class Receive:
             message.receipt_due = False
             peer.acknowledge(message.id)
         if peer.card.id != node.connector.card.id:  # else it was counted as it was sent
-            node.stats.count(self.key, peer.link, layout.nbytes)
+            node.stats.count(self.key, message.route, layout.nbytes)
         if debt is not None and not attached and self._grad != "manual":
             node.ledger.decline(debt)
         return value
@@ -154,11 +156,12 @@ class Receive:
             )
 
     def _decoder(self, message: Message) -> Decoder:
+        cuda = self.node.cuda
         if self._out is not None:
-            return Decoder(message.payload)
+            return Decoder(message.payload, cuda, None, None)
         if self._device is not None:
-            return Decoder(message.payload, self._device, self._device)
-        return Decoder(message.payload, CPU, self.node.settings.cuda_target())
+            return Decoder(message.payload, cuda, self._device, self._device)
+        return Decoder(message.payload, cuda, None, cuda.default_target() if cuda else self.node.settings.device)
 
     def _build(self, decoder: Decoder, message: Message, debt: Debt | None) -> Any:
         layout = message.layout

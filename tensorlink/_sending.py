@@ -38,7 +38,7 @@ class SendHandle:
         node.progress.check()
         differentiable = grad != "off" and torch.is_grad_enabled()
         try:
-            flat = Flattened(value, differentiable)
+            flat = Flattened(value, differentiable, node.cuda)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot send on {key!r}: {error}") from None
         wants = NO_ANSWER

@@ -11,7 +11,6 @@ import torch
 
 from tensorlink_server.addresses import Address, parse_address
 
-from ._memory import shared_memory_works
 from ._torchrun import Job
 
 TRANSPORTS = ("local", "nccl", "shm", "zmq")  # fastest first
@@ -42,11 +41,6 @@ class Settings:
             return check_amount("timeout", timeout)
         return self.timeout if default is None else default
 
-    def cuda_target(self) -> torch.device:
-        if self.device is not None:
-            return self.device
-        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
 
 def default_name() -> str:
     job, number = Job.current(), next(_client_numbers)
@@ -76,13 +70,7 @@ def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
         names = list(TRANSPORTS)
     if not names or any(name not in TRANSPORTS for name in names):
         raise ValueError(f"transport must be 'auto', or one or more of {TRANSPORTS}, not {transport!r}")
-    obstacles = {"nccl": "this release has no NCCL transport"}
-    if not shared_memory_works():
-        obstacles["shm"] = "this system has no memfd_create"
-    usable = tuple(name for name in TRANSPORTS if name in names and name not in obstacles)
-    if not usable:
-        raise ValueError(f"transport={transport!r} cannot work here: {obstacles[names[0]]}")
-    return usable
+    return tuple(name for name in TRANSPORTS if name in names)
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:

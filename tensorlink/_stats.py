@@ -1,35 +1,44 @@
 """Traffic counts for `GroupClient.stats`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from ._keys import RecentKeys
-from ._transports.base import Link
+from ._transports.base import Route
+
+
+@dataclass(frozen=True)
+class KeyStats:
+    transport: str | None  # of the latest message; None until that has a route
+    messages: int
+    bytes: int  # of tensors and arrays, without headers or padding
+    reason: str | None  # why no faster transport is in use
 
 
 @dataclass(slots=True)
-class KeyStats:
-    transport: str | None = None  # of the latest message; None until the key is matched
+class Tally:
+    route: Route = field(default_factory=lambda: Route(None))
     messages: int = 0
-    bytes: int = 0  # of tensors and arrays, without headers or padding
-    reason: str | None = None  # why no faster transport is in use
+    bytes: int = 0
 
 
 class Stats:
     def __init__(self) -> None:
-        self._by_key: RecentKeys[KeyStats] = RecentKeys(lambda _: True, lambda _: None)
+        self._by_key: RecentKeys[Tally] = RecentKeys(lambda _: True, lambda _: None)
 
-    def of(self, key: str) -> KeyStats:
+    def of(self, key: str) -> Tally:
         stats = self._by_key.get(key)
         if stats is None:
-            return self._by_key.add(key, KeyStats())
+            return self._by_key.add(key, Tally())
         self._by_key.move_to_end(key)
         return stats
 
-    def count(self, key: str, link: Link, nbytes: int) -> None:
+    def count(self, key: str, route: Route, nbytes: int) -> None:
         stats = self.of(key)
-        stats.transport, stats.reason = link.name, link.reason
+        stats.route = route
         stats.messages += 1
         stats.bytes += nbytes
 
     def snapshot(self) -> dict[str, KeyStats]:
-        return {key: replace(stats) for key, stats in self._by_key.items()}
+        return {
+            key: KeyStats(t.route.transport, t.messages, t.bytes, t.route.reason) for key, t in self._by_key.items()
+        }

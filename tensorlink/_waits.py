@@ -43,7 +43,15 @@ Describe = Callable[[], Blocked]
 
 
 class Waits:
-    def __init__(self, name: str, progress: Progress, membership: Membership, outboxes: Outboxes) -> None:
+    def __init__(
+        self,
+        name: str,
+        progress: Progress,
+        membership: Membership,
+        outboxes: Outboxes,
+        explain_missing_link: Callable[[Card], str | None],
+    ) -> None:
+        self._explain_missing_link = explain_missing_link
         self._name = name
         self._progress = progress
         self._membership = membership
@@ -106,7 +114,7 @@ class Waits:
 
     def _explain(self, ready: Callable[[], object], describe: Describe, ask_server: bool) -> str:
         membership, blocked = self._membership, describe()
-        notes = list(blocked.notes)
+        notes = [*blocked.notes, *filter(None, map(self._explain_missing_link, blocked.peers[:8]))]
         if not membership.online and blocked.kind != "server":
             notes.append(f"The server at {membership.address} is out of reach, so nothing new can be matched.")
         elif ask_server and blocked.kind != "server":

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import time
 import warnings
 
@@ -11,15 +12,18 @@ import pytest
 import tensorlink as tl
 from tensorlink.testing import run_peers
 
-from .support.helpers import TRANSPORTS, in_processes
+from .support.gpus import needs_a_gpu, through_gpus
+from .support.helpers import BETWEEN_PROCESSES, TRANSPORTS, in_processes
 from .support.leaks import census, start_long_lived_helpers
+from .support.nccl_stand_in import World
 from .support.remote import Remote, Script
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "with_nccl: also run over NCCL, on a stand-in and on any real GPUs")
     for name in [name for name in os.environ if name.startswith("TENSORLINK_")]:
         del os.environ[name]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
@@ -91,8 +95,19 @@ def script(server):
         yield script
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture
+def gpus(monkeypatch):
+    """Gives each new client a stand-in GPU, and fails the test if NCCL's rules are broken."""
+    world = World()
+    monkeypatch.setattr("tensorlink._node.find_cuda", world.find_cuda)
+    yield world
+    assert not world.violations
+
+
+@pytest.fixture
 def transport(request):
+    if request.param == "nccl":
+        request.getfixturevalue("gpus")
     return request.param
 
 
@@ -102,8 +117,23 @@ def pair(join, transport):
     return join("a", transport=transport), join("b", transport=transport)
 
 
-@pytest.fixture(params=["threads-local", "threads-shm", "threads-zmq", "processes-shm", "processes-zmq"])
+@pytest.fixture
 def run(request):
     """`run_peers`, once for each way that peers can be connected."""
     mode, transport = request.param.split("-")
-    return functools.partial(in_processes if mode == "processes" else run_peers, transport=transport, timeout=30)
+    if request.param == "threads-nccl":
+        request.getfixturevalue("gpus")
+    runner = {"threads": run_peers, "processes": in_processes, "hardware": through_gpus}[mode]
+    return functools.partial(runner, transport=transport, timeout=30)
+
+
+def pytest_generate_tests(metafunc):
+    transports = list(TRANSPORTS)
+    runs = [f"threads-{name}" for name in TRANSPORTS] + [f"processes-{name}" for name in BETWEEN_PROCESSES]
+    if metafunc.definition.get_closest_marker("with_nccl"):
+        transports.append("nccl")
+        runs += ["threads-nccl", pytest.param("hardware-nccl", marks=[needs_a_gpu, pytest.mark.timeout(300)])]
+    given = " ".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
+    for name, values in (("transport", transports), ("run", runs)):
+        if name in metafunc.fixturenames and name not in re.findall(r"\w+", given):
+            metafunc.parametrize(name, values, indirect=True)

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 from tensorlink_server.protocol import ProtocolError
 
@@ -18,6 +19,14 @@ FRAMES_PER_TURN = 256  # so that a flood cannot keep a caller past its deadline
 CONNECTION_ENDED = "died or froze, or the connection to it broke"
 
 
+@dataclass(slots=True)
+class Route:
+    """How payloads travel, for `stats()`."""
+
+    transport: str | None
+    reason: str | None = None  # why not by a faster transport
+
+
 class Link(ABC):
     """One end of a two-way, ordered stream of frames, each with a payload.
 
@@ -25,14 +34,14 @@ class Link(ABC):
     - `send` never blocks and never raises: it queues what the other end is not ready for.
     - Frames and the break are reported from `Progress`, never from inside `send`. Every frame that
       arrived is reported before the break, and nothing is reported after `close`.
+    - Only `DeviceLink` and `LocalLink` are given a `SplitPayload`.
     - A received payload belongs to the receiver, and outlives the link.
     """
 
-    name: ClassVar[str]
-
-    def __init__(self, progress: Progress, pool: Pool) -> None:
+    def __init__(self, progress: Progress, pool: Pool, route: Route) -> None:
         self.pool = pool  # a payload captured here is not copied again by this end
-        self.reason: str | None = None  # why this is not a faster transport
+        self.route = route
+        self.device_route = route  # that of messages with CUDA tensors
         self.closed = False
         self._progress = progress
         self._on_frame: Callable[[Frame, Payload], None]

@@ -18,13 +18,14 @@ import zmq
 from tensorlink_server import protocol
 from tensorlink_server.addresses import Address, parse_address
 from tensorlink_server.auth import Curve, OneTimePassword, Options, Security, sign
-from tensorlink_server.protocol import VERSION, Card, ProtocolError, pack, unpack
+from tensorlink_server.protocol import VERSION, Card, ProtocolError, pack, printable, unpack
 from tensorlink_server.sockets import Dial, Listener, heartbeats, new_context
 
 from .._memory import Pool
 from .._progress import Progress
 from .._settings import Settings
 from .base import MAX_FRAME_BYTES, Link
+from .choice import carriers
 from .local import LocalLink
 from .meeting import Door, visit
 from .shm import ShmLink
@@ -77,7 +78,7 @@ class Connector:
         self._transports = settings.transports
         self.private_pool = Pool(shared=False)
         # A value captured before its key is matched goes where it needs no second copy on any route.
-        self.default_pool = Pool(shared=True) if "shm" in self._transports else self.private_pool
+        self.default_pool = Pool(shared=True) if "shm" in carriers(self._transports) else self.private_pool
         self.accepting = True
         self._progress = progress
         self._settings = settings
@@ -120,6 +121,15 @@ class Connector:
             self._attempts[card.id] = attempt = _Attempt(card)
             self._dial(attempt)
 
+    def explain_missing_link(self, card: Card) -> str | None:
+        if self._events.is_linked(card.id):
+            return None
+        return (
+            f"There is no link between {card.name!r} at {printable(card.address)} and this client at "
+            f"{self.card.address}. One that is behind NAT, a port forward or a firewall needs "
+            "GroupClient(bind=..., advertise=...)."
+        )
+
     def cancel(self, member: bytes) -> None:
         if attempt := self._attempts.pop(member, None):
             attempt.hang_up()
@@ -139,7 +149,7 @@ class Connector:
             pool.close()
 
     def _common_transports(self, card: Card) -> set[str]:
-        return set(self._transports).intersection(card.transports)
+        return carriers(self._transports) & carriers(card.transports)
 
     def _no_transport(self, card: Card, obstacle: str | None) -> str:
         allowed = f"it allows {list(card.transports)} and this client allows {list(self._transports)}"
@@ -202,7 +212,7 @@ class Connector:
             return
         link: Link
         if answer[2] == "zmq":
-            link = self._zmq_link(connection, answer[4])
+            link = ZmqLink(self._progress, self.private_pool, connection, answer[4])
         elif attempt.door and (sock := attempt.door.admit(_proof(card, b"door", attempt.nonce))):
             link = ShmLink(self._progress, self.default_pool, sock, connection)
         else:
@@ -251,16 +261,11 @@ class Connector:
             answer("refused", f"only shared memory is allowed at both ends, but {obstacle}")
             self._give_up(card, self._no_transport(card, obstacle))
             return
-        link = link or self._zmq_link(connection, obstacle)
-        answer("welcome", VERSION, link.name, _proof(self.card, b"welcome", nonce), link.reason)
+        link = link or ZmqLink(self._progress, self.private_pool, connection, obstacle)
+        answer("welcome", VERSION, link.route.transport, _proof(self.card, b"welcome", nonce), link.route.reason)
         if card.id != self.card.id:
             self.cancel(card.id)
         self._events.on_link(card, link)
-
-    def _zmq_link(self, connection: Connection, reason: str | None) -> Link:
-        link = ZmqLink(self._progress, self.private_pool, connection)
-        link.reason = reason
-        return link
 
 
 def _security(ticket: bytes, encrypt: bool) -> Security:

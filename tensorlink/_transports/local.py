@@ -2,20 +2,21 @@
 
 from collections import deque
 
-from .._memory import Payload
-from .base import Frame, Link
+from .._memory import Payload, Pool
+from .._progress import Progress
+from .base import Frame, Link, Route
 
 
 class LocalLink(Link):
-    name = "local"
-
     _other: "LocalLink"
-    _inbox: deque[tuple[Frame, Payload] | None]  # None is the end
+
+    def __init__(self, progress: Progress, pool: Pool) -> None:
+        super().__init__(progress, pool, Route("local"))
+        self._inbox: deque[tuple[Frame, Payload] | None] = deque()  # None is the end
 
     @staticmethod
     def join(one: "LocalLink", other: "LocalLink") -> None:
         one._other, other._other = other, one
-        one._inbox, other._inbox = deque(), deque()
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         if not self.closed:

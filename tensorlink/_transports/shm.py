@@ -19,7 +19,7 @@ from tensorlink_server.protocol import ProtocolError, pack, unpack
 
 from .._memory import Block, Mapping, Payload, Pool, Segment
 from .._progress import Progress
-from .base import MAX_FRAME_BYTES, Frame, Link
+from .base import MAX_FRAME_BYTES, Frame, Link, Route
 from .tcp import Connection
 
 _LENGTH = struct.Struct("<I")
@@ -32,11 +32,9 @@ _TRUNCATED = int(socket.MSG_CTRUNC)
 
 
 class ShmLink(Link):
-    name = "shm"
-
     def __init__(self, progress: Progress, pool: Pool, sock: socket.socket, watch: Connection) -> None:
         """`watch` is the connection that the pair met on. Its heartbeats notice a frozen peer."""
-        super().__init__(progress, pool)
+        super().__init__(progress, pool, Route("shm"))
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
         self._socket = sock
@@ -64,7 +62,7 @@ class ShmLink(Link):
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         if self.closed:
             return
-        if isinstance(payload, bytes):
+        if not isinstance(payload, Block):
             self._write(frame, payload)
             return
         segment = payload.mapping

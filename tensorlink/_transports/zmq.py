@@ -8,7 +8,7 @@ from tensorlink_server.protocol import ProtocolError, pack, unpack
 from .._memory import Block, Payload, Pool
 from .._progress import Progress
 from .._values.layout import MAX_PAYLOAD_BYTES
-from .base import Frame, Link
+from .base import Frame, Link, Route
 from .tcp import Connection
 
 # Small enough to stay in cache between the copies, and for heartbeats to pass between two on a slow network.
@@ -16,10 +16,8 @@ CHUNK_BYTES = 256 << 10
 
 
 class ZmqLink(Link):
-    name = "zmq"
-
-    def __init__(self, progress: Progress, pool: Pool, connection: Connection) -> None:
-        super().__init__(progress, pool)
+    def __init__(self, progress: Progress, pool: Pool, connection: Connection, reason: str | None) -> None:
+        super().__init__(progress, pool, Route("zmq", reason))
         self._connection = connection
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
@@ -28,7 +26,7 @@ class ZmqLink(Link):
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         connection = self._connection
-        if isinstance(payload, bytes):
+        if not isinstance(payload, Block):
             connection.send(pack((frame, payload)))
         else:
             connection.send(pack((frame, payload.size)))

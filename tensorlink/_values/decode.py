@@ -6,20 +6,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._memory import Block, Payload
+from .._gpu.cuda import Cuda
+from .._memory import Block, Payload, SplitPayload
 from .layout import ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 CPU = torch.device("cpu")
 
 
 class Decoder:
-    """Makes the leaves of one message. On a block they are made in place, and keep it alive."""
+    """Makes the leaves of one message. On a block they are made in place, and keep it alive.
 
-    __slots__ = ("_payload", "_buffer", "_cpu_target", "_cuda_target")
+    A target of None leaves a tensor where it has arrived.
+    """
 
-    def __init__(self, payload: Payload, cpu_target: torch.device = CPU, cuda_target: torch.device = CPU) -> None:
-        self._payload = payload
-        self._buffer = payload.buffer() if type(payload) is Block else None
+    __slots__ = ("_host", "_buffer", "_split", "_cuda", "_cpu_target", "_cuda_target")
+
+    def __init__(
+        self,
+        payload: Payload,
+        cuda: Cuda | None = None,
+        cpu_target: torch.device | None = None,
+        cuda_target: torch.device | None = None,
+    ) -> None:
+        self._split = payload if isinstance(payload, SplitPayload) else None
+        self._host = host = payload.host if isinstance(payload, SplitPayload) else payload
+        self._buffer = host.buffer() if type(host) is Block else None
+        self._cuda = cuda
         self._cpu_target = cpu_target
         self._cuda_target = cuda_target
 
@@ -30,17 +42,21 @@ class Decoder:
         return rebuild(layout.skeleton, self.leaf)
 
     def leaf(self, spec: Any) -> Any:
-        kind = type(spec)
-        if kind is DenseSpec:
-            tensor = self._dense(spec)
-        elif kind is SparseSpec:
-            tensor = self._sparse(spec)
-        else:
-            return self._array(spec) if kind is ArraySpec else self._blob(spec)
-        target = self._cuda_target if spec.on_cuda else self._cpu_target
-        return tensor if target is CPU else tensor.to(target)
+        if isinstance(spec, TensorSpec):
+            return self.tensor(spec, self._cuda_target if spec.on_cuda else self._cpu_target)
+        return self._array(spec) if type(spec) is ArraySpec else self._blob(spec)
 
-    def _dense(self, spec: DenseSpec) -> torch.Tensor:
+    def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
+        if type(spec) is SparseSpec:
+            return self._sparse(spec, target)
+        if spec.on_cuda and self._split is not None and spec.nbytes:
+            return self._from_device(spec, self._split, target)
+        tensor = self._from_host(spec)
+        if target is None or target == CPU:
+            return tensor
+        return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
+
+    def _from_host(self, spec: DenseSpec) -> torch.Tensor:
         if self._buffer is not None and spec.nbytes:
             # A storage of its own exact size, so that torch.save of one tensor does not write the others.
             flat = torch.frombuffer(self._buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
@@ -50,21 +66,31 @@ class Decoder:
             ctypes.memmove(tensor.data_ptr(), self._bytes(spec), spec.nbytes)
         return tensor
 
-    def _sparse(self, spec: SparseSpec) -> torch.Tensor:
+    def _from_device(self, spec: DenseSpec, payload: SplitPayload, target: torch.device | None) -> torch.Tensor:
+        assert self._cuda is not None
+        start = spec.offset - payload.device_start
+        shares_buffer = spec.nbytes < payload.buffer.numel()
+        raw = payload.buffer[start : start + spec.nbytes]
+        raw = self._cuda.deliver(raw, target or raw.device, copy=shares_buffer and target is not None)
+        tensor = torch.empty(0, dtype=spec.dtype, device=raw.device)
+        return tensor.set_(raw.untyped_storage(), raw.storage_offset() // spec.dtype.itemsize, spec.shape, spec.strides)
+
+    def _sparse(self, spec: SparseSpec, target: torch.device | None) -> torch.Tensor:
+        values = self.tensor(spec.values, target)
         return torch.sparse_coo_tensor(
-            self._dense(spec.indices),
-            self._dense(spec.values),
+            self.tensor(spec.indices, values.device),
+            values,
             spec.shape,
-            device=CPU,
+            device=values.device,
             is_coalesced=spec.coalesced,
-            check_invariants=True,  # an index out of range would write out of bounds
+            check_invariants=not values.is_meta,  # an index out of range would write out of bounds
         )
 
     def _array(self, spec: ArraySpec) -> Any:
         array: np.ndarray[Any, Any]
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
-            array = self._dense(raw).numpy().view(spec.dtype).reshape(spec.shape)
+            array = self._from_host(raw).numpy().view(spec.dtype).reshape(spec.shape)
         else:
             array = np.zeros(spec.shape, spec.dtype)
         return array[()] if spec.is_scalar else array
@@ -74,6 +100,6 @@ class Decoder:
         return data.decode(errors="surrogatepass") if spec.is_text else data
 
     def _bytes(self, spec: DenseSpec | BlobSpec) -> bytes:
-        payload = self._payload
+        payload = self._host
         whole = payload if isinstance(payload, bytes) else payload.view()
         return bytes(whole[spec.offset : spec.offset + spec.nbytes])

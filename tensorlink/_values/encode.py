@@ -10,7 +10,8 @@ import torch
 
 from tensorlink_server.protocol import pack
 
-from .._memory import Payload, Pool
+from .._gpu.cuda import Cuda
+from .._memory import Block, Payload, Pool, SplitPayload
 from . import layout as fmt
 
 INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
@@ -18,6 +19,10 @@ INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's
 _LONGEST_PLAIN = 4096  # longer strings go in the payload
 _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+# A buffer's owner, its address (0 unless it lies in order in host memory), offset, length and channels_last.
+_Part = tuple[Any, int, int, int, bool]
 
 
 class _Refusal(Exception):
@@ -32,20 +37,23 @@ class _Refusal(Exception):
 class Flattened:
     """A value's layout and buffers. The buffers are still the caller's until `capture` copies them."""
 
-    __slots__ = ("layout", "size", "nbytes", "trainable", "_parts", "_buffers", "_track_gradients")
+    __slots__ = (
+        *("layout", "size", "nbytes", "trainable"),
+        *("_parts", "_host_size", "_device_parts", "_device_size", "_buffers", "_track_gradients", "_cuda"),
+    )
 
-    def __init__(self, value: object, track_gradients: bool = False) -> None:
-        self.size = 0
-        self.nbytes = 0
+    def __init__(self, value: object, track_gradients: bool = False, cuda: Cuda | None = None) -> None:
+        self.nbytes = self._host_size = self._device_size = self._buffers = 0
         self.trainable: list[torch.Tensor] = []
-        # The owner, its address (0 if it is not in order in host memory), offset, length and channels_last.
-        self._parts: list[tuple[Any, int, int, int, bool]] = []
-        self._buffers = 0
+        self._parts: list[_Part] = []
+        self._device_parts: list[_Part] = []
         self._track_gradients = track_gradients
+        self._cuda = cuda
         try:
             self.layout = pack(self._node(value, 0))
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
+        self.size = self._host_size + self._device_size
         if (
             self.size > fmt.MAX_PAYLOAD_BYTES
             or self._buffers > fmt.MAX_BUFFERS
@@ -59,15 +67,26 @@ class Flattened:
 
     def capture(self, pool: Pool) -> Payload:
         """Copy the buffers, once, to where the receiver will use them if the transport allows."""
-        if self.size > INLINE_BYTES:
-            block = pool.allocate(self.size)
+        host = self._capture_host(pool)
+        if self._cuda is None or not self._device_parts:
+            return host
+        # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
+        buffer = self._cuda.empty(self._device_size)
+        for owner, _, offset, nbytes, channels_last in self._device_parts:
+            _copy(owner, buffer[offset : offset + nbytes], channels_last)
+        return SplitPayload(host, fmt.align(self._host_size), buffer, self._cuda.mark(buffer))
+
+    def _capture_host(self, pool: Pool) -> bytes | Block:
+        size = self._host_size
+        if size > INLINE_BYTES:
+            block = pool.allocate(size)
             self._write(block.address, block.buffer)
             return block
         if len(self._parts) == 1 and (address := self._parts[0][1]):
-            return ctypes.string_at(address, self.size)
+            return ctypes.string_at(address, size)
         if not self._parts:
             return b""
-        scratch = torch.zeros(self.size, dtype=torch.uint8, device="cpu").numpy()
+        scratch = torch.zeros(size, dtype=torch.uint8, device="cpu").numpy()
         self._write(scratch.ctypes.data, lambda: scratch)
         return scratch.tobytes()
 
@@ -75,12 +94,8 @@ class Flattened:
         for owner, address, offset, nbytes, channels_last in self._parts:
             if address:
                 ctypes.memmove(destination + offset, address, nbytes)
-                continue
-            source = owner.detach().resolve_conj().resolve_neg()
-            # As integers, because copy_ knows no kernel for some dtypes.
-            source = source.view(_SAME_WIDTH_INTEGER.get(source.element_size(), source.dtype))
-            target = torch.frombuffer(buffer(), dtype=source.dtype, count=source.numel(), offset=offset)
-            target.as_strided(source.shape, fmt.dense_strides(source.shape, channels_last)).copy_(source)
+            else:
+                _copy(owner, torch.frombuffer(buffer(), dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -142,13 +157,13 @@ class Flattened:
             in_order = tensor.is_contiguous(memory_format=channels_last)
             flags |= fmt.CHANNELS_LAST if in_order else 0
         address = 0
-        if tensor.is_cuda:
+        if self._cuda is not None and self._cuda.holds(tensor):
             flags |= fmt.ON_CUDA
         elif not tensor.is_cpu:
             raise _Refusal(TypeError, f"is on the {tensor.device.type} device; send a CPU or CUDA tensor")
         elif in_order and not tensor.is_conj() and not tensor.is_neg():
             address = tensor.data_ptr()
-        self._add(tensor, address, tensor.nbytes, bool(flags & fmt.CHANNELS_LAST))
+        self._add(tensor, address, tensor.nbytes, flags)
         return fmt.TENSOR, dtype_name, shape, flags
 
     def _sparse(self, tensor: torch.Tensor, flags: int) -> Any:
@@ -177,13 +192,24 @@ class Flattened:
         self._add(data, data.ctypes.data, data.nbytes)
         return fmt.TEXT if isinstance(value, str) else fmt.BYTES, data.nbytes
 
-    def _add(self, owner: object, address: int, nbytes: int, channels_last: bool = False) -> None:
+    def _add(self, owner: object, address: int, nbytes: int, flags: int = 0) -> None:
         self._buffers += 1
-        if nbytes:
-            offset = fmt.align(self.size)
-            self._parts.append((owner, address, offset, nbytes, channels_last))
-            self.size = offset + nbytes
-            self.nbytes += nbytes
+        self.nbytes += nbytes
+        if nbytes and flags & fmt.ON_CUDA:
+            offset = fmt.align(self._device_size)
+            self._device_parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
+            self._device_size = offset + nbytes
+        elif nbytes:
+            offset = fmt.align(self._host_size)
+            self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
+            self._host_size = offset + nbytes
+
+
+def _copy(source: torch.Tensor, raw: torch.Tensor, channels_last: bool) -> None:
+    source = source.detach().resolve_conj().resolve_neg()
+    # As integers, because copy_ has no kernel for some dtypes.
+    source = source.view(_SAME_WIDTH_INTEGER.get(source.element_size(), source.dtype))
+    raw.view(source.dtype).as_strided(source.shape, fmt.dense_strides(source.shape, channels_last)).copy_(source)
 
 
 def subscript(key: object) -> str:

@@ -86,15 +86,20 @@ class Layout:
     """A parsed and checked layout. `skeleton` is the value, with a `Spec` for each buffer."""
 
     def __init__(self, data: bytes) -> None:
-        self.size = 0  # of the payload
-        self.nbytes = 0  # the same without padding
+        self.host_size = 0
+        self.nbytes = 0  # of the payload, without padding
         self.trainable: list[TensorSpec] = []
         self.has_cuda = False
+        self._device_size = 0
+        self._on_device: list[DenseSpec] = []
         self._buffers = 0
         try:
             self.skeleton = self._node(unpack(data), 0)
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
             raise ProtocolError(f"malformed layout: {error!r:.200}") from None
+        self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
+        for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
+            spec.offset += align(self.host_size)
 
     def _node(self, node: Any, depth: int) -> Any:
         if type(node) is not tuple:
@@ -134,10 +139,12 @@ class Layout:
         _require(not flags & CHANNELS_LAST or len(shape) in CHANNELS_LAST_FORMATS)
         strides = dense_strides(shape, bool(flags & CHANNELS_LAST))
         nbytes = count * dtype.itemsize
-        offset = self._reserve(nbytes)
-        return DenseSpec(
-            dtype, shape, bool(flags & REQUIRES_GRAD), bool(flags & ON_CUDA), strides, count, offset, nbytes
-        )
+        on_cuda = bool(flags & ON_CUDA)
+        offset = self._reserve(nbytes, on_cuda)
+        spec = DenseSpec(dtype, shape, bool(flags & REQUIRES_GRAD), on_cuda, strides, count, offset, nbytes)
+        if on_cuda:
+            self._on_device.append(spec)
+        return spec
 
     def _sparse(self, shape: tuple[int, ...], flags: int, index_node: Any, value_node: Any) -> SparseSpec:
         _element_count(shape)
@@ -154,13 +161,16 @@ class Layout:
         nbytes = _element_count(shape) * dtype.itemsize
         return ArraySpec(dtype, shape, bool(is_scalar), self._reserve(nbytes), nbytes)
 
-    def _reserve(self, nbytes: int) -> int:
+    def _reserve(self, nbytes: int, on_cuda: bool = False) -> int:
         _require(type(nbytes) is int and nbytes >= 0)
-        offset = align(self.size) if nbytes else 0
-        self.size = max(self.size, offset + nbytes)
+        offset = align(self._device_size if on_cuda else self.host_size)
+        if nbytes and on_cuda:
+            self._device_size = offset + nbytes
+        elif nbytes:
+            self.host_size = offset + nbytes
         self.nbytes += nbytes
         self._buffers += 1
-        _require(self.size <= MAX_PAYLOAD_BYTES and self._buffers <= MAX_BUFFERS)
+        _require(self.host_size + self._device_size <= MAX_PAYLOAD_BYTES and self._buffers <= MAX_BUFFERS)
         return offset
 
 

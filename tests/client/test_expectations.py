@@ -6,6 +6,8 @@ import torch
 
 import tensorlink as tl
 
+pytestmark = pytest.mark.with_nccl
+
 HALF = torch.ones(3, dtype=torch.float16)
 
 

@@ -25,7 +25,7 @@ def test_a_send_blocks_only_above_the_limit_and_only_on_its_key(tight, matched):
         b.irecv("k").cancel()
     for _ in range(4):
         a.send("k", KIB, timeout=0)
-    with pytest.raises(tl.LinkTimeout, match="'k' to be read.*max_pending_bytes"):
+    with pytest.raises(tl.LinkTimeout, match=r"'k' to be read.*max_pending_bytes"):
         a.send("k", "refused", timeout=0.1)
     a.send("other", 1)
     assert b.recv("other") == 1

@@ -139,7 +139,7 @@ def test_a_barrier_holds_until_it_is_full_and_can_be_used_again(join):
 def test_a_barrier_that_timed_out_does_not_count(join):
     a, b = join(), join()
     for client in (a, b):
-        with pytest.raises(tl.LinkTimeout, match="barrier 'x'.*1 of 2 have arrived"):
+        with pytest.raises(tl.LinkTimeout, match=r"barrier 'x'.*1 of 2 have arrived"):
             client.barrier("x", 2, timeout=0.2)
 
 

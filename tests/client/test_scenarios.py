@@ -5,13 +5,16 @@ import torch
 
 import tensorlink as tl
 
-from ..support.helpers import assert_same_bits, in_background
+from ..support.helpers import TRANSPORTS, assert_same_bits, in_background
+
+pytestmark = pytest.mark.with_nccl
 
 
 def seeded(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_identity(transport):
     with tl.GroupClient(transport=transport) as client:
         tl.RemoteSend("x", client)(seeded(28, 28))
@@ -19,6 +22,7 @@ def test_identity(transport):
         assert (client.stats()["x"].transport, client.stats()["x"].messages) == (transport, 1)
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_two_threads_share_one_client(transport):
     with tl.GroupClient(transport=transport) as client:
         received = in_background(tl.RemoteRecv("x", client, shape=(2, 3), dtype=torch.float32))

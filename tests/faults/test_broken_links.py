@@ -110,7 +110,7 @@ def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch)
 
 
 def raw_writer(link):
-    if link.name == "zmq":
+    if link.route.transport == "zmq":
         return link._connection.send
     return lambda data: link._socket.send(len(data).to_bytes(4, "little") + data)
 

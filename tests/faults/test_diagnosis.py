@@ -41,7 +41,7 @@ def test_a_timeout_points_out_the_wrong_group(join):
 def test_a_timeout_says_what_the_peer_is_waiting_for(server, pair, join):
     (a, b), _ = pair, join("idle")
     a.send("k", 1), b.recv("k")
-    with pytest.raises(tl.LinkTimeout, match="from 'a'.*'a' is not waiting"):
+    with pytest.raises(tl.LinkTimeout, match=r"from 'a'.*'a' is not waiting"):
         b.recv("k", timeout=0.1)
     in_background(a.recv, "data")
     eventually(lambda: reported_waits(server))
@@ -66,7 +66,7 @@ def test_a_ring_of_receives_is_a_probable_deadlock(server, join):
     for client in clients[1:]:
         in_background(client.recv, f"to-{client.name}")
     eventually(lambda: reported_waits(server) == 2)
-    with pytest.raises(tl.LinkTimeout, match="Probable deadlock: 'a'.*'to-a'.*'b'.*'to-b'.*'c'.*'to-c'"):
+    with pytest.raises(tl.LinkTimeout, match=r"Probable deadlock: 'a'.*'to-a'.*'b'.*'to-b'.*'c'.*'to-c'"):
         clients[0].recv("to-a", timeout=0.1)
 
 

@@ -78,7 +78,7 @@ def test_every_wait_ends_with_peer_lost(join, spawn, route, prepare, fault):
     time.sleep(0.05)
     assert not waiting.done()
     getattr(peer, fault)()
-    with pytest.raises(tl.PeerLost, match="'k'.*'peer'") as lost:
+    with pytest.raises(tl.PeerLost, match=r"'k'.*'peer'") as lost:
         waiting.result()
     assert (lost.value.peer, lost.value.clean) == ("peer", False)
 
@@ -89,7 +89,7 @@ def test_close_notices_a_frozen_receiver_even_behind_a_full_window(join, spawn, 
     client.send("k", 1), peer.call("recv", "k")
     peer.freeze()
     client.send("k", torch.zeros(size, dtype=torch.uint8))
-    with pytest.raises(tl.PeerLost, match="'k'.*'peer'"):
+    with pytest.raises(tl.PeerLost, match=r"'k'.*'peer'"):
         client.close()
 
 
@@ -137,7 +137,7 @@ def test_one_dead_sender_of_many_disturbs_nobody(join, spawn, route):
     with pytest.raises(tl.LinkTimeout):
         client.recv("k", timeout=0.1)
     living.close()
-    with pytest.raises(tl.PeerLost, match="'dying' died.*'living' closed"):
+    with pytest.raises(tl.PeerLost, match=r"'dying' died.*'living' closed"):
         client.recv("k")
 
 

@@ -10,6 +10,8 @@ import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
 
+pytestmark = pytest.mark.with_nccl
+
 
 @pytest.fixture
 def x():
@@ -152,7 +154,7 @@ def test_a_receiver_that_closes_first(pair, x):
     token = a.send("h", x)
     h = b.recv("h")
     b.close()
-    with pytest.raises(tl.PeerLost, match="'h'.*'b' closed") as lost:
+    with pytest.raises(tl.PeerLost, match=r"'h'.*'b' closed") as lost:
         token.backward()
     assert (lost.value.peer, lost.value.clean, h.requires_grad) == ("b", True, True)
 
@@ -207,7 +209,7 @@ def test_a_second_backward_on_either_side(pair, x):
     token = a.send("h", x)
     for root in (b.recv("h").sum(), token):
         root.backward(retain_graph=True)
-        with pytest.raises(tl.GradientError, match="'h'.*one (backward )?pass"):
+        with pytest.raises(tl.GradientError, match=r"'h'.*one (backward )?pass"):
             root.backward()
     assert x.grad.tolist() == [1, 1]
 
@@ -235,7 +237,7 @@ def test_a_checkpoint_replay_is_refused(join, x, reentrant, call):
     def block(x):
         return (x + (client.send("h", x.detach()).detach() if call == "send" else client.recv("h"))).sin()
 
-    with pytest.raises(tl.GradientError, match="'h'.*checkpointing"):
+    with pytest.raises(tl.GradientError, match=r"'h'.*checkpointing"):
         checkpoint(block, x, use_reentrant=reentrant).sum().backward()
     assert client.stats()["h"].messages == 1 + (call == "send")
 

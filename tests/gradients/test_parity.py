@@ -10,6 +10,8 @@ import tensorlink as tl
 
 from ..support.helpers import assert_same_bits, in_background
 
+pytestmark = pytest.mark.with_nccl
+
 
 def layers(count):
     generator = torch.Generator().manual_seed(0)

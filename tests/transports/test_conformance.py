@@ -10,7 +10,9 @@ import torch
 from tensorlink._transports.zmq import CHUNK_BYTES
 from tensorlink._values.encode import INLINE_BYTES
 
-from ..support.helpers import assert_same_bits, eventually, in_background
+from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
+
+pytestmark = pytest.mark.with_nccl
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -68,7 +70,7 @@ def test_a_received_tensor_outlives_later_traffic_and_both_clients(pair, size):
 
 def ring_member(size, client):
     me = int(client.name[-1])
-    client.send(f"to{(me + 1) % size}", torch.tensor(me).expand(256 * MIB // 8))
+    client.send(f"to{(me + 1) % size}", torch.tensor(float(me)).expand(256 * MIB // 4))
     return tuple(map(int, client.recv(f"to{me}").aminmax()))
 
 
@@ -84,9 +86,8 @@ def test_keys_are_received_in_any_order(pair):
     assert (b.recv("b")[0], b.recv("a")[0]) == (1, 0)
 
 
+@pytest.mark.parametrize("transport", BETWEEN_PROCESSES)
 def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
-    if transport == "local":
-        pytest.skip("needs a receiver that can be frozen")
     a, b = join(transport=transport), spawn("b")
     a.send("k", 0), b.call("recv", "k")
     b.freeze()
@@ -130,8 +131,8 @@ def test_results_that_are_not_contiguous(pair):
 
 def test_a_state_dict_of_100_000_tensors(pair):
     a, b = pair
-    a.send("k", {f"layer.{i}": row for i, row in enumerate(torch.arange(100_000)[:, None])})
-    assert torch.equal(torch.cat(list(b.recv("k").values())), torch.arange(100_000))
+    a.send("k", {f"layer.{i}": row for i, row in enumerate(torch.arange(100_000.0)[:, None])})
+    assert torch.equal(torch.cat(list(b.recv("k").values())), torch.arange(100_000.0))
 
 
 HUGE = pytest.mark.skipif("HUGE_TESTS" not in os.environ, reason="needs 20 GiB of memory; set HUGE_TESTS=1")
@@ -141,7 +142,7 @@ HUGE = pytest.mark.skipif("HUGE_TESTS" not in os.environ, reason="needs 20 GiB o
 @pytest.mark.parametrize("gib", [2, pytest.param(8, marks=HUGE)])
 def test_gigabytes(pair, gib):
     a, b = pair
-    row = torch.arange(MIB // 8)
+    row = torch.arange(MIB // 8, dtype=torch.float64)
     a.send("k", [row.expand(gib * 1024 + 1, -1), row])
     big, last = b.recv("k", timeout=200)
     assert big.nbytes > gib << 30 and torch.equal(last, row)
@@ -152,7 +153,7 @@ def test_steady_traffic_reuses_memory(pair):
     a, b = pair
     addresses = set()
     for _ in range(50):
-        a.send("ping", torch.ones(MIB))
+        a.send("ping", torch.ones(MIB, dtype=torch.int32))
         addresses.add(b.recv("ping").data_ptr())
         b.send("pong", None), a.recv("pong")
     assert len(addresses) <= 4
@@ -161,7 +162,7 @@ def test_steady_traffic_reuses_memory(pair):
 def test_idle_pools_give_their_memory_back(pair, monkeypatch):
     monkeypatch.setattr("tensorlink._memory.IDLE_SECONDS", 0.1)
     a, b = pair
-    a.send("k", torch.ones(MIB)), b.recv("k")
+    a.send("k", torch.ones(MIB, dtype=torch.int32)), b.recv("k")
     pools = [pool for c in pair for pool in (c._node.connector.default_pool, c._node.connector.private_pool)]
     eventually(lambda: not any(pool._segments for pool in pools))
     a.send("k", torch.ones(MIB))

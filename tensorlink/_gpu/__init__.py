@@ -1,0 +1,1 @@
+"""Moving CUDA tensors. Only `cuda` and `nccl` touch the hardware; all above them runs without any."""

@@ -1,0 +1,57 @@
+"""Connects one link to the launcher: jobs end on that thread, and their results are handled under the lock."""
+
+import threading
+from collections.abc import Callable
+
+from .._progress import Progress
+from .cuda import Event
+from .launcher import WATCHING, Job, Launcher, Steps
+
+
+class Jobs:
+    def __init__(self, launcher: Launcher, progress: Progress, on_error: Callable[[Exception], None]) -> None:
+        self._launcher = launcher
+        self._progress = progress
+        self._on_error = on_error
+        self._retained = False
+        self._closed = False
+
+    def make(
+        self, steps: Steps, on_success: Callable[[], None], on_error: Callable[[Exception], None] | None = None
+    ) -> Job:
+        """A job whose end is reported unless the link has closed by then."""
+        self._retain()
+
+        def report(error: Exception | None) -> None:
+            if self._closed:
+                return
+            if error is None:
+                on_success()
+            else:
+                (on_error or self._on_error)(error)
+
+        return Job(steps, lambda error: self._progress.post(lambda: report(error)))
+
+    def after(self, event: Event, on_success: Callable[[], None]) -> None:
+        def steps() -> Steps:
+            while not self._closed and not event.query():
+                yield WATCHING
+
+        self._launcher.submit(self.make(steps(), on_success))
+
+    def clean_up(self, steps: Steps) -> None:
+        """Run steps that outlast the link. The client's `close` waits for them, briefly."""
+        self._retain()
+        finished = threading.Event()
+        self._progress.linger_for(finished)
+        self._launcher.submit(Job(steps, lambda error: finished.set()))
+
+    def close(self) -> None:
+        self._closed = True
+        if self._retained:
+            self._launcher.release()
+
+    def _retain(self) -> None:
+        if not self._retained:
+            self._launcher.retain()
+            self._retained = True

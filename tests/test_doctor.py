@@ -1,0 +1,26 @@
+import os
+import re
+
+import torch
+
+from tensorlink._cli import main
+
+from .support.proxy import free_port
+
+
+def test_doctor_reports_versions_transports_and_the_server(server, join, capsys):
+    join()
+    assert main(["doctor", server.address]) == 0
+    findings = dict(
+        re.split(r"\s{2,}|(?<=tensorlink) ", line, maxsplit=1) for line in capsys.readouterr().out.splitlines()
+    )
+    assert [findings[name] for name in ("local", "shm", "zmq")] == ["works"] * 3
+    assert findings["torch"].startswith(torch.__version__) and "1 member" in findings["server"]
+    assert ("sees no GPU" in findings["nccl"]) == (not torch.cuda.device_count())
+
+
+def test_doctor_says_what_does_not_work_and_why(monkeypatch, capsys):
+    monkeypatch.delattr(os, "memfd_create")
+    assert main(["doctor", f"127.0.0.1:{free_port()}"]) == 1
+    output = capsys.readouterr()
+    assert re.search(r"shm +does not work.*memfd", output.out) and "no tensorlink server answers" in output.err
