@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import select
 import socket
-import threading
 
 import psutil
 import pytest
@@ -14,6 +12,7 @@ import tensorlink as tl
 from tensorlink_server.addresses import DEFAULT_PORT, Address, parse_address
 
 from .cluster.processes import listening
+from .support.proxy import Proxy, free_port
 
 
 def port_of(address):
@@ -33,26 +32,6 @@ def new_listener(make):
     made = make()
     (address,) = set(listening(psutil.Process())) - before
     return made, address
-
-
-class Forward:
-    """A port forward for one connection."""
-
-    def __init__(self):
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.settimeout(20)
-        self.port, self.carried = self._listener.getsockname()[1], 0
-
-    def lead_to(self, target):
-        threading.Thread(target=self._carry, args=(tuple(target),), daemon=True).start()
-
-    def _carry(self, target):
-        with self._listener, self._listener.accept()[0] as outer, socket.create_connection(target) as inner:
-            opposite = {outer: inner, inner: outer}
-            with contextlib.suppress(ConnectionError):
-                while data := (source := select.select(opposite, [], [])[0][0]).recv(1 << 16):
-                    self.carried += len(data)
-                    opposite[source].sendall(data)
 
 
 @pytest.mark.parametrize(
@@ -137,12 +116,12 @@ def test_only_a_machines_own_name_is_widened_from_127_0_1_1(monkeypatch, host, e
 
 
 def test_a_worker_behind_a_port_forward(join):
-    forward, value = Forward(), torch.arange(100_000.0)
-    worker, inside = new_listener(lambda: join("worker", transport="zmq", advertise=f"127.0.0.1:{forward.port}"))
-    forward.lead_to(inside)
-    join("sender").send("x", value)
-    assert torch.equal(worker.recv("x"), value)
-    assert forward.carried > value.nbytes
+    port, value = free_port(), torch.arange(100_000.0)
+    with Proxy(port) as forward:
+        worker = join("worker", transport="zmq", bind=f"127.0.0.1:{port}", advertise=forward.address)
+        join("sender").send("x", value)
+        assert torch.equal(worker.recv("x"), value)
+        assert len(forward.recorded) > value.nbytes
 
 
 def test_bind_chooses_where_a_client_listens(join):
