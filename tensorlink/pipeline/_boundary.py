@@ -10,8 +10,8 @@ Gradients = Sequence[torch.Tensor | None]
 
 
 def trainable(value: Any) -> dict[int, torch.Tensor]:
-    """The tensors of `value` that require grad, by place."""
-    leaves = enumerate(tree_leaves(value))
+    """The tensors of `value` that a backward pass can start from, by place."""
+    leaves = enumerate(tree_leaves(value) if torch.is_grad_enabled() else ())
     return {place: leaf for place, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
 
 

@@ -7,13 +7,14 @@ is always listening where news of a failure will come, and calls that do not mat
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from .. import GroupClient, LinkTimeout, MismatchError, PeerLost, TensorlinkError
 
 _FAILURE = "failure"
 _ECHO_SECONDS = 1.0
+_LOOKUP_SECONDS = 0.05  # for a notice that is the first message on its key to find the receiver
 
 
 class _Failure(NamedTuple):
@@ -39,7 +40,7 @@ class Neighbour:
         self._read_what_has_come()  # a neighbour that has failed would never make room for this
         try:
             self._client.send(self._outward, (call, content), grad="off")
-        except PeerLost:
+        except (PeerLost, LinkTimeout):
             self._read_what_has_come()  # its last words say more
             raise
 
@@ -61,9 +62,12 @@ class Neighbour:
         with contextlib.suppress(TensorlinkError, _NeighbourFailed):
             while not self._stopped:
                 self._read(lambda: self._next_message(max(deadline - monotonic(), 0)))
-        if self._stopped and self._notice is not None:
-            self._notice.cancel()  # or close() would wait to deliver it
         self._read_ahead.clear()
+
+    def withdraw_notice(self) -> None:
+        """If a neighbour that has stopped has not got it by now, it may have left, and `close()` would wait for it."""
+        if self._stopped and self._notice is not None:
+            self._notice.cancel()
 
     def _next_message(self, timeout: float | None = None) -> Any:
         return self._client.recv(self._inward, timeout=timeout)
@@ -132,3 +136,6 @@ class Chain:
         deadline = monotonic() + seconds
         for neighbour in neighbours:
             neighbour.await_echo(deadline)
+        sleep(_LOOKUP_SECONDS)
+        for neighbour in neighbours:
+            neighbour.withdraw_notice()

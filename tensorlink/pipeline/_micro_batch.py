@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._boundary import Gradients, enter, trainable
 from ._randomness import Stream
+from ._replicas import arm
 
 _Buffers = dict[tuple[nn.Module, str], torch.Tensor]
 
@@ -40,32 +41,37 @@ class MicroBatch:
         self._replayed = replayed
         self._buffers: _Buffers = {}
         self._outputs: list[torch.Tensor] = []
+        self._output_count = 0
         self._input_gradients: Gradients = ()
 
     def forward(self) -> Any:
-        if not self._replayed:
-            value, self._value = self._value, None
-            return self._run(value)
-        before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._replayed).items()}
-        # With grad mode on, so that it picks the replay's kernels and shows which outputs require grad.
-        # On a copy, because the module may change its input in place.
-        output = self._run(tree_map_only(torch.Tensor, torch.clone, self._value))
-        self._outputs = []
-        after = _buffers_of(self._replayed)
-        self._buffers = {slot: old for slot, old in before.items() if not _is_unchanged(old, after.get(slot))}
+        if self._replayed:
+            before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._replayed).items()}
+            # With grad mode on, so that it picks the replay's kernels and shows which outputs require grad.
+            # On a copy, because the module may change its input in place.
+            output = self._run(tree_map_only(torch.Tensor, torch.clone, self._value))
+            after = _buffers_of(self._replayed)
+            self._buffers = {slot: old for slot, old in before.items() if not _is_unchanged(old, after.get(slot))}
+            self._output_count, self._outputs = len(self._outputs), []
+        else:
+            output = self._run(self._value)
+            self._output_count, self._value = len(self._outputs), None
         return output
 
-    def backward(self, gradients: Gradients, more_roots: Callable[[], list[torch.Tensor]]) -> Gradients:
-        """Takes the gradients of the outputs that require grad, and returns those of the input."""
-        given = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    def backward(self, gradients: Gradients, to_reduce: list[Any]) -> Gradients:
+        """Takes the gradients of the outputs that require grad, and returns those of the input.
+
+        The `DistributedDataParallel` wrappers in `to_reduce` reduce during this pass.
+        """
+        given = {i: gradient for i, gradient in enumerate(gradients[: self._output_count]) if gradient is not None}
         if self._replayed and given:
             with _swapped_in(self._buffers):
                 self._run(self._value)
-            if len(self._outputs) != len(gradients):
+            if len(self._outputs) != self._output_count:
                 raise RuntimeError("recompute=True needs a module that gives the same outputs when it is run again")
-        roots = [self._outputs[place] for place in given]
-        seeds = [gradient.to(self._outputs[i].device) for i, gradient in enumerate(gradients) if gradient is not None]
-        extra = more_roots()
+        roots = [self._outputs[i] for i in given]
+        seeds = [gradient.to(root.device) for gradient, root in zip(given.values(), roots, strict=True)]
+        extra = arm(to_reduce)
         with contextlib.ExitStack() as stack:
             for kind in {root.device.type for root in roots}:  # the caller's autocast is meant for forward passes
                 stack.enter_context(torch.autocast(kind, enabled=False))

@@ -61,9 +61,8 @@ class Stream:
             return generator.set_state(self._starts[device])
         if self._seed is None:
             self._seed = int(torch.randint(1 << 62, (), device=_CPU))
-        return generator.manual_seed(
-            self._seed + self._devices.index(device) if device in self._devices else self._seed
-        )
+        rank = self._devices.index(device) if device in self._devices else str(device)
+        return generator.manual_seed(derive_seed(self._seed, rank))
 
 
 class _PrivateDraws(TorchDispatchMode):

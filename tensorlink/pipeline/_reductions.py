@@ -1,10 +1,12 @@
 """Sums and norms over all stages."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import MismatchError
 from ._chain import Chain
@@ -14,33 +16,50 @@ class Reductions:
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
         self._sums = 0
-        self._ties: dict[torch.Tensor, int] = {}  # for a parameter, the latest sum that its gradient went into
+        # Which sum a parameter's gradient went into, and which sum a result came from. Either marks a tied weight.
+        self._ties = WeakTensorKeyDictionary()
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1
-        if tensor is None:
-            return self._chain.fold("all_reduce", None, _add)
-        self._ties.update({parameter: self._sums for parameter in parameters if parameter.grad is tensor})
-        own = tensor.detach()
+        own = None if tensor is None else tensor.detach()
         total = self._chain.fold("all_reduce", own, _add)
-        return total.to(own.device, copy=total is own)
+        if own is not None:
+            total = total.to(own.device, copy=total is own)
+        for marked in [total, *(each for each in parameters if _are_one(each.grad, tensor))]:
+            if marked is not None:
+                self._ties[marked] = self._sums
+        return total
 
     def clip(self, max_norm: float, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
         gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
-        norms = [(self._ties.get(parameter), _norm(gradient)) for parameter, gradient in gradients.items()]
-        own: list[tuple[int | None, torch.Tensor]] = [
-            (None, _norm_of_norms([norm for tie, norm in norms if tie is None]))
-        ]
-        own += [(tie, norm.cpu()) for tie, norm in norms if tie is not None]
-        parts: dict[object, torch.Tensor] = {}
-        for tie, norm in self._chain.fold("clip_grad_norm_", own, list.__add__):
-            part = object() if tie is None else tie  # the copies of a tied weight are one part of the model
-            parts[part] = torch.maximum(parts.get(part, norm), norm)
-        total = _norm_of_norms(list(parts.values()))
+        norms = [(self._ties.get(grad, self._ties.get(each)), _norm(grad)) for each, grad in gradients.items()]
+        own: list[tuple[int | None, torch.Tensor]] = [(tie, norm.cpu()) for tie, norm in norms if tie is not None]
+        own.append((None, _norm_of_norms([norm for tie, norm in norms if tie is None])))
+        parts = _without_copies(self._chain.fold("clip_grad_norm_", own, list.__add__))
+        total = _norm_of_norms(parts)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)  # as in torch.nn.utils.clip_grad_norm_
         for gradient in gradients.values():
             gradient.mul_(factor)
         return total
+
+
+def _are_one(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> bool:
+    if gradient is None or tensor is None:
+        return False
+    is_dense = not (gradient.is_sparse or tensor.is_sparse)
+    return gradient is tensor or (is_dense and gradient.device == tensor.device and gradient.is_set_to(tensor))
+
+
+def _without_copies(norms: list[tuple[int | None, torch.Tensor]]) -> list[torch.Tensor]:
+    """Gradients that met in one sum and have one norm are copies of a tied weight, which the model has once."""
+    seen: dict[int, float] = {}
+    parts = []
+    for tie, norm in norms:
+        if tie not in seen or not math.isclose(seen[tie], norm, rel_tol=1e-4):  # devices round differently
+            parts.append(norm)
+        if tie is not None:
+            seen.setdefault(tie, float(norm))
+    return parts
 
 
 def _add(earlier: torch.Tensor | None, own: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,5 +1,6 @@
 """Helpers for testing programs that use tensorlink."""
 
 from ._peers import run_peers
+from ._split import assert_split_matches
 
-__all__ = ["run_peers"]
+__all__ = ["assert_split_matches", "run_peers"]

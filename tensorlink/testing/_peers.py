@@ -17,6 +17,7 @@ from .. import Aborted, GroupClient, GroupServer, PeerLost
 Peer = Callable[[GroupClient], Any]
 
 _ROOT_CAUSE_SECONDS = 1.0
+_CULPRIT_SECONDS = 5.0  # a peer that is known to have failed may still be closing its client
 _WIND_DOWN_SECONDS = 2.0
 
 
@@ -53,6 +54,8 @@ def run_peers(
             raise TypeError(f"run_peers() takes functions, not a {type(peer).__name__}; unpack a list with *")
     if fixed := {"address", "name"}.intersection(options):
         raise TypeError(f"run_peers() chooses each client's {fixed.pop()} itself")
+    if not time_limit > 0:
+        raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
     with GroupServer(secret=options.get("secret")) as server:
         options = {**options, "address": server.address}
         running = _in_processes(peers, options, start_method) if processes else _on_threads(peers, options)
@@ -61,25 +64,28 @@ def run_peers(
 
 
 def _collect(next_report: _NextReport, count: int, time_limit: float) -> list[Any]:
-    results: dict[int, Any] = {}
-    consequence: BaseException | None = None
-    deadline = monotonic() + time_limit
-    while len(results) < count and (remaining := deadline - monotonic()) > 0:
+    results: list[Any] = [None] * count
+    running = [f"peer{index}" for index in range(count)]
+    consequences: list[BaseException] = []
+    deadline = end = monotonic() + time_limit
+    while running and (remaining := deadline - monotonic()) > 0:
         report = next_report(min(remaining, 1.0))
         if report is None:
             continue
         results[report.index] = report.result
+        running.remove(f"peer{report.index}")
         if report.error is not None:
             report.error.add_note(f"raised in peer{report.index}")
             if not isinstance(report.error, PeerLost | Aborted):
                 raise report.error
-            consequence = consequence or report.error  # its cause is probably about to be reported
-            deadline = min(deadline, monotonic() + _ROOT_CAUSE_SECONDS)
-    if consequence is not None:
-        raise consequence
-    if running := [f"peer{index}" for index in range(count) if index not in results]:
+            consequences.append(report.error)  # its cause is probably about to be reported
+            culprits = {each.peer for each in consequences if isinstance(each, PeerLost)}.intersection(running)
+            deadline = min(end, monotonic() + (_CULPRIT_SECONDS if culprits else _ROOT_CAUSE_SECONDS))
+    if consequences:
+        raise consequences[0]
+    if running:
         raise TimeoutError(f"{', '.join(running)} had not finished after {time_limit:g} s")
-    return [results[index] for index in range(count)]
+    return results
 
 
 def _run(
@@ -118,7 +124,9 @@ def _on_threads(peers: Sequence[Peer], options: dict[str, Any]) -> Iterator[_Nex
         return None
 
     threads = [
-        threading.Thread(target=_run, args=(index, peer, options, reports.put, on_join), daemon=True)
+        threading.Thread(
+            target=_run, args=(index, peer, options, reports.put, on_join), name=f"peer{index}", daemon=True
+        )
         for index, peer in enumerate(peers)
     ]
     try:

@@ -1,0 +1,210 @@
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import tensorlink as tl
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
+
+from ..support.helpers import in_background, in_processes
+from .support import batches, layers, on_stages, step, unsplit_step
+
+
+def outcome(call, *args):
+    try:
+        return call(*args)
+    except Exception as error:
+        return error
+
+
+def outcomes(clients, modules, work, options=lambda index: {}):
+    """What each stage returned or raised. The clients stay open, so only the stages can spread the news."""
+    stages = [
+        Stage(module, clients[i], i, **{"num_stages": len(modules), "loss_fn": mse_loss, **options(i)})
+        for i, module in enumerate(modules)
+    ]
+    return [future.result() for future in [in_background(outcome, work, stage) for stage in stages]]
+
+
+class Failing(nn.Module):
+    def __init__(self, direction, at):
+        super().__init__()
+        self.direction, self.remaining = direction, at
+
+    def count_down(self, *_):
+        self.remaining -= 1
+        if self.remaining == 0:
+            raise ZeroDivisionError("the real cause")
+
+    def forward(self, x):
+        self.count_down() if self.direction == "forward" else x.register_hook(self.count_down)
+        return x
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize(("direction", "at"), [("forward", 1), ("forward", 4), ("backward", 2), ("backward", 5)])
+@pytest.mark.parametrize("culprit", [0, 1, 3])
+def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, direction, at, culprit):
+    clients, modules, data = [join(f"c{i}", max_pending_bytes=1) for i in range(4)], layers(4), batches(5)
+    modules[culprit].append(Failing(direction, at))
+    errors = outcomes(clients, modules, lambda s: [step(s, *data) for _ in range(2)], lambda i: {"schedule": schedule})
+    assert isinstance(errors.pop(culprit), ZeroDivisionError)
+    for error in errors:
+        assert isinstance(error, tl.PeerLost) and error.peer == f"c{culprit}"
+        assert f"stage {culprit} of 'pipeline' on 'c{culprit}' failed with ZeroDivisionError: the real cause" in str(
+            error
+        )
+
+
+def test_after_a_failure_the_stages_refuse_and_the_clients_work(join):
+    clients, modules, data = [join(), join()], layers(2), batches(3)
+
+    def work(stage):
+        outcome(step, stage, *data)
+        step(stage, *data)
+
+    for error in outcomes(clients, [modules[0], Failing("forward", 2)], work):
+        assert isinstance(error, tl.PeerLost) and "has stopped" in str(error) and "the real cause" in str(error)
+    _, loss = outcomes(clients, modules, lambda stage: step(stage, *data), lambda i: {"name": "again"})
+    torch.testing.assert_close(loss, unsplit_step(modules, *data))
+    for client in clients:
+        client.close()  # with nothing unread or undelivered
+
+
+def test_a_stage_that_starts_late_hears_of_the_failure(join):
+    with pytest.raises(ZeroDivisionError):
+        Stage(Failing("forward", 1), join(), 0, 2).step(*batches(2))
+    with pytest.raises(tl.PeerLost, match="the real cause"):
+        Stage(nn.Identity(), join(), 1, 2, loss_fn=mse_loss).step()
+
+
+def test_a_failure_after_the_next_stage_has_left_does_not_hold_up_close(join):
+    first, last, gone = join(), join(), threading.Event()
+    front, back = layers(2)
+    front[0].weight.register_hook(lambda _: gone.wait() / 0)
+    failing = in_background(Stage(front, first, 0, 2).step, *batches(1))
+    Stage(back, last, 1, 2, loss_fn=mse_loss).step()
+    last.close()
+    gone.set()
+    assert isinstance(failing.exception(), ZeroDivisionError)
+    first.close(timeout=5)
+
+
+class Dying(nn.Module):
+    def forward(self, x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_stage_is_named_by_all_the_others(server, join):
+    process = torch.multiprocessing.get_context("forkserver").Process(target=_die_as_last_stage, args=(server.address,))
+    clients = [join(), join()]
+    process.start()
+    errors = outcomes(clients, layers(2), lambda stage: step(stage, *batches(3)), lambda i: {"num_stages": 3})
+    process.join()
+    process.close()
+    assert [(type(error), error.peer) for error in errors] == [(tl.PeerLost, "victim")] * 2
+
+
+def _die_as_last_stage(address):
+    Stage(Dying(), tl.GroupClient(address, name="victim"), 2, 3, loss_fn=mse_loss).step()
+
+
+def _step(stage):
+    step(stage, *batches(3))
+
+
+@pytest.mark.parametrize("run", [run_peers, in_processes])
+def test_run_peers_raises_the_stages_own_exception(run):
+    with pytest.raises(ZeroDivisionError, match="the real cause"):
+        on_stages([*layers(1), Failing("forward", 2), *layers(1)], _step, run=run)
+
+
+X, Y = batches(2)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "options", "kind", "text"),
+    [
+        (lambda s: s.step(X), Stage.step, {}, ValueError, "neither the first stage nor the last"),
+        (lambda s: s.step(X, Y), lambda s: s.step(targets=Y), {}, ValueError, "only one may"),
+        (lambda s: s.step(X), lambda s: s.step(targets=Y[:1]), {}, ValueError, "2 micro-batches of inputs but 1"),
+        (lambda s: s.step(X, Y), Stage.forward, {}, tl.MismatchError, "in step() while this one is in forward()"),
+        (lambda s: s.clip_grad_norm_(1), Stage.step, {}, tl.MismatchError, "in clip_grad_norm_() while"),
+        (lambda s: s.all_reduce(X[0]), lambda s: s.all_reduce(X[1]), {}, tl.MismatchError, "(3, 6) here"),
+        (lambda s: s.step(X, Y), Stage.step, {"schedule": "gpipe"}, tl.MismatchError, "schedule is 'gpipe' here"),
+        (lambda s: s.step(X, Y), Stage.step, {"num_stages": 3}, tl.MismatchError, "num_stages is 3 here but 2"),
+        (lambda s: s.step(X, Y), Stage.step, {"scaler": torch.amp.GradScaler("cpu")}, tl.MismatchError, "a scaler"),
+        (lambda s: s.step(X, Y), Stage.step, {"loss_fn": torch.sub}, ValueError, "must return one number"),
+        (lambda s: s.step(X, Y), Stage.step, {"loss_fn": lambda *_: 1.0}, TypeError, "must be a Tensor, not float"),
+    ],
+)
+def test_stages_that_disagree_all_fail(join, first, last, options, kind, text):
+    errors = outcomes([join(), join()], layers(2), lambda s: [first, last][s.index](s), lambda i: options if i else {})
+    assert [type(error) for error in errors] == [tl.PeerLost, kind]
+    assert all(text in str(error) for error in errors)
+
+
+def test_an_output_that_cannot_be_sent(join):
+    modules = layers(2)
+    modules[0].register_forward_hook(lambda module, args, output: {output})
+    errors = outcomes([join(), join()], modules, _step)
+    assert [type(error) for error in errors] == [TypeError, tl.PeerLost]
+    assert all('["output"] is a set' in str(error) for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "text"),
+    [
+        ({"module": torch.relu}, TypeError, "module must be a Module"),
+        ({"client": "127.0.0.1:1"}, TypeError, "client must be a GroupClient"),
+        ({"index": 2}, ValueError, "not 2 of 2"),
+        ({"index": -1}, ValueError, "not -1 of 2"),
+        ({"num_stages": 2.0}, TypeError, "num_stages must be an int"),
+        ({"schedule": "GPipe"}, ValueError, "'1f1b' or 'gpipe'"),
+        ({"seed": "7"}, TypeError, "seed must be an int"),
+        ({"name": None}, TypeError, "name must be a str"),
+        ({"loss_fn": "mse"}, TypeError, "loss_fn must be a function"),
+        ({"scaler": True}, TypeError, "scaler must be a GradScaler"),
+    ],
+)
+def test_bad_settings(join, change, kind, text):
+    with pytest.raises(kind, match=text):
+        Stage(**{"module": nn.Identity(), "client": join(), "index": 0, "num_stages": 2, **change})
+
+
+def test_a_refused_call_can_be_made_again(join):
+    refused = [
+        [
+            (lambda s: s.step(), "needs inputs"),
+            (lambda s: s.step(X[0], Y), "a list of micro-batches"),
+            (lambda s: s.forward([]), "at least one"),
+            (lambda s: s.step(X, Y[:1]), "but 1 of targets"),
+        ],
+        [
+            (lambda s: s.step(targets=Y), "only the first or the last"),
+            (lambda s: s.all_reduce(1.0), "must be a Tensor"),
+            (lambda s: s.clip_grad_norm_(-1), "at least 0"),
+        ],
+        [(lambda s: s.step(Y), "pass targets by keyword")],
+    ]
+
+    def work(stage):
+        for call, text in refused[stage.index]:
+            with pytest.raises((TypeError, ValueError), match=text):
+                call(stage)
+        return step(stage, X, Y)
+
+    modules = layers(3)
+    torch.testing.assert_close(on_stages(modules, work)[-1], unsplit_step(modules, X, Y))
+
+
+def test_only_step_needs_a_loss_fn(join):
+    stage = Stage(nn.Identity(), join(), 0, 1)
+    with pytest.raises(ValueError, match="needs a loss_fn"):
+        stage.step(X, Y)
+    torch.testing.assert_close(stage.forward(X), X)

@@ -1,0 +1,195 @@
+"""Seeded randomness: in a pipeline of dropout layers, on threads and in processes."""
+
+import copy
+import functools
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
+
+from ..support.helpers import in_background, in_processes
+from .support import WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
+
+STAGES, STEPS, COUNT, CALLS = 3, 2, 3, 3
+SETTINGS = {
+    "1f1b": {"seed": 1},
+    "gpipe": {"seed": 1, "schedule": "gpipe"},
+    "recompute": {"seed": 1, "recompute": True},
+    "other seed": {"seed": 2},
+    "unseeded": {},
+    "unseeded recompute": {"recompute": True},
+}
+
+
+class Masking(nn.Module):
+    """Two dropout layers, one of them called twice. They keep enough for a gradient to survive all stages."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(100))
+        self.first, self.second = nn.Dropout(0.25), nn.Dropout(0.25)
+        self.masks = []
+
+    def forward(self, x):
+        for layer in (self.first, self.second, self.first):
+            mask = layer(torch.ones(100))
+            self.masks.append(tuple(mask.bool().tolist()))
+            x = x * mask
+        return x * self.weight
+
+
+def total(output, target):
+    return output.sum()
+
+
+def run_settings(index, client):
+    results = {}
+    for name, options in SETTINGS.items():
+        client.barrier("quiet", STAGES)
+        torch.manual_seed(index)
+        client.barrier("quiet", STAGES)
+        before, module = torch.get_rng_state(), Masking()
+        stage = Stage(module, client, index, STAGES, loss_fn=total, name=name, **options)
+        for _ in range(STEPS):
+            step(stage, [torch.ones(100)] * COUNT, [None] * COUNT)
+        undisturbed = torch.equal(before, torch.get_rng_state())
+        results[name] = {"masks": module.masks, "grad": module.weight.grad, "undisturbed": undisturbed}
+        results[name]["state"] = torch.get_rng_state()
+    return results
+
+
+@pytest.fixture(scope="module")
+def runs():
+    peers = [functools.partial(run_settings, index) for index in range(STAGES)]
+    return {"threads": run_peers(*peers), "processes": in_processes(*peers)}
+
+
+@pytest.fixture(params=["threads", "processes"])
+def stages(request, runs):
+    return runs[request.param]
+
+
+def masks_of(stages, name):
+    return [stage[name]["masks"] for stage in stages]
+
+
+def test_one_seed_gives_the_same_masks_under_either_schedule(stages):
+    assert masks_of(stages, "1f1b") == masks_of(stages, "gpipe")
+
+
+def test_threads_and_processes_draw_the_same_masks(runs):
+    assert masks_of(runs["threads"], "1f1b") == masks_of(runs["processes"], "1f1b")
+
+
+def test_no_two_masks_are_alike_across_seeds_steps_stages_micro_batches_and_calls(stages):
+    masks = [mask for name in ("1f1b", "other seed") for stage in masks_of(stages, name) for mask in stage]
+    assert len(masks) == len(set(masks)) == 2 * STAGES * STEPS * COUNT * CALLS
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_backward_and_recomputation_use_the_forward_masks(stages, name):
+    first_draws = [list(dict.fromkeys(masks)) for masks in masks_of(stages, name)]
+    for drawn, first in zip(masks_of(stages, name), first_draws, strict=True):
+        assert sorted(drawn) == sorted(first * (2 if "recompute" in name else 1))
+    masks = torch.tensor(first_draws).reshape(STAGES, STEPS * COUNT, CALLS, 100) / 0.75
+    expected = masks.prod(2).prod(0).sum(0) / COUNT
+    assert expected.any()
+    torch.testing.assert_close([stage[name]["grad"] for stage in stages], [expected] * STAGES)
+
+
+def test_recomputation_changes_no_mask(stages):
+    assert [list(dict.fromkeys(masks)) for masks in masks_of(stages, "recompute")] == masks_of(stages, "1f1b")
+
+
+def test_a_seed_leaves_the_callers_random_state_alone(stages):
+    for name, options in SETTINGS.items():
+        assert [stage[name]["undisturbed"] for stage in stages] == ["seed" in options] * STAGES
+
+
+def test_unseeded_recomputation_draws_what_a_plain_step_draws(runs):
+    for stage in runs["processes"]:
+        assert torch.equal(stage["unseeded"]["grad"], stage["unseeded recompute"]["grad"])
+        assert torch.equal(stage["unseeded"]["state"], stage["unseeded recompute"]["state"])
+
+
+def test_evaluation_is_seeded_and_does_not_shift_the_training_masks(join):
+    def masks(evaluate):
+        stage = Stage(Masking(), join(), 0, 1, loss_fn=total, seed=1)
+        if evaluate:
+            stage.forward([torch.ones(100)])
+        stage.step([torch.ones(100)], [None])
+        return stage.module.masks
+
+    assert masks(evaluate=True) == masks(evaluate=True)
+    assert masks(evaluate=True)[CALLS:] == masks(evaluate=False) != masks(evaluate=True)[:CALLS]
+
+
+class Sampler(nn.Module):
+    """Draws in many ways, with a pause in the middle."""
+
+    def __init__(self, pause=lambda: None):
+        super().__init__()
+        self.pause = pause
+
+    def forward(self, x):
+        early = [torch.rand(3), torch.randn_like(x), torch.randint(9, (3,)), torch.randperm(9), x.clone().normal_()]
+        self.pause()
+        q = x[None, None]
+        attention = [scaled_dot_product_attention(q, q, q, dropout_p=p) for p in (0.0, 0.5)]
+        own = torch.rand(3, generator=torch.Generator().manual_seed(5))
+        fused = torch.native_dropout(x, 0.5, True)[0]  # takes no generator, like the kernels that GPUs use
+        return [*early, *attention, own, fused, torch.multinomial(x, 2), torch.bernoulli(x / 2), dropout(x)]
+
+
+def sample(client, module=None):
+    return Stage(module or Sampler(), client, 0, 1, seed=3).forward([torch.ones(4, 4)])
+
+
+def test_another_thread_may_draw_and_reseed_during_a_seeded_pass(join):
+    meeting = threading.Barrier(2, timeout=30)
+    drawn = in_background(sample, join(), Sampler(pause=lambda: (meeting.wait(), meeting.wait())))
+    meeting.wait()
+    torch.manual_seed(7)
+    ours = [torch.rand(4)]
+    meeting.wait()
+    torch.testing.assert_close(drawn.result(), in_processes(sample)[0], rtol=0, atol=0)
+    ours.append(torch.rand(4))
+    torch.manual_seed(7)
+    torch.testing.assert_close(ours, [torch.rand(4), torch.rand(4)], rtol=0, atol=0)
+
+
+class Checkpointing(Masking):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def step_with_checkpointing(client):
+    stage = Stage(Checkpointing(), client, 0, 1, loss_fn=total, seed=1)
+    stage.step([torch.ones(100)], [None])
+    return stage.module.masks
+
+
+def test_a_modules_own_checkpointing_is_right_in_a_process_and_refused_among_threads():
+    (masks,) = in_processes(step_with_checkpointing)
+    assert masks[:CALLS] == masks[CALLS:]
+    with pytest.raises(RuntimeError, match=r"Use Stage\(recompute=True\)"):
+        run_peers(step_with_checkpointing)
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+def test_recomputation_sees_and_leaves_the_buffers_as_one_pass_would(schedule):
+    modules, data = layers(2), batches(4)
+    for module in modules:
+        module.extend([nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.BatchNorm1d(WIDTH)])
+        module[2].parametrizations.weight[0]._v.normal_()  # far from converged, so that each pass moves it
+    once = copy.deepcopy(modules)
+    on_stages(once, lambda stage: step(stage, *data), schedule=schedule)
+    assert_trains_as_unsplit(modules, *data, schedule=schedule, recompute=True)
+    for got, expected in zip(modules, once, strict=True):
+        torch.testing.assert_close((got.state_dict(), gradients(got)), (expected.state_dict(), gradients(expected)))

@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from ..support.helpers import assert_same_bits
+from .support import WIDTH, batches, gradients, layers, on_stages, step, unsplit_step
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_all_reduce_gives_every_stage_the_same_bits(count, dtype):
+    torch.manual_seed(0)
+    terms = [(torch.randn(50, 3) * 10**i).to(dtype).T for i in range(count)]
+    originals = copy.deepcopy(terms)
+    for total in on_stages(layers(count), lambda stage: stage.all_reduce(terms[stage.index])):
+        assert_same_bits(total, sum(originals[1:], originals[0]))
+        total.zero_()
+    torch.testing.assert_close(terms, originals, rtol=0, atol=0)
+
+
+def test_all_reduce_takes_sparse_tensors_and_none():
+    terms = [None, torch.eye(3).to_sparse(), None, torch.ones(3, 3), torch.eye(3).to_sparse()]
+    totals = on_stages(layers(5), lambda stage: (stage.all_reduce(terms[stage.index]), stage.all_reduce(None)))
+    torch.testing.assert_close(totals, [(2 * torch.eye(3) + 1, None)] * 5)
+
+
+@pytest.mark.parametrize("max_norm", [0.01, 100.0])
+def test_clipping_uses_the_whole_models_norm(max_norm):
+    modules, data = [*layers(3), nn.Tanh()], batches(3)
+    modules[1].requires_grad_(False)
+    whole = nn.ModuleList(copy.deepcopy(modules))
+    unsplit_step(whole, *data)
+    expected = nn.utils.clip_grad_norm_(whole.parameters(), max_norm)
+    norms = on_stages(modules, lambda stage: (step(stage, *data), stage.clip_grad_norm_(max_norm))[1])
+    assert len({norm.item() for norm in norms}) == 1
+    torch.testing.assert_close(norms[0], expected)
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)), rtol=1e-5, atol=1e-8)
+
+
+def test_clipping_sparse_and_half_precision_gradients():
+    modules = [nn.Embedding(5, 2, sparse=True), nn.Linear(2, 2, bias=False).half()]
+    modules[0](torch.tensor([1, 1])).sum().mul(15_000 * 2**0.5).backward()  # a norm of 60,000, not yet coalesced
+    modules[1].weight.grad = torch.full((2, 2), 40_000.0).half()  # a norm of 80,000, which float16 cannot hold
+    norms = on_stages(modules, lambda stage: stage.clip_grad_norm_(100))
+    torch.testing.assert_close(norms, [torch.tensor(1e5)] * 2)
+    torch.testing.assert_close(
+        [m.weight.grad.to_dense().norm().item() for m in modules], [60.0, 80.0], rtol=1e-3, atol=0
+    )
+
+
+def assign(stage, weight):
+    weight.grad = stage.all_reduce(weight.grad)
+
+
+def copy_into(stage, weight):
+    weight.grad.copy_(stage.all_reduce(weight.grad.detach()))
+
+
+def assign_from_a_copy(stage, weight):
+    weight.grad = stage.all_reduce(weight.grad.clone())
+
+
+@pytest.mark.parametrize("tie", [assign, copy_into, assign_from_a_copy])
+def test_tied_weights_stay_equal_and_count_once_in_the_norm(tie):
+    whole, data = nn.ModuleList(layers(3)), [batches(3, seed) for seed in range(3)]
+    whole[2][0].weight = whole[0][0].weight
+    modules = [copy.deepcopy(module) for module in whole]
+
+    def train(module, backward, clip):
+        optimizer, norms = torch.optim.SGD(module.parameters(), lr=5.0), []
+        for batch in data:
+            optimizer.zero_grad()
+            backward(*batch)
+            norms.append(clip(0.05))
+            optimizer.step()
+        return norms
+
+    def work(stage):
+        def backward(*batch):
+            step(stage, *batch)
+            stage.all_reduce(None) if stage.index == 1 else tie(stage, stage.module[0].weight)
+
+        return train(stage.module, backward, stage.clip_grad_norm_)
+
+    norms = train(whole, lambda *b: unsplit_step(whole, *b), lambda n: nn.utils.clip_grad_norm_(whole.parameters(), n))
+    torch.testing.assert_close(on_stages(modules, work), [norms] * 3)
+    torch.testing.assert_close(nn.ModuleList(modules).state_dict(), whole.state_dict())
+    assert_same_bits(modules[0][0].weight, modules[2][0].weight)
+
+
+def test_summing_gradients_without_keeping_the_sum_ties_nothing():
+    modules = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+    modules[0].weight.grad, modules[1].weight.grad = torch.tensor([[3.0]]), torch.tensor([[4.0]])
+    norms = on_stages(modules, lambda stage: (stage.all_reduce(stage.module.weight.grad), stage.clip_grad_norm_(9))[1])
+    assert norms == [5, 5]
+
+
+class WeightedLoss(nn.Linear):
+    def forward(self, output, target):
+        return super().forward(output - target).square().mean()
+
+
+def test_the_parameters_of_a_loss_module_are_part_of_the_model():
+    modules, loss_fn, data = layers(2), WeightedLoss(WIDTH, 1), batches(2)
+    whole = nn.ModuleList(copy.deepcopy([*modules, loss_fn]))
+    unsplit_step(whole[:2], *data, whole[2])
+    norms = on_stages(modules, lambda stage: (step(stage, *data), stage.clip_grad_norm_(0.01))[1], loss_fn=loss_fn)
+    torch.testing.assert_close(norms, [nn.utils.clip_grad_norm_(whole.parameters(), 0.01)] * 2)
+    torch.testing.assert_close(gradients(loss_fn), gradients(whole[2]))
