@@ -46,7 +46,7 @@ def test_a_stages_traffic_appears_under_its_keys(join):
         first.step(*batches(3))
         loss.result()
     found = spans(trace)
-    assert found["tensorlink.send pipeline/0->1"] == 1 + 3  # the step's plan, and the micro-batches
+    assert found["tensorlink.send pipeline/0->1"] == 3 + 2  # the micro-batches, and the step's start and end
     assert found["tensorlink.recv pipeline/1->0"] == 3
 
 

@@ -128,6 +128,13 @@ class Chain:
             self.before.send(call, result)
         return result
 
+    def confirm(self, call: str, source: Neighbour | None, onward: Neighbour | None) -> None:
+        """Pass on word from the stage that finishes last, so that a failure in a call fails that call everywhere."""
+        if source:
+            source.recv(call)
+        if onward:
+            onward.send(call, None)
+
     def _stop(self, failure: _Failure, seconds: float) -> None:
         self._failure = failure
         neighbours = [each for each in (self.before, self.after) if each]

@@ -80,7 +80,8 @@ class _PrivateDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        # Attention's backward operators have the tag too, but reuse the numbers of their forward pass.
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or "backward" in func.name():
             return func(*args, **kwargs)
         named = {each.name: each.default_value for each in func._schema.arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs

@@ -104,6 +104,8 @@ class Stage:
             if self._scaling:
                 gradients = [each.grad for each in self._parameters() if each.grad is not None]
                 self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
+            else:
+                self._chain.confirm("step", self._chain.before, self._chain.after)
         return torch.stack(losses).mean() if losses else None
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
@@ -118,6 +120,7 @@ class Stage:
                     self._chain.after.send("forward", _message(output, None))
                 else:
                     outputs.append(output)
+            self._chain.confirm("forward", self._chain.after, self._chain.before)
         return None if self._chain.after else outputs
 
     def all_reduce(self, tensor: torch.Tensor | None) -> torch.Tensor:

@@ -1,6 +1,5 @@
 import os
 import signal
-import threading
 
 import pytest
 import torch
@@ -52,7 +51,7 @@ class Failing(nn.Module):
 def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, direction, at, culprit):
     clients, modules, data = [join(f"c{i}", max_pending_bytes=1) for i in range(4)], layers(4), batches(5)
     modules[culprit].append(Failing(direction, at))
-    errors = outcomes(clients, modules, lambda s: [step(s, *data) for _ in range(2)], lambda i: {"schedule": schedule})
+    errors = outcomes(clients, modules, lambda stage: step(stage, *data), lambda i: {"schedule": schedule})
     assert isinstance(errors.pop(culprit), ZeroDivisionError)
     for error in errors:
         assert isinstance(error, tl.PeerLost) and error.peer == f"c{culprit}"
@@ -83,15 +82,21 @@ def test_a_stage_that_starts_late_hears_of_the_failure(join):
         Stage(nn.Identity(), join(), 1, 2, loss_fn=mse_loss).step()
 
 
-def test_a_failure_after_the_next_stage_has_left_does_not_hold_up_close(join):
-    first, last, gone = join(), join(), threading.Event()
-    front, back = layers(2)
-    front[0].weight.register_hook(lambda _: gone.wait() / 0)
-    failing = in_background(Stage(front, first, 0, 2).step, *batches(1))
+def test_a_failure_in_the_last_micro_batch_of_an_evaluation_reaches_the_first_stage(join):
+    modules, (inputs, _) = [*layers(2), Failing("forward", 3)], batches(3)
+    errors = outcomes([join() for _ in modules], modules, lambda s: s.forward(None if s.index else inputs))
+    assert [type(error) for error in errors] == [tl.PeerLost, tl.PeerLost, ZeroDivisionError]
+
+
+def test_a_stage_that_has_left_is_reported_and_does_not_hold_up_close(join):
+    first, last, (front, back) = join(), join(), layers(2)
+    stage = Stage(front, first, 0, 2)
+    stepping = in_background(stage.step, *batches(1))
     Stage(back, last, 1, 2, loss_fn=mse_loss).step()
+    stepping.result()
     last.close()
-    gone.set()
-    assert isinstance(failing.exception(), ZeroDivisionError)
+    with pytest.raises(tl.PeerLost, match="closed its client"):
+        stage.step(*batches(1))
     first.close(timeout=5)
 
 
