@@ -173,13 +173,13 @@ def _in_processes(peers: Sequence[Peer], options: dict[str, Any], start_method: 
             started.append(process)
         yield next_report
     finally:
-        for pipe in unheard:
-            pipe.close()
         for index, process in enumerate(started):
             process.join(0 if index in unheard.values() else _WIND_DOWN_SECONDS)
             process.kill()
             process.join()
             process.close()
+        for pipe in unheard:  # only now, or a peer that was about to report would print a broken pipe's traceback
+            pipe.close()
 
 
 def _process_main(index: int, peer: Peer, options: dict[str, Any], pipe: Any) -> None:

@@ -20,7 +20,7 @@ PARAGRAPHS = [
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finetune")
     (folder / "text.txt").write_text("\n\n".join(PARAGRAPHS))
     return run_script(SCRIPT, "text.txt", "--stages", 3, "--steps", 3, "--check", cwd=folder), folder / "finetuned"
@@ -32,19 +32,19 @@ def example():
 
 
 @pytest.fixture
-def tokenizer(run, example):
-    return example["transformers"].AutoTokenizer.from_pretrained(run[1])
+def tokenizer(finished, example):
+    return example["transformers"].AutoTokenizer.from_pretrained(finished[1])
 
 
-def test_the_losses_match_the_unsplit_models(run):
-    done, _ = run
+def test_the_losses_match_the_unsplit_models(finished):
+    done, _ = finished
     assert float(re.search(r"the unsplit model's losses: (\S+)", done.stdout)[1]) <= 1e-4
     assert re.search(r"pipeline: 100%.*3/3.*loss=", done.stderr)
 
 
-def test_the_checkpoint_loads_into_the_hugging_face_model(run, example, tokenizer):
+def test_the_checkpoint_loads_into_the_hugging_face_model(finished, example, tokenizer):
     load = example["transformers"].AutoModelForCausalLM.from_pretrained
-    tuned, report = load(run[1], output_loading_info=True)
+    tuned, report = load(finished[1], output_loading_info=True)
     original = load(example["MODEL"], local_files_only=True)
     assert not any(report.values())
     assert tuned.lm_head.weight is tuned.transformer.wte.weight

@@ -25,7 +25,7 @@ def receiver(client):
 
 
 def waiter(client):
-    client.recv("never", timeout=50)
+    client.recv(f"never sent to {client.name}", timeout=50)
 
 
 def failing(client):
