@@ -24,7 +24,10 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _TURN_SECONDS = 0.04
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 1000
-_WARM_UP_STEPS = 2
+_WARM_UP_STEPS = 3
+# A turn's first steps are not counted: they refill the caches and pools that went cold during the others' turns.
+_UNCOUNTED_STEPS = 2
+_LONG_STEP_SECONDS = 1.0  # steps longer than this hardly notice, so all of them count
 
 
 @dataclass(frozen=True)
@@ -105,14 +108,15 @@ class Pair:
 
         names = [name for name in steps if self.wants(name.partition("/")[0])]
         estimates = self.share({name: min(turn(name, self.sized(_WARM_UP_STEPS, 1))) for name in names})[0]
+        uncounted = 0 if min(estimates.values(), default=0) > _LONG_STEP_SECONDS else self.sized(_UNCOUNTED_STEPS, 0)
         samples: dict[str, list[float]] = {name: [] for name in names}
         deadline = perf_counter() + self.options.seconds
         for number in range(self.sized(_MOST_ROUNDS, 1)):
             if number >= _LEAST_ROUNDS and self.share(perf_counter() > deadline)[0]:
                 break
             for name in random.Random(number).sample(names, len(names)):
-                # A turn's first step is not counted: it pays for the caches that the others have emptied.
-                samples[name] += turn(name, 2 + int(self.sized(_TURN_SECONDS, 0) / estimates[name]))[1:]
+                counted = self.sized(max(2, int(_TURN_SECONDS / estimates[name])), 1)
+                samples[name] += turn(name, uncounted + counted)[uncounted:]
         best: dict[str, Timing] = {}
         for seconds, name in sorted((statistics.median(times), name) for name, times in samples.items()):
             contender, _, variant = name.partition("/")
