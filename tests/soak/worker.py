@@ -31,6 +31,8 @@ _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
 _MESSAGES_HELD = 8
 
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
 
 class Stream(NamedTuple):
     kind: str
@@ -121,6 +123,8 @@ class Worker:
             time.sleep(_POLL)
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
+            if self._order == Order.PAUSE:
+                _malloc_trim(0)  # what glibc keeps of the largest backlog so far is free memory, and no leak
             if not multiprocessing.parent_process().is_alive():
                 raise SystemExit("the supervisor has gone")
 
