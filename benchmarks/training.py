@@ -47,7 +47,8 @@ def backward(pair: Pair, report: Report) -> None:
         }
         times = pair.race(steps, check, agents)
     report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
-    report.ratio("forward and backward, 1 MiB", times, "tensorlink", "rpc", 0.5)
+    if "rpc" in times:
+        report.ratio("forward and backward, 1 MiB", times, "tensorlink", "rpc", 0.5)
 
 
 def pipeline_gpt2(pair: Pair, report: Report) -> None:

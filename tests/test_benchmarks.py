@@ -14,17 +14,24 @@ from benchmarks.report import Report
 
 def bench(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    root = Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            output = process.communicate(timeout=160)[0]
+        except subprocess.TimeoutExpired:
+            process.terminate()  # unlike a kill, this lets it end its processes
+            output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs shared memory and /proc")
 @pytest.mark.timeout(180)
 def test_every_row_runs(tmp_path):
-    run = bench("all", "--quick", "--sizes", "1K,1M", "--plot", str(tmp_path / "plot.png"))
-    assert run.returncode == 0, run.stdout + run.stderr
-    verdicts = re.findall(r"  (?:met|MISSED)\b|\) (?:met|MISSED)\b", run.stdout)
-    assert f" of {len(verdicts)} targets met" in run.stdout
-    assert len(verdicts) + run.stdout.count("is skipped") == 25
+    output = bench("all", "--quick", "--sizes", "1K,1M", "--plot", str(tmp_path / "plot.png"))
+    verdicts = re.findall(r"  (?:met|MISSED)\b|\) (?:met|MISSED)\b", output)
+    assert f" of {len(verdicts)} targets met" in output
+    assert len(verdicts) + output.count("is skipped") == 25
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
