@@ -19,15 +19,13 @@ from ._waits import Blocked
 
 Gradients = Sequence[torch.Tensor | None]
 
-_LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
-
 
 def answer_from_autograd(node: Node, debt: Debt, gradients: Gradients) -> None:
     """Never blocks, so it is safe on a device's engine thread."""
     with span("send", debt.key + GRAD_SUFFIX):
-        answer = None
-        if any(gradient is not None for gradient in gradients):
-            answer = mirror(list(gradients), debt.layout) if debt.wants == FOR_HAND else list(gradients)
+        answer = _homeward(debt, gradients)
+        if answer is not None and debt.wants == FOR_HAND:
+            answer = mirror(answer, debt.layout)
         if not _pay(node, debt, answer):
             raise GradientError(
                 f"the message on {debt.key!r} from {debt.peer.card.name!r} has been answered already, by an "
@@ -61,11 +59,11 @@ def await_gradients(node: Node, expected: Expected, timeout: float) -> Message |
     with span("recv", key + GRAD_SUFFIX), node.progress:
         if not expected.settled:
             node.waits.until(
-                lambda: expected.settled or orphaned_by(node, message, began),
+                lambda: expected.settled or node.outboxes.orphaned_by(message, began),
                 timeout,
                 lambda: blocked_on_receiver("gradient", message),
             )
-        answer = expected.answer if expected.settled else orphaned_by(node, message, began)
+        answer = expected.answer if expected.settled else node.outboxes.orphaned_by(message, began)
         if isinstance(answer, Loss):
             if message.box.failure is not None and message.box.failure.loss is answer:
                 message.box.failure = None  # this is the key's next call, so it has been told
@@ -79,13 +77,6 @@ def await_gradients(node: Node, expected: Expected, timeout: float) -> Message |
         if answer is not None:
             node.stats.count(key + GRAD_SUFFIX, answer.route, answer.layout.nbytes)
         return answer
-
-
-def orphaned_by(node: Node, message: Outgoing, waiting_since: float) -> Loss | None:
-    """The death that may explain why a message has found no receiver."""
-    if message.peer is not None or message.box.receiver is not None:
-        return None
-    return node.losses.unheard_death(waiting_since) if monotonic() - message.queued_at > _LOOKUP_SECONDS else None
 
 
 def blocked_on_receiver(kind: str, message: Outgoing) -> Blocked:
@@ -104,7 +95,15 @@ def _for_autograd(debt: Debt, answer: object) -> Gradients | None:
         gradients = gradients_in(answer, debt.layout)
     except MismatchError as error:
         raise MismatchError(f"{debt.key + GRAD_SUFFIX!r} for {debt.peer.card.name!r}: {error}") from None
-    return gradients if any(gradient is not None for gradient in gradients) else None
+    return _homeward(debt, gradients)
+
+
+def _homeward(debt: Debt, gradients: Gradients) -> list[torch.Tensor | None] | None:
+    """None if all are None. The gradient of a CPU tensor returns as one, wherever the tensor was received."""
+    if all(gradient is None for gradient in gradients):
+        return None
+    pairs = zip(gradients, debt.layout.trainable, strict=True)
+    return [each.cpu() if each is not None and each.is_cuda and not spec.on_cuda else each for each, spec in pairs]
 
 
 def _pay(node: Node, debt: Debt, answer: object) -> bool:

@@ -14,6 +14,7 @@ from ._values.decode import Decoder
 
 # An exception drops values as it unwinds. This pause lets its text reach the sender first, not "none".
 _DROP_DELAY = 0.02
+_FIRST_IN_LINE = 1 << 62
 
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
@@ -35,7 +36,11 @@ def attach_recv(
 ) -> Sequence[torch.Tensor]:
     # The tensors go in as a list, so that they come out as new results that accept in-place operations.
     message = _ReceivedMessage(node, debt)
-    return tuple(_Recv.apply(message, tensors, _ANCHOR, *after))  # type: ignore[no-untyped-call]
+    attached: Sequence[Any] = _Recv.apply(message, tensors, _ANCHOR, *after)  # type: ignore[no-untyped-call]
+    # The engine runs the newest ready node first, but counts for each thread. An answer must never queue
+    # behind a token's wait, whichever thread received the value.
+    attached[0].grad_fn._set_sequence_nr(_FIRST_IN_LINE)
+    return attached
 
 
 def refuse_replay(key: str) -> None:

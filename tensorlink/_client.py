@@ -1,6 +1,7 @@
 """`GroupClient`: the public front."""
 
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -10,7 +11,7 @@ from tensorlink_server.auth import Curve, find_secret
 
 from . import _autograd, _exit, _group, _sending
 from ._discovery import find_server
-from ._errors import log
+from ._errors import PeerLost, log
 from ._keys import check_label
 from ._leaving import HASTY_FLUSH, leave
 from ._node import Node
@@ -80,6 +81,8 @@ class GroupClient:
         )
         server = find_server(address, find_secret(secret), settings.timeout)
         self._release_server = server.release
+        self._closing = threading.RLock()
+        self._closed = False
         try:
             if encrypt and server.secret is None:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
@@ -189,11 +192,14 @@ class GroupClient:
     def close(self, *, timeout: float | None = None) -> None:
         """Wait until the receivers hold all that was sent, and leave. Raises if something was not delivered.
 
-        Called while an exception is being handled, it waits a second at most and tells the peers the cause.
+        Called while a failure is being handled, it tells the peers the cause and, unless given a `timeout`,
+        waits a second at most and logs what it could not deliver.
         """
-        cause = _exit.failure_cause(sys.exc_info()[1])
+        handled = sys.exc_info()[1]
+        is_end_of_stream = isinstance(handled, StopIteration) or (isinstance(handled, PeerLost) and handled.clean)
+        cause = None if is_end_of_stream else _exit.failure_cause(handled)
         default = self._settings.round_trip_timeout if cause is None else HASTY_FLUSH
-        self._close(self._settings.limit(timeout, default), cause)
+        self._close(self._settings.limit(timeout, default), cause, insist=timeout is not None)
 
     def __enter__(self) -> Self:
         return self
@@ -219,20 +225,20 @@ class GroupClient:
             "instead, and give another process the server's address so that it makes its own client"
         )
 
-    def _close(self, timeout: float, cause: str | None) -> None:
+    def _close(self, timeout: float, cause: str | None, insist: bool = False) -> None:
         node = self._node
         if node.progress.forked:
             return
-        with node.progress:
-            if node.closing:
+        with self._closing, node.progress:  # a second caller waits for the first
+            if self._closed:
                 return
-            node.closing = True
+            self._closed = True
             try:
                 problem = leave(node, timeout, cause)
             finally:
                 _exit.unregister(node)
                 self._release_server()
         if problem is not None:
-            if cause is None:
+            if cause is None or insist:
                 raise problem
             log.error("%r: %s", self.name, problem)  # raising would bury the exception that matters

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorlink_server import GroupServer
 from tensorlink_server.addresses import Address, parse_address
@@ -16,7 +16,7 @@ ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 @dataclass(frozen=True)
 class Rendezvous:
     address: Address
-    secret: bytes | None
+    secret: bytes | None = field(repr=False)
     release: Callable[[], None] = lambda: None  # called once, when the client has closed
 
 

@@ -1,43 +1,56 @@
-"""Holds Ctrl-C back while the main thread updates a client, so that it never lands between two steps."""
+"""Holds signals back while the main thread updates a client, so that no handler runs between two steps."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
+import signal
 import threading
 from collections.abc import Callable
-from signal import SIGINT
 from types import FrameType
 from typing import Any
 
-_SIGINT = int(SIGINT)
+from ._errors import TensorlinkError
+
+# Ctrl-C, and those by which schedulers announce the end of a job.
+_HELD = (int(signal.SIGINT), int(signal.SIGTERM), int(signal.SIGUSR1))
 
 
 class Interrupts:
-    """`hold` and `release` bracket a call; `deliver` runs the program's own handler at a safe point."""
+    """`hold` and `release` bracket a call. `release` runs the program's handlers for what came meanwhile."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self.pending = False
+        self.pending: list[int] = []
         self._wake = wake
         self._main_thread = threading.main_thread().ident
-        self._handler: Any = None
-        self._note = self._note_interrupt
+        self._handlers: dict[int, Any] | None = None
+        self._note = self._note_signal
 
     def hold(self) -> None:
-        if threading.get_ident() == self._main_thread:
-            handler = _signal.getsignal(_SIGINT)
-            if callable(handler) and handler is not self._note:
-                self._handler = handler
-                _signal.signal(_SIGINT, self._note)
+        if threading.get_ident() != self._main_thread:
+            return
+        if self._handlers is not None:
+            raise TensorlinkError(
+                "a signal handler or finalizer called a client in the middle of another call on the same thread. "
+                "Only handlers of SIGINT, SIGTERM and SIGUSR1 may do that; elsewhere, set a flag or raise"
+            )
+        handlers = {}
+        for number in _HELD:
+            if callable(_signal.getsignal(number)):
+                handlers[number] = _signal.signal(number, self._note)
+        self._handlers = handlers
 
     def release(self) -> None:
-        if self._handler is not None and threading.get_ident() == self._main_thread:
-            handler, self._handler = self._handler, None
-            _signal.signal(_SIGINT, handler)
-            if self.pending:
-                self.pending = False
-                handler(_SIGINT, None)
+        handlers = self._handlers
+        if handlers is not None and threading.get_ident() == self._main_thread:
+            self._handlers = None
+            for number in reversed(handlers):  # Ctrl-C last, since it may strike at once
+                _signal.signal(number, handlers[number])
+            while self.pending:
+                number = self.pending.pop()
+                if number in handlers:
+                    handlers[number](number, None)
 
     def due(self) -> bool:
-        return self.pending and threading.get_ident() == self._main_thread
+        return bool(self.pending) and threading.get_ident() == self._main_thread
 
-    def _note_interrupt(self, number: int, frame: FrameType | None) -> None:
-        self.pending = True
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        self.pending.append(number)
         self._wake()

@@ -5,7 +5,6 @@ from time import monotonic
 
 from ._errors import LinkTimeout, TensorlinkError, describe_failure, log, warn
 from ._node import Node
-from ._outboxes import Outgoing
 from ._waits import Blocked
 
 # After a failure, the two add up to the second that is promised.
@@ -82,7 +81,7 @@ class _Delivery:
             peer.sync()
         if any(peer.held < peer.sent for peer in node.peers):
             return False
-        return all(self._is_stranded(box.unsent[0]) for box in node.outboxes.boxes.values() if box.unsent)
+        return all(node.outboxes.stranded_by(box.unsent[0]) for box in node.outboxes.boxes.values() if box.unsent)
 
     def keys(self) -> list[str]:
         return list(dict.fromkeys(message.box.key for message in self._node.outboxes.undelivered()))
@@ -100,15 +99,11 @@ class _Delivery:
         failures = [box.failure for box in outboxes.boxes.values() if box.failure and not box.failure.delivered]
         losses = [failure.loss for failure in failures]
         for message in outboxes.undelivered():
-            losses += filter(None, [self._node.losses.death_since(message.queued_at)])
+            losses += filter(None, [outboxes.stranded_by(message)])
         if not losses:
             return None
         keys = [failure.key for failure in failures] + self.keys()
         return losses[0].error(f"messages sent on {_named(keys)} may never have been read")
-
-    def _is_stranded(self, message: Outgoing) -> bool:
-        """Whether its key has no receiver, and a member that might have become one has died since."""
-        return message.box.receiver is None and self._node.losses.death_since(message.queued_at) is not None
 
 
 def _named(keys: Iterable[str]) -> str:

@@ -28,6 +28,7 @@ class Mailbox:
     messages: deque[Message | Loss] = field(default_factory=deque)  # a Loss marks a gap in the stream
     waiters: deque["Waiter"] = field(default_factory=deque)
     asked: bool = False
+    asked_at: float = 0.0
     claimed: bool = False
     senders: dict[bytes, Card] = field(default_factory=dict)
     unheard: set[bytes] = field(default_factory=set)  # senders whose first message is on its way
@@ -47,12 +48,19 @@ class Waiter:
 
 
 class Mailboxes:
-    def __init__(self, losses: Losses, tell_server: Callable[..., None], is_online: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        losses: Losses,
+        tell_server: Callable[..., None],
+        is_online: Callable[[], bool],
+        why_unanswered: Callable[[str, float], Loss | None],
+    ) -> None:
         self.boxes: RecentKeys[Mailbox] = RecentKeys(Mailbox.is_idle, self._release)
         self.abandoned: deque[Waiter] = deque()  # finalizers put the waiters of dropped handles here
         self._losses = losses
         self._tell_server = tell_server
         self._is_online = is_online
+        self._why_unanswered = why_unanswered
 
     def post(self, key: str) -> Waiter:
         box = self._open(key)
@@ -82,7 +90,7 @@ class Mailboxes:
         """Whether a message that was sent before this key's first receive may still be a moment away."""
         box = waiter.box
         unsettled = bool(box.unheard) or (not box.claimed and not box.is_gradient and self._is_online())
-        return unsettled and monotonic() - waiter.since < _MATCHING_SECONDS
+        return unsettled and monotonic() - box.asked_at < _MATCHING_SECONDS
 
     def peek(self, waiter: Waiter) -> Message:
         box = waiter.box
@@ -157,7 +165,7 @@ class Mailboxes:
         else:
             self.boxes.move_to_end(key)
         if not box.asked and not box.is_gradient:
-            box.asked = True
+            box.asked, box.asked_at = True, monotonic()
             self._tell_server("claim", key)
         return box
 
@@ -177,7 +185,9 @@ class Mailboxes:
         box = waiter.box
         if box.lost and box.loss_reported_at >= waiter.since:
             return next(reversed(box.lost.values()))
-        if box.claimed or (not box.is_gradient and not self._is_online()):
+        if box.is_gradient:
+            return self._why_unanswered(box.key.removesuffix(GRAD_SUFFIX), waiter.since)
+        if box.claimed or not self._is_online():
             return self._losses.unheard_death(waiter.since)
         return None
 

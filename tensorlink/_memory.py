@@ -247,11 +247,12 @@ class SplitPayload:
 
     host: bytes | Block
     device_start: int
-    buffer: Any
+    device_size: int
+    buffer: Any = None  # at the receiver, None until the transfer begins
     written: Any = None  # at the sender, the event after which `buffer` holds the value
 
     def __len__(self) -> int:
-        return int(self.device_start + self.buffer.numel())
+        return self.device_start + self.device_size
 
 
 Payload = bytes | Block | SplitPayload

@@ -37,12 +37,11 @@ class Node:
         self.stats = Stats()
         self.losses = Losses()
         self.peers: list[Peer] = []
-        self.closing = False
         self._peer_of: dict[bytes, Peer] = {}
         self.connector = Connector(progress, settings, self)
         self.membership = membership = Membership(progress, settings, server, security, self)
-        self.outboxes = Outboxes(settings.max_pending_bytes, self.stats, membership.tell)
-        self.mailboxes = Mailboxes(self.losses, membership.tell, lambda: membership.online)
+        self.outboxes = Outboxes(settings.max_pending_bytes, self.stats, self.losses, membership.tell)
+        self.mailboxes = Mailboxes(self.losses, membership.tell, lambda: membership.online, self._why_unanswered)
         self.ledger = Ledger(self.mailboxes, self.stats)
         self.waits = Waits(settings.name, progress, membership, self.outboxes, self.connector.explain_missing_link)
         # Bound directly, to save a call for each frame.
@@ -154,6 +153,10 @@ class Node:
                 peer.abort(name, reason)
             text = f"{name!r} aborted group {self.settings.group!r}: {printable(reason)}"
             self.progress.halt(lambda: Aborted(text))
+
+    def _why_unanswered(self, key: str, waiting_since: float) -> Loss | None:
+        message = self.ledger.next_by_hand(key)
+        return None if message is None else self.outboxes.orphaned_by(message, waiting_since)
 
     def _equip_for_cuda(self, card: Card, link: Link) -> Link:
         obstacle = self._obstacles.get("nccl")

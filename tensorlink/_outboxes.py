@@ -1,6 +1,7 @@
 """The sending side of each key: its route, its credit, and the messages that nobody has read yet. No sockets."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from tensorlink_server.protocol import Card, ProtocolError
 
 from ._errors import PeerLost
 from ._keys import RecentKeys
-from ._losses import Loss
+from ._losses import Loss, Losses
 from ._memory import Payload
 from ._peer import Peer
 from ._stats import Stats
 from ._values.encode import Flattened
 
+_LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
 _OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
 
 
@@ -59,17 +61,19 @@ class Outbox:
     unread: int = 0  # admitted messages without a receipt
     unread_bytes: int = 0
     failure: Failure | None = None  # for the next call to raise
+    last_loss: Loss | None = None  # of its receiver, until it has another
 
     def is_idle(self) -> bool:
         return not self.unread and not self.blocked and self.failure is None
 
 
 class Outboxes:
-    def __init__(self, limit: float, stats: Stats, tell_server: Callable[..., None]) -> None:
+    def __init__(self, limit: float, stats: Stats, losses: Losses, tell_server: Callable[..., None]) -> None:
         # The server keeps a key with its receiver for as long as any sender has not "unwanted" it.
         self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, lambda keys: tell_server("unwant", keys))
         self._limit = limit
         self._stats = stats
+        self._losses = losses
         self._tell_server = tell_server
         self._ids = itertools.count()
         self._in_flight: dict[int, Outgoing] = {}
@@ -112,9 +116,27 @@ class Outboxes:
             box.failure = None
         return failure.error()
 
+    def orphaned_by(self, message: Outgoing, waiting_since: float) -> Loss | None:
+        """The unreported loss that may explain why a message has found no receiver."""
+        box = message.box
+        if message.peer is not None or box.receiver is not None or monotonic() - message.queued_at < _LOOKUP_SECONDS:
+            return None
+        if box.last_loss is not None and box.last_loss.reported_at >= waiting_since:
+            return box.last_loss
+        return self._losses.unheard_death(waiting_since)
+
+    def stranded_by(self, message: Outgoing) -> Loss | None:
+        """The same for `close`, which loses the message by giving up, and so needs a death that concerns it."""
+        if message.box.receiver is not None:
+            return None
+        loss = self.orphaned_by(message, math.inf)
+        if loss is not None and loss is message.box.last_loss and not loss.clean:
+            return loss
+        return self._losses.death_since(message.queued_at)
+
     def lift_limit(self) -> None:
         """At close, the receiver is to hold everything, whether or not it is reading."""
-        self._limit = float("inf")
+        self._limit = math.inf
         for box in self.boxes.values():
             self._advance(box)
 
@@ -132,7 +154,7 @@ class Outboxes:
     def on_route(self, key: str, receiver: Card, peer: Peer | None) -> None:
         box = self.boxes.get(key)
         if box is not None and box.peer is None:  # a working link outranks the server's word
-            box.receiver, box.peer = receiver, peer
+            box.receiver, box.peer, box.last_loss = receiver, peer, None
             self._advance(box)
 
     def on_link(self, peer: Peer) -> None:
@@ -159,7 +181,7 @@ class Outboxes:
         failed = self._fail(unread, loss, peer.held)
         for box in self.boxes.values():
             if box.peer is peer:
-                box.peer, box.receiver, box.asked = None, None, False
+                box.peer, box.receiver, box.asked, box.last_loss = None, None, False, loss
         return failed
 
     def on_unreachable(self, loss: Loss) -> list[Outgoing]:

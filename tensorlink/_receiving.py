@@ -1,5 +1,6 @@
 """One `recv` or `irecv`, from the checks to the value."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -210,7 +211,7 @@ class RecvHandle:
         assert self._outcome is not None
         value, failure = self._outcome
         if failure is not None:
-            raise failure
+            raise copy.copy(failure)  # a traceback on the stored one would keep this handle and its `out` alive
         return value
 
     @outside_graphs
@@ -247,9 +248,13 @@ class RecvHandle:
         try:
             self._outcome = receive.complete(), None
         except BaseException as error:
-            self._outcome = None, error
-        receive.taken = None
-        receive.withdraw()
+            self._outcome = None, TensorlinkError(f"the receive on {receive.key!r} has failed")
+            if isinstance(error, TensorlinkError):
+                self._outcome = None, copy.copy(error)
+            raise
+        finally:
+            receive.taken = None
+            receive.withdraw()
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, ...]:

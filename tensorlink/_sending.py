@@ -4,7 +4,7 @@ from time import monotonic
 
 import torch
 
-from ._answers import answer_by_hand, blocked_on_receiver, orphaned_by
+from ._answers import answer_by_hand, blocked_on_receiver
 from ._autograd import attach_send, plain_token, refuse_replay
 from ._errors import TensorlinkError
 from ._keys import parse_key
@@ -96,7 +96,7 @@ class SendHandle:
     def _await_credit(self, message: Outgoing, timeout: float) -> None:
         node, began = self._node, monotonic()
         node.waits.until(
-            lambda: self._is_over() or orphaned_by(node, message, began),
+            lambda: self._is_over() or node.outboxes.orphaned_by(message, began),
             timeout,
             lambda: blocked_on_receiver("send", message),
         )
@@ -104,9 +104,9 @@ class SendHandle:
             return
         if message.failure is not None:
             raise node.outboxes.report(message.box, message.failure)
-        loss = orphaned_by(node, message, began)
+        loss = node.outboxes.orphaned_by(message, began)
         assert loss is not None
-        raise loss.error(f"nobody receives on {self._key!r} yet, and a member of the group has gone")
+        raise loss.error(f"nobody receives on {self._key!r}, and a member of the group has gone")
 
 
 def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:

@@ -1,11 +1,15 @@
 """A two-rank communicator, as jobs for the launcher."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
 import torch
 
+from .._errors import log
+from .._memory import SplitPayload
 from .cuda import Cuda
 from .launcher import POSTING, WATCHING, Steps
 from .nccl import Nccl, NcclError
@@ -14,15 +18,16 @@ CONNECT_SECONDS = 60.0
 
 
 class Channel:
-    """Any thread may set `dead`. All else runs on the launcher's thread."""
+    """Any thread may call `abort`. The steps run on the launcher's."""
 
     def __init__(self, cuda: Cuda, nccl: Nccl, rank: int) -> None:
-        self.dead = False
-        self.rank = rank
-        self.stream = cuda.new_stream()  # its own, so that a dead peer's kernel holds up no other peer's
         self._cuda = cuda
         self._nccl = nccl
+        self._rank = rank
+        self._stream = cuda.new_stream()  # its own, so that a dead peer's kernel holds up no other peer's
         self._comm: Any = None
+        self._dead = False
+        self._in_call = threading.Lock()
         self._in_use: dict[int, torch.Tensor] = {}  # a kernel may touch these until it ends or is aborted
 
     def connect(self, unique_id: bytes) -> Steps:
@@ -32,56 +37,77 @@ class Channel:
                 raise NcclError(f"no connection after {CONNECT_SECONDS:g} s")
             yield POSTING
 
-    def transfer(self, buffer: torch.Tensor, sending: bool) -> Steps:
-        self._check_alive()
-        self._in_use[id(buffer)] = buffer
-        post = self._nccl.send if sending else self._nccl.recv
-        with self._cuda.selected():
-            post(self._comm, buffer.data_ptr(), buffer.numel(), 1 - self.rank, self.stream.cuda_stream)
-        yield from self._until_idle()  # only then is the kernel on the stream, ahead of the event
-        finished = self._cuda.mark(buffer, self.stream)
-        while True:
-            # An aborted kernel also "finishes". But `dead` is set before any abort, and is read after this.
-            is_finished = finished.query()
-            self._check_alive()
-            if is_finished:
-                break
-            self._nccl.is_busy(self._comm)  # for its errors
-            yield WATCHING
-        del self._in_use[id(buffer)]
+    def send(self, buffer: torch.Tensor) -> Steps:
+        return self._transfer(buffer, sending=True)
 
-    def abort(self) -> Steps:
-        """Free the communicator, and only then the memory that its kernels use. `dead` comes first."""
-        if self._comm is not None:
-            # On a thread of its own, because it waits for kernels that may be queued behind another dead peer's.
-            aborting = threading.Thread(target=self._abort, name="tensorlink-abort", daemon=True)
-            try:
-                aborting.start()
-            except RuntimeError:  # the interpreter is ending
-                aborting.run()
-            while aborting.is_alive():
-                yield WATCHING
-        self._in_use.clear()
+    def receive(self, payload: SplitPayload) -> Steps:
+        # Allocated only now. It may wait for the GPU, and by now that holds only transfers that come earlier.
+        try:
+            payload.buffer = self._cuda.empty(payload.device_size, self._stream)
+        except torch.OutOfMemoryError:
+            raise MemoryError(f"no room on the GPU for a message of {payload.device_size:,} bytes") from None
+        yield from self._transfer(payload.buffer, sending=False)
+
+    def abort(self) -> threading.Event:
+        """Mark the channel dead, then abort it, then free its buffers. Returns the event of that end.
+
+        On a thread of its own, because the launcher may be waiting for the very kernel that this ends.
+        """
+        self._dead = True
+        finished = threading.Event()
+        aborting = threading.Thread(target=self._abort, args=(finished,), name="tensorlink-abort", daemon=True)
+        try:
+            aborting.start()
+        except RuntimeError:  # the interpreter is ending
+            aborting.run()
+        return finished
 
     def _connect(self, unique_id: bytes) -> Steps:
-        self._check_alive()
-        with self._cuda.selected():
-            self._comm = self._nccl.connect(unique_id, self.rank)
-        yield from self._until_idle()
+        with self._calling():
+            self._comm = self._nccl.connect(unique_id, self._rank)
+        while self._is_busy():
+            yield POSTING
         # NCCL connects each direction at its first use. Doing that now makes a failure a fallback, not a loss.
         for sender in (0, 1):
-            yield from self.transfer(self._cuda.empty(1, self.stream), sending=self.rank == sender)
+            yield from self._transfer(self._cuda.empty(1, self._stream), sending=self._rank == sender)
 
-    def _until_idle(self) -> Steps:
-        while self._nccl.is_busy(self._comm):
+    def _transfer(self, buffer: torch.Tensor, sending: bool) -> Steps:
+        post = self._nccl.send if sending else self._nccl.recv
+        with self._calling():
+            self._in_use[id(buffer)] = buffer
+            post(self._comm, buffer.data_ptr(), buffer.numel(), 1 - self._rank, self._stream.cuda_stream)
+        while self._is_busy():  # only after that is the kernel on the stream, ahead of the event
             yield POSTING
-            self._check_alive()
+        finished = self._cuda.mark(buffer, self._stream)
+        while True:
+            is_finished = finished.query()
+            self._is_busy()  # raises for a dead channel, whose aborted kernel would also have "finished"
+            if is_finished:
+                break
+            yield WATCHING
+        self._in_use.pop(id(buffer), None)
 
-    def _check_alive(self) -> None:
-        if self.dead:
-            raise NcclError("the communicator was given up")
+    def _is_busy(self) -> bool:
+        with self._calling():
+            return self._nccl.is_busy(self._comm)
 
-    def _abort(self) -> None:
-        with self._cuda.selected():
-            self._nccl.abort(self._comm)
-            self.stream.synchronize()
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._in_call, self._cuda.selected():
+            if self._dead:
+                raise NcclError("the communicator was given up")
+            yield
+
+    def _abort(self, finished: threading.Event) -> None:
+        with self._in_call:
+            comm = self._comm  # no call is under way, and none can follow
+        try:
+            if comm is not None:
+                with self._cuda.selected():
+                    self._nccl.abort(comm)
+                    self._stream.synchronize()
+            self._in_use.clear()
+        except RuntimeError as error:
+            log.warning("could not abort an NCCL communicator: %s", error)
+        finally:
+            finished.set()

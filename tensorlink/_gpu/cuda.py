@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -58,7 +59,7 @@ class Cuda:
 
     def empty(self, nbytes: int, stream: Any = None) -> torch.Tensor:
         """Memory that `stream`, by default the caller's, may use at once."""
-        with torch.cuda.stream(stream), torch.inference_mode(False):
+        with _on(stream), torch.inference_mode(False):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def mark(self, buffer: torch.Tensor, stream: Any = None) -> Event:
@@ -70,7 +71,7 @@ class Cuda:
     def download(self, buffer: torch.Tensor) -> tuple[torch.Tensor, Event]:
         """Begin copying a finished buffer into pinned memory."""
         stream = self._side_stream(buffer.device)
-        with torch.cuda.stream(stream):
+        with _on(stream):
             pinned = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
             pinned.copy_(buffer, non_blocking=True)
         return pinned, self.mark(buffer, stream)
@@ -83,16 +84,27 @@ class Cuda:
             target = torch.device("cuda", torch.cuda.current_device())
         if copy or data.device != target:
             stream = self._side_stream(target)  # so as not to wait for the program's own kernels
-            with torch.cuda.stream(stream):
+            with _on(stream):
                 data = data.to(target, copy=True)
             stream.synchronize()
         data.record_stream(torch.cuda.current_stream(target))
         return data
 
+    def finish(self, tensor: torch.Tensor) -> None:
+        """Wait for a copy on the caller's stream, so that any stream may read the result."""
+        torch.cuda.current_stream(tensor.device).synchronize()
+
     def _side_stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._side_streams:
             self._side_streams[device] = torch.cuda.Stream(device, priority=-1)
         return self._side_streams[device]
+
+
+@contextlib.contextmanager
+def _on(stream: Any) -> Iterator[None]:
+    # Leaving `stream` alone would select this thread's earlier device, and so start a context on GPU 0.
+    with torch.cuda.device(-1 if stream is None else stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def find_cuda(device: torch.device | None) -> Cuda | None:

@@ -1,6 +1,5 @@
 """Connects one link to the launcher: jobs end on that thread, and their results are handled under the lock."""
 
-import threading
 from collections.abc import Callable
 
 from .._progress import Progress
@@ -13,6 +12,7 @@ class Jobs:
         self._launcher = launcher
         self._progress = progress
         self._on_error = on_error
+        self.linger_for = progress.linger_for
         self._retained = False
         self._closed = False
 
@@ -20,7 +20,9 @@ class Jobs:
         self, steps: Steps, on_success: Callable[[], None], on_error: Callable[[Exception], None] | None = None
     ) -> Job:
         """A job whose end is reported unless the link has closed by then."""
-        self._retain()
+        if not self._retained:
+            self._launcher.retain()
+            self._retained = True
 
         def report(error: Exception | None) -> None:
             if self._closed:
@@ -32,26 +34,15 @@ class Jobs:
 
         return Job(steps, lambda error: self._progress.post(lambda: report(error)))
 
-    def after(self, event: Event, on_success: Callable[[], None]) -> None:
-        def steps() -> Steps:
-            while not self._closed and not event.query():
-                yield WATCHING
+    def run(self, steps: Steps, on_success: Callable[[], None]) -> None:
+        """Start a job that needs no place in the order."""
+        self._launcher.submit(self.make(steps, on_success))
 
-        self._launcher.submit(self.make(steps(), on_success))
-
-    def clean_up(self, steps: Steps) -> None:
-        """Run steps that outlast the link. The client's `close` waits for them, briefly."""
-        self._retain()
-        finished = threading.Event()
-        self._progress.linger_for(finished)
-        self._launcher.submit(Job(steps, lambda error: finished.set()))
+    def until(self, event: Event) -> Steps:
+        while not self._closed and not event.query():
+            yield WATCHING
 
     def close(self) -> None:
         self._closed = True
         if self._retained:
             self._launcher.release()
-
-    def _retain(self) -> None:
-        if not self._retained:
-            self._launcher.retain()
-            self._retained = True

@@ -14,8 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from tensorlink_server import protocol
 from tensorlink_server.protocol import ProtocolError
 
@@ -90,10 +88,10 @@ class Pairing:
 
     def offer(self, frame: Any, payload: SplitPayload) -> None:
         assert self._channel is not None
-        steps = self._channel.transfer(payload.buffer, sending=True)
+        steps = self._channel.send(payload.buffer)
         number = next(self._numbers)
         stamp = self._open_offer(number, self._jobs.make(steps, lambda: self._say("done", number)))
-        self._say("offer", number, stamp, payload.buffer.numel(), frame, payload=payload.host)
+        self._say("offer", number, stamp, payload.device_size, frame, payload=payload.host)
 
     def on_frame(self, frame: Any, payload: Payload) -> Arrival | None:
         """Returns the message that an offer announces."""
@@ -112,13 +110,12 @@ class Pairing:
     def close(self) -> None:
         channel, self._channel = self._channel, None
         if channel is not None:
-            channel.dead = True
+            self._jobs.linger_for(channel.abort())
             with self._cuda.launcher.order() as order:
                 for job in self._offers.values():
                     order.retract(job)
             self._offers.clear()
             self._unconfirmed.clear()
-            self._jobs.clean_up(channel.abort())
 
     def _say(self, *fields: object, payload: Payload = b"") -> None:
         self._send((GPU_FRAME, *fields), payload)
@@ -177,12 +174,9 @@ class Pairing:
 
     def _on_offer(self, host: Payload, number: int, offered: int, nbytes: int, frame: Any) -> Arrival:
         assert self._channel is not None and isinstance(host, bytes | Block)
-        try:
-            buffer = self._cuda.empty(nbytes, self._channel.stream)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(f"no room on the GPU for a message of {nbytes:,} bytes") from error
-        self._unconfirmed[number] = arrival = Arrival(frame, SplitPayload(host, align(len(host)), buffer), missing=2)
-        steps = self._channel.transfer(buffer, sending=False)
+        payload = SplitPayload(host, align(len(host)), nbytes)
+        self._unconfirmed[number] = arrival = Arrival(frame, payload, missing=2)
+        steps = self._channel.receive(payload)
         self._accept(number, offered, self._jobs.make(steps, lambda: self._count_off(arrival)))
         return arrival
 

@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from .._errors import describe_failure, log
 from .._gpu.cuda import Cuda
 from .._gpu.jobs import Jobs
+from .._gpu.launcher import Steps
 from .._gpu.pairing import GPU_FRAME, Arrival, Pairing
 from .._memory import Block, Payload, SplitPayload
 from .._progress import Progress
@@ -58,7 +57,7 @@ class DeviceLink(Link):
             # Offered only once it is written. A posted transfer then depends on nothing but its other end.
             departure = _Departure(frame, payload, busy=True)
             self._departures.append(departure)
-            self._jobs.after(payload.written, lambda: self._release_departure(departure, payload))
+            self._jobs.run(self._jobs.until(payload.written), lambda: self._unblock(departure))
             if self._pairing is not None:
                 self._pairing.begin()
         elif self._departures:
@@ -72,8 +71,8 @@ class DeviceLink(Link):
     def close_in_child(self) -> None:
         self._carrier.close_in_child()
 
-    def _release_departure(self, departure: _Departure, payload: Payload) -> None:
-        departure.payload, departure.busy = payload, False
+    def _unblock(self, departure: _Departure) -> None:
+        departure.busy = False
         self._on_news()
 
     def _on_news(self) -> None:
@@ -112,23 +111,17 @@ class DeviceLink(Link):
             self._logged = True
             log.warning("CUDA tensors go through host memory instead of NCCL: %s", self.device_route.reason)
         departure.busy = True
-        try:
-            pinned, copied = self._cuda.download(payload.buffer)
-        except RuntimeError as error:
-            self._on_gpu_error(error)
-        else:
-            self._jobs.after(copied, lambda: self._send_staged(departure, payload, pinned))
+        self._jobs.run(self._download(departure, payload), lambda: self._unblock(departure))
 
-    def _send_staged(self, departure: _Departure, payload: SplitPayload, pinned: torch.Tensor) -> None:
-        host = payload.host
-        try:
-            whole = self.pool.allocate(len(payload))
-        except (MemoryError, OSError) as error:
-            self._on_gpu_error(error)
-            return
-        ctypes.memmove(whole.address, host.address if isinstance(host, Block) else host, len(host))
-        ctypes.memmove(whole.address + payload.device_start, pinned.data_ptr(), pinned.numel())
-        self._release_departure(departure, whole)
+    def _download(self, departure: _Departure, payload: SplitPayload) -> Steps:
+        """On the launcher's thread: pinning memory may wait for the GPU, which must not happen under the lock."""
+        pinned, copied = self._cuda.download(payload.buffer)
+        yield from self._jobs.until(copied)
+        if not self.closed:
+            host, whole = payload.host, self.pool.allocate(len(payload))
+            ctypes.memmove(whole.address, host.address if isinstance(host, Block) else host, len(host))
+            ctypes.memmove(whole.address + payload.device_start, pinned.data_ptr(), payload.device_size)
+            departure.payload = whole
 
     def _refusal(self) -> str:
         return f"cannot be reached by NCCL, which transport='nccl' demands: {self.device_route.reason}"

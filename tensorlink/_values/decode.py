@@ -8,6 +8,7 @@ import torch
 
 from .._gpu.cuda import Cuda
 from .._memory import Block, Payload, SplitPayload
+from .encode import as_integers
 from .layout import ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 CPU = torch.device("cpu")
@@ -56,6 +57,16 @@ class Decoder:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
 
+    def copy_into(self, spec: TensorSpec, out: torch.Tensor) -> None:
+        source = self.tensor(spec, None)
+        with torch.no_grad():
+            if out.is_sparse or out.is_floating_point() or out.is_complex():
+                out.copy_(source)
+            else:
+                as_integers(out).copy_(as_integers(source))
+        if out.is_cuda and self._cuda is not None:
+            self._cuda.finish(out)
+
     def _from_host(self, spec: DenseSpec) -> torch.Tensor:
         if self._buffer is not None and spec.nbytes:
             # A storage of its own exact size, so that torch.save of one tensor does not write the others.
@@ -69,7 +80,7 @@ class Decoder:
     def _from_device(self, spec: DenseSpec, payload: SplitPayload, target: torch.device | None) -> torch.Tensor:
         assert self._cuda is not None
         start = spec.offset - payload.device_start
-        shares_buffer = spec.nbytes < payload.buffer.numel()
+        shares_buffer = spec.nbytes < payload.device_size
         raw = payload.buffer[start : start + spec.nbytes]
         raw = self._cuda.deliver(raw, target or raw.device, copy=shares_buffer and target is not None)
         tensor = torch.empty(0, dtype=spec.dtype, device=raw.device)

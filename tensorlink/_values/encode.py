@@ -74,7 +74,7 @@ class Flattened:
         buffer = self._cuda.empty(self._device_size)
         for owner, _, offset, nbytes, channels_last in self._device_parts:
             _copy(owner, buffer[offset : offset + nbytes], channels_last)
-        return SplitPayload(host, fmt.align(self._host_size), buffer, self._cuda.mark(buffer))
+        return SplitPayload(host, fmt.align(self._host_size), self._device_size, buffer, self._cuda.mark(buffer))
 
     def _capture_host(self, pool: Pool) -> bytes | Block:
         size = self._host_size
@@ -155,7 +155,10 @@ class Flattened:
         in_order = tensor.is_contiguous()
         if not in_order and (channels_last := fmt.CHANNELS_LAST_FORMATS.get(len(shape))):
             in_order = tensor.is_contiguous(memory_format=channels_last)
-            flags |= fmt.CHANNELS_LAST if in_order else 0
+            batch, channel, *spatial = tensor.stride()
+            steps = [batch, *spatial, channel]
+            if in_order or (channel and steps == sorted(steps, reverse=True)):  # or a slice of such a tensor
+                flags |= fmt.CHANNELS_LAST
         address = 0
         if self._cuda is not None and self._cuda.holds(tensor):
             flags |= fmt.ON_CUDA
@@ -205,10 +208,13 @@ class Flattened:
             self._host_size = offset + nbytes
 
 
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, for `copy_`, which has no kernel for some dtypes."""
+    return tensor.view(_SAME_WIDTH_INTEGER.get(tensor.element_size(), tensor.dtype))
+
+
 def _copy(source: torch.Tensor, raw: torch.Tensor, channels_last: bool) -> None:
-    source = source.detach().resolve_conj().resolve_neg()
-    # As integers, because copy_ has no kernel for some dtypes.
-    source = source.view(_SAME_WIDTH_INTEGER.get(source.element_size(), source.dtype))
+    source = as_integers(source.detach().resolve_conj().resolve_neg())
     raw.view(source.dtype).as_strided(source.shape, fmt.dense_strides(source.shape, channels_last)).copy_(source)
 
 

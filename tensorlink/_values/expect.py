@@ -43,18 +43,16 @@ def check_out(skeleton: Any, out: Any, place: str = "out") -> None:
 
 def fill(skeleton: Any, out: Any, decoder: Decoder) -> Any:
     """Copy buffers into `out`, and replace its plain data. A tuple whose items change is made anew."""
-    if isinstance(skeleton, tuple):
+    if isinstance(out, tuple):
         items = [fill(item, target, decoder) for item, target in zip(skeleton, out, strict=True)]
         return out if all(new is old for new, old in zip(items, out, strict=True)) else tuple(items)
     if isinstance(skeleton, _CONTAINERS):
         for key in skeleton if isinstance(skeleton, dict) else range(len(skeleton)):
             out[key] = fill(skeleton[key], out[key], decoder)
+    elif isinstance(skeleton, TensorSpec):
+        decoder.copy_into(skeleton, out)
     elif _is_buffer(skeleton):
-        if isinstance(out, torch.Tensor):
-            with torch.no_grad():
-                out.copy_(decoder.leaf(skeleton))
-        else:
-            out[...] = decoder.leaf(skeleton)
+        out[...] = decoder.leaf(skeleton)
     else:
         value = rebuild(skeleton, decoder.leaf)
         # Equal floats may differ in their bits, as 0.0 and -0.0 do.

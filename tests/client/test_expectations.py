@@ -102,3 +102,11 @@ def test_a_value_that_cannot_be_sent_sends_nothing(pair):
         a.send("k", [torch.ones(1), object()])
     a.send("k", "next")
     assert b.recv("k") == "next"
+
+
+def test_out_may_be_a_tuple_for_a_list_and_the_reverse(pair):
+    a, b = pair
+    x, y, out = torch.zeros(2), torch.zeros(2, dtype=torch.uint8), [torch.zeros(2), 0]
+    a.send("k", [torch.ones(2), torch.ones(2, dtype=torch.uint8).view(torch.uint3)]), a.send("k", (torch.ones(2), 5))
+    b.recv("k", out=(x, y.view(torch.uint3)))
+    assert x.all() and y.all() and b.recv("k", out=out) is out and out[1] == 5

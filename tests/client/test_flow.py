@@ -128,3 +128,12 @@ def test_a_waiting_receive_sleeps(join, spawn):
     a, b = join(), spawn("b")
     a.send("k", 1), b.call("recv", "k")
     assert b.call(cpu_share_of_a_wait) < 0.02
+
+
+def test_polls_stop_waiting_for_an_idle_senders_first_message(pair, join):
+    a, b = pair
+    a.send("k", 1), b.recv("k"), b.close()
+    successor = join()
+    with pytest.raises(tl.LinkTimeout):
+        successor.recv("k", timeout=0)
+    assert not successor.irecv("k")._receive.is_matching()

@@ -127,3 +127,27 @@ def test_errors_are_also_the_builtin_ones_and_survive_pickling():
     assert all(issubclass(ours, tl.TensorlinkError) and issubclass(ours, builtin) for ours, builtin in pairs.items())
     copied = pickle.loads(pickle.dumps(tl.PeerLost("text", "peer", True)))
     assert (str(copied), copied.peer, copied.clean) == ("text", "peer", True)
+
+
+def test_a_second_close_waits_for_the_first(pair):
+    a, b = pair
+    a.send("k", 1)
+    closing = [in_background(a.close), in_background(a.close)]
+    time.sleep(0.1)
+    assert not any(future.done() for future in closing)
+    assert b.recv("k") == 1 and not any(future.exception() for future in closing)
+
+
+@pytest.mark.parametrize(
+    ("error", "clean"), [(StopIteration, True), (tl.PeerLost("", "x", True), True), (KeyError, False)]
+)
+def test_close_while_handling_an_exception_tells_failure_from_the_end_of_a_stream(pair, error, clean):
+    a, b = pair
+    a.send("k", 1), b.recv("k")
+    try:
+        raise error
+    except Exception:
+        a.close()
+    with pytest.raises(tl.PeerLost) as lost:
+        b.recv("k")
+    assert lost.value.clean == clean

@@ -155,3 +155,33 @@ def test_a_client_in_a_forked_child_raises_and_the_parent_carries_on(script):
         assert x.grad == 1
     """).finish()
     assert (code, errors) == (0, "")
+
+
+@pytest.fixture
+def on_signal():
+    previous = {}
+
+    def install(number, handler):
+        previous[number] = signal.signal(number, lambda *_: handler())
+        threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+
+    yield install
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+
+def test_a_sigterm_handler_may_send_and_close(pair, on_signal):
+    a, b = pair
+    last_words = b.irecv("checkpoint")
+    with pytest.raises(tl.TensorlinkError, match="is closed"):
+        on_signal(signal.SIGTERM, lambda: (a.send("checkpoint", 1), a.close()))
+        a.recv("never")
+    assert last_words.wait() == 1
+
+
+def test_another_handler_that_reenters_raises_instead_of_hanging(join, on_signal):
+    client = join()
+    with pytest.raises(tl.TensorlinkError, match="signal handler"):
+        on_signal(signal.SIGUSR2, client.close)
+        client.recv("never")
+    assert client.members()

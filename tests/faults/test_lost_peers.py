@@ -296,3 +296,26 @@ def test_abort_fails_the_present_members_and_spares_the_rest(pair, join):
     newcomer.send("k", 1)
     assert newcomer.recv("k") == 1 and newcomer.members() == ["new"] and other_group.members()
     a.close(), b.close()
+
+
+def test_close_does_not_wait_for_a_receiver_that_died_before_the_send(join, spawn):
+    client, peer = join(), spawn("peer")
+    client.send("k", 0), peer.call("recv", "k"), peer.call("send", "sync", None), client.recv("sync")
+    peer.kill()
+    eventually(lambda: not client._node.peers)
+    client.send("k", 1)
+    with pytest.raises(tl.PeerLost, match="'peer'"):
+        client.close()
+
+
+@pytest.mark.parametrize("grad", ["auto", "manual"])
+def test_a_gradient_wait_names_a_receiver_that_left_before_the_send_once(pair, join, grad):
+    a, b = pair
+    a.send("h", 0), b.recv("h"), b.close()
+    token = a.send("h", trainable(), grad=grad)
+    wait = token.backward if grad == "auto" else lambda: a.recv("h:grad")
+    with pytest.raises(tl.PeerLost, match="'b' closed"):
+        wait()
+    waiting = in_background(wait)
+    join().recv("h").sum().backward()
+    assert waiting.exception() is None

@@ -264,6 +264,25 @@ def test_an_nccl_error_breaks_the_link_and_the_next_link_works(gpus, member):
     exchange(a, b)
 
 
+def test_an_allocation_that_waits_for_the_gpu_cannot_deadlock(gpus, member):
+    a, b, other = member(), member(), member()
+    exchange(a, b)
+    for _ in range(5):  # puts b's clock ahead of a's
+        exchange(other, b, "other")
+    gpu, allocate = gpus.gpus[1], gpus.gpus[1].empty
+
+    def allocate_on_an_idle_gpu(*arguments):
+        time.sleep(0.05)
+        eventually(lambda: gpus.run() or not gpu.queue)
+        return allocate(*arguments)
+
+    gpu.empty = allocate_on_an_idle_gpu
+    with b._node.progress:
+        a.send("k", X), a.send("k", X + 1)
+        eventually(lambda: len(gpus.gpus[0].launcher._sequencer._offers) == 2)
+    assert torch.equal(b.recv("k"), X) and torch.equal(b.recv("k"), X + 1)
+
+
 def test_no_room_on_the_gpu_is_an_error_at_both_ends(gpus, member):
     a, b = member("a"), member("b")
     exchange(a, b)

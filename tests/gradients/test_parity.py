@@ -122,3 +122,14 @@ def test_handles_join_the_graph_at_isend_and_at_wait(pair):
     receiving.wait().sum().backward()
     token.backward()
     assert x.grad.tolist() == [1, 1]
+
+
+def test_values_prefetched_on_another_thread_do_not_deadlock_the_step(pair):
+    def step(client, mine, theirs):
+        x = torch.ones(2, requires_grad=True)
+        token = client.send(theirs, x * 2 * 1 * 1)
+        client.backward(in_background(client.recv, mine).result().sum(), token)
+        return x.grad.tolist()
+
+    futures = [in_background(step, pair[0], "a", "b"), in_background(step, pair[1], "b", "a")]
+    assert [future.result() for future in futures] == [[2, 2]] * 2

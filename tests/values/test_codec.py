@@ -116,6 +116,8 @@ def test_channels_last_stays(side, ndim, order):
     sent = torch.randn((2, 5, *[side] * (ndim - 2))).contiguous(memory_format=order)
     got = round_trip(sent)
     assert torch.equal(got, sent) and got.stride() == sent.stride()
+    got = round_trip(sent[:, 1:4])
+    assert torch.equal(got, sent[:, 1:4]) and got.is_contiguous(memory_format=order)
 
 
 @pytest.mark.parametrize("coalesced", [False, True])
