@@ -110,7 +110,8 @@ def _pay(node: Node, debt: Debt, answer: object) -> bool:
     """False if the debt had been paid before."""
     node.progress.check()
     value = Flattened(answer, cuda=node.cuda)
-    payload = value.capture(debt.peer.link.pool)
+    link = debt.peer.link
+    payload = (link.streams and value.borrow()) or value.capture(link.pool)
     with node.progress:
         node.progress.check()
         if not debt.is_open:

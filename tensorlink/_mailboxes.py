@@ -105,8 +105,10 @@ class Mailboxes:
         return message
 
     def take(self, waiter: Waiter) -> None:
-        del waiter.box.messages[waiter.box.waiters.index(waiter)]
-        self.withdraw(waiter)
+        box = waiter.box
+        position = box.waiters.index(waiter)
+        del box.messages[position], box.waiters[position]
+        waiter.in_line = False
 
     def put_back(self, key: str, message: Message) -> None:
         self._open(key).messages.appendleft(message)

@@ -62,6 +62,17 @@ def _array_type(size_bits: int) -> Any:
     return ctypes.c_ubyte * (1 << size_bits)  # one type for each power of two: types are slow to make
 
 
+def view_at(address: int, size: int) -> memoryview:
+    """A view that keeps nothing alive."""
+    return memoryview(_array_type(size.bit_length()).from_address(address)).cast("B")[:size]
+
+
+def trim_heap() -> None:
+    """Have glibc give back the freed memory that it would keep."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 class Mapping:
     """A range of address space, unmapped when nothing refers to it."""
 
@@ -182,6 +193,13 @@ class Pool:
     def allocate(self, size: int) -> Block:
         length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
+            if len(self._returns) == 1:  # steady traffic gets back just the block that it needs
+                place, reusable = self._returns[0]
+                segment, start, end = place
+                if reusable and end - start == length and not segment.retired and not self._closed:
+                    self._returns.popleft()
+                    segment.used_at = time.monotonic()
+                    return Block(segment, start, size, self._returns, place)
             self._collect()
             for segment in self._segments:
                 # Small blocks stay out of outsized segments, which they would keep from going idle.
@@ -255,4 +273,4 @@ class SplitPayload:
         return self.device_start + self.device_size
 
 
-Payload = bytes | Block | SplitPayload
+Payload = bytes | Block | SplitPayload | memoryview

@@ -93,9 +93,18 @@ class Outboxes:
             if not box.asked:
                 box.asked = True
                 self._tell_server("want", key)
-        box.blocked.append(message)
-        self._advance(box)
+        if box.peer is not None and not box.blocked and box.unread_bytes <= self._limit:
+            self._transmit(message)  # first, so that the receiver is not kept waiting for the books
+            self._admit(message)
+        else:
+            box.blocked.append(message)
+            self._advance(box)
         return message
+
+    def leaves_at_once(self, key: str, peer: Peer | None) -> bool:
+        """Whether a message submitted now would be handed to this peer within that call."""
+        box = self.boxes.get(key)
+        return box is not None and box.peer is peer and not box.blocked and box.unread_bytes <= self._limit
 
     def withdraw(self, message: Outgoing) -> bool:
         """Take back a message that has not left."""
@@ -219,22 +228,24 @@ class Outboxes:
         message.box.unread_bytes -= message.cost
 
     def _advance(self, box: Outbox) -> None:
-        if not box.blocked and not box.unsent:
-            return
-        stats = self._stats.of(box.key)
         while box.blocked and box.unread_bytes <= self._limit:
-            message = box.blocked.popleft()
-            message.admitted = True
-            box.unread += 1
-            box.unread_bytes += message.cost
-            box.unsent.append(message)
-            stats.messages += 1
-            stats.bytes += message.nbytes
-        peer = box.peer
-        if peer is not None:
-            while box.unsent:
-                message = box.unsent.popleft()
-                stats.route = peer.route_of(message.payload)
-                peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
-                message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
-                self._in_flight[message.id] = message
+            box.unsent.append(box.blocked.popleft())
+            self._admit(box.unsent[-1])
+        while box.unsent and box.peer is not None:
+            self._transmit(box.unsent.popleft())
+
+    def _admit(self, message: Outgoing) -> None:
+        box, stats = message.box, self._stats.of(message.box.key)
+        message.admitted = True
+        box.unread += 1
+        box.unread_bytes += message.cost
+        stats.messages += 1
+        stats.bytes += message.nbytes
+
+    def _transmit(self, message: Outgoing) -> None:
+        box, peer = message.box, message.box.peer
+        assert peer is not None
+        peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
+        self._stats.of(box.key).route = peer.route_of(message.payload)
+        message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
+        self._in_flight[message.id] = message

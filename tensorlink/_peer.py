@@ -5,6 +5,7 @@ since the last frame. Those receipts return the sender's credit.
 """
 
 from dataclasses import dataclass
+from time import monotonic
 from typing import Protocol
 
 from tensorlink_server.protocol import Card, ProtocolError, is_count, is_key, is_text
@@ -18,9 +19,10 @@ from ._values.layout import Layout, parse_layout
 MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE = range(6)
 
 # Whether a message expects a gradient, and who will take it at the sender.
-NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = range(3)
+NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
 
 _MAX_UNSENT_RECEIPTS = 256
+_RECEIPT_INTERVAL = 0.001
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +63,7 @@ class Peer:
         self._received = 0
         self._synced = 0
         self._receipts: list[int] = []
+        self._receipts_sent_at = 0.0
         self._leaving = False
         self._progress = progress
         self._events = events
@@ -77,12 +80,19 @@ class Peer:
     def route_of(self, payload: Payload) -> Route:
         return self.link.device_route if type(payload) is SplitPayload else self.link.route
 
-    def acknowledge(self, message_id: int) -> None:
-        self._receipts.append(message_id)
+    def acknowledge(self, message: Message) -> None:
+        self._receipts.append(message.id)
         if len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
             self._send_receipts()
-        elif len(self._receipts) == 1:
+        elif type(message.payload) is not bytes:
             self._progress.defer(self._send_receipts)
+        elif len(self._receipts) == 1:
+            # In a stream of small messages, a receipt for each would keep waking the sender.
+            pause = self._receipts_sent_at + _RECEIPT_INTERVAL - monotonic()
+            if pause > 0:
+                self._progress.call_later(pause, self._send_receipts)
+            else:
+                self._progress.defer(self._send_receipts)
 
     def sync(self) -> None:
         """Ask the peer how much it holds."""
@@ -107,6 +117,7 @@ class Peer:
 
     def _send_receipts(self) -> None:
         if self._receipts:
+            self._receipts_sent_at = monotonic()
             self.link.send((RECEIPTS, self._take_receipts(), self._received))
 
     def _on_frame(self, frame: Frame, payload: Payload) -> None:
@@ -119,7 +130,7 @@ class Peer:
             self._events.on_receipts(self, frame[1])
         if kind == MESSAGE and len(frame) == 6:
             _, _, key, message_id, wants, layout = frame
-            if not is_key(key) or type(message_id) is not int or wants not in (NO_ANSWER, FOR_AUTOGRAD, FOR_HAND):
+            if not is_key(key) or type(message_id) is not int or wants not in _WANTS:
                 raise ProtocolError("not a message")
             self._events.on_message(key, Message(self, message_id, wants, _checked(layout, payload), payload))
             self._received += 1

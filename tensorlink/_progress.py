@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
 
+from ._copying import usable_cores
 from ._errors import TensorlinkError, log
 from ._interrupts import Interrupts
 
@@ -24,7 +25,7 @@ Task = Callable[[], object]
 
 TICK = 0.25  # the longest sleep, and the period of housekeeping
 _STEP_ASIDE = 0.002
-_SPIN = 300e-6
+_SPIN = 700e-6
 _MAX_SPINS_SKIPPED = 32
 _LINGER = 2.0
 
@@ -77,7 +78,7 @@ class Progress:
         self._unpark = threading.Event()
         self.stopped = False
         self.forked = False
-        self._may_spin = _usable_cores() > 1
+        self._may_spin = usable_cores() > 1
         self._spins_to_skip = self._spin_penalty = 0
         self._thread = threading.Thread(target=self._run, name=f"tensorlink-{name}", daemon=True)
         self._thread.start()
@@ -326,7 +327,3 @@ class Progress:
                 log.exception("the background thread failed")
                 text = f"tensorlink's background thread failed: {error!r}"
                 self.halt(lambda: TensorlinkError(text))
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

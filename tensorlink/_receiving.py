@@ -1,6 +1,7 @@
 """One `recv` or `irecv`, from the checks to the value."""
 
 import copy
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +19,9 @@ from ._node import Node
 from ._peer import NO_ANSWER, Message
 from ._settings import check_device, check_grad_mode
 from ._torch import outside_graphs, span
-from ._values.decode import Decoder
+from ._values.decode import Decoder, host_tensor
 from ._values.expect import check_out, check_tensor, fill
+from ._values.layout import DenseSpec
 from ._waits import Blocked
 
 Tokens = torch.Tensor | Sequence[torch.Tensor] | None
@@ -66,8 +68,9 @@ class Receive:
             with node.progress:
                 self.post()
                 try:
-                    if not self.is_ready():
-                        node.waits.until(self.is_ready, timeout, self.describe, self.is_matching)
+                    is_ready = functools.partial(node.mailboxes.is_ready, self.waiter)
+                    if not is_ready():
+                        node.waits.until(is_ready, timeout, self.describe, self.is_matching)
                     return self.complete()
                 finally:
                     if self.waiter.in_line:
@@ -117,18 +120,20 @@ class Receive:
         try:
             if message.wants:
                 debt = node.ledger.owe(self.key, message, by_hand=self._grad == "manual")
-            if self._out is None and self._device is None and not layout.has_cuda:
-                value = self._build(Decoder(message.payload), message, debt if attached else None)
-            else:
+            if self._out is not None or self._device is not None or layout.has_cuda:
                 with node.progress.unlocked():
                     value = self._build(self._decoder(message), message, debt if attached else None)
+            elif type(layout.skeleton) is DenseSpec and not attached:
+                value = host_tensor(layout.skeleton, message.payload)
+            else:
+                value = self._build(Decoder(message.payload), message, debt if attached else None)
         except BaseException:
             self._put_back(message, debt)
             raise
         self.taken = message, debt
         if message.receipt_due:
             message.receipt_due = False
-            peer.acknowledge(message.id)
+            peer.acknowledge(message)
         if peer.card.id != node.connector.card.id:  # else it was counted as it was sent
             node.stats.count(self.key, message.route, layout.nbytes)
         if debt is not None and not attached and self._grad != "manual":

@@ -46,8 +46,13 @@ class SendHandle:
             wants = FOR_HAND if grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
         # Copied outside the lock. If the route changes meanwhile, the link copes with any pool's block.
         peer = box.peer if box else None
-        payload = flat.capture(peer.link.pool if peer else node.connector.default_pool)
+        pool = peer.link.pool if peer else node.connector.default_pool
+        view = flat.borrow() if peer and peer.link.streams else None
+        payload = flat.capture(pool) if view is None else view
         with node.progress:
+            if view is not None and not node.outboxes.leaves_at_once(key, peer):
+                with node.progress.unlocked():
+                    payload = flat.capture(pool)
             node.progress.check()
             self._message = message = node.outboxes.submit(self._key, flat, payload, wants)
             expected = node.ledger.expect(message) if wants else None

@@ -11,6 +11,7 @@ MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192
 MAX_CONTROL_BYTES = 8 << 20
 _SMALL_FRAME = 4096
+_PACKER_BYTES_KEPT = 256 << 10
 
 Message = tuple[Any, ...]
 
@@ -55,12 +56,21 @@ def describe_wait(wait: Wait) -> str:
     return WAIT_PHRASES[wait.kind].format(repr(wait.key))
 
 
+_idle_packers: list[Any] = []  # making one costs as much as packing a message
+
+
 def pack(message: Any) -> bytes:
-    data: bytes = msgpack.packb(message, unicode_errors="surrogatepass")
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(unicode_errors="surrogatepass")
+    data: bytes = packer.pack(message)
+    if len(data) <= _PACKER_BYTES_KEPT:
+        _idle_packers.append(packer)
     return data
 
 
-def unpack(data: bytes | bytearray) -> Any:
+def unpack(data: bytes | bytearray | memoryview) -> Any:
     try:
         if len(data) > _SMALL_FRAME:
             # msgpack allocates an array before it finds that the items are missing. Skipping allocates nothing.

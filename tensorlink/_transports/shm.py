@@ -141,6 +141,9 @@ class ShmLink(Link):
         if not size:
             self.break_off()
             return False
+        if not self._partial and size > _LENGTH.size and _LENGTH.unpack_from(self._scratch)[0] == size - _LENGTH.size:
+            self._take(unpack(self._scratch[_LENGTH.size : size]))  # exactly one frame, as there mostly is
+            return True
         data: Any = self._scratch[:size]
         if self._partial:
             self._partial += data

@@ -14,6 +14,23 @@ from .layout import ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSp
 CPU = torch.device("cpu")
 
 
+def host_tensor(spec: DenseSpec, payload: Any, buffer: Any = None) -> torch.Tensor:
+    """A tensor on a block, whose `buffer` may be at hand, or a copy out of an inline payload."""
+    if not spec.nbytes:
+        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
+    if type(payload) is Block:
+        # A storage of its own exact size, so that torch.save of one tensor does not write the others.
+        buffer = payload.buffer() if buffer is None else buffer
+        flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
+        return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
+    if spec.template is None:
+        spec.template = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
+    tensor = torch.empty_like(spec.template)  # half the cost of spelling it out
+    source = payload[spec.offset : spec.offset + spec.nbytes] if spec.offset else payload
+    ctypes.memmove(tensor.data_ptr(), source, spec.nbytes)
+    return tensor
+
+
 class Decoder:
     """Makes the leaves of one message. On a block they are made in place, and keep it alive.
 
@@ -52,7 +69,7 @@ class Decoder:
             return self._sparse(spec, target)
         if spec.on_cuda and self._split is not None and spec.nbytes:
             return self._from_device(spec, self._split, target)
-        tensor = self._from_host(spec)
+        tensor = host_tensor(spec, self._host, self._buffer)
         if target is None or target == CPU:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
@@ -66,16 +83,6 @@ class Decoder:
                 as_integers(out).copy_(as_integers(source))
         if out.is_cuda and self._cuda is not None:
             self._cuda.finish(out)
-
-    def _from_host(self, spec: DenseSpec) -> torch.Tensor:
-        if self._buffer is not None and spec.nbytes:
-            # A storage of its own exact size, so that torch.save of one tensor does not write the others.
-            flat = torch.frombuffer(self._buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
-            return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
-        tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
-        if spec.nbytes:
-            ctypes.memmove(tensor.data_ptr(), self._bytes(spec), spec.nbytes)
-        return tensor
 
     def _from_device(self, spec: DenseSpec, payload: SplitPayload, target: torch.device | None) -> torch.Tensor:
         assert self._cuda is not None
@@ -101,16 +108,12 @@ class Decoder:
         array: np.ndarray[Any, Any]
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
-            array = self._from_host(raw).numpy().view(spec.dtype).reshape(spec.shape)
+            array = host_tensor(raw, self._host, self._buffer).numpy().view(spec.dtype).reshape(spec.shape)
         else:
             array = np.zeros(spec.shape, spec.dtype)
         return array[()] if spec.is_scalar else array
 
     def _blob(self, spec: BlobSpec) -> str | bytes:
-        data = self._bytes(spec)
+        whole = self._host.view() if isinstance(self._host, Block) else self._host
+        data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
-
-    def _bytes(self, spec: DenseSpec | BlobSpec) -> bytes:
-        payload = self._host
-        whole = payload if isinstance(payload, bytes) else payload.view()
-        return bytes(whole[spec.offset : spec.offset + spec.nbytes])

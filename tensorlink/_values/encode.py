@@ -1,6 +1,7 @@
 """Takes a value apart, and copies its buffers into a payload."""
 
 import ctypes
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 
 from tensorlink_server.protocol import pack
 
+from .._copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
-from .._memory import Block, Payload, Pool, SplitPayload
+from .._memory import Block, Payload, Pool, SplitPayload, view_at
 from . import layout as fmt
 
 INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
@@ -49,10 +51,19 @@ class Flattened:
         self._device_parts: list[_Part] = []
         self._track_gradients = track_gradients
         self._cuda = cuda
+        if type(value) is torch.Tensor and cuda is None and _is_plain(value):  # the common case, at a third of the cost
+            flags = fmt.REQUIRES_GRAD if track_gradients and value.requires_grad else 0
+            self.layout, size = _plain_layout(value.dtype, value.shape, flags)
+            if size:
+                self.trainable = [value] if flags else []
+                self._parts.append((value, value.data_ptr(), 0, size, False))
+                self.size = self.nbytes = self._host_size = size
+                return
         try:
-            self.layout = pack(self._node(value, 0))
+            node = self._node(value, 0)
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
+        self.layout = pack(node)
         self.size = self._host_size + self._device_size
         if (
             self.size > fmt.MAX_PAYLOAD_BYTES
@@ -76,6 +87,12 @@ class Flattened:
             _copy(owner, buffer[offset : offset + nbytes], channels_last)
         return SplitPayload(host, fmt.align(self._host_size), self._device_size, buffer, self._cuda.mark(buffer))
 
+    def borrow(self) -> memoryview | None:
+        """The payload where it lies, if it is one large piece. Valid only until the caller goes on."""
+        if self.size > INLINE_BYTES and len(self._parts) == 1 and not self._device_parts and self._parts[0][1]:
+            return view_at(self._parts[0][1], self.size)
+        return None
+
     def _capture_host(self, pool: Pool) -> bytes | Block:
         size = self._host_size
         if size > INLINE_BYTES:
@@ -92,7 +109,9 @@ class Flattened:
 
     def _write(self, destination: int, buffer: Any) -> None:
         for owner, address, offset, nbytes, channels_last in self._parts:
-            if address:
+            if address and nbytes >= TWO_CORES_FROM_BYTES:
+                copy_on_two_cores(destination + offset, address, nbytes, (owner, buffer))
+            elif address:
                 ctypes.memmove(destination + offset, address, nbytes)
             else:
                 _copy(owner, torch.frombuffer(buffer(), dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
@@ -206,6 +225,24 @@ class Flattened:
             offset = fmt.align(self._host_size)
             self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
             self._host_size = offset + nbytes
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_layout(dtype: torch.dtype, shape: torch.Size, flags: int) -> tuple[bytes, int]:
+    """The layout and size of a lone contiguous tensor. The size is 0 if it needs a closer look."""
+    size = shape.numel() * dtype.itemsize
+    if dtype not in fmt.DTYPE_NAMES or len(shape) > fmt.MAX_DIMENSIONS or size > fmt.MAX_PAYLOAD_BYTES:
+        return b"", 0
+    return pack((fmt.TENSOR, fmt.DTYPE_NAMES[dtype], tuple(shape), flags)), size
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

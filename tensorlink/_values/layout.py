@@ -57,6 +57,7 @@ class DenseSpec(TensorSpec):
     count: int
     offset: int
     nbytes: int
+    template: torch.Tensor | None = None  # an empty tensor like this one, kept by the decoder
 
 
 @dataclass(slots=True, eq=False)
