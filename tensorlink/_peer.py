@@ -22,7 +22,7 @@ MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE = range(6)
 NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
 
 _MAX_UNSENT_RECEIPTS = 256
-_RECEIPT_INTERVAL = 0.001
+_RECEIPT_INTERVAL = 0.001  # for each link, so that a client with many senders writes no more of them
 
 
 @dataclass(slots=True, eq=False)
@@ -88,7 +88,7 @@ class Peer:
             self._progress.defer(self._send_receipts)
         elif len(self._receipts) == 1:
             # In a stream of small messages, a receipt for each would keep waking the sender.
-            pause = self._receipts_sent_at + _RECEIPT_INTERVAL - monotonic()
+            pause = self._receipts_sent_at + _RECEIPT_INTERVAL * max(self._progress.links, 1) - monotonic()
             if pause > 0:
                 self._progress.call_later(pause, self._send_receipts)
             else:

@@ -10,8 +10,6 @@ import contextlib
 import heapq
 import itertools
 import os
-import select
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +18,7 @@ from time import monotonic
 from ._copying import usable_cores
 from ._errors import TensorlinkError, log
 from ._interrupts import Interrupts
+from ._seat import Events, Seat
 
 Task = Callable[[], object]
 
@@ -30,42 +29,15 @@ _MAX_SPINS_SKIPPED = 32
 _LINGER = 2.0
 
 
-class _Seat:
-    """A poll set that one thread sleeps in, with a bell to wake it."""
-
-    def __init__(self) -> None:
-        self.poller = select.poll()
-        self.asleep = False
-        self._bell, self._rope = socket.socketpair()
-        self._bell.setblocking(False)
-        self._rope.setblocking(False)
-        self._ringing = threading.RLock()  # re-entrant, because finalizers and signal handlers ring
-        self.bell_fd = self._bell.fileno()
-        self.poller.register(self.bell_fd, select.POLLIN)
-
-    def ring(self) -> None:
-        with self._ringing, contextlib.suppress(OSError):
-            self._rope.send(b"\0")
-
-    def silence(self) -> None:
-        with contextlib.suppress(OSError):
-            self._bell.recv(4096)
-
-    def close(self) -> None:
-        with self._ringing:
-            self._bell.close()
-            self._rope.close()
-
-
 class Progress:
     def __init__(self, name: str) -> None:
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
-        self.spinning_links = 0  # links on which an answer can come sooner than a sleeper would wake
+        self.links = 0  # to other processes, whose answers can come sooner than a sleeper would wake
         self._lock = threading.Lock()
         self._followers = threading.Condition(self._lock)
         self._follower_count = 0
         self._interrupts = Interrupts(self._wake_driver)
-        self._front, self._back = _Seat(), _Seat()
+        self._front, self._back = Seat(), Seat()
         self._handlers: dict[int, Task] = {}
         self._posted: deque[Task] = deque()
         self._deferred: dict[Task, None] = {}
@@ -118,15 +90,15 @@ class Progress:
             self.changed()
 
     def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
-        self._handlers[fd] = on_ready
         for seat in (self._front, self._back):
-            seat.poller.register(fd, select.POLLIN | (select.POLLOUT if writable else 0))
+            seat.watch(fd, writable, is_new=fd not in self._handlers)
+        self._handlers[fd] = on_ready
         self._wake()
 
     def unwatch(self, fd: int) -> None:
         if self._handlers.pop(fd, None) is not None:
             for seat in (self._front, self._back):
-                seat.poller.unregister(fd)
+                seat.unwatch(fd)
                 if seat.asleep:
                     seat.ring()  # a poll in progress keeps the socket open, which hides our leaving
 
@@ -251,7 +223,7 @@ class Progress:
                 self._parked = False
                 self._unpark.set()
 
-    def _turn(self, seat: _Seat, timeout: float) -> None:
+    def _turn(self, seat: Seat, timeout: float) -> None:
         """Sleep until something happens, for at most `timeout`, and deal with it."""
         while self._deferred:
             self._deferred.popitem()[0]()
@@ -263,11 +235,11 @@ class Progress:
         self._lock.release()
         try:
             if timeout <= 0:
-                events = seat.poller.poll(0)
-            elif self.spinning_links and self._may_spin and seat is self._front:
+                events = seat.poll(0)
+            elif self.links and self._may_spin and seat is self._front:
                 events = self._spin(seat, min(timeout, TICK))
             else:
-                events = seat.poller.poll(min(timeout, TICK) * 1000)
+                events = seat.poll(min(timeout, TICK))
         finally:
             self._lock.acquire()
             seat.asleep = False
@@ -284,18 +256,18 @@ class Progress:
         while self._timers and self._timers[0][0] <= monotonic():
             heapq.heappop(self._timers)[2]()
 
-    def _spin(self, seat: _Seat, timeout: float) -> list[tuple[int, int]]:
+    def _spin(self, seat: Seat, timeout: float) -> Events:
         """Poll briefly before sleeping, and less often the more often that is in vain."""
-        poll = seat.poller.poll
+        poll = seat.poll
         if self._spins_to_skip:
             self._spins_to_skip -= 1
-            return poll(timeout * 1000)
+            return poll(timeout)
         give_up = monotonic() + min(timeout, _SPIN)
         while not (events := poll(0)):
             if monotonic() > give_up:
                 self._spins_to_skip = self._spin_penalty
                 self._spin_penalty = min(2 * self._spin_penalty + 1, _MAX_SPINS_SKIPPED)
-                return poll(max(timeout - _SPIN, 0) * 1000)
+                return poll(max(timeout - _SPIN, 0))
             os.sched_yield()  # the peer may be waiting for this core
         self._spin_penalty = 0
         return events

@@ -57,7 +57,7 @@ class ShmLink(Link):
         self._watch.on_readable = self._watch.read
         self._watch.on_end = self._watch_ended
         self._progress.watch(self._socket.fileno(), self._on_ready)
-        self._progress.spinning_links += 1
+        self._progress.links += 1
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         if self.closed:
@@ -201,7 +201,7 @@ class ShmLink(Link):
         self._socket.close()
 
     def _release(self) -> None:
-        self._progress.spinning_links -= 1
+        self._progress.links -= 1
         self._progress.unwatch(self._socket.fileno())
         self._socket.close()
         self._watch.close()

@@ -30,7 +30,7 @@ class ZmqLink(Link):
         self._chunked_bytes, self._chunked_at = 0, 0.0
         connection.on_readable = self._read
         connection.on_end = self.break_off
-        progress.spinning_links += 1
+        progress.links += 1
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         connection = self._connection
@@ -83,6 +83,6 @@ class ZmqLink(Link):
             self._on_frame(frame, block)
 
     def _release(self) -> None:
-        self._progress.spinning_links -= 1
+        self._progress.links -= 1
         self._arriving, self._unfilled = None, memoryview(b"")
         self._connection.close()

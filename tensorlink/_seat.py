@@ -1,0 +1,51 @@
+"""A set of descriptors that one thread sleeps on, with a bell to wake it."""
+
+import contextlib
+import select
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Events = list[tuple[int, int]]
+
+
+class Seat:
+    def __init__(self) -> None:
+        self.asleep = False
+        self.poll: Callable[[float], Events]  # takes seconds
+        self._poller: Any
+        if hasattr(select, "epoll"):  # its cost does not grow with the number of peers
+            self._poller = select.epoll()
+            self.poll = self._poller.poll
+        else:
+            self._poller = select.poll()
+            self.poll = lambda seconds: self._poller.poll(seconds * 1000)
+        self._bell, self._rope = socket.socketpair()
+        self._bell.setblocking(False)
+        self._rope.setblocking(False)
+        self._ringing = threading.RLock()  # re-entrant, because finalizers and signal handlers ring
+        self.bell_fd = self._bell.fileno()
+        self.watch(self.bell_fd, writable=False, is_new=True)
+
+    def watch(self, fd: int, writable: bool, is_new: bool) -> None:
+        change = self._poller.register if is_new else self._poller.modify
+        change(fd, select.POLLIN | (select.POLLOUT if writable else 0))
+
+    def unwatch(self, fd: int) -> None:
+        self._poller.unregister(fd)
+
+    def ring(self) -> None:
+        with self._ringing, contextlib.suppress(OSError):
+            self._rope.send(b"\0")
+
+    def silence(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.recv(4096)
+
+    def close(self) -> None:
+        with self._ringing:
+            self._bell.close()
+            self._rope.close()
+        if hasattr(self._poller, "close"):
+            self._poller.close()
