@@ -76,8 +76,8 @@ def _deadlock(member: Member, wait: Wait) -> dict[Member, list[Wait]]:
         current = unexplored.pop()
         for each in stuck[current]:
             awaited = _awaited(current, each)
-            if not awaited:
-                return {}
+            if not awaited or (each.kind == "recv" and any(each.key in other.backlogs for other in awaited)):
+                return {}  # nobody is to blame, or a message is on its way
             for other in awaited:
                 if other not in stuck:
                     if not other.waits:

@@ -22,6 +22,7 @@ Socket = zmq.Socket[bytes]
 # Plain ints, because arithmetic on pyzmq's enums costs microseconds.
 _EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 NOBLOCK, _NOBLOCK_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_send = zmq.backend.Socket.send  # without the wrapper that handles draft options
 
 # Switching reconnection off would discard what arrived just before the break, so put it off instead.
 _NEVER_MS = 1 << 29
@@ -140,7 +141,7 @@ class Dial(_Monitored):
 
     def send(self, data: bytes | memoryview) -> None:
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
-            self.socket.send(data, NOBLOCK)
+            _send(self.socket, data, NOBLOCK)
         except zmq.Again:
             pass  # the connection has ended, and `read_events` says so
 
@@ -213,10 +214,10 @@ class Listener(_Monitored):
 
     def send(self, connection: bytes, data: bytes | memoryview) -> None:
         try:
-            self.socket.send(connection, _NOBLOCK_MORE)
+            _send(self.socket, connection, _NOBLOCK_MORE)
         except zmq.ZMQError:
             return  # the connection has ended, and `take_ended` says so
-        self.socket.send(data, NOBLOCK)
+        _send(self.socket, data, NOBLOCK)
 
     def hang_up(self, connection: bytes) -> None:
         self.read_events()  # the descriptor may have passed to somebody else

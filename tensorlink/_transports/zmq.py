@@ -63,14 +63,15 @@ class ZmqLink(Link):
             self._break_on(error)
 
     def _read_header(self) -> None:
-        match unpack(self._connection.read()):
-            case (tuple() as frame, bytes() as payload):
-                self._on_frame(frame, payload)
-            case (tuple() as frame, int() as size) if 0 < size <= MAX_PAYLOAD_BYTES:
-                block = self.pool.allocate(size)
-                self._arriving, self._unfilled = (frame, block), block.view()
-            case _:
-                raise ProtocolError("not a header")
+        header = unpack(self._connection.read())
+        frame, payload = header if type(header) is tuple and len(header) == 2 else ((), None)
+        if type(payload) is bytes:
+            self._on_frame(frame, payload)
+        elif type(payload) is int and 0 < payload <= MAX_PAYLOAD_BYTES:
+            block = self.pool.allocate(payload)
+            self._arriving, self._unfilled = (frame, block), block.view()
+        else:
+            raise ProtocolError("not a header")
 
     def _read_chunk(self, frame: Frame, block: Block) -> None:
         size = self._connection.read_into(self._unfilled[:CHUNK_BYTES])

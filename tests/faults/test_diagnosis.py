@@ -10,7 +10,7 @@ import tensorlink as tl
 from tensorlink._cli import main
 
 from ..support.helpers import eventually, in_background
-from ..support.proxy import free_port
+from ..support.proxy import Proxy, free_port
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +68,18 @@ def test_a_ring_of_receives_is_a_probable_deadlock(server, join):
     eventually(lambda: reported_waits(server) == 2)
     with pytest.raises(tl.LinkTimeout, match=r"Probable deadlock: 'a'.*'to-a'.*'b'.*'to-b'.*'c'.*'to-c'"):
         clients[0].recv("to-a", timeout=0.1)
+
+
+def test_a_message_on_its_way_is_no_deadlock(server, join):
+    with Proxy(port := free_port()) as proxy:
+        a, b = join("a", transport="zmq"), join("b", bind=f"127.0.0.1:{port}", advertise=proxy.address)
+        a.send("k", 0), b.recv("k")
+        proxy.swallowing = True
+        a.send("k", 1), in_background(a.barrier, "next", 2)
+        eventually(lambda: reported_waits(server))
+        with pytest.raises(tl.LinkTimeout, match="'a' is waiting for barrier") as timeout:
+            b.recv("k", timeout=0.1)
+        assert "deadlock" not in str(timeout.value)
 
 
 def test_a_long_wait_logs_one_warning_and_carries_on(join, monkeypatch, caplog):

@@ -7,7 +7,8 @@ import os
 import pytest
 import torch
 
-from tensorlink._transports.zmq import CHUNK_BYTES
+from tensorlink._copying import TWO_CORES_FROM_BYTES
+from tensorlink._transports.zmq import CHUNK_BYTES, ONE_FRAME_BYTES
 from tensorlink._values.encode import INLINE_BYTES
 
 from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
@@ -29,20 +30,36 @@ def test_the_named_transport_carries_the_message(pair, transport):
         assert (stats.transport, stats.messages, stats.bytes) == (transport, 1, 40)
 
 
-SIZES = [0, 1, *(edge + step for edge in (INLINE_BYTES, 64 * KIB, CHUNK_BYTES, 2 * CHUNK_BYTES) for step in (-1, 0, 1))]
+SIZES = [
+    0,
+    1,
+    *(
+        edge + step
+        for edge in (INLINE_BYTES, 64 * KIB, ONE_FRAME_BYTES, CHUNK_BYTES, TWO_CORES_FROM_BYTES)
+        for step in (-1, 0, 1)
+    ),
+]
 
 
 def send_sizes(client):
+    for size in SIZES:  # before the key is matched, and then after
+        client.send("k", pattern(size, size % 7))
+    client.recv("matched")
     for size in SIZES:
         client.send("k", pattern(size, size % 7))
 
 
 def check_sizes(client):
-    return [torch.equal(client.recv("k"), pattern(size, size % 7)) for size in SIZES]
+    def check():
+        return [torch.equal(client.recv("k"), pattern(size, size % 7)) for size in SIZES]
+
+    first = check()
+    client.send("matched", None)
+    return first + check()
 
 
 def test_sizes_either_side_of_every_threshold_arrive_in_order(run):
-    assert run(send_sizes, check_sizes)[1] == [True] * len(SIZES)
+    assert run(send_sizes, check_sizes)[1] == [True] * len(SIZES) * 2
 
 
 @pytest.mark.parametrize("size", [100, 63 * KIB, 65 * KIB, 64 * MIB])
@@ -78,6 +95,14 @@ def ring_member(size, client):
 def test_everybody_sends_256_mib_first(run, size):
     results = run(*[functools.partial(ring_member, size)] * size)
     assert results == [((me - 1) % size,) * 2 for me in range(size)]
+
+
+def test_a_send_that_waits_for_credit_has_captured_its_value_too(join, transport):
+    a, b = join(transport=transport, max_pending_bytes=0), join(transport=transport)
+    a.send("k", None), b.recv("k"), a.send("k", None)
+    handle = a.isend("k", pattern(MIB))  # the only reference to it
+    scribbled = [torch.zeros(MIB, dtype=torch.uint8) for _ in range(4)]
+    assert b.recv("k") is None and torch.equal(b.recv("k"), pattern(MIB)) and handle.wait() == scribbled[0][0]
 
 
 def test_keys_are_received_in_any_order(pair):
