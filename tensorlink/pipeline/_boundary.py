@@ -1,18 +1,55 @@
 """Where a stage's autograd graph begins. Tensors of a nested value are named by their places among its leaves."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 Gradients = Sequence[torch.Tensor | None]
+Watch = Callable[[list[torch.Tensor]], None] | None  # is shown the roots before a backward pass
 
 
 def trainable(value: Any) -> dict[int, torch.Tensor]:
     """The tensors of `value` that a backward pass can start from, by place."""
     leaves = enumerate(tree_leaves(value) if torch.is_grad_enabled() else ())
     return {place: leaf for place, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
+
+
+def copy_of(value: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, value)
+
+
+def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor], watch: Watch) -> None:
+    if watch:
+        watch(roots)
+    with contextlib.ExitStack() as stack:
+        for kind in {root.device.type for root in roots}:  # the caller's autocast is meant for forward passes
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        torch.autograd.backward(roots, seeds)
+
+
+class CallersGraph:
+    """The history of a step's inputs and targets. Micro-batches may share it, so it gets one pass, at the end."""
+
+    def __init__(self) -> None:
+        self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def cut(self, value: Any) -> Any:
+        return tree_map_only(torch.Tensor, self._cut, value)
+
+    def backward(self, watch: Watch) -> None:
+        reached = [(tensor, leaf.grad) for tensor, leaf in self._cuts if leaf.grad is not None]
+        if reached:
+            run_backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached], watch)
+
+    def _cut(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_leaf:
+            return tensor
+        leaf = tensor.detach().requires_grad_()
+        self._cuts.append((tensor, leaf))
+        return leaf
 
 
 def enter(value: Any, places: Sequence[int]) -> tuple[Any, Gradients]:

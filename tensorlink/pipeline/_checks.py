@@ -4,6 +4,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from .. import GradientError
+from ._boundary import trainable
+
 MicroBatches = Sequence[Any] | None
 
 
@@ -33,6 +36,11 @@ def check_data(index: int, num_stages: int, inputs: MicroBatches, targets: Micro
             raise ValueError(f"{what} must hold at least one micro-batch")
     if inputs is not None and targets is not None:
         check_one_target_each(len(inputs), targets)
+    if index < num_stages - 1 and trainable(targets):
+        raise GradientError(
+            "these targets require grad, but no gradient comes back for targets passed on the first stage. "
+            "Detach them, pass them on the last stage, or make them part of the inputs and of each stage's output"
+        )
 
 
 def check_one_target_each(count: int, targets: Sequence[Any]) -> None:

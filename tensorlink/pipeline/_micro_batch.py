@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from ._boundary import Gradients, enter, trainable
+from ._boundary import Gradients, Watch, copy_of, enter, run_backward, trainable
 from ._randomness import Stream
 from ._replicas import arm
 
@@ -48,8 +47,8 @@ class MicroBatch:
         if self._replayed:
             before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._replayed).items()}
             # With grad mode on, so that it picks the replay's kernels and shows which outputs require grad.
-            # On a copy, because the module may change its input in place.
-            output = self._run(tree_map_only(torch.Tensor, torch.clone, self._value))
+            # On a copy, because the module may change its input in place, and loss_fn its target.
+            output = self._run(copy_of(self._value))
             after = _buffers_of(self._replayed)
             self._buffers = {slot: old for slot, old in before.items() if not _is_unchanged(old, after.get(slot))}
             self._output_count, self._outputs = len(self._outputs), []
@@ -58,7 +57,7 @@ class MicroBatch:
             self._output_count, self._value = len(self._outputs), None
         return output
 
-    def backward(self, gradients: Gradients, to_reduce: list[Any]) -> Gradients:
+    def backward(self, gradients: Gradients, to_reduce: list[Any], watch: Watch) -> Gradients:
         """Takes the gradients of the outputs that require grad, and returns those of the input.
 
         The `DistributedDataParallel` wrappers in `to_reduce` reduce during this pass.
@@ -72,12 +71,8 @@ class MicroBatch:
         roots = [self._outputs[i] for i in given]
         seeds = [gradient.to(root.device) for gradient, root in zip(given.values(), roots, strict=True)]
         extra = arm(to_reduce)
-        with contextlib.ExitStack() as stack:
-            for kind in {root.device.type for root in roots}:  # the caller's autocast is meant for forward passes
-                stack.enter_context(torch.autocast(kind, enabled=False))
-            if self._stream:
-                stack.enter_context(self._stream.in_backward())
-            torch.autograd.backward(roots + extra, [*seeds, *map(torch.ones_like, extra)])
+        with self._stream.in_backward() if self._stream else contextlib.nullcontext():
+            run_backward(roots + extra, [*seeds, *map(torch.ones_like, extra)], watch)
         return self._input_gradients
 
     def _run(self, value: Any) -> Any:

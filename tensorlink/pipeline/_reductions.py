@@ -25,7 +25,7 @@ class Reductions:
         total = self._chain.fold("all_reduce", own, _add)
         if own is not None:
             total = total.to(own.device, copy=total is own)
-        for marked in [total, *(each for each in parameters if _are_one(each.grad, tensor))]:
+        for marked in [total, *_owners(tensor, parameters)]:
             if marked is not None:
                 self._ties[marked] = self._sums
         return total
@@ -41,6 +41,21 @@ class Reductions:
         for gradient in gradients.values():
             gradient.mul_(factor)
         return total
+
+
+def _owners(tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The parameters whose gradient `tensor` is, or else the only one of whose gradient it is a copy."""
+    if owners := [each for each in parameters if _are_one(each.grad, tensor)]:
+        return owners
+    owners = [each for each in parameters if _is_copy(each.grad, tensor)]
+    return owners if len(owners) == 1 else []
+
+
+def _is_copy(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> bool:
+    if gradient is None or tensor is None or gradient.is_sparse or tensor.is_sparse:
+        return False
+    is_alike = gradient.shape == tensor.shape and tensor.is_floating_point() and gradient.is_floating_point()
+    return is_alike and torch.equal(gradient.to(tensor), tensor)
 
 
 def _are_one(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> bool:

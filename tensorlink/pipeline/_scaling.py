@@ -39,6 +39,29 @@ class Scaling:
         self._scaler._check_inf_per_device(self._witnesses)
 
 
+class ReachedLeaves:
+    """A stage's parameters, and the other leaves that a step's backward passes reach, which an optimizer may hold."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._counts = dict.fromkeys(parameters, True)
+
+    def add_from(self, roots: list[torch.Tensor]) -> None:
+        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, torch.Tensor) and leaf not in self._counts:
+                # An old overflow in a gradient that nobody clears must not make every later step skip.
+                self._counts[leaf] = leaf.grad is None or not has_overflowed([leaf.grad])
+            new = {each for each, _ in node.next_functions if each is not None} - seen
+            seen |= new
+            pending += new
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [leaf.grad for leaf, counts in self._counts.items() if counts and leaf.grad is not None]
+
+
 def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:
     checks = [_elements(gradient).isfinite().all() for gradient in gradients]
     return bool(checks) and not torch.stack([check.to(checks[0].device) for check in checks]).all()

@@ -1,6 +1,5 @@
 """`Stage`: the public front, and the two schedules."""
 
-import functools
 import operator
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -11,14 +10,14 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from .. import GroupClient, MismatchError
-from ._boundary import Gradients, trainable
+from ._boundary import CallersGraph, Gradients, Watch, copy_of, trainable
 from ._chain import Chain
 from ._checks import MicroBatches, check_data, check_int, check_one_target_each, check_type
 from ._micro_batch import MicroBatch
 from ._randomness import Stream, derive_seed
 from ._reductions import Reductions
 from ._replicas import Replicas
-from ._scaling import Scaling, has_overflowed
+from ._scaling import ReachedLeaves, Scaling, has_overflowed
 
 _SCHEDULES = ("1f1b", "gpipe")
 
@@ -100,9 +99,12 @@ class Stage:
         if not self._chain.after and self._loss_fn is None:
             raise ValueError("the last stage needs a loss_fn for step(); pass one to Stage(), or use forward()")
         with self._chain.call():
-            losses = self._run_schedule(*self._begin("step", inputs, targets))
+            callers_graph, reached = CallersGraph(), ReachedLeaves(self._parameters() if self._scaling else ())
+            watch = reached.add_from if self._scaling else None
+            losses = self._run_schedule(*self._begin("step", *callers_graph.cut((inputs, targets))), watch)
+            callers_graph.backward(watch)
             if self._scaling:
-                gradients = [each.grad for each in self._parameters() if each.grad is not None]
+                gradients = reached.gradients()
                 self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
             else:
                 self._chain.confirm("step", self._chain.before, self._chain.after)
@@ -174,15 +176,18 @@ class Stage:
             value, places, target = message["output"], message["places"], message["target"]
         else:
             assert inputs is not None
-            value, places, target = inputs[number], [], None
+            # Chunks of one tensor share a version counter, so autograd takes a change to one for a change to all.
+            value, places, target = copy_of(inputs[number]) if call == "step" else inputs[number], [], None
+        if targets is not None:
+            target = targets[number] if self._chain.after else copy_of(targets[number])
         stream = None
         if self._seed is not None:
             stream = Stream(derive_seed(self._seed, call, self._calls[call], self.index, number), self._devices())
         elif self._recompute and call == "step":
             stream = Stream(None, self._devices())
-        return _Arrival(value, places, target if targets is None else targets[number], stream)
+        return _Arrival(value, places, target, stream)
 
-    def _run_schedule(self, count: int, arrivals: Iterator[_Arrival]) -> list[torch.Tensor]:
+    def _run_schedule(self, count: int, arrivals: Iterator[_Arrival], watch: Watch) -> list[torch.Tensor]:
         """The schedules differ only in how many micro-batches go forward before the oldest must go backward."""
         most_held = count if self._schedule == "gpipe" else self.num_stages - self.index
         held: deque[MicroBatch] = deque()
@@ -192,15 +197,18 @@ class Stage:
                 while len(held) < min(most_held, count - done):
                     held.append(self._take_forward(next(arrivals), losses))
                 gradients = self._chain.after.recv("step") if self._chain.after else self._share(losses[done], count)
-                gradients = held.popleft().backward(gradients, wrappers if done == count - 1 else [])
+                gradients = held.popleft().backward(gradients, wrappers if done == count - 1 else [], watch)
                 if self._chain.before:
                     self._chain.before.send("step", gradients)
         return losses
 
     def _take_forward(self, arrival: _Arrival, losses: list[torch.Tensor]) -> MicroBatch:
-        compute = self._run_module if self._chain.after else functools.partial(self._compute_loss, arrival.target)
         replayed = self._modules if self._recompute else ()
-        batch = MicroBatch(compute, arrival.value, arrival.places, arrival.stream, replayed)
+        if self._chain.after:
+            batch = MicroBatch(self._run_module, arrival.value, arrival.places, arrival.stream, replayed)
+        else:  # with the value first, so that its places stay the same
+            pair = (arrival.value, arrival.target)
+            batch = MicroBatch(self._compute_loss, pair, arrival.places, arrival.stream, replayed)
         output = batch.forward()
         if self._chain.after:
             self._chain.after.send("step", _message(output, arrival.target))
@@ -216,8 +224,9 @@ class Stage:
     def _run_module(self, value: Any) -> Any:
         return self.module(*value) if isinstance(value, tuple) else self.module(value)
 
-    def _compute_loss(self, target: Any, value: Any) -> torch.Tensor:
+    def _compute_loss(self, pair: tuple[Any, Any]) -> torch.Tensor:
         assert self._loss_fn is not None
+        value, target = pair
         loss = self._loss_fn(self._run_module(value), target)
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:

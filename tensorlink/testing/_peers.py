@@ -19,6 +19,7 @@ Peer = Callable[[GroupClient], Any]
 _ROOT_CAUSE_SECONDS = 1.0
 _CULPRIT_SECONDS = 5.0  # a peer that is known to have failed may still be closing its client
 _WIND_DOWN_SECONDS = 2.0
+_DIAGNOSIS_SECONDS = 10.0  # for a stuck wait to end in a LinkTimeout, which says why, within the time limit
 
 
 @dataclass
@@ -47,7 +48,7 @@ def run_peers(
         processes: run each in a process instead of a thread. Functions and results must then be picklable.
         time_limit: seconds for the whole run, after which `TimeoutError` names the peers still running.
         start_method: how `multiprocessing` starts the processes.
-        options: keywords for every `GroupClient`, such as `transport` or `timeout`.
+        options: keywords for every `GroupClient`, such as `transport`. `timeout` defaults to under `time_limit`.
     """
     for peer in peers:
         if not callable(peer):
@@ -57,7 +58,8 @@ def run_peers(
     if not time_limit > 0:
         raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
     with GroupServer(secret=options.get("secret")) as server:
-        options = {**options, "address": server.address}
+        timeout = max(time_limit - _DIAGNOSIS_SECONDS, time_limit / 2)
+        options = {"timeout": timeout, **options, "address": server.address}
         running = _in_processes(peers, options, start_method) if processes else _on_threads(peers, options)
         with running as next_report:
             return _collect(next_report, len(peers), time_limit)

@@ -83,6 +83,8 @@ def assert_split_matches(
         for number, run in enumerate(later, 2):
             context = f"{variant}, run {number} differs from run 1 (is dropout on? then call eval() first)"
             _compare(run, first, 0.0, context)
+        if variant.backend is not None:
+            first = _without_spurious_zeros(first, expected[variant.dtype])
         limit = _TOLERANCES[variant.dtype] if tolerance is None else tolerance
         _compare(first, expected[variant.dtype], limit, f"{variant}, the split model differs from the unsplit one")
 
@@ -112,6 +114,12 @@ def _run_unsplit(
 ) -> tuple[_Run, list[torch.Tensor | None]]:
     model, leaves = _cast_module(whole, dtype), _cast_inputs(inputs, dtype)
     output = model(*tree_map_only(torch.Tensor, torch.clone, leaves))
+    floats = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
+    if floats and not any(each.detach().to_dense().isfinite().any() for each in floats):
+        raise ValueError(
+            f"in {dtype}, the unsplit model's output has no finite value, so a match would prove nothing; "
+            "use other inputs, or leave that dtype out of dtypes"
+        )
     if output_grad is None:
         generator = torch.Generator().manual_seed(0)
         output_grad = tree_map_only(torch.Tensor, lambda x: torch.randn(x.shape, generator=generator), output)
@@ -196,6 +204,16 @@ def _merge(runs: Sequence[_Run]) -> _Run:
         if gradient is not None:
             gradients[name] = gradients[name] + gradient if name in gradients else gradient
     return _Run(runs[-1].outputs, gradients)
+
+
+def _without_spurious_zeros(run: _Run, expected: _Run) -> _Run:
+    """Behind an unused output, a compiled part gives zeros where an eager one gives no gradient."""
+    gradients = {
+        name: gradient
+        for name, gradient in run.gradients.items()
+        if expected.gradients.get(name) is not None or gradient.to_dense().any()
+    }
+    return _Run(run.outputs, gradients)
 
 
 def _compare(got: _Run, expected: _Run, tolerance: float, context: str) -> None:

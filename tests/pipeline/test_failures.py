@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -119,6 +120,57 @@ def _die_as_last_stage(address):
     Stage(Dying(), tl.GroupClient(address, name="victim"), 2, 3, loss_fn=mse_loss).step()
 
 
+def fail(client, *witnesses):
+    with pytest.raises(KeyError), client:
+        raise KeyError("a failure elsewhere")
+    for witness in witnesses:
+        while client.name in witness.members():
+            time.sleep(0.01)
+
+
+def late_step(stage, delay):
+    time.sleep(delay)
+    return step(stage, *batches(2))
+
+
+def test_deaths_before_the_stages_were_made_do_not_count(join):
+    clients, modules = [join(), join()], layers(2)
+    fail(join("old"), *clients)
+    fail(join("older"), *clients)
+    results = outcomes(clients, modules, lambda stage: late_step(stage, 1.3 * stage.index))
+    torch.testing.assert_close(results, [None, unsplit_step(modules, *batches(2))])
+
+
+def test_a_timeout_names_those_who_died_before_the_stage_was_made(join):
+    client = join(timeout=0.5)
+    fail(join("old"), client)
+    with pytest.raises(tl.LinkTimeout, match=r"had died: \['old'\]"):
+        Stage(nn.Identity(), client, 1, 2, loss_fn=mse_loss).step()
+
+
+@pytest.mark.parametrize("when", ["before the first step", "during it"])
+def test_the_death_of_a_bystander_does_not_count(join, when):
+    clients, modules, bystander = [join(), join()], layers(2), join()
+    stages = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]
+    expected = unsplit_step(modules, *batches(1))
+    if when == "during it":
+        modules[1].register_forward_pre_hook(lambda *_: fail(bystander, *clients) or time.sleep(1.3))
+    else:
+        fail(bystander, *clients)
+    steps = [in_background(step, stage, *batches(1)) for stage in stages]
+    torch.testing.assert_close([each.result() for each in steps], [None, expected])
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+def test_a_stage_that_dies_before_its_first_message_stops_the_others(join, victim):
+    clients = [join(f"c{i}") for i in range(3)]
+    stages = [Stage(module, clients[i], i, 3, loss_fn=mse_loss) for i, module in enumerate(layers(3)) if i != victim]
+    fail(clients.pop(victim), *clients)
+    # The middle stage hears of the death while it waits for the first, whoever it was.
+    steps = [in_background(outcome, late_step, stage, 0 if stage.index else 0.2) for stage in stages]
+    assert [(type(each.result()), each.result().peer) for each in steps] == [(tl.PeerLost, f"c{victim}")] * 2
+
+
 def _step(stage):
     step(stage, *batches(3))
 
@@ -189,6 +241,7 @@ def test_a_refused_call_can_be_made_again(join):
             (lambda s: s.step(X[0], Y), "a list of micro-batches"),
             (lambda s: s.forward([]), "at least one"),
             (lambda s: s.step(X, Y[:1]), "but 1 of targets"),
+            (lambda s: s.step(X, [y.clone().requires_grad_() for y in Y]), "Detach them, pass them on the last"),
         ],
         [
             (lambda s: s.step(targets=Y), "only the first or the last"),
@@ -200,7 +253,7 @@ def test_a_refused_call_can_be_made_again(join):
 
     def work(stage):
         for call, text in refused[stage.index]:
-            with pytest.raises((TypeError, ValueError), match=text):
+            with pytest.raises((TypeError, ValueError, tl.GradientError), match=text):
                 call(stage)
         return step(stage, X, Y)
 

@@ -62,7 +62,11 @@ def assign_from_a_copy(stage, weight):
     weight.grad = stage.all_reduce(weight.grad.clone())
 
 
-@pytest.mark.parametrize("tie", [assign, copy_into, assign_from_a_copy])
+def copy_from_a_cast(stage, weight):
+    weight.grad.copy_(stage.all_reduce(weight.grad.double()))
+
+
+@pytest.mark.parametrize("tie", [assign, copy_into, assign_from_a_copy, copy_from_a_cast])
 def test_tied_weights_stay_equal_and_count_once_in_the_norm(tie):
     whole, data = nn.ModuleList(layers(3)), [batches(3, seed) for seed in range(3)]
     whole[2][0].weight = whole[0][0].weight

@@ -93,6 +93,24 @@ def test_scalers_that_start_apart_take_the_first_stages_scale():
     torch.testing.assert_close(nn.ModuleList(modules).state_dict(), whole.state_dict())
 
 
+@pytest.mark.parametrize("is_optimized", [True, False])
+def test_an_overflow_outside_the_modules_makes_all_skip_once(is_optimized):
+    modules, temperature = layers(2), nn.Parameter(torch.ones(()))
+    factors = iter([1] * 3 + [math.inf] * 3 + [1] * 9)
+    temperature.register_hook(lambda gradient: gradient * next(factors))
+
+    def work(index, client):
+        scaler, trained = new_scaler(), nn.ParameterList(modules[index].parameters())
+        if index == 1 and is_optimized:  # else nobody clears its gradient
+            trained.append(temperature)
+        stage = Stage(
+            modules[index], client, index, 2, loss_fn=lambda x, y: mse_loss(x * temperature, y), scaler=scaler
+        )
+        return train(trained, scaler, functools.partial(step, stage), clip=False)
+
+    assert run_peers(functools.partial(work, 0), functools.partial(work, 1)) == [EXPECTED] * 2
+
+
 def test_a_disabled_scaler_changes_nothing():
     assert_trains_as_unsplit(layers(2), *batches(3), scaler=GradScaler("cpu", enabled=False))
 

@@ -127,6 +127,40 @@ def test_inputs_that_require_grad_get_it(recompute):
     torch.testing.assert_close([x.grad for x in inputs], [x.grad for x in expected])
 
 
+@schedules
+@with_and_without_recompute
+@pytest.mark.parametrize("targets_on", [0, 1])
+def test_chunks_of_inputs_and_targets_may_be_changed_in_place(schedule, recompute, targets_on):
+    def loss_fn(output, target):
+        return mse_loss(output, target.sub_(1))
+
+    modules = [nn.Sequential(nn.LeakyReLU(0.5, inplace=True), layer[0]) for layer in layers(2)]
+    whole, (x, y) = copy.deepcopy(modules), torch.randn(2, 8, WIDTH)
+    unsplit_step(whole, [x.clone()], [y.clone()], loss_fn)
+
+    def work(stage):
+        stage.step(None if stage.index else x.chunk(4), y.chunk(4) if stage.index == targets_on else None)
+
+    on_stages(modules, work, loss_fn=loss_fn, schedule=schedule, recompute=recompute)
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
+
+
+@with_and_without_recompute
+@pytest.mark.parametrize("count", [1, 2])
+def test_inputs_and_targets_with_a_history(recompute, count):
+    embed, teacher, *modules = everything = layers(2 + count)
+    whole, x = copy.deepcopy(everything), torch.randn(8, WIDTH)
+    unsplit_step(whole[2:], [whole[0](x)], [whole[1](x)])
+
+    def work(stage):
+        stage.step(
+            None if stage.index else embed(x).chunk(4), teacher(x).chunk(4) if stage.index == count - 1 else None
+        )
+
+    on_stages(modules, work, recompute=recompute)
+    torch.testing.assert_close(list(map(gradients, everything)), list(map(gradients, whole)))
+
+
 def test_under_no_grad_a_step_only_gives_the_loss():
     modules, data = layers(2), batches(3)
     _, loss = on_stages(modules, torch.no_grad()(lambda stage: step(stage, *data)))

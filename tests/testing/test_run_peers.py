@@ -92,7 +92,16 @@ def test_a_lost_peer_is_raised_when_it_is_the_only_failure():
 @both
 def test_the_time_limit_names_those_still_running(run_either):
     with pytest.raises(TimeoutError, match=r"peer1 had not finished after 0\.5 s"):
-        run_either(repr, waiter, time_limit=0.5)
+        run_either(repr, waiter, time_limit=0.5, timeout=20)
+
+
+def test_a_mistyped_key_is_diagnosed_before_the_time_limit():
+    def sends_and_waits(client):
+        client.send("activation", 1)
+        client.recv("activations")
+
+    with pytest.raises(tl.LinkTimeout, match="'activation'"):
+        run_peers(sends_and_waits, time_limit=5)
 
 
 def crashing(client):

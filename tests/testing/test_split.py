@@ -87,6 +87,16 @@ def test_a_missing_input_gradient_fails():
         check([Apply(lambda x: x.sin().detach()), Apply(torch.cos)], shift(), whole=whole)
 
 
+def test_an_unused_output_passes_when_compiled():
+    fork = Apply(lambda used, unused, x: (used(x), unused(x)), nn.Linear(4, 4), nn.Linear(4, 4))
+    check([fork, Apply(lambda x, _: x.sin())], shift(), backend="aot_eager", dtypes=[torch.float32], repeats=1)
+
+
+def test_an_output_without_a_finite_value_is_refused():
+    with pytest.raises(ValueError, match=r"in torch\.float16, .* no finite value"):
+        check([nn.Identity(), nn.Identity()], torch.full((2,), 1e6))
+
+
 def test_the_tolerance_can_be_set():
     model = Model()
     check(parts_of(model, lambda norm, x: norm(x) * 1.00001), IDS, shift(), whole=model, tolerance=0.05, repeats=1)
