@@ -108,11 +108,11 @@ def _homeward(debt: Debt, gradients: Gradients) -> list[torch.Tensor | None] | N
 
 def _pay(node: Node, debt: Debt, answer: object) -> bool:
     """False if the debt had been paid before."""
-    node.progress.check()
-    value = Flattened(answer, cuda=node.cuda)
-    link = debt.peer.link
-    payload = (link.streams and value.borrow()) or value.capture(link.pool)
+    value, link = Flattened(answer, cuda=node.cuda), debt.peer.link
     with node.progress:
+        node.progress.check()
+        with node.progress.unlocked():
+            payload = (link.streams and value.borrow()) or value.capture(link.pool)
         node.progress.check()
         if not debt.is_open:
             return False

@@ -18,7 +18,7 @@ def usable_cores() -> int:
 def copy_on_two_cores(destination: int, source: int, size: int, owners: object) -> None:
     """Each thread takes the next piece, so a helper that gets no core holds little up.
 
-    `owners` keep both ranges alive for the helper, should Ctrl-C take the caller away.
+    `owners` keep both ranges alive for the helper, should an exception take the caller away.
     """
     starts = iter(range(0, size, _PIECE_BYTES))
 

@@ -43,14 +43,22 @@ class Interrupts:
             self._handlers = None
             for number in reversed(handlers):  # Ctrl-C last, since it may strike at once
                 _signal.signal(number, handlers[number])
-            while self.pending:
-                number = self.pending.pop()
-                if number in handlers:
-                    handlers[number](number, None)
+            if self.pending:
+                self._deliver(handlers)
 
     def due(self) -> bool:
         return bool(self.pending) and threading.get_ident() == self._main_thread
 
+    def _deliver(self, handlers: dict[int, Any]) -> None:
+        number = self.pending.pop(0)
+        try:
+            if number in handlers:
+                handlers[number](number, None)
+        finally:
+            if self.pending:
+                self._deliver(handlers)
+
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self.pending.append(number)
+        if number not in self.pending:
+            self.pending.append(number)
         self._wake()

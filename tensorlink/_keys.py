@@ -10,6 +10,7 @@ GRAD_SUFFIX = ":grad"
 RESERVED_PREFIX = "tensorlink/"
 
 RECENT_KEYS = 1024
+ANNOUNCEMENT_SECONDS = 5.0  # how long a sender may rely on a claim that the receiver announced itself
 _BATCH = 128
 
 T = TypeVar("T")

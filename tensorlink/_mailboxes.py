@@ -13,9 +13,9 @@ from time import monotonic
 from tensorlink_server.protocol import Card
 
 from ._errors import KeyConflict, TensorlinkError
-from ._keys import GRAD_SUFFIX, RecentKeys
+from ._keys import ANNOUNCEMENT_SECONDS, GRAD_SUFFIX, RecentKeys
 from ._losses import Loss, Losses
-from ._peer import Message
+from ._peer import Message, Peer
 
 _LOST_SENDERS_KEPT = 256
 _MATCHING_SECONDS = 1.0
@@ -30,12 +30,15 @@ class Mailbox:
     asked: bool = False
     asked_at: float = 0.0
     claimed: bool = False
+    announced_to: Peer | None = None  # until that peer has sent on the key
     senders: dict[bytes, Card] = field(default_factory=dict)
     unheard: set[bytes] = field(default_factory=set)  # senders whose first message is on its way
     lost: dict[bytes, Loss] = field(default_factory=dict)
     loss_reported_at: float = math.inf
 
     def is_idle(self) -> bool:
+        if self.announced_to is not None and monotonic() - self.asked_at < 2 * ANNOUNCEMENT_SECONDS:
+            return False  # that peer may send without asking the server
         return not self.messages and not self.waiters
 
 
@@ -57,6 +60,7 @@ class Mailboxes:
     ) -> None:
         self.boxes: RecentKeys[Mailbox] = RecentKeys(Mailbox.is_idle, self._release)
         self.abandoned: deque[Waiter] = deque()  # finalizers put the waiters of dropped handles here
+        self._last_sender: Peer | None = None
         self._losses = losses
         self._tell_server = tell_server
         self._is_online = is_online
@@ -115,7 +119,10 @@ class Mailboxes:
 
     def deliver(self, key: str, message: Message) -> None:
         box = self._open(key)  # if we had forgotten the key, the server has kept it ours for this sender
-        card = message.peer.card
+        self._last_sender = peer = message.peer
+        card = peer.card
+        if box.announced_to is peer:
+            box.announced_to = None
         if card.id not in box.senders:
             self._add_sender(box, card)
         if box.unheard:
@@ -139,6 +146,10 @@ class Mailboxes:
     def on_claimed(self, key: str) -> None:
         if box := self.boxes.get(key):
             box.claimed = True
+            # With a key for each step, the last sender is likely to be the next. This saves it a lookup.
+            if box.waiters and not box.senders and self._last_sender is not None:
+                box.announced_to = self._last_sender
+                box.announced_to.announce_claim(key)
 
     def on_conflict(self, key: str, receiver: str) -> None:
         if box := self.boxes.get(key):

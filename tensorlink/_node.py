@@ -47,6 +47,7 @@ class Node:
         # Bound directly, to save a call for each frame.
         self.on_message = self.mailboxes.deliver
         self.on_receipts = self.outboxes.on_receipts
+        self.on_peer_claim = self.outboxes.on_peer_claim
         self.on_answer = self.ledger.on_answer
 
     def join(self) -> None:

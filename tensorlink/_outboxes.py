@@ -10,7 +10,7 @@ from time import monotonic
 from tensorlink_server.protocol import Card, ProtocolError
 
 from ._errors import PeerLost
-from ._keys import RecentKeys
+from ._keys import ANNOUNCEMENT_SECONDS, RecentKeys
 from ._losses import Loss, Losses
 from ._memory import Payload
 from ._peer import Peer
@@ -18,6 +18,7 @@ from ._stats import Stats
 from ._values.encode import Flattened
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
+_ANNOUNCEMENTS_KEPT = 256
 _OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
 
 
@@ -77,11 +78,15 @@ class Outboxes:
         self._tell_server = tell_server
         self._ids = itertools.count()
         self._in_flight: dict[int, Outgoing] = {}
+        self._announced: dict[str, tuple[Peer, float]] = {}
 
     def submit(self, key: str, value: Flattened, payload: Payload, wants: int) -> Outgoing:
         box = self.boxes.get(key)
         if box is None:
             box = self.boxes.add(key, Outbox(key))
+            peer, heard_at = self._announced.pop(key, (None, 0.0))
+            if peer is not None and peer.loss is None and monotonic() - heard_at < ANNOUNCEMENT_SECONDS:
+                box.receiver, box.peer = peer.card, peer
         else:
             self.boxes.move_to_end(key)
             if box.failure is not None:
@@ -90,21 +95,20 @@ class Outboxes:
         message = Outgoing(box, next(self._ids), wants, value.layout, payload, value.nbytes, cost)
         if box.peer is None:
             message.queued_at = monotonic()
-            if not box.asked:
-                box.asked = True
-                self._tell_server("want", key)
-        if box.peer is not None and not box.blocked and box.unread_bytes <= self._limit:
+        if self.leaves_at_once(box):
             self._transmit(message)  # first, so that the receiver is not kept waiting for the books
             self._admit(message)
         else:
             box.blocked.append(message)
             self._advance(box)
+        if not box.asked:
+            box.asked = True
+            self._tell_server("want", key)
         return message
 
-    def leaves_at_once(self, key: str, peer: Peer | None) -> bool:
-        """Whether a message submitted now would be handed to this peer within that call."""
-        box = self.boxes.get(key)
-        return box is not None and box.peer is peer and not box.blocked and box.unread_bytes <= self._limit
+    def leaves_at_once(self, box: Outbox) -> bool:
+        """Whether a message submitted now would be handed to its link within that call."""
+        return box.peer is not None and not box.blocked and box.unread_bytes <= self._limit
 
     def withdraw(self, message: Outgoing) -> bool:
         """Take back a message that has not left."""
@@ -162,9 +166,18 @@ class Outboxes:
 
     def on_route(self, key: str, receiver: Card, peer: Peer | None) -> None:
         box = self.boxes.get(key)
-        if box is not None and box.peer is None:  # a working link outranks the server's word
+        # While messages are unread, only the link can tell what became of them.
+        if box is not None and (box.peer is None or (box.peer.card.id != receiver.id and not box.unread)):
             box.receiver, box.peer, box.last_loss = receiver, peer, None
             self._advance(box)
+
+    def on_peer_claim(self, peer: Peer, key: str) -> None:
+        if key in self.boxes:
+            self.on_route(key, peer.card, peer)
+            return
+        self._announced[key] = peer, monotonic()
+        if len(self._announced) > _ANNOUNCEMENTS_KEPT:
+            del self._announced[next(iter(self._announced))]
 
     def on_link(self, peer: Peer) -> None:
         for box in self._routed_to(peer.card.id):

@@ -6,13 +6,12 @@ callers follow, asleep until something changes. The background thread steps asid
 Unless it says otherwise, every method here and in the layers above needs the lock.
 """
 
-import contextlib
 import heapq
 import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 
 from ._copying import usable_cores
@@ -29,11 +28,23 @@ _MAX_SPINS_SKIPPED = 32
 _LINGER = 2.0
 
 
+class _Unlocked:
+    def __init__(self, lock: "threading.Lock") -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._lock.acquire()
+
+
 class Progress:
     def __init__(self, name: str) -> None:
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
         self.links = 0  # to other processes, whose answers can come sooner than a sleeper would wake
         self._lock = threading.Lock()
+        self._unlocked = _Unlocked(self._lock)
         self._followers = threading.Condition(self._lock)
         self._follower_count = 0
         self._interrupts = Interrupts(self._wake_driver)
@@ -69,14 +80,9 @@ class Progress:
         self._lock.release()
         self._interrupts.release()
 
-    @contextlib.contextmanager
-    def unlocked(self) -> Iterator[None]:
-        """Let other threads in during a long copy. Ctrl-C is still held back."""
-        self._lock.release()
-        try:
-            yield
-        finally:
-            self._lock.acquire()
+    def unlocked(self) -> _Unlocked:
+        """Let other threads in during a long copy. Signals are still held back."""
+        return self._unlocked
 
     def check(self) -> None:
         """Needs no lock."""

@@ -8,6 +8,7 @@ from ._answers import answer_by_hand, blocked_on_receiver
 from ._autograd import attach_send, plain_token, refuse_replay
 from ._errors import TensorlinkError
 from ._keys import parse_key
+from ._memory import Payload
 from ._node import Node
 from ._outboxes import Outgoing
 from ._peer import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
@@ -28,14 +29,12 @@ class SendHandle:
         self._final = False  # the caller has been told that it is sent
         self._cancelled = False
         check_grad_mode(grad)
-        box = node.outboxes.boxes.get(key) if type(key) is str else None
-        self._key, is_gradient = (key, False) if box else parse_key(key)
+        self._key, is_gradient = (key, False) if type(key) is str and key in node.outboxes.boxes else parse_key(key)
         if is_gradient:
             answer_by_hand(node, self._key, value)
             self._token = plain_token()
             return
         refuse_replay(key)
-        node.progress.check()
         differentiable = grad != "off" and torch.is_grad_enabled()
         try:
             flat = Flattened(value, differentiable, node.cuda)
@@ -44,16 +43,9 @@ class SendHandle:
         wants = NO_ANSWER
         if differentiable:
             wants = FOR_HAND if grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
-        # Copied outside the lock. If the route changes meanwhile, the link copes with any pool's block.
-        peer = box.peer if box else None
-        pool = peer.link.pool if peer else node.connector.default_pool
-        view = flat.borrow() if peer and peer.link.streams else None
-        payload = flat.capture(pool) if view is None else view
         with node.progress:
-            if view is not None and not node.outboxes.leaves_at_once(key, peer):
-                with node.progress.unlocked():
-                    payload = flat.capture(pool)
             node.progress.check()
+            payload = _snapshot(node, key, flat)
             self._message = message = node.outboxes.submit(self._key, flat, payload, wants)
             expected = node.ledger.expect(message) if wants else None
         if expected is not None and wants == FOR_AUTOGRAD:
@@ -112,6 +104,19 @@ class SendHandle:
         loss = node.outboxes.orphaned_by(message, began)
         assert loss is not None
         raise loss.error(f"nobody receives on {self._key!r}, and a member of the group has gone")
+
+
+def _snapshot(node: Node, key: str, flat: Flattened) -> Payload:
+    if flat.is_small:
+        return flat.capture(node.connector.private_pool)
+    box = node.outboxes.boxes.get(key)
+    link = box.peer.link if box is not None and box.peer is not None else None
+    if box and link and link.streams and node.outboxes.leaves_at_once(box) and (view := flat.borrow()):
+        return view
+    with node.progress.unlocked():  # if the route changes meanwhile, the link copes with any pool's block
+        payload = flat.capture(link.pool if link else node.connector.default_pool)
+    node.progress.check()
+    return payload
 
 
 def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:

@@ -76,6 +76,11 @@ class Flattened:
                 f"{fmt.MAX_PAYLOAD_BYTES:,} and {fmt.MAX_LAYOUT_BYTES:,}. Send it in parts"
             )
 
+    @property
+    def is_small(self) -> bool:
+        """Whether `capture` takes no time, and nothing from the pool."""
+        return self.size <= INLINE_BYTES and not self._device_parts
+
     def capture(self, pool: Pool) -> Payload:
         """Copy the buffers, once, to where the receiver will use them if the transport allows."""
         host = self._capture_host(pool)

@@ -120,6 +120,26 @@ def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
     assert b.recv("old") == 2
 
 
+def test_the_last_sender_hears_of_a_new_key_directly(server, pair):
+    a, b = pair
+    a.send("step/0", 0), b.recv("step/0")
+    waiting = b.irecv("step/1")
+    eventually(lambda: a._node.outboxes._announced)
+    server.close()
+    a.send("step/1", 1)
+    assert waiting.wait() == 1
+
+
+def test_an_announced_key_of_a_receiver_that_left_goes_to_the_next(pair, join):
+    a, b = pair
+    a.send("step/0", 0), b.recv("step/0")
+    waiting = b.irecv("step/1")
+    eventually(lambda: a._node.outboxes._announced)
+    waiting.cancel(), b.close()
+    a.send("step/1", 1)
+    assert join().recv("step/1") == 1
+
+
 def test_busy_keys_are_never_forgotten(pair):
     a, b = pair
     for n in range(RECENT_KEYS + 500):

@@ -96,13 +96,14 @@ def test_a_long_wait_logs_one_warning_and_carries_on(join, monkeypatch, caplog):
     assert record.levelname == "WARNING" and "'labels'" in record.message and "'lables'" in record.message
 
 
-def test_short_waits_tell_the_server_nothing(server, pair, monkeypatch):
+def test_short_waits_do_no_work_for_diagnosis(pair, monkeypatch):
     a, b = pair
     a.send("k", 0), b.recv("k")
-    monkeypatch.setattr("tensorlink._waits._REPORT_AFTER", 20)
-    monkeypatch.setattr("tensorlink._receiving.Receive.describe", None)
-    monkeypatch.setattr("tensorlink._waits.Waits._wait_longer", None)
-    assert all(a.send("k", n) is not None and b.recv("k") == n for n in range(50))
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorlink._waits._REPORT_AFTER", 20)
+        patch.setattr("tensorlink._receiving.Receive.describe", None)
+        patch.setattr("tensorlink._waits.Waits._wait_longer", None)
+        assert all(a.send("k", n) is not None and b.recv("k") == n for n in range(50))
 
 
 def test_status_shows_members_keys_backlogs_and_waits(server, join, capsys):

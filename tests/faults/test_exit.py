@@ -11,6 +11,7 @@ import torch
 
 import tensorlink as tl
 from tensorlink._mailboxes import Mailboxes
+from tensorlink._memory import Pool
 from tensorlink._peer import Peer
 from tensorlink._stats import Stats
 
@@ -161,9 +162,10 @@ def test_a_client_in_a_forked_child_raises_and_the_parent_carries_on(script):
 def on_signal():
     previous = {}
 
-    def install(number, handler):
+    def install(number, handler, raised=True):
         previous[number] = signal.signal(number, lambda *_: handler())
-        threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+        if raised:
+            threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
 
     yield install
     for number, handler in previous.items():
@@ -185,3 +187,26 @@ def test_another_handler_that_reenters_raises_instead_of_hanging(join, on_signal
         on_signal(signal.SIGUSR2, client.close)
         client.recv("never")
     assert client.members()
+
+
+def test_a_handler_that_sends_never_lands_inside_the_pool(pair, on_signal, monkeypatch):
+    a, b = pair
+    large, collect, signals = torch.ones(1 << 16), Pool._collect, [signal.SIGUSR1]
+
+    def interrupted(pool):
+        if signals and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signals.pop())
+        collect(pool)
+
+    monkeypatch.setattr(Pool, "_collect", interrupted)
+    on_signal(signal.SIGUSR1, lambda: a.send("checkpoint", large), raised=False)
+    a.send("k", large)
+    assert b.recv("k").all() and b.recv("checkpoint").all()
+
+
+def test_a_held_signal_is_not_lost_behind_ctrl_c(join, ctrl_c, on_signal):
+    client, heard = join(), []
+    on_signal(signal.SIGTERM, lambda: heard.append(True), raised=False)
+    with pytest.raises(KeyboardInterrupt), client._node.progress:
+        signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGTERM)
+    assert heard
