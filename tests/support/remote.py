@@ -8,7 +8,11 @@ import subprocess
 import sys
 import textwrap
 
+import psutil
+
 import tensorlink as tl
+
+from .helpers import eventually
 
 
 def _serve(pipe, address, options):
@@ -51,6 +55,8 @@ class Remote:
 
     def freeze(self):
         os.kill(self.pid, signal.SIGSTOP)
+        threads = [psutil.Process(thread.id) for thread in psutil.Process(self.pid).threads()]
+        eventually(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))  # it takes a moment
 
     def thaw(self):
         os.kill(self.pid, signal.SIGCONT)
