@@ -10,7 +10,7 @@ VERSION = 1
 MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192
 MAX_CONTROL_BYTES = 8 << 20
-_SMALL_FRAME = 4096
+_SHORT_ARRAY = 1024
 _PACKER_BYTES_KEPT = 256 << 10
 
 Message = tuple[Any, ...]
@@ -71,13 +71,16 @@ def pack(message: Any) -> bytes:
 
 
 def unpack(data: bytes | bytearray | memoryview) -> Any:
+    # msgpack allocates an array before it finds that the items are missing, so long ones are believed
+    # only after a pass that allocates nothing.
     try:
-        if len(data) > _SMALL_FRAME:
-            # msgpack allocates an array before it finds that the items are missing. Skipping allocates nothing.
+        try:
+            return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass", max_array_len=_SHORT_ARRAY)
+        except ValueError:
             scout = msgpack.Unpacker(max_buffer_size=len(data))
             scout.feed(data)
             scout.skip()
-        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+            return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
     except (ValueError, msgpack.UnpackException) as error:
         raise ProtocolError(f"undecodable frame: {error!r}") from None
 

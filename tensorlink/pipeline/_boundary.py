@@ -21,6 +21,27 @@ def copy_of(value: Any) -> Any:
     return tree_map_only(torch.Tensor, torch.clone, value)
 
 
+class InputCopier:
+    """Chunks of one tensor share a version counter, so autograd takes a change to one for a change to all.
+
+    Copies avoid that. They stop after a step in which the module has left them all alone.
+    """
+
+    def __init__(self, always: bool) -> None:
+        self._copying = True
+        self._seen_change = always
+
+    def take(self, value: Any) -> Any:
+        return copy_of(value) if self._copying else value
+
+    def inspect(self, taken: Any) -> None:
+        if self._copying and not self._seen_change:
+            self._seen_change = any(leaf._version for leaf in tree_leaves(taken) if isinstance(leaf, torch.Tensor))
+
+    def end_step(self) -> None:
+        self._copying = self._seen_change
+
+
 def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor], watch: Watch) -> None:
     if watch:
         watch(roots)

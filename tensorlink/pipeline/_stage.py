@@ -10,7 +10,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from .. import GroupClient, MismatchError
-from ._boundary import CallersGraph, Gradients, Watch, copy_of, trainable
+from ._boundary import CallersGraph, Gradients, InputCopier, Watch, copy_of, trainable
 from ._chain import Chain
 from ._checks import MicroBatches, check_data, check_int, check_one_target_each, check_type
 from ._micro_batch import MicroBatch
@@ -84,6 +84,7 @@ class Stage:
         self._name = name
         self._seed = None if seed is None else check_int("seed", seed)
         self._recompute = bool(recompute)
+        self._copier = InputCopier(always=self._recompute)  # a replay changes its input after the inspection
         self._calls: Counter[str] = Counter()
         self._chain = Chain(client, name, index, num_stages)
         self._reductions = Reductions(self._chain)
@@ -103,6 +104,7 @@ class Stage:
             watch = reached.add_from if self._scaling else None
             losses = self._run_schedule(*self._begin("step", *callers_graph.cut((inputs, targets))), watch)
             callers_graph.backward(watch)
+            self._copier.end_step()
             if self._scaling:
                 gradients = reached.gradients()
                 self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
@@ -176,8 +178,7 @@ class Stage:
             value, places, target = message["output"], message["places"], message["target"]
         else:
             assert inputs is not None
-            # Chunks of one tensor share a version counter, so autograd takes a change to one for a change to all.
-            value, places, target = copy_of(inputs[number]) if call == "step" else inputs[number], [], None
+            value, places, target = self._copier.take(inputs[number]) if call == "step" else inputs[number], [], None
         if targets is not None:
             target = targets[number] if self._chain.after else copy_of(targets[number])
         stream = None
@@ -210,6 +211,8 @@ class Stage:
             pair = (arrival.value, arrival.target)
             batch = MicroBatch(self._compute_loss, pair, arrival.places, arrival.stream, replayed)
         output = batch.forward()
+        if not self._chain.before:
+            self._copier.inspect(arrival.value)
         if self._chain.after:
             self._chain.after.send("step", _message(output, arrival.target))
         else:

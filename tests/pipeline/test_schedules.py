@@ -118,6 +118,14 @@ def test_a_module_may_change_its_input_in_place(recompute):
     assert_trains_as_unsplit(modules, *batches(3), recompute=recompute)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_inputs_are_copied_only_for_a_module_that_changes_them(in_place):
+    module, (inputs, targets), seen = nn.Sequential(nn.ReLU(inplace=in_place), layers(1)[0]), batches(1), []
+    module.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0] is inputs[0]))
+    on_stages([module], lambda stage: [stage.step(inputs, targets) for _ in range(3)])
+    assert seen == [False, not in_place, not in_place]
+
+
 @with_and_without_recompute
 def test_inputs_that_require_grad_get_it(recompute):
     modules, (inputs, targets) = layers(2), batches(3)
