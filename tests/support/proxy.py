@@ -1,13 +1,20 @@
 """A TCP proxy on loopback that can record, cut or swallow what passes through."""
 
 import contextlib
+import itertools
+import os
 import socket
 import threading
 
 
+# Below the range that the system hands out, so that no other socket gets the port before the test uses it.
+_ports = itertools.count(10_000 + os.getpid() % 64 * 256)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Proxy:
