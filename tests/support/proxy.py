@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 
-
 # Below the range that the system hands out, so that no other socket gets the port before the test uses it.
 _ports = itertools.count(10_000 + os.getpid() % 64 * 256)
 
