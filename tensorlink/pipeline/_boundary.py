@@ -35,7 +35,9 @@ class InputCopier:
         return copy_of(value) if self._copying else value
 
     def inspect(self, taken: Any) -> None:
-        if self._copying and not self._seen_change:
+        if torch.compiler.is_compiling():  # where versions cannot be read
+            self._seen_change = True
+        elif self._copying and not self._seen_change:
             self._seen_change = any(leaf._version for leaf in tree_leaves(taken) if isinstance(leaf, torch.Tensor))
 
     def end_step(self) -> None:
