@@ -51,7 +51,7 @@ class Flattened:
         self._device_parts: list[_Part] = []
         self._track_gradients = track_gradients
         self._cuda = cuda
-        if type(value) is torch.Tensor and cuda is None and _is_plain(value):  # the common case, at a third of the cost
+        if type(value) is torch.Tensor and cuda is None and _is_plain(value):  # the common case: its layout is cached
             flags = fmt.REQUIRES_GRAD if track_gradients and value.requires_grad else 0
             self.layout, size = _plain_layout(value.dtype, value.shape, flags)
             if size:
