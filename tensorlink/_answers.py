@@ -12,8 +12,9 @@ from ._losses import Loss
 from ._node import Node
 from ._outboxes import Outgoing
 from ._peer import FOR_HAND, Message
+from ._snapshot import snapshot
 from ._torch import span
-from ._values.encode import Flattened
+from ._values.encode import flatten
 from ._values.expect import gradients_in, mirror
 from ._waits import Blocked
 
@@ -108,12 +109,10 @@ def _homeward(debt: Debt, gradients: Gradients) -> list[torch.Tensor | None] | N
 
 def _pay(node: Node, debt: Debt, answer: object) -> bool:
     """False if the debt had been paid before."""
-    value, link = Flattened(answer, cuda=node.cuda), debt.peer.link
+    value = flatten(answer, cuda=node.cuda)
     with node.progress:
         node.progress.check()
-        with node.progress.unlocked():
-            payload = (link.streams and value.borrow()) or value.capture(link.pool)
-        node.progress.check()
+        payload = snapshot(node, value, debt.peer.link, leaves_at_once=True)
         if not debt.is_open:
             return False
         if answer is None:

@@ -117,7 +117,8 @@ class GroupClient:
     def isend(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> SendHandle:
         """A `send` that never blocks. Leave the value alone until the handle's `wait()` returns the token."""
         with span("send", key):
-            return SendHandle(self._node, key, value, grad, self._settings.limit(timeout))
+            node, limit = self._node, self._settings.limit(timeout)
+            return SendHandle(node, *_sending.start(node, key, value, grad, limit), limit)
 
     @outside_graphs
     def recv(

@@ -14,10 +14,11 @@ from ._memory import Payload
 from ._outboxes import Outgoing
 from ._peer import FOR_HAND, NO_ANSWER, Message, Peer
 from ._stats import Stats
-from ._values.encode import Flattened
+from ._values.capture import Flattened
+from ._values.encode import flatten
 from ._values.layout import Layout, parse_layout
 
-_NOTHING = parse_layout(Flattened(None).layout)
+_NOTHING = parse_layout(flatten(None).layout)
 
 
 @dataclass(slots=True, eq=False)

@@ -4,10 +4,10 @@ import bisect
 import contextlib
 import ctypes
 import fcntl
-import functools
 import itertools
 import mmap
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -57,14 +57,18 @@ def _sealed_memfd(size: int) -> int:
     return fd
 
 
-@functools.cache
-def _array_type(size_bits: int) -> Any:
-    return ctypes.c_ubyte * (1 << size_bits)  # one type for each power of two: types are slow to make
+class _Bytes(ctypes.Array[ctypes.c_ubyte]):
+    """Open-ended, because ctypes needs a type for each length, and types are slow to make."""
+
+    __slots__ = ("owner",)
+    _type_ = ctypes.c_ubyte
+    _length_ = sys.maxsize
+
+    owner: object
 
 
-def view_at(address: int, size: int) -> memoryview:
-    """A view that keeps nothing alive."""
-    return memoryview(_array_type(size.bit_length()).from_address(address)).cast("B")[:size]
+# Indexed by address. A slice keeps nothing alive, and copying one costs far less than a call through ctypes.
+MEMORY = memoryview(_Bytes.from_address(0)).cast("B")
 
 
 def trim_heap() -> None:
@@ -111,8 +115,8 @@ class Block:
 
     def buffer(self) -> Any:
         """A writable buffer that keeps the block alive. Only its first `size` bytes exist."""
-        buffer = _array_type(self.size.bit_length()).from_address(self.address)
-        buffer.block = self
+        buffer = _Bytes.from_address(self.address)
+        buffer.owner = self
         return buffer
 
     def view(self) -> memoryview:
@@ -168,10 +172,12 @@ class Segment(Mapping):
             last += 1
         free[first:last] = [(start, end)]
 
+    def release_pages(self, start: int, end: int) -> None:
+        _libc.madvise(self.address + start, end - start, mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
+
     def release_free_pages(self) -> None:
-        advice = mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED
         for start, end in self._free:
-            _libc.madvise(self.address + start, end - start, advice)
+            self.release_pages(start, end)
         self.used_at = None
 
     def close_descriptor(self) -> None:
@@ -273,4 +279,5 @@ class SplitPayload:
         return self.device_start + self.device_size
 
 
-Payload = bytes | Block | SplitPayload | memoryview
+Borrowed = list[memoryview]  # pieces of the caller's own memory
+Payload = bytes | Block | SplitPayload | Borrowed

@@ -14,8 +14,9 @@ from ._keys import ANNOUNCEMENT_SECONDS, RecentKeys
 from ._losses import Loss, Losses
 from ._memory import Payload
 from ._peer import Peer
-from ._stats import Stats
-from ._values.encode import Flattened
+from ._stats import Stats, Tally
+from ._transports.base import Link
+from ._values.capture import Flattened
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
 _ANNOUNCEMENTS_KEPT = 256
@@ -44,6 +45,7 @@ class Outgoing:
     payload: Payload
     nbytes: int
     cost: int
+    tally: Tally
     admitted: bool = False  # it is within the credit, so `send` may return
     peer: Peer | None = None  # set once it has left
     number: int = 0  # its place among what the peer has been sent
@@ -91,14 +93,14 @@ class Outboxes:
             self.boxes.move_to_end(key)
             if box.failure is not None:
                 raise self.report(box, box.failure)
-        cost = value.size + len(value.layout) + _OVERHEAD_BYTES
-        message = Outgoing(box, next(self._ids), wants, value.layout, payload, value.nbytes, cost)
-        if box.peer is None:
-            message.queued_at = monotonic()
-        if self.leaves_at_once(box):
+        layout, nbytes = value.layout, value.nbytes
+        cost = nbytes + len(layout) + _OVERHEAD_BYTES
+        message = Outgoing(box, next(self._ids), wants, layout, payload, nbytes, cost, self._stats.of(key))
+        if self._leaves_at_once(box):
             self._transmit(message)  # first, so that the receiver is not kept waiting for the books
             self._admit(message)
         else:
+            message.queued_at = monotonic()
             box.blocked.append(message)
             self._advance(box)
         if not box.asked:
@@ -106,9 +108,10 @@ class Outboxes:
             self._tell_server("want", key)
         return message
 
-    def leaves_at_once(self, box: Outbox) -> bool:
-        """Whether a message submitted now would be handed to its link within that call."""
-        return box.peer is not None and not box.blocked and box.unread_bytes <= self._limit
+    def way_out(self, key: str) -> tuple[Link | None, bool]:
+        """The key's link, and whether a message submitted now would be handed to it within that call."""
+        box = self.boxes.get(key)
+        return (None, False) if box is None or box.peer is None else (box.peer.link, self._leaves_at_once(box))
 
     def withdraw(self, message: Outgoing) -> bool:
         """Take back a message that has not left."""
@@ -117,8 +120,8 @@ class Outboxes:
             return False
         (box.unsent if message.admitted else box.blocked).remove(message)
         if message.admitted:
-            stats = self._stats.of(box.key)
-            stats.messages, stats.bytes = max(stats.messages - 1, 0), max(stats.bytes - message.nbytes, 0)
+            message.tally.messages -= 1
+            message.tally.bytes -= message.nbytes
             self._credit(message)
             self._advance(box)
         message.payload = b""
@@ -219,6 +222,9 @@ class Outboxes:
         for box in self._routed_to(member):
             box.receiver = None
 
+    def _leaves_at_once(self, box: Outbox) -> bool:
+        return box.peer is not None and not box.blocked and box.unread_bytes <= self._limit
+
     def _routed_to(self, member: bytes) -> list[Outbox]:
         return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]
 
@@ -248,17 +254,17 @@ class Outboxes:
             self._transmit(box.unsent.popleft())
 
     def _admit(self, message: Outgoing) -> None:
-        box, stats = message.box, self._stats.of(message.box.key)
+        box, tally = message.box, message.tally
         message.admitted = True
         box.unread += 1
         box.unread_bytes += message.cost
-        stats.messages += 1
-        stats.bytes += message.nbytes
+        tally.messages += 1
+        tally.bytes += message.nbytes
 
     def _transmit(self, message: Outgoing) -> None:
         box, peer = message.box, message.box.peer
         assert peer is not None
         peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
-        self._stats.of(box.key).route = peer.route_of(message.payload)
+        message.tally.route = peer.route_of(message.payload)
         message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
         self._in_flight[message.id] = message

@@ -8,50 +8,74 @@ from ._answers import answer_by_hand, blocked_on_receiver
 from ._autograd import attach_send, plain_token, refuse_replay
 from ._errors import TensorlinkError
 from ._keys import parse_key
-from ._memory import Payload
 from ._node import Node
 from ._outboxes import Outgoing
 from ._peer import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from ._settings import check_grad_mode
+from ._snapshot import snapshot
 from ._torch import outside_graphs
-from ._values.encode import Flattened
+from ._values.capture import INLINE_BYTES
+from ._values.encode import flatten
+
+
+def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
+    message, token = start(node, key, value, grad, timeout)
+    if message is None or message.admitted:
+        return token
+    handle = SendHandle(node, message, token, timeout)
+    try:
+        return handle.wait()
+    except TensorlinkError:
+        if handle.cancel() or not message.admitted:
+            raise
+        return token  # the credit came just after the time limit, so the message has gone
+    except BaseException:
+        handle.cancel()
+        raise
+
+
+def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tuple[Outgoing | None, torch.Tensor]:
+    """The submitted message, or None for a gradient, which never waits; and the token."""
+    outboxes, progress = node.outboxes, node.progress
+    if grad != "auto":
+        check_grad_mode(grad)
+    if type(key) is not str or key not in outboxes.boxes:
+        key, is_gradient = parse_key(key)
+        if is_gradient:
+            answer_by_hand(node, key, value)
+            return None, plain_token()
+    refuse_replay(key)
+    differentiable = grad != "off" and torch.is_grad_enabled()
+    try:
+        flat = flatten(value, differentiable, node.cuda)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot send on {key!r}: {error}") from None
+    wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
+    with progress:
+        progress.check()
+        if flat.host_size <= INLINE_BYTES and flat.device is None:
+            payload = flat.capture(node.connector.default_pool)
+        else:
+            payload = snapshot(node, flat, *outboxes.way_out(key))
+        message = outboxes.submit(key, flat, payload, wants)
+        expected = node.ledger.expect(message) if wants else None
+    if expected is not None and wants == FOR_AUTOGRAD:
+        return message, attach_send(node, expected, flat.trainable, timeout)
+    return message, plain_token()
 
 
 class SendHandle:
     """A send that may still be waiting for credit."""
 
-    __slots__ = ("_node", "_key", "_timeout", "_message", "_token", "_final", "_cancelled")
+    __slots__ = ("_node", "_message", "_token", "_timeout", "_final", "_cancelled")
 
-    def __init__(self, node: Node, key: str, value: object, grad: str, timeout: float) -> None:
+    def __init__(self, node: Node, message: Outgoing | None, token: torch.Tensor, timeout: float) -> None:
         self._node = node
+        self._message = message
+        self._token = token
         self._timeout = timeout
-        self._message: Outgoing | None = None
         self._final = False  # the caller has been told that it is sent
         self._cancelled = False
-        check_grad_mode(grad)
-        self._key, is_gradient = (key, False) if type(key) is str and key in node.outboxes.boxes else parse_key(key)
-        if is_gradient:
-            answer_by_hand(node, self._key, value)
-            self._token = plain_token()
-            return
-        refuse_replay(key)
-        differentiable = grad != "off" and torch.is_grad_enabled()
-        try:
-            flat = Flattened(value, differentiable, node.cuda)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"cannot send on {key!r}: {error}") from None
-        wants = NO_ANSWER
-        if differentiable:
-            wants = FOR_HAND if grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
-        with node.progress:
-            node.progress.check()
-            payload = _snapshot(node, key, flat)
-            self._message = message = node.outboxes.submit(self._key, flat, payload, wants)
-            expected = node.ledger.expect(message) if wants else None
-        if expected is not None and wants == FOR_AUTOGRAD:
-            self._token = attach_send(node, expected, flat.trainable, timeout)
-        else:
-            self._token = plain_token()
 
     @outside_graphs
     def wait(self, timeout: float | None = None) -> torch.Tensor:
@@ -60,8 +84,8 @@ class SendHandle:
         if message is not None and not message.admitted:
             with self._node.progress:
                 self._await_credit(message, self._node.settings.limit(timeout, self._timeout))
-        if self._cancelled:
-            raise TensorlinkError(f"the send on {self._key!r} was cancelled")
+        if message is not None and self._cancelled:
+            raise TensorlinkError(f"the send on {message.box.key!r} was cancelled")
         self._final = True
         return self._token
 
@@ -103,30 +127,4 @@ class SendHandle:
             raise node.outboxes.report(message.box, message.failure)
         loss = node.outboxes.orphaned_by(message, began)
         assert loss is not None
-        raise loss.error(f"nobody receives on {self._key!r}, and a member of the group has gone")
-
-
-def _snapshot(node: Node, key: str, flat: Flattened) -> Payload:
-    if flat.is_small:
-        return flat.capture(node.connector.private_pool)
-    box = node.outboxes.boxes.get(key)
-    link = box.peer.link if box is not None and box.peer is not None else None
-    if box and link and link.streams and node.outboxes.leaves_at_once(box) and (view := flat.borrow()):
-        return view
-    with node.progress.unlocked():  # if the route changes meanwhile, the link copes with any pool's block
-        payload = flat.capture(link.pool if link else node.connector.default_pool)
-    node.progress.check()
-    return payload
-
-
-def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
-    handle = SendHandle(node, key, value, grad, timeout)
-    try:
-        return handle.wait()
-    except TensorlinkError:
-        if handle.cancel() or not handle._message or not handle._message.admitted:
-            raise
-        return handle.wait()  # the credit came just after the time limit, so the message has gone
-    except BaseException:
-        handle.cancel()
-        raise
+        raise loss.error(f"nobody receives on {message.box.key!r}, and a member of the group has gone")

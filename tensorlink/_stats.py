@@ -1,9 +1,11 @@
 """Traffic counts for `GroupClient.stats`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ._keys import RecentKeys
 from ._transports.base import Route
+
+_NO_ROUTE = Route(None)
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class KeyStats:
 
 @dataclass(slots=True)
 class Tally:
-    route: Route = field(default_factory=lambda: Route(None))
+    route: Route
     messages: int = 0
     bytes: int = 0
 
@@ -28,7 +30,7 @@ class Stats:
     def of(self, key: str) -> Tally:
         stats = self._by_key.get(key)
         if stats is None:
-            return self._by_key.add(key, Tally())
+            return self._by_key.add(key, Tally(_NO_ROUTE))
         self._by_key.move_to_end(key)
         return stats
 

@@ -2,14 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import profiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NO_SPAN = contextlib.nullcontext()
+
+class _NoSpan:
+    """As `nullcontext`, in half the time: these built-ins take any arguments, and return something false."""
+
+    __enter__ = __exit__ = staticmethod("".format)
+
+
+_NO_SPAN = cast(contextlib.AbstractContextManager[None], _NoSpan())
 
 
 def outside_graphs(function: F) -> F:

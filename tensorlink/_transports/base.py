@@ -38,12 +38,11 @@ class Link(ABC):
     - A received payload belongs to the receiver, and outlives the link.
     """
 
-    streams = False  # `send` copies the payload before it returns, so it takes a view of the caller's memory
-
     def __init__(self, progress: Progress, pool: Pool, route: Route) -> None:
         self.pool = pool  # a payload captured here is not copied again by this end
         self.route = route
         self.device_route = route  # that of messages with CUDA tensors
+        self.streams = False  # `send` would now copy a payload before it returns, so it takes a borrowed one
         self.closed = False
         self._progress = progress
         self._on_frame: Callable[[Frame, Payload], None]

@@ -7,7 +7,7 @@ from time import monotonic
 
 from tensorlink_server.protocol import ProtocolError, pack, unpack
 
-from .._memory import IDLE_SECONDS, Block, Payload, Pool, trim_heap
+from .._memory import IDLE_SECONDS, Block, Borrowed, Payload, Pool, Segment, trim_heap
 from .._progress import Progress
 from .._values.layout import MAX_PAYLOAD_BYTES
 from .base import Frame, Link, Route
@@ -17,13 +17,13 @@ ONE_FRAME_BYTES = 96 << 10  # up to here, a second frame costs more than the cop
 # Small enough to stay in cache between the copies, and for heartbeats to pass between two on a slow network.
 CHUNK_BYTES = 1 << 20
 _WORTH_TRIMMING = 16 << 20
+_TOO_LARGE_TO_HOLD_TWICE = 256 << 20
 
 
 class ZmqLink(Link):
-    streams = True
-
     def __init__(self, progress: Progress, pool: Pool, connection: Connection, reason: str | None) -> None:
         super().__init__(progress, pool, Route("zmq", reason))
+        self.streams = True
         self._connection = connection
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
@@ -33,21 +33,42 @@ class ZmqLink(Link):
         progress.links += 1
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
-        connection = self._connection
-        view = payload.view() if isinstance(payload, Block) else payload
-        if isinstance(view, memoryview) and len(view) > ONE_FRAME_BYTES:
-            connection.send(pack((frame, len(view))))
-            for start in range(0, len(view), CHUNK_BYTES):
-                connection.send(view[start : start + CHUNK_BYTES])
-            self._note_chunks(len(view))
+        if type(payload) is list:
+            self._send_pieces(frame, payload)
+        elif type(payload) is not Block:
+            self._connection.send(pack((frame, payload)))
+        elif payload.size < _TOO_LARGE_TO_HOLD_TWICE:
+            self._send_pieces(frame, [payload.view()])
         else:
-            connection.send(pack((frame, view)))
-        connection.after_sending()
+            self._send_and_discard(frame, payload)
+        self._connection.after_sending()
 
     def tidy(self) -> None:
         if self._chunked_bytes >= _WORTH_TRIMMING and monotonic() - self._chunked_at > IDLE_SECONDS:
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it
+
+    def _send_pieces(self, frame: Frame, pieces: Borrowed) -> None:
+        send, size = self._connection.send, sum(map(len, pieces))
+        if size <= ONE_FRAME_BYTES and len(pieces) == 1:
+            send(pack((frame, pieces[0])))
+            return
+        send(pack((frame, size)))
+        for piece in pieces:
+            for start in range(0, len(piece), CHUNK_BYTES):
+                send(piece[start : start + CHUNK_BYTES])
+        self._note_chunks(size)
+
+    def _send_and_discard(self, frame: Frame, block: Block) -> None:
+        """The block's pages go back to the system as fast as ZeroMQ's queue grows."""
+        view, segment = block.view(), block.mapping
+        assert isinstance(segment, Segment)
+        self._connection.send(pack((frame, block.size)))
+        for start in range(0, block.size, CHUNK_BYTES):
+            chunk = view[start : start + CHUNK_BYTES]
+            self._connection.send(chunk)
+            segment.release_pages(block.offset + start, block.offset + start + len(chunk))
+        self._note_chunks(block.size)
 
     def _note_chunks(self, size: int) -> None:
         self._chunked_bytes += size

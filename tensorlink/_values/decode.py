@@ -1,14 +1,14 @@
 """Builds a value from a layout and a payload."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
-from .._memory import Block, Payload, SplitPayload
-from .encode import as_integers
+from .._memory import MEMORY, Block, Payload, SplitPayload
+from .capture import as_integers
 from .layout import ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 CPU = torch.device("cpu")
@@ -26,8 +26,8 @@ def host_tensor(spec: DenseSpec, payload: Any, buffer: Any = None) -> torch.Tens
     if spec.template is None:
         spec.template = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
     tensor = torch.empty_like(spec.template)  # half the cost of spelling it out
-    source = payload[spec.offset : spec.offset + spec.nbytes] if spec.offset else payload
-    ctypes.memmove(tensor.data_ptr(), source, spec.nbytes)
+    address, start, size = tensor.data_ptr(), spec.offset, spec.nbytes
+    MEMORY[address : address + size] = payload[start : start + size]
     return tensor
 
 
@@ -76,6 +76,10 @@ class Decoder:
 
     def copy_into(self, spec: TensorSpec, out: torch.Tensor) -> None:
         source = self.tensor(spec, None)
+        if _needs_a_second_core(source, out):
+            copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
+            torch.autograd.graph.increment_version(out)
+            return
         with torch.no_grad():
             if out.is_sparse or out.is_floating_point() or out.is_complex():
                 out.copy_(source)
@@ -114,6 +118,20 @@ class Decoder:
         return array[()] if spec.is_scalar else array
 
     def _blob(self, spec: BlobSpec) -> str | bytes:
-        whole = self._host.view() if isinstance(self._host, Block) else self._host
+        whole: Any = self._host.view() if isinstance(self._host, Block) else self._host
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
+
+
+def _needs_a_second_core(source: torch.Tensor, out: torch.Tensor) -> bool:
+    """Whether the copy is large, plain, and one that torch would make on one thread, as under torchrun."""
+    return (
+        not source.is_sparse
+        and source.nbytes >= TWO_CORES_FROM_BYTES
+        and torch.get_num_threads() == 1
+        and type(out) in (torch.Tensor, torch.nn.Parameter)
+        and source.is_cpu
+        and out.is_cpu
+        and out.stride() == source.stride()
+        and not (out.is_conj() or out.is_neg())
+    )

@@ -1,7 +1,5 @@
-"""Takes a value apart, and copies its buffers into a payload."""
+"""Takes a value apart, into a layout and a list of buffers."""
 
-import ctypes
-import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,20 +9,16 @@ import torch
 
 from tensorlink_server.protocol import pack
 
-from .._copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
-from .._memory import Block, Payload, Pool, SplitPayload, view_at
 from . import layout as fmt
-
-INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
+from .capture import DeviceParts, Flattened, Part
 
 _LONGEST_PLAIN = 4096  # longer strings go in the payload
 _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
-_SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LONE_LAYOUTS_KEPT = 1024
 
-
-# A buffer's owner, its address (0 unless it lies in order in host memory), offset, length and channels_last.
-_Part = tuple[Any, int, int, int, bool]
+_TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
+_lone_layouts: dict[_TensorKind, tuple[bytes, int]] = {}  # each with its payload's size
 
 
 class _Refusal(Exception):
@@ -36,90 +30,57 @@ class _Refusal(Exception):
         self.place = ""
 
 
-class Flattened:
-    """A value's layout and buffers. The buffers are still the caller's until `capture` copies them."""
+def flatten(value: object, track_gradients: bool = False, cuda: Cuda | None = None) -> Flattened:
+    if (  # the common case, whose layout is cached
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_conj() or value.is_neg() or (cuda is not None and cuda.holds(value)))
+        and value.is_contiguous()
+    ):
+        trains = track_gradients and value.requires_grad
+        kind = value.dtype, value.shape, trains
+        layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
+        if size:
+            return Flattened(layout, size, [value] if trains else [], [(value, value.data_ptr(), 0, size, False)], size)
+    return _Walk(track_gradients, cuda).flatten(value)
 
-    __slots__ = (
-        *("layout", "size", "nbytes", "trainable"),
-        *("_parts", "_host_size", "_device_parts", "_device_size", "_buffers", "_track_gradients", "_cuda"),
-    )
 
-    def __init__(self, value: object, track_gradients: bool = False, cuda: Cuda | None = None) -> None:
-        self.nbytes = self._host_size = self._device_size = self._buffers = 0
-        self.trainable: list[torch.Tensor] = []
-        self._parts: list[_Part] = []
-        self._device_parts: list[_Part] = []
+def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
+    flat = _Walk(kind[2], None).flatten(tensor)
+    if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
+        _lone_layouts.clear()
+    _lone_layouts[kind] = known = flat.layout, flat.nbytes
+    return known
+
+
+class _Walk:
+    """One pass over a value, which lists its buffers as it builds the layout's tree."""
+
+    def __init__(self, track_gradients: bool, cuda: Cuda | None) -> None:
         self._track_gradients = track_gradients
         self._cuda = cuda
-        if type(value) is torch.Tensor and cuda is None and _is_plain(value):  # the common case: its layout is cached
-            flags = fmt.REQUIRES_GRAD if track_gradients and value.requires_grad else 0
-            self.layout, size = _plain_layout(value.dtype, value.shape, flags)
-            if size:
-                self.trainable = [value] if flags else []
-                self._parts.append((value, value.data_ptr(), 0, size, False))
-                self.size = self.nbytes = self._host_size = size
-                return
+        self._nbytes = self._host_size = self._device_size = self._buffers = 0
+        self._trainable: list[torch.Tensor] = []
+        self._parts: list[Part] = []
+        self._device_parts: list[Part] = []
+
+    def flatten(self, value: object) -> Flattened:
         try:
-            node = self._node(value, 0)
+            layout = pack(self._node(value, 0))
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
-        self.layout = pack(node)
-        self.size = self._host_size + self._device_size
-        if (
-            self.size > fmt.MAX_PAYLOAD_BYTES
-            or self._buffers > fmt.MAX_BUFFERS
-            or len(self.layout) > fmt.MAX_LAYOUT_BYTES
-        ):
+        size = self._host_size + self._device_size
+        if size > fmt.MAX_PAYLOAD_BYTES or self._buffers > fmt.MAX_BUFFERS or len(layout) > fmt.MAX_LAYOUT_BYTES:
             raise ValueError(
-                f"the value has {self._buffers:,} tensors, {self.size:,} bytes in them and {len(self.layout):,} "
+                f"the value has {self._buffers:,} tensors, {size:,} bytes in them and {len(layout):,} "
                 f"bytes of structure and plain data; the limits of one message are {fmt.MAX_BUFFERS:,}, "
                 f"{fmt.MAX_PAYLOAD_BYTES:,} and {fmt.MAX_LAYOUT_BYTES:,}. Send it in parts"
             )
-
-    @property
-    def is_small(self) -> bool:
-        """Whether `capture` takes no time, and nothing from the pool."""
-        return self.size <= INLINE_BYTES and not self._device_parts
-
-    def capture(self, pool: Pool) -> Payload:
-        """Copy the buffers, once, to where the receiver will use them if the transport allows."""
-        host = self._capture_host(pool)
-        if self._cuda is None or not self._device_parts:
-            return host
-        # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
-        buffer = self._cuda.empty(self._device_size)
-        for owner, _, offset, nbytes, channels_last in self._device_parts:
-            _copy(owner, buffer[offset : offset + nbytes], channels_last)
-        return SplitPayload(host, fmt.align(self._host_size), self._device_size, buffer, self._cuda.mark(buffer))
-
-    def borrow(self) -> memoryview | None:
-        """The payload where it lies, if it is one large piece. Valid only until the caller goes on."""
-        if self.size > INLINE_BYTES and len(self._parts) == 1 and not self._device_parts and self._parts[0][1]:
-            return view_at(self._parts[0][1], self.size)
-        return None
-
-    def _capture_host(self, pool: Pool) -> bytes | Block:
-        size = self._host_size
-        if size > INLINE_BYTES:
-            block = pool.allocate(size)
-            self._write(block.address, block.buffer)
-            return block
-        if len(self._parts) == 1 and (address := self._parts[0][1]):
-            return ctypes.string_at(address, size)
-        if not self._parts:
-            return b""
-        scratch = torch.zeros(size, dtype=torch.uint8, device="cpu").numpy()
-        self._write(scratch.ctypes.data, lambda: scratch)
-        return scratch.tobytes()
-
-    def _write(self, destination: int, buffer: Any) -> None:
-        for owner, address, offset, nbytes, channels_last in self._parts:
-            if address and nbytes >= TWO_CORES_FROM_BYTES:
-                copy_on_two_cores(destination + offset, address, nbytes, (owner, buffer))
-            elif address:
-                ctypes.memmove(destination + offset, address, nbytes)
-            else:
-                _copy(owner, torch.frombuffer(buffer(), dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
+        flat = Flattened(layout, self._nbytes, self._trainable, self._parts, self._host_size)
+        if self._cuda is not None and self._device_parts:
+            flat.device = DeviceParts(self._cuda, self._device_parts, self._device_size)
+        return flat
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -127,7 +88,7 @@ class Flattened:
             flags = 0
             if self._track_gradients and value.requires_grad:
                 flags = fmt.REQUIRES_GRAD
-                self.trainable.append(value)
+                self._trainable.append(value)
             if value.layout is torch.strided and not value.is_nested:
                 return self._dense(value, flags)
             return self._sparse(value, flags)
@@ -221,7 +182,7 @@ class Flattened:
 
     def _add(self, owner: object, address: int, nbytes: int, flags: int = 0) -> None:
         self._buffers += 1
-        self.nbytes += nbytes
+        self._nbytes += nbytes
         if nbytes and flags & fmt.ON_CUDA:
             offset = fmt.align(self._device_size)
             self._device_parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
@@ -230,34 +191,6 @@ class Flattened:
             offset = fmt.align(self._host_size)
             self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
             self._host_size = offset + nbytes
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _plain_layout(dtype: torch.dtype, shape: torch.Size, flags: int) -> tuple[bytes, int]:
-    """The layout and size of a lone contiguous tensor. The size is 0 if it needs a closer look."""
-    size = shape.numel() * dtype.itemsize
-    if dtype not in fmt.DTYPE_NAMES or len(shape) > fmt.MAX_DIMENSIONS or size > fmt.MAX_PAYLOAD_BYTES:
-        return b"", 0
-    return pack((fmt.TENSOR, fmt.DTYPE_NAMES[dtype], tuple(shape), flags)), size
-
-
-def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bits, for `copy_`, which has no kernel for some dtypes."""
-    return tensor.view(_SAME_WIDTH_INTEGER.get(tensor.element_size(), tensor.dtype))
-
-
-def _copy(source: torch.Tensor, raw: torch.Tensor, channels_last: bool) -> None:
-    source = as_integers(source.detach().resolve_conj().resolve_neg())
-    raw.view(source.dtype).as_strided(source.shape, fmt.dense_strides(source.shape, channels_last)).copy_(source)
 
 
 def subscript(key: object) -> str:

@@ -10,7 +10,7 @@ import tensorlink as tl
 from tensorlink._memory import Pool
 from tensorlink._peer import MESSAGE
 from tensorlink._transports.base import MAX_FRAME_BYTES
-from tensorlink._values.encode import Flattened
+from tensorlink._values.encode import flatten
 from tensorlink_server.protocol import VERSION, pack
 
 from ..support.helpers import eventually, in_background
@@ -117,7 +117,7 @@ def raw_writer(link):
 
 def test_malformed_frames_cost_only_their_connection(join, route):
     victim, bystander, rogue = (join(name, transport=route) for name in ("victim", "bystander", "rogue"))
-    rng, layout = random.Random(0), Flattened(torch.ones(2)).layout
+    rng, layout = random.Random(0), flatten(torch.ones(2)).layout
     frame = (MESSAGE, (), "fuzz", 1 << 20, 0, layout)
     wrap = (lambda *parts: pack(parts)) if route == "zmq" else (lambda *parts: pack((*parts, ())))
     good = wrap(frame, bytes(8))
@@ -151,7 +151,7 @@ def test_an_oversized_frame_is_refused_before_it_is_read(join):
 def test_a_block_outside_its_segment_is_refused(join):
     a, b = join("a", transport="shm"), join("b")
     a.send("k", 1), b.recv("k")
-    pool, flat = Pool(shared=True), Flattened(torch.ones(1 << 16))
+    pool, flat = Pool(shared=True), flatten(torch.ones(1 << 16))
     block = flat.capture(pool)
     block.offset = block.mapping.size - 1
     with a._node.progress:

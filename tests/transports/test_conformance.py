@@ -9,7 +9,7 @@ import torch
 
 from tensorlink._copying import TWO_CORES_FROM_BYTES
 from tensorlink._transports.zmq import CHUNK_BYTES, ONE_FRAME_BYTES
-from tensorlink._values.encode import INLINE_BYTES
+from tensorlink._values.capture import INLINE_BYTES
 
 from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
 

@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as np_st
 from tensorlink._memory import Pool
 from tensorlink._values import layout as fmt
 from tensorlink._values.decode import Decoder
-from tensorlink._values.encode import Flattened
+from tensorlink._values.encode import flatten
 from tensorlink_server.protocol import ProtocolError, pack
 
 from ..support.helpers import assert_same_bits
@@ -26,7 +26,7 @@ COMMON_DTYPES = [torch.bool, torch.int16, torch.int64, torch.float16, torch.bflo
 
 
 def round_trip(value):
-    flat = Flattened(value)
+    flat = flatten(value)
     payload = flat.capture(Pool(shared=False))
     layout = fmt.parse_layout(flat.layout)
     assert (layout.size, layout.nbytes) == (len(payload), flat.nbytes)
@@ -150,7 +150,7 @@ def test_a_parameter_arrives_as_a_tensor():
 
 
 def test_a_slice_ships_only_its_own_elements():
-    assert Flattened(torch.zeros(1000, 1000)[5, :10]).size == 40
+    assert flatten(torch.zeros(1000, 1000)[5, :10]).host_size == 40
 
 
 @pytest.mark.parametrize("length", [3, 100_000])
@@ -187,7 +187,7 @@ class Batch:
 )
 def test_anything_else_names_its_place_and_the_cure(make, cure):
     with pytest.raises(TypeError, match=rf'value\["opt"\]\[2\] .*{cure}'):
-        Flattened({"opt": [0, 1, make()]})
+        flatten({"opt": [0, 1, make()]})
 
 
 def nested(depth):
@@ -200,17 +200,17 @@ def test_limits_are_refused_before_anything_is_allocated():
     loop.append(loop)
     for value in (nested(fmt.MAX_DEPTH + 1), loop):
         with pytest.raises(ValueError, match="nested more than 64 deep"):
-            Flattened(value)
+            flatten(value)
     for value in (torch.zeros(1).expand(1 << 40), [b"x" * 4096] * 17_000):
         with pytest.raises(ValueError, match="limits of one message"):
-            Flattened(value)
+            flatten(value)
 
 
 def test_the_count_of_tensors_is_limited_at_both_ends(monkeypatch):
-    layout = Flattened([torch.ones(0)] * 11).layout
+    layout = flatten([torch.ones(0)] * 11).layout
     monkeypatch.setattr(fmt, "MAX_BUFFERS", 10)
     with pytest.raises(ValueError, match="11 tensors"):
-        Flattened([torch.ones(0)] * 11)
+        flatten([torch.ones(0)] * 11)
     with pytest.raises(ProtocolError):
         fmt.Layout(layout)
 
@@ -240,7 +240,7 @@ def test_bad_layouts_are_refused(node):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_fuzzed_layouts_are_refused_or_decode_within_their_payload():
     rng = random.Random(0)
-    seed = Flattened(
+    seed = flatten(
         collections.OrderedDict(
             t=torch.ones(2, 3), a=np.ones(2), s=torch.ones(1, 1).to_sparse(), b=b"x" * 5000, n=(2**70,)
         )

@@ -1,0 +1,103 @@
+"""A value that has been taken apart, and the copying of its buffers into a payload."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .._copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
+from .._gpu.cuda import Cuda
+from .._memory import MEMORY, Borrowed, Payload, Pool, SplitPayload
+from .layout import align, dense_strides
+
+INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
+
+_SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# A buffer's owner, its address (0 unless it lies in order in host memory), offset, length and channels_last.
+Part = tuple[Any, int, int, int, bool]
+
+
+class DeviceParts(NamedTuple):
+    cuda: Cuda
+    parts: list[Part]
+    size: int
+
+
+@dataclass(slots=True, eq=False)
+class Flattened:
+    """A value's layout and buffers. The buffers are still the caller's until `capture` copies them."""
+
+    layout: bytes
+    nbytes: int  # without padding
+    trainable: list[torch.Tensor]
+    parts: list[Part]
+    host_size: int
+    device: DeviceParts | None = None
+
+    def capture(self, pool: Pool) -> Payload:
+        """Copy the buffers, once, to where the receiver will use them if the transport allows."""
+        size, parts = self.host_size, self.parts
+        host: Any
+        if size > INLINE_BYTES:
+            host = pool.allocate(size)
+            self._write(host.address, host.buffer)
+        elif len(parts) == 1 and (address := parts[0][1]):
+            host = MEMORY[address : address + size].tobytes()
+        else:
+            host = self._gather() if parts else b""
+        return host if self.device is None else _with_device_parts(host, *self.device)
+
+    def borrow(self) -> Borrowed | None:
+        """The payload where it lies, if that is in large pieces. Valid only until the caller goes on."""
+        if self.device is not None or self.host_size <= INLINE_BYTES * len(self.parts):
+            return None
+        pieces, end = [], 0
+        for _, address, offset, nbytes, _ in self.parts:
+            if not address:
+                return None
+            if offset > end:
+                pieces.append(memoryview(bytes(offset - end)))
+            pieces.append(MEMORY[address : address + nbytes])
+            end = offset + nbytes
+        return pieces
+
+    def _gather(self) -> bytes:
+        scratch = torch.zeros(self.host_size, dtype=torch.uint8, device="cpu").numpy()
+        self._write(scratch.ctypes.data, lambda: scratch)
+        return scratch.tobytes()
+
+    def _write(self, destination: int, buffer: Callable[[], Any]) -> None:
+        large = []
+        for owner, address, offset, nbytes, channels_last in self.parts:
+            start = destination + offset
+            if not address:
+                _copy(owner, torch.frombuffer(buffer(), dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
+            elif nbytes <= BRIEF_BYTES:
+                MEMORY[start : start + nbytes] = MEMORY[address : address + nbytes]
+            elif self.host_size < TWO_CORES_FROM_BYTES:
+                ctypes.memmove(start, address, nbytes)
+            else:
+                large.append((start, address, nbytes))
+        if large:
+            copy_on_two_cores(large, (self, buffer))
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, for `copy_`, which has no kernel for some dtypes."""
+    return tensor.view(_SAME_WIDTH_INTEGER.get(tensor.element_size(), tensor.dtype))
+
+
+def _with_device_parts(host: Any, cuda: Cuda, parts: list[Part], size: int) -> SplitPayload:
+    # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
+    buffer = cuda.empty(size)
+    for owner, _, offset, nbytes, channels_last in parts:
+        _copy(owner, buffer[offset : offset + nbytes], channels_last)
+    return SplitPayload(host, align(len(host)), size, buffer, cuda.mark(buffer))
+
+
+def _copy(source: torch.Tensor, raw: torch.Tensor, channels_last: bool) -> None:
+    source = as_integers(source.detach().resolve_conj().resolve_neg())
+    raw.view(source.dtype).as_strided(source.shape, dense_strides(source.shape, channels_last)).copy_(source)
