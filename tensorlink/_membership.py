@@ -14,9 +14,8 @@ from tensorlink_server.sockets import new_context
 from ._errors import AuthError, TensorlinkError, log
 from ._progress import Progress
 from ._settings import Settings
-from ._transports.tcp import Dialled
+from ._transports.tcp import Dialled, retry_delay
 
-_FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
 
 
@@ -173,5 +172,4 @@ class Membership:
                 self._refused(AuthError(self._suspicion))
             else:
                 self._suspicion = why_refused(self.address, self._security is not None)
-        delay = min(_FIRST_RETRY * 2 ** min(self._failures, 10), _LAST_RETRY)
-        self._progress.call_later(delay, self.connect)
+        self._progress.call_later(retry_delay(self._failures), self.connect)

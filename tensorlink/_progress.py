@@ -8,7 +8,6 @@ Unless it says otherwise, every method here and in the layers above needs the lo
 
 import heapq
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -17,14 +16,13 @@ from time import monotonic
 from ._copying import usable_cores
 from ._errors import TensorlinkError, log
 from ._interrupts import Interrupts
-from ._seat import Events, Seat
+from ._seat import Seat
+from ._spinning import Spinner
 
 Task = Callable[[], object]
 
 TICK = 0.25  # the longest sleep, and the period of housekeeping
 _STEP_ASIDE = 0.002
-_SPIN = 700e-6
-_MAX_SPINS_SKIPPED = 32
 _LINGER = 2.0
 
 
@@ -61,8 +59,7 @@ class Progress:
         self._unpark = threading.Event()
         self.stopped = False
         self.forked = False
-        self._may_spin = usable_cores() > 1
-        self._spins_to_skip = self._spin_penalty = 0
+        self._spinner = Spinner() if usable_cores() > 1 else None
         self._thread = threading.Thread(target=self._run, name=f"tensorlink-{name}", daemon=True)
         self._thread.start()
 
@@ -97,7 +94,7 @@ class Progress:
 
     def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
         for seat in (self._front, self._back):
-            seat.watch(fd, writable, is_new=fd not in self._handlers)
+            seat.watch(fd, writable)
         self._handlers[fd] = on_ready
         self._wake()
 
@@ -242,8 +239,8 @@ class Progress:
         try:
             if timeout <= 0:
                 events = seat.poll(0)
-            elif self.links and self._may_spin and seat is self._front:
-                events = self._spin(seat, min(timeout, TICK))
+            elif self.links and self._spinner and seat is self._front:
+                events = self._spinner.poll(seat.poll, min(timeout, TICK))
             else:
                 events = seat.poll(min(timeout, TICK))
         finally:
@@ -261,22 +258,6 @@ class Progress:
             self._posted.popleft()()
         while self._timers and self._timers[0][0] <= monotonic():
             heapq.heappop(self._timers)[2]()
-
-    def _spin(self, seat: Seat, timeout: float) -> Events:
-        """Poll briefly before sleeping, and less often the more often that is in vain."""
-        poll = seat.poll
-        if self._spins_to_skip:
-            self._spins_to_skip -= 1
-            return poll(timeout)
-        give_up = monotonic() + min(timeout, _SPIN)
-        while not (events := poll(0)):
-            if monotonic() > give_up:
-                self._spins_to_skip = self._spin_penalty
-                self._spin_penalty = min(2 * self._spin_penalty + 1, _MAX_SPINS_SKIPPED)
-                return poll(max(timeout - _SPIN, 0))
-            os.sched_yield()  # the peer may be waiting for this core
-        self._spin_penalty = 0
-        return events
 
     def _run(self) -> None:
         seen = self._drives

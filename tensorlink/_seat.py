@@ -26,11 +26,10 @@ class Seat:
         self._rope.setblocking(False)
         self._ringing = threading.RLock()  # re-entrant, because finalizers and signal handlers ring
         self.bell_fd = self._bell.fileno()
-        self.watch(self.bell_fd, writable=False, is_new=True)
+        self.watch(self.bell_fd, writable=False)
 
-    def watch(self, fd: int, writable: bool, is_new: bool) -> None:
-        change = self._poller.register if is_new else self._poller.modify
-        change(fd, select.POLLIN | (select.POLLOUT if writable else 0))
+    def watch(self, fd: int, writable: bool) -> None:
+        self._poller.register(fd, select.POLLOUT if writable else select.POLLIN)
 
     def unwatch(self, fd: int) -> None:
         self._poller.unregister(fd)

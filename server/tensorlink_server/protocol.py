@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 
 MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192

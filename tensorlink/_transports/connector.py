@@ -29,10 +29,8 @@ from .choice import carriers
 from .local import LocalLink
 from .meeting import Door, visit
 from .shm import ShmLink
-from .tcp import Acceptor, Connection, Dialled
+from .tcp import Acceptor, Connection, Dialled, retry_delay
 from .zmq import ZmqLink
-
-_FIRST_RETRY, _LAST_RETRY = 0.01, 0.5
 
 _is_hello = protocol.record(protocol.is_key, protocol.is_count, protocol.is_card, protocol.is_token)
 _is_welcome = protocol.record(
@@ -193,8 +191,7 @@ class Connector:
         attempt.hang_up()
         attempt.failures += 1
         if monotonic() - attempt.began < min(self._settings.peer_timeout, 60):
-            delay = min(_FIRST_RETRY * 2 ** min(attempt.failures, 10), _LAST_RETRY)
-            self._progress.call_later(delay, lambda: self._dial(attempt))
+            self._progress.call_later(retry_delay(attempt.failures), lambda: self._dial(attempt))
             return
         self._give_up(
             attempt.card,
@@ -213,8 +210,8 @@ class Connector:
         link: Link
         if answer[2] == "zmq":
             link = ZmqLink(self._progress, self.private_pool, connection, answer[4])
-        elif attempt.door and (sock := attempt.door.admit(_proof(card, b"door", attempt.nonce))):
-            link = ShmLink(self._progress, self.default_pool, sock, connection)
+        elif attempt.door and (pipes := attempt.door.admit(_proof(card, b"door", attempt.nonce))):
+            link = ShmLink(self._progress, self.default_pool, pipes, connection)
         else:
             self._retry(attempt)
             return
@@ -253,8 +250,8 @@ class Connector:
         obstacle = "one of the peers does not allow shared memory, or has none"
         if "shm" in common:
             try:
-                sock = visit(nonce, _proof(self.card, b"door", nonce))
-                link = ShmLink(self._progress, self.default_pool, sock, connection)
+                pipes = visit(nonce, _proof(self.card, b"door", nonce))
+                link = ShmLink(self._progress, self.default_pool, pipes, connection)
             except OSError as error:
                 obstacle = str(error)
         if link is None and "zmq" not in common:

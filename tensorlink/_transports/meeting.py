@@ -2,6 +2,7 @@
 
 The dialling client opens a socket with a random abstract name, and the other tries to connect to it.
 Abstract sockets have no permissions, so the visitor checks the owner and the host checks a token.
+With the token, the visitor leaves the host's ends of two pipes.
 """
 
 import contextlib
@@ -9,6 +10,8 @@ import hmac
 import os
 import socket
 import struct
+
+from .pipes import Pipes, receive_descriptors, send_descriptors
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -28,7 +31,7 @@ class Door:
             self._socket.close()
             raise
 
-    def admit(self, token: bytes) -> socket.socket | None:
+    def admit(self, token: bytes) -> Pipes | None:
         """The visitor that has left this token, if there is one."""
         while True:
             try:
@@ -37,26 +40,37 @@ class Door:
                 return None
             visitor.setblocking(False)
             with contextlib.suppress(OSError):
-                if hmac.compare_digest(visitor.recv(len(token)), token):
-                    return visitor
+                shown, fds = receive_descriptors(visitor, len(token), 3)
+                if hmac.compare_digest(shown, token) and len(fds) == 3:
+                    return Pipes(visitor, *fds)
+                for fd in fds:
+                    os.close(fd)
             visitor.close()
 
     def close(self) -> None:
         self._socket.close()
 
 
-def visit(nonce: bytes, token: bytes) -> socket.socket:
+def visit(nonce: bytes, token: bytes) -> Pipes:
     """Raises `OSError`, saying why, if the door is out of reach."""
-    sock = socket.socket(socket.AF_UNIX)
-    try:
+    with contextlib.ExitStack() as on_failure:
+        sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         sock.setblocking(False)
         if sock.connect_ex(_abstract_name(nonce)):
             raise OSError("the peers are on different hosts or in different network namespaces")
         _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
         if uid != os.geteuid():
             raise OSError("the peers run as different users")
-        sock.send(token)
-    except OSError:
-        sock.close()
-        raise
-    return sock
+        our_reader, their_writer = _pipe(on_failure)
+        their_reader, our_writer = _pipe(on_failure)
+        send_descriptors(sock, token, [their_reader, their_writer, our_reader])
+        on_failure.pop_all()
+    os.close(their_writer)
+    return Pipes(sock, our_reader, our_writer, their_reader)
+
+
+def _pipe(on_failure: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    for fd in ends:
+        on_failure.callback(os.close, fd)
+    return ends

@@ -1,168 +1,104 @@
 """Two processes on one host: the sender lends a block of its pool, and the receiver's tensor is that block.
 
-Only payloads lie in shared memory. A Unix socket carries the rest, as length-prefixed
-`[frame, payload, returned]`: the payload is bytes or `[segment, offset, size]`, and `returned` lists the
-loans that this end has finished with. A segment's descriptor travels with the first loan from it.
+Only payloads lie in shared memory. Pipes carry the rest, as `[frame, payload, returned]`: the payload is bytes or
+`[segment, offset, size]`, and `returned` lists the loans that this end has finished with. A segment's descriptor
+travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
 """
 
-import array
 import ctypes
 import fcntl
 import os
-import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from tensorlink_server.protocol import ProtocolError, pack, unpack
+from tensorlink_server.protocol import ProtocolError
 
 from .._memory import Block, Mapping, Payload, Pool, Segment
 from .._progress import Progress
-from .base import MAX_FRAME_BYTES, Frame, Link, Route
+from .base import Frame, Link, Route
+from .pipes import Pipes
 from .tcp import Connection
-
-_LENGTH = struct.Struct("<I")
-_READ_BYTES = 256 << 10
-_SOCKET_BUFFER_BYTES = 1 << 20
-_ANCILLARY_BYTES = socket.CMSG_SPACE(4)
-_RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-_SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
-_TRUNCATED = int(socket.MSG_CTRUNC)
 
 
 class ShmLink(Link):
-    def __init__(self, progress: Progress, pool: Pool, sock: socket.socket, watch: Connection) -> None:
+    def __init__(self, progress: Progress, pool: Pool, pipes: Pipes, watch: Connection) -> None:
         """`watch` is the connection that the pair met on. Its heartbeats notice a frozen peer."""
         super().__init__(progress, pool, Route("shm"))
-        sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-        self._socket = sock
+        self._pipes = pipes
         self._watch = watch
-        self._backlog: deque[tuple[bytes | memoryview, int]] = deque()  # each with a descriptor, or -1
-        self._scratch = memoryview(bytearray(_READ_BYTES))
-        self._partial = bytearray()
+        self._mute = False  # a frame could not be sent, so no later one may be
 
         self._shown: dict[int, Segment] = {}  # our segments that the peer has mapped
         self._lent: dict[int, Block] = {}
         self._loans_made = 0
 
         self._mapped: dict[int, Mapping] = {}  # the peer's segments
-        self._descriptors: deque[int] = deque()
         self._returns: deque[tuple[int, bool]] = deque()
         self._loans_taken = 0
 
     def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
         self._watch.on_readable = self._watch.read
-        self._watch.on_end = self._watch_ended
-        self._progress.watch(self._socket.fileno(), self._on_ready)
+        self._watch.on_end = self._finish_reading
+        self._pipes.start(self._progress, self._read, self._take)
         self._progress.links += 1
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
-        if self.closed:
-            return
-        if not isinstance(payload, Block):
-            self._write(frame, payload)
-            return
-        segment = payload.mapping
-        if not isinstance(segment, Segment) or segment.fd < 0:  # captured for a route that has since changed
-            original, payload = payload, self.pool.allocate(payload.size)
-            ctypes.memmove(payload.address, original.address, original.size)
-            segment = payload.mapping
-            assert isinstance(segment, Segment)
-        self._lent[self._loans_made] = payload
-        self._loans_made += 1
-        fd = -1 if segment.number in self._shown else segment.fd
-        self._shown[segment.number] = segment
-        self._write(frame, (segment.number, payload.offset, payload.size), fd)
+        if not self._mute:
+            content = self._lend(payload) if type(payload) is Block else payload
+            if content is not None:
+                self._pipes.send((frame, content, self._take_returns() if self._returns else ()))
 
     def tidy(self) -> None:
         for number in [number for number, segment in self._shown.items() if segment.dropped]:
             del self._shown[number]
-            self._write(None, number)
+            self._pipes.send((None, number, ()))
         if self._returns:
-            self._write(None, None)
+            self._pipes.send((None, None, self._take_returns()))
 
-    def _write(self, frame: Frame | None, payload: object, fd: int = -1) -> None:
-        returns = self._returns
-        returned = [returns.popleft() for _ in range(len(returns))] if returns else ()
-        body = pack((frame, payload, returned))
-        data = _LENGTH.pack(len(body)) + body
-        if self._backlog:
-            self._backlog.append((data, fd))
-        elif rest := self._try_to_send(data, fd):
-            self._backlog.append(rest)
-            self._progress.watch(self._socket.fileno(), self._on_ready, writable=True)
+    def close_in_child(self) -> None:
+        self._pipes.close_descriptors()
 
-    def _try_to_send(self, data: bytes | memoryview, fd: int) -> tuple[bytes | memoryview, int] | None:
-        """What is left to send, if anything."""
+    def _lend(self, block: Block) -> tuple[int, int, int] | None:
+        """Where the peer finds the block, or None if the link is lost."""
+        segment: Any = block.mapping
+        if segment.fd < 0:  # captured for a route that has since changed
+            original, block = block, self.pool.allocate(block.size)
+            ctypes.memmove(block.address, original.address, original.size)
+            segment = block.mapping
+        if segment.number not in self._shown:
+            try:
+                self._pipes.send_descriptor(segment.fd)
+            except OSError:
+                self._mute = True
+                self._progress.post(self._finish_reading)
+                return None
+            self._shown[segment.number] = segment
+        self._lent[self._loans_made] = block
+        self._loans_made += 1
+        return segment.number, block.offset, block.size
+
+    def _take_returns(self) -> list[tuple[int, bool]]:
+        returned = []
+        while self._returns:
+            returned.append(self._returns.popleft())
+        return returned
+
+    def _read(self) -> int | None:
         try:
-            if fd < 0:
-                sent = self._socket.send(data, _SEND_FLAGS)
-            else:
-                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))
-                sent = self._socket.sendmsg([data], [rights], _SEND_FLAGS)
-        except BlockingIOError:
-            return data, fd
-        except OSError:
-            # Both ends then read what had arrived, and find the end of the stream.
-            self._socket.shutdown(socket.SHUT_RDWR)
-            return None
-        return (memoryview(data)[sent:], -1) if sent < len(data) else None
-
-    def _on_ready(self) -> None:
-        try:
-            if self._backlog:
-                self._send_backlog()
-            self._read()
+            size = self._pipes.read()
         except BaseException as error:
             self._break_on(error)
-
-    def _send_backlog(self) -> None:
-        while self._backlog:
-            if rest := self._try_to_send(*self._backlog.popleft()):
-                self._backlog.appendleft(rest)
-                return
-        self._progress.watch(self._socket.fileno(), self._on_ready)
-
-    def _read(self) -> bool:
-        """False if there was nothing to read."""
-        try:
-            size, rights, flags, _ = self._socket.recvmsg_into([self._scratch], _ANCILLARY_BYTES, _RECEIVE_FLAGS)
-        except BlockingIOError:
-            return False
-        except ConnectionError:
-            size, rights, flags = 0, [], 0
-        for _, _, packed in rights:
-            self._descriptors.extend(array.array("i", packed))
-        if flags & _TRUNCATED:
-            raise OSError("too many open files to take a shared memory segment")
-        if not size:
+            return 0
+        if size == 0:
             self.break_off()
-            return False
-        if not self._partial and size > _LENGTH.size and _LENGTH.unpack_from(self._scratch)[0] == size - _LENGTH.size:
-            self._take(unpack(self._scratch[_LENGTH.size : size]))  # exactly one frame, as there mostly is
-            return True
-        data: Any = self._scratch[:size]
-        if self._partial:
-            self._partial += data
-            data = self._partial
-        start = 0
-        while len(data) - start >= _LENGTH.size and not self.closed:
-            (length,) = _LENGTH.unpack_from(data, start)
-            if length > MAX_FRAME_BYTES:
-                raise ProtocolError(f"a frame of {length} bytes")
-            end = start + _LENGTH.size + length
-            if end > len(data):
-                break
-            self._take(unpack(data[start + _LENGTH.size : end]))
-            start = end
-        if data is self._partial:
-            del self._partial[:start]
-        elif start < size:
-            self._partial += data[start:]
-        return True
+        return size
+
+    def _finish_reading(self) -> None:
+        while not self.closed and self._read():
+            pass
+        self.break_off()
 
     def _take(self, packet: Any) -> None:
         try:
@@ -183,33 +119,21 @@ class ShmLink(Link):
     def _borrow(self, number: int, offset: int, size: int) -> Block:
         mapping = self._mapped.get(number)
         if mapping is None:
-            mapping = self._mapped[number] = _map_sealed(self._descriptors.popleft())
+            mapping = self._mapped[number] = _map_sealed(self._pipes.take_descriptor())
         if type(offset) is not int or type(size) is not int or not 0 <= offset < offset + size <= mapping.size:
             raise ValueError("a block outside its segment")
-        self._loans_taken += 1
-        return Block(mapping, offset, size, self._returns, self._loans_taken - 1)
-
-    def _watch_ended(self) -> None:
-        try:
-            while not self.closed and self._read():
-                pass
-        except BaseException as error:
-            self._break_on(error)
-        self.break_off()
-
-    def close_in_child(self) -> None:
-        self._socket.close()
+        loan = self._loans_taken
+        self._loans_taken = loan + 1
+        return Block(mapping, offset, size, self._returns, loan)
 
     def _release(self) -> None:
+        self._mute = True
         self._progress.links -= 1
-        self._progress.unwatch(self._socket.fileno())
-        self._socket.close()
+        self._pipes.close()
         self._watch.close()
         for block in self._lent.values():
             block.abandon()  # the peer's tensors outlive the link
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-        for held in (self._lent, self._shown, self._mapped, self._backlog):
+        for held in (self._lent, self._shown, self._mapped):
             held.clear()
 
 

@@ -8,6 +8,12 @@ from tensorlink_server.sockets import NOBLOCK, Dial, Listener
 from .._progress import Progress
 from .base import FRAMES_PER_TURN
 
+_FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
+
+
+def retry_delay(failures: int) -> float:
+    return min(_FIRST_RETRY * (1 << min(failures, 10)), _LAST_RETRY)
+
 
 class Connection(ABC):
     """Its user sets `on_readable`, which must read exactly one frame, and `on_end`."""
