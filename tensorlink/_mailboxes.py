@@ -60,13 +60,16 @@ class Mailboxes:
     ) -> None:
         self.boxes: RecentKeys[Mailbox] = RecentKeys(Mailbox.is_idle, self._release)
         self.abandoned: deque[Waiter] = deque()  # finalizers put the waiters of dropped handles here
-        self._last_sender: Peer | None = None
+        self._last_sender: Peer | None = None  # with a key for each step, it is likely to be the next
+        self._claims_come_first = False  # the last key that we claimed had no sender yet
         self._losses = losses
         self._tell_server = tell_server
         self._is_online = is_online
         self._why_unanswered = why_unanswered
 
     def post(self, key: str) -> Waiter:
+        if self._claims_come_first and self._last_sender and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
+            self._last_sender.announce_claim(key, granted=False)
         box = self._open(key)
         waiter = Waiter(box, monotonic())
         box.waiters.append(waiter)
@@ -146,10 +149,10 @@ class Mailboxes:
     def on_claimed(self, key: str) -> None:
         if box := self.boxes.get(key):
             box.claimed = True
-            # With a key for each step, the last sender is likely to be the next. This saves it a lookup.
+            self._claims_come_first = not box.senders
             if box.waiters and not box.senders and self._last_sender is not None:
                 box.announced_to = self._last_sender
-                box.announced_to.announce_claim(key)
+                box.announced_to.announce_claim(key, granted=True)
 
     def on_conflict(self, key: str, receiver: str) -> None:
         if box := self.boxes.get(key):

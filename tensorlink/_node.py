@@ -11,6 +11,7 @@ from tensorlink_server.protocol import Card, printable
 from ._errors import Aborted, TensorlinkError, log
 from ._gpu.cuda import find_cuda
 from ._ledger import Ledger
+from ._lookups import Lookups
 from ._losses import Loss, Losses
 from ._mailboxes import Mailboxes
 from ._membership import Membership
@@ -40,7 +41,8 @@ class Node:
         self._peer_of: dict[bytes, Peer] = {}
         self.connector = Connector(progress, settings, self)
         self.membership = membership = Membership(progress, settings, server, security, self)
-        self.outboxes = Outboxes(settings.max_pending_bytes, self.stats, self.losses, membership.tell)
+        lookups = Lookups(membership.tell, progress.call_later)
+        self.outboxes = Outboxes(settings.max_pending_bytes, self.stats, self.losses, lookups)
         self.mailboxes = Mailboxes(self.losses, membership.tell, lambda: membership.online, self._why_unanswered)
         self.ledger = Ledger(self.mailboxes, self.stats)
         self.waits = Waits(settings.name, progress, membership, self.outboxes, self.connector.explain_missing_link)

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
 from tensorlink_server.protocol import Card, ProtocolError
 
 from ._errors import PeerLost
-from ._keys import ANNOUNCEMENT_SECONDS, RecentKeys
+from ._keys import RecentKeys
+from ._lookups import Lookups
 from ._losses import Loss, Losses
 from ._memory import Payload
 from ._peer import Peer
@@ -19,7 +20,6 @@ from ._transports.base import Link
 from ._values.capture import Flattened
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
-_ANNOUNCEMENTS_KEPT = 256
 _OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
 
 
@@ -56,7 +56,7 @@ class Outgoing:
 @dataclass(slots=True, eq=False)
 class Outbox:
     key: str
-    asked: bool = False  # the server has been asked for the receiver
+    asked: bool = True  # its receiver has been looked up since it last lost one
     receiver: Card | None = None
     peer: Peer | None = None
     blocked: deque[Outgoing] = field(default_factory=deque)  # waiting for credit
@@ -71,23 +71,20 @@ class Outbox:
 
 
 class Outboxes:
-    def __init__(self, limit: float, stats: Stats, losses: Losses, tell_server: Callable[..., None]) -> None:
-        # The server keeps a key with its receiver for as long as any sender has not "unwanted" it.
-        self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, lambda keys: tell_server("unwant", keys))
+    def __init__(self, limit: float, stats: Stats, losses: Losses, lookups: Lookups) -> None:
+        self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, lookups.forget)
+        self.lookups = lookups
         self._limit = limit
         self._stats = stats
         self._losses = losses
-        self._tell_server = tell_server
         self._ids = itertools.count()
         self._in_flight: dict[int, Outgoing] = {}
-        self._announced: dict[str, tuple[Peer, float]] = {}
 
     def submit(self, key: str, value: Flattened, payload: Payload, wants: int) -> Outgoing:
         box = self.boxes.get(key)
         if box is None:
             box = self.boxes.add(key, Outbox(key))
-            peer, heard_at = self._announced.pop(key, (None, 0.0))
-            if peer is not None and peer.loss is None and monotonic() - heard_at < ANNOUNCEMENT_SECONDS:
+            if peer := self.lookups.begin(key):
                 box.receiver, box.peer = peer.card, peer
         else:
             self.boxes.move_to_end(key)
@@ -105,7 +102,7 @@ class Outboxes:
             self._advance(box)
         if not box.asked:
             box.asked = True
-            self._tell_server("want", key)
+            self.lookups.ask(key)
         return message
 
     def way_out(self, key: str) -> tuple[Link | None, bool]:
@@ -165,7 +162,7 @@ class Outboxes:
 
     def restore(self) -> None:
         for key in self.boxes:
-            self._tell_server("want", key)
+            self.lookups.ask(key)
 
     def on_route(self, key: str, receiver: Card, peer: Peer | None) -> None:
         box = self.boxes.get(key)
@@ -174,13 +171,10 @@ class Outboxes:
             box.receiver, box.peer, box.last_loss = receiver, peer, None
             self._advance(box)
 
-    def on_peer_claim(self, peer: Peer, key: str) -> None:
-        if key in self.boxes:
+    def on_peer_claim(self, peer: Peer, key: str, granted: bool) -> None:
+        if granted:
             self.on_route(key, peer.card, peer)
-            return
-        self._announced[key] = peer, monotonic()
-        if len(self._announced) > _ANNOUNCEMENTS_KEPT:
-            del self._announced[next(iter(self._announced))]
+        self.lookups.on_announcement(peer, key, granted, in_use=key in self.boxes)
 
     def on_link(self, peer: Peer) -> None:
         for box in self._routed_to(peer.card.id):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
-from tensorlink_server.protocol import Card, ProtocolError, is_count, is_key, is_text
+from tensorlink_server.protocol import Card, ProtocolError, is_count, is_flag, is_key, is_text
 
 from ._losses import Loss
 from ._memory import Payload, SplitPayload
@@ -16,7 +16,7 @@ from ._progress import Progress
 from ._transports.base import Frame, Link, Route
 from ._values.layout import Layout, parse_layout
 
-MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIMED = range(7)
+MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIM = range(7)
 
 # Whether a message expects a gradient, and who will take it at the sender.
 NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
@@ -46,7 +46,7 @@ class PeerEvents(Protocol):
 
     def on_answer(self, peer: "Peer", message_id: int, answer: Message | Loss | None) -> None: ...
 
-    def on_peer_claim(self, peer: "Peer", key: str) -> None: ...
+    def on_peer_claim(self, peer: "Peer", key: str, granted: bool) -> None: ...
 
     def on_abort(self, name: str, reason: str) -> None: ...
 
@@ -102,8 +102,8 @@ class Peer:
             self._synced = self.sent
             self.link.send((SYNC, self._take_receipts()))
 
-    def announce_claim(self, key: str) -> None:
-        self.link.send((CLAIMED, self._take_receipts(), key))
+    def announce_claim(self, key: str, granted: bool) -> None:
+        self.link.send((CLAIM, self._take_receipts(), key, granted))
 
     def abort(self, name: str, reason: str) -> None:
         self.link.send((ABORT, self._take_receipts(), name, reason))
@@ -158,8 +158,8 @@ class Peer:
     def _on_control(self, kind: object, fields: Frame) -> None:
         if kind == RECEIPTS and len(fields) == 1 and is_count(fields[0]):
             self.held = fields[0]
-        elif kind == CLAIMED and len(fields) == 1 and is_key(fields[0]):
-            self._events.on_peer_claim(self, fields[0])
+        elif kind == CLAIM and len(fields) == 2 and is_key(fields[0]) and is_flag(fields[1]):
+            self._events.on_peer_claim(self, *fields)
         elif kind == SYNC and not fields:
             self.link.send((RECEIPTS, self._take_receipts(), self._received))
         elif kind == ABORT and len(fields) == 2 and all(map(is_text, fields)):

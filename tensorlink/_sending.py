@@ -44,6 +44,9 @@ def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tup
         if is_gradient:
             answer_by_hand(node, key, value)
             return None, plain_token()
+        if outboxes.lookups.expects_announcement:
+            with progress:
+                progress.poll()
     refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
     try:

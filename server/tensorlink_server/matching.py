@@ -15,13 +15,14 @@ from .protocol import (
     is_key,
     is_seconds,
     is_text,
+    is_token,
     is_wait,
     many,
     optional,
     record,
     version_mismatch,
 )
-from .state import Barrier, Group, Key, Member
+from .state import Barrier, Group, Member
 
 Outgoing = list[tuple[bytes, Message]]
 
@@ -34,6 +35,7 @@ _SIGNATURES = {
     "claim": record(is_key),
     "release": record(many(is_key)),
     "want": record(is_key),
+    "use": record(many(record(is_key, optional(is_token)))),
     "unwant": record(many(is_key)),
     "arrive": record(is_count, is_key, is_count),
     "withdraw": record(is_count, is_key),
@@ -98,7 +100,7 @@ class Matcher:
         self._tell(member, "welcome")
 
     def _claim(self, member: Member, name: str) -> None:
-        key = member.group.keys.setdefault(name, Key())
+        key = member.group.key(name)
         if key.receiver is not None and key.receiver is not member:
             self._tell(member, "conflict", name, key.receiver.card.name)
             return
@@ -110,14 +112,19 @@ class Matcher:
         member.claims.add(name)
         self._tell(member, "claimed", name, tuple(sender.card for sender in key.senders))
 
-    def _want(self, member: Member, name: str) -> None:
-        key = member.group.keys.setdefault(name, Key())
+    def _want(self, member: Member, name: str, known_receiver: bytes | None = None) -> None:
+        key = member.group.key(name)
         key.senders[member] = None
         member.wants.add(name)
         if key.receiver is not None:
             key.matched = True
-            self._tell(member, "route", name, key.receiver.card)
-            self._tell(key.receiver, "sender", name, member.card)
+            if key.receiver.card.id != known_receiver:
+                self._tell(member, "route", name, key.receiver.card)
+                self._tell(key.receiver, "sender", name, member.card)
+
+    def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
+        for name, known_receiver in keys:
+            self._want(member, name, known_receiver)
 
     def _release(self, member: Member, names: tuple[str, ...]) -> None:
         for name in member.claims.intersection(names):

@@ -1,5 +1,6 @@
 """The control protocol's vocabulary. A message is a msgpack array: an operation, then its arguments."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -133,11 +134,7 @@ def many(check: Check) -> Check:
 
 
 def record(*checks: Check) -> Check:
-    return lambda value: (
-        type(value) is tuple
-        and len(value) == len(checks)
-        and all(check(item) for check, item in zip(checks, value, strict=True))
-    )
+    return lambda value: type(value) is tuple and len(value) == len(checks) and all(map(operator.call, checks, value))
 
 
 is_card = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)

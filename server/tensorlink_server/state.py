@@ -38,3 +38,6 @@ class Group:
     keys: dict[str, Key] = field(default_factory=dict)
     barriers: dict[str, Barrier] = field(default_factory=dict)
     deaths: dict[str, str] = field(default_factory=dict)  # recent ones not yet replaced: name to cause
+
+    def key(self, name: str) -> Key:
+        return self.keys.get(name) or self.keys.setdefault(name, Key())
