@@ -101,7 +101,8 @@ class GroupServer:
         for _ in range(_MESSAGES_PER_TURN):
             if listener.readable():
                 connection = listener.next_connection()
-                self._handle(connection, listener.read(connection))
+                data = listener.read(connection)
+                self._handle(connection, data if listener.end_frame(connection) else b"")
             elif listener.has_ended():
                 for connection in listener.take_ended():
                     self._send(self._matcher.disconnect(connection, "died, or lost its connection"))

@@ -87,6 +87,10 @@ class _Monitored:
     def readable(self) -> bool:
         return _has_input(self.socket)
 
+    def has_attachment(self) -> bool:
+        """Whether the frame that was last read has a further part."""
+        return bool(self.socket.get(_RCVMORE))
+
     def close(self) -> None:
         if self._ends is not None:
             descriptors.owned.discard(self._ends)
@@ -94,6 +98,12 @@ class _Monitored:
         self.socket.monitor(None, 0)
         self._monitor.close()
         self.socket.close()
+
+    def _send_parts(self, data: bytes | memoryview, attachment: memoryview | None) -> None:
+        if attachment is not None:
+            _send(self.socket, data, _NOBLOCK_MORE)
+            data = attachment
+        _send(self.socket, data, NOBLOCK)
 
     def _own(self, ends: descriptors.Ends | None) -> None:
         self._ends = ends
@@ -139,9 +149,9 @@ class Dial(_Monitored):
             else:
                 self.ended = True
 
-    def send(self, data: bytes | memoryview) -> None:
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
-            _send(self.socket, data, NOBLOCK)
+            self._send_parts(data, attachment)
         except zmq.Again:
             pass  # the connection has ended, and `read_events` says so
 
@@ -182,21 +192,19 @@ class Listener(_Monitored):
                 self._ended += self._open_fds.pop(fd, ())
 
     def next_connection(self) -> bytes:
-        """Whose frame is next. Read it with `read`, or from `socket` and then call `end_frame`."""
+        """Whose frame is next. Read it, with `read` if it may be that connection's first, and call `end_frame`."""
         return self.socket.recv(NOBLOCK)
 
     def read(self, connection: bytes) -> bytes:
         if connection in self._fd_of:
-            data = self.socket.recv(NOBLOCK)
-        else:
-            frame = self.socket.recv(NOBLOCK, copy=False)
-            self._meet(connection, _source_of(frame))
-            data = frame.bytes
-        return data if self.end_frame(connection) else b""
+            return self.socket.recv(NOBLOCK)
+        frame = self.socket.recv(NOBLOCK, copy=False)
+        self._meet(connection, _source_of(frame))
+        return frame.bytes
 
     def end_frame(self, connection: bytes) -> bool:
-        """Whether the frame stood alone, as ours do. Further parts would be taken for connection ids."""
-        if not self.socket.get(_RCVMORE):
+        """False if the frame has parts that were not expected, which would be taken for connection ids."""
+        if not self.has_attachment():
             return True
         self.socket.recv_multipart()
         self.hang_up(connection)
@@ -212,12 +220,12 @@ class Listener(_Monitored):
             del self._fd_of[connection]
         return ended
 
-    def send(self, connection: bytes, data: bytes | memoryview) -> None:
+    def send(self, connection: bytes, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         try:
             _send(self.socket, connection, _NOBLOCK_MORE)
         except zmq.ZMQError:
             return  # the connection has ended, and `take_ended` says so
-        _send(self.socket, data, NOBLOCK)
+        self._send_parts(data, attachment)
 
     def hang_up(self, connection: bytes) -> None:
         self.read_events()  # the descriptor may have passed to somebody else

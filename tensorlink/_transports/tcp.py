@@ -16,7 +16,7 @@ def retry_delay(failures: int) -> float:
 
 
 class Connection(ABC):
-    """Its user sets `on_readable`, which must read exactly one frame, and `on_end`."""
+    """Its user sets `on_readable`, which must read exactly one frame and any attachment, and `on_end`."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -31,8 +31,11 @@ class Connection(ABC):
         """The frame's full size, of which whatever does not fit is lost."""
 
     @abstractmethod
-    def send(self, data: bytes | memoryview) -> None:
-        """Copies `data`. Call `after_sending` after the last send in a row."""
+    def has_attachment(self) -> bool: ...
+
+    @abstractmethod
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+        """Copies both, which arrive together. Call `after_sending` after the last send in a row."""
 
     @abstractmethod
     def after_sending(self) -> None:
@@ -58,9 +61,12 @@ class Dialled(Connection):
     def read_into(self, buffer: memoryview) -> int:
         return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
 
-    def send(self, data: bytes | memoryview) -> None:
+    def has_attachment(self) -> bool:
+        return self.dial.has_attachment()
+
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         if not self.closed:
-            self.dial.send(data)
+            self.dial.send(data, attachment)
 
     def after_sending(self) -> None:
         if not self.closed and self.dial.readable():
@@ -130,10 +136,10 @@ class Acceptor:
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
                     self._on_new(connection)
-                if connection.closed:
-                    connection.read()
-                else:
-                    connection.on_readable()
+                try:
+                    (connection.read if connection.closed else connection.on_readable)()
+                finally:
+                    listener.end_frame(identity)
             elif listener.has_ended():
                 for identity in listener.take_ended():
                     if not (connection := self._connections.pop(identity)).closed:
@@ -154,12 +160,14 @@ class Accepted(Connection):
         return self._listener.read(self._identity)
 
     def read_into(self, buffer: memoryview) -> int:
-        size = self._listener.socket.recv_into(buffer, flags=NOBLOCK)
-        return size if self._listener.end_frame(self._identity) else 0
+        return self._listener.socket.recv_into(buffer, flags=NOBLOCK)
 
-    def send(self, data: bytes | memoryview) -> None:
+    def has_attachment(self) -> bool:
+        return self._listener.has_attachment()
+
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         if not self.closed:
-            self._listener.send(self._identity, data)
+            self._listener.send(self._identity, data, attachment)
 
     def after_sending(self) -> None:
         if not self.closed:

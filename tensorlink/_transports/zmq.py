@@ -1,19 +1,20 @@
 """Any two clients that can reach each other: ZeroMQ over TCP.
 
 A frame is `[frame, payload]` for a small payload. For a large one it is `[frame, size]`, and chunks follow.
+The first is attached to the frame, which saves ZeroMQ's threads a wake-up at each end.
 """
 
+from collections.abc import Iterator
 from time import monotonic
 
 from tensorlink_server.protocol import ProtocolError, pack, unpack
 
-from .._memory import IDLE_SECONDS, Block, Borrowed, Payload, Pool, Segment, trim_heap
+from .._memory import IDLE_SECONDS, MEMORY, Block, Borrowed, Payload, Pool, Segment, trim_heap
 from .._progress import Progress
 from .._values.layout import MAX_PAYLOAD_BYTES
 from .base import Frame, Link, Route
 from .tcp import Connection
 
-ONE_FRAME_BYTES = 96 << 10  # up to here, a second frame costs more than the copies that it saves
 # Small enough to stay in cache between the copies, and for heartbeats to pass between two on a slow network.
 CHUNK_BYTES = 1 << 20
 _WORTH_TRIMMING = 16 << 20
@@ -34,13 +35,11 @@ class ZmqLink(Link):
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         if type(payload) is list:
-            self._send_pieces(frame, payload)
-        elif type(payload) is not Block:
-            self._connection.send(pack((frame, payload)))
-        elif payload.size < _TOO_LARGE_TO_HOLD_TWICE:
-            self._send_pieces(frame, [payload.view()])
+            self._send_chunks(frame, sum(map(len, payload)), _chunks(payload))
+        elif type(payload) is Block:
+            self._send_chunks(frame, payload.size, _chunks_of_block(payload))
         else:
-            self._send_and_discard(frame, payload)
+            self._connection.send(pack((frame, payload)))
         self._connection.after_sending()
 
     def tidy(self) -> None:
@@ -48,27 +47,12 @@ class ZmqLink(Link):
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it
 
-    def _send_pieces(self, frame: Frame, pieces: Borrowed) -> None:
-        send, size = self._connection.send, sum(map(len, pieces))
-        if size <= ONE_FRAME_BYTES and len(pieces) == 1:
-            send(pack((frame, pieces[0])))
-            return
-        send(pack((frame, size)))
-        for piece in pieces:
-            for start in range(0, len(piece), CHUNK_BYTES):
-                send(piece[start : start + CHUNK_BYTES])
+    def _send_chunks(self, frame: Frame, size: int, chunks: Iterator[memoryview]) -> None:
+        send = self._connection.send
+        send(pack((frame, size)), next(chunks))
+        for chunk in chunks:
+            send(chunk)
         self._note_chunks(size)
-
-    def _send_and_discard(self, frame: Frame, block: Block) -> None:
-        """The block's pages go back to the system as fast as ZeroMQ's queue grows."""
-        view, segment = block.view(), block.mapping
-        assert isinstance(segment, Segment)
-        self._connection.send(pack((frame, block.size)))
-        for start in range(0, block.size, CHUNK_BYTES):
-            chunk = view[start : start + CHUNK_BYTES]
-            self._connection.send(chunk)
-            segment.release_pages(block.offset + start, block.offset + start + len(chunk))
-        self._note_chunks(block.size)
 
     def _note_chunks(self, size: int) -> None:
         self._chunked_bytes += size
@@ -88,9 +72,10 @@ class ZmqLink(Link):
         frame, payload = header if type(header) is tuple and len(header) == 2 else ((), None)
         if type(payload) is bytes:
             self._on_frame(frame, payload)
-        elif type(payload) is int and 0 < payload <= MAX_PAYLOAD_BYTES:
+        elif type(payload) is int and 0 < payload <= MAX_PAYLOAD_BYTES and self._connection.has_attachment():
             block = self.pool.allocate(payload)
-            self._arriving, self._unfilled = (frame, block), block.view()
+            self._arriving, self._unfilled = (frame, block), MEMORY[block.address : block.address + payload]
+            self._read_chunk(frame, block)
         else:
             raise ProtocolError("not a header")
 
@@ -108,3 +93,20 @@ class ZmqLink(Link):
         self._progress.links -= 1
         self._arriving, self._unfilled = None, memoryview(b"")
         self._connection.close()
+
+
+def _chunks(pieces: Borrowed) -> Iterator[memoryview]:
+    for piece in pieces:
+        for start in range(0, len(piece), CHUNK_BYTES):
+            yield piece[start : start + CHUNK_BYTES]
+
+
+def _chunks_of_block(block: Block) -> Iterator[memoryview]:
+    """A very large block's pages go back to the system as fast as ZeroMQ's queue grows."""
+    segment, start = block.mapping, block.offset
+    assert isinstance(segment, Segment)
+    for chunk in _chunks([block.view()]):
+        yield chunk
+        if block.size >= _TOO_LARGE_TO_HOLD_TWICE:
+            segment.release_pages(start, start + len(chunk))
+        start += len(chunk)
