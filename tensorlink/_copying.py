@@ -1,14 +1,14 @@
 """Large copies, on two cores: one alone cannot saturate memory, and the peer's is usually idle."""
 
+import _thread  # `threading` waits for a new thread to run, and so may give it this core for the whole copy
 import contextlib
 import ctypes
 import os
-import threading
 
 BRIEF_BYTES = 256 << 10  # a copy up to this size takes less time than giving up a lock, or the GIL, and retaking it
 TWO_CORES_FROM_BYTES = 8 << 20
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 2 << 20
 
 Copy = tuple[int, int, int]  # the destination, the source and the length
 
@@ -22,21 +22,24 @@ def copy_on_two_cores(copies: list[Copy], owners: object) -> None:
 
     `owners` keep the memory alive for the helper, should an exception take the caller away.
     """
-    pieces = [
-        (destination + start, source + start, min(_PIECE_BYTES, size - start))
-        for destination, source, size in copies
-        for start in range(0, size, _PIECE_BYTES)
-    ]
-    remaining = iter(pieces)
+    pieces = iter(
+        [
+            (destination + start, source + start, min(_PIECE_BYTES, size - start))
+            for destination, source, size in copies
+            for start in range(0, size, _PIECE_BYTES)
+        ]
+    )
+    helping, kept = _thread.allocate_lock(), [owners]
 
-    def copy(owners: object) -> None:
-        for piece in remaining:
-            ctypes.memmove(*piece)
+    def assist(kept: object) -> None:
+        with helping:
+            for piece in pieces:
+                ctypes.memmove(*piece)
 
-    helper = threading.Thread(target=copy, args=(owners,), name="tensorlink-copy", daemon=True)
     if usable_cores() > 1:
         with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter is ending
-            helper.start()
-    copy(owners)
-    if helper.is_alive():
-        helper.join()
+            _thread.start_new_thread(assist, (kept,))
+    for piece in pieces:
+        ctypes.memmove(*piece)
+    with helping:
+        kept.clear()
