@@ -16,6 +16,7 @@ from typing import Any
 
 SEGMENT_BYTES = 64 << 20
 IDLE_SECONDS = 3.0
+WORTH_RECLAIMING_BYTES = 2 << 20  # from here, reusing a block that is still in cache repays an extra frame
 
 # Mapped through libc, because Python's mmap holds a descriptor for each mapping.
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 from tensorlink_server.protocol import ProtocolError
 
-from .._memory import Block, Mapping, Payload, Pool, Segment
+from .._memory import WORTH_RECLAIMING_BYTES, Block, Mapping, Payload, Pool, Segment
 from .._progress import Progress
 from .base import Frame, Link, Route
 from .pipes import Pipes
@@ -54,8 +54,7 @@ class ShmLink(Link):
         for number in [number for number, segment in self._shown.items() if segment.dropped]:
             del self._shown[number]
             self._pipes.send((None, number, ()))
-        if self._returns:
-            self._pipes.send((None, None, self._take_returns()))
+        self._send_returns()
 
     def close_in_child(self) -> None:
         self._pipes.close_descriptors()
@@ -77,7 +76,13 @@ class ShmLink(Link):
             self._shown[segment.number] = segment
         self._lent[self._loans_made] = block
         self._loans_made += 1
+        if block.size >= WORTH_RECLAIMING_BYTES:
+            self._progress.defer(self._send_returns)  # a reply is when a program lets go of what it had received
         return segment.number, block.offset, block.size
+
+    def _send_returns(self) -> None:
+        if self._returns and not self._mute:
+            self._pipes.send((None, None, self._take_returns()))
 
     def _take_returns(self) -> list[tuple[int, bool]]:
         returned = []
