@@ -18,11 +18,22 @@ _FIRST_IN_LINE = 1 << 62
 
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+    _ANCHORS = torch.zeros(32, dtype=torch.float32, device="cpu", requires_grad=True)
+
+_spare_tokens: list[torch.Tensor] = []  # made by the batch, since one alone costs a quarter of a small send
 
 
 def plain_token() -> torch.Tensor:
     """A token that is owed nothing. It is no leaf, so it behaves as any other under in-place operations."""
-    return _ANCHOR.clone()
+    if not torch.is_grad_enabled():
+        return _ANCHOR.clone()
+    try:
+        return _spare_tokens.pop()
+    except IndexError:
+        with torch.inference_mode(False):
+            token, *spare = torch.unbind_copy(_ANCHORS)
+        _spare_tokens.extend(spare)
+        return token
 
 
 def attach_send(node: Node, expected: Expected, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:

@@ -246,6 +246,8 @@ class Outboxes:
             self._admit(box.unsent[-1])
         while box.unsent and box.peer is not None:
             self._transmit(box.unsent.popleft())
+        if box.blocked and box.peer is not None:
+            box.peer.sync()
 
     def _admit(self, message: Outgoing) -> None:
         box, tally = message.box, message.tally

@@ -5,7 +5,6 @@ since the last frame. Those receipts return the sender's credit.
 """
 
 from dataclasses import dataclass
-from time import monotonic
 from typing import Protocol
 
 from tensorlink_server.protocol import Card, ProtocolError, is_count, is_flag, is_key, is_text
@@ -22,7 +21,7 @@ MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIM = range(7)
 NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
 
 _MAX_UNSENT_RECEIPTS = 256
-_RECEIPT_INTERVAL = 0.001  # for each link, so that a client with many senders writes no more of them
+_RECEIPT_INTERVAL = 0.004  # each wakes the sender's background thread
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +64,8 @@ class Peer:
         self._received = 0
         self._synced = 0
         self._receipts: list[int] = []
-        self._receipts_sent_at = 0.0
+        self._batching = False
+        self._is_short_of_credit = False  # it has asked for receipts
         self._leaving = False
         self._progress = progress
         self._events = events
@@ -83,21 +83,20 @@ class Peer:
         return self.link.device_route if type(payload) is SplitPayload else self.link.route
 
     def acknowledge(self, message: Message) -> None:
+        """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._receipts.append(message.id)
-        if len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
-            self._send_receipts()
-        elif type(message.payload) is not bytes:
+        if not self._batching:
+            self._batching = True
+            self._progress.call_later(_RECEIPT_INTERVAL, self._end_batch)
             self._progress.defer(self._send_receipts)
-        elif len(self._receipts) == 1:
-            # In a stream of small messages, a receipt for each would keep waking the sender.
-            pause = self._receipts_sent_at + _RECEIPT_INTERVAL * max(self._progress.links, 1) - monotonic()
-            if pause > 0:
-                self._progress.call_later(pause, self._send_receipts)
-            else:
-                self._progress.defer(self._send_receipts)
+        elif len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
+            self._send_receipts()
+        elif self._is_short_of_credit or type(message.payload) is not bytes:
+            self._is_short_of_credit = False
+            self._progress.defer(self._send_receipts)
 
     def sync(self) -> None:
-        """Ask the peer how much it holds."""
+        """Ask the peer how much it holds, and to be quick with its next receipt."""
         if self._synced < self.sent:
             self._synced = self.sent
             self.link.send((SYNC, self._take_receipts()))
@@ -122,8 +121,13 @@ class Peer:
 
     def _send_receipts(self) -> None:
         if self._receipts:
-            self._receipts_sent_at = monotonic()
             self.link.send((RECEIPTS, self._take_receipts(), self._received))
+
+    def _end_batch(self) -> None:
+        self._batching = bool(self._receipts)
+        if self._batching:
+            self._progress.call_later(_RECEIPT_INTERVAL, self._end_batch)
+        self._send_receipts()
 
     def _on_frame(self, frame: Frame, payload: Payload) -> None:
         if type(frame) is not tuple or len(frame) < 2 or type(frame[1]) is not tuple:
@@ -161,6 +165,7 @@ class Peer:
         elif kind == CLAIM and len(fields) == 2 and is_key(fields[0]) and is_flag(fields[1]):
             self._events.on_peer_claim(self, *fields)
         elif kind == SYNC and not fields:
+            self._is_short_of_credit = True
             self.link.send((RECEIPTS, self._take_receipts(), self._received))
         elif kind == ABORT and len(fields) == 2 and all(map(is_text, fields)):
             self._events.on_abort(*fields)

@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 
 from ._copying import usable_cores
 from ._errors import TensorlinkError, log
@@ -22,7 +22,9 @@ from ._spinning import Spinner
 Task = Callable[[], object]
 
 TICK = 0.25  # the longest sleep, and the period of housekeeping
-_STEP_ASIDE = 0.002
+# How long the background thread keeps away after a wait. Each look takes the GIL, which a tight loop feels.
+_STEP_ASIDE, _STEP_WELL_ASIDE = 0.002, 0.008
+_TIGHT_LOOP_WAITS = 2000  # in a second
 _LINGER = 2.0
 
 
@@ -260,18 +262,18 @@ class Progress:
             heapq.heappop(self._timers)[2]()
 
     def _run(self) -> None:
-        seen = self._drives
+        seen, pause = self._drives, _STEP_ASIDE
         while not self.stopped:
-            active = self._drives != seen
-            seen = self._drives
-            if not (active and self._driving):  # a look without the lock, to stay out of the driver's way
-                self._background_turn(seen, 0 if active else TICK)
+            waits, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
+            is_tight = waits >= pause * _TIGHT_LOOP_WAITS
+            pause = min(2 * pause, _STEP_WELL_ASIDE) if is_tight else _STEP_ASIDE
+            if not (is_tight or (waits and self._driving)):
+                self._background_turn(seen, 0 if waits else TICK)
             if self._parked:
                 self._unpark.wait()
                 self._unpark.clear()
-            elif active:
-                self._unpark.wait(_STEP_ASIDE)
-                self._unpark.clear()
+            elif waits:
+                sleep(pause)
 
     def _background_turn(self, seen: int, timeout: float) -> None:
         with self._lock:
