@@ -256,8 +256,9 @@ class Progress:
                 handler()
             elif fd == seat.bell_fd:
                 seat.silence()
-        for _ in range(len(self._posted)):
-            self._posted.popleft()()
+        if self._posted:
+            for _ in range(len(self._posted)):
+                self._posted.popleft()()
         while self._timers and self._timers[0][0] <= monotonic():
             heapq.heappop(self._timers)[2]()
 

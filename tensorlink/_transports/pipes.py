@@ -7,7 +7,6 @@ import array
 import contextlib
 import fcntl
 import io
-import os
 import socket
 import struct
 from collections import deque

@@ -110,3 +110,22 @@ def test_out_may_be_a_tuple_for_a_list_and_the_reverse(pair):
     a.send("k", [torch.ones(2), torch.ones(2, dtype=torch.uint8).view(torch.uint3)]), a.send("k", (torch.ones(2), 5))
     b.recv("k", out=(x, y.view(torch.uint3)))
     assert x.all() and y.all() and b.recv("k", out=out) is out and out[1] == 5
+
+
+@pytest.fixture
+def one_torch_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("view", [torch.clone, torch.conj, torch.t, torch.nn.Parameter])
+def test_a_large_out_is_filled_as_by_an_in_place_operation(join, one_torch_thread, view):
+    client, sent = join(), torch.randn(1025, 1025, dtype=torch.complex64)
+    out = view(torch.zeros_like(sent))
+    loss = (out * torch.ones(1, requires_grad=True)).abs().sum()
+    client.send("k", sent)
+    assert client.recv("k", out=out) is out and torch.equal(out, sent)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -34,6 +34,22 @@ def test_a_send_blocks_only_above_the_limit_and_only_on_its_key(tight, matched):
     assert b.recv("k") == "last" and blocked.result() == 0
 
 
+def test_a_sender_that_is_out_of_credit_does_not_wait_for_a_batch_of_receipts(join, transport, monkeypatch):
+    monkeypatch.setattr("tensorlink._peer._RECEIPT_INTERVAL", 1000)
+    a, b = join(transport=transport, max_pending_bytes=0), join()
+    sending = in_background(lambda: [a.send("k", n) for n in range(50)])
+    assert [b.recv("k") for _ in range(50)] == list(range(50)) and sending.result()
+
+
+def test_the_background_thread_takes_over_after_a_tight_loop(pair):
+    a, b = pair
+    idle = a.irecv("idle")
+    for _ in range(5000):
+        idle.done()
+    a.send("new key", 1)  # it leaves only if somebody reads the server's answer
+    assert b.recv("new key") == 1
+
+
 def test_one_larger_message_goes_and_gradients_are_exempt(join, transport):
     a, b = join(transport=transport), join(max_pending_bytes=1)
     b.send("big", torch.ones(1 << 20), timeout=0)

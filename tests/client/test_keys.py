@@ -120,11 +120,46 @@ def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
     assert b.recv("old") == 2
 
 
+def is_granted(sender, key):
+    announcement = sender._node.outboxes.lookups._announced.get(key)
+    return announcement is not None and announcement.granted
+
+
+def receive_ahead(sender, receiver, key):
+    waiting = receiver.irecv(key)
+    receiver.members()  # so that the claim has been answered
+    sender.send(key, 0), waiting.wait()
+
+
+def test_an_announced_key_needs_no_lookup_and_the_server_still_learns_its_sender(server, pair, monkeypatch):
+    a, b = pair
+    receive_ahead(a, b, "step/0")
+    waiting = b.irecv("step/1")
+    eventually(lambda: is_granted(a, "step/1"))
+    monkeypatch.setattr(a._node.outboxes.lookups, "ask", None)
+    a.send("step/1", 1)
+    assert waiting.wait() == 1
+    eventually(lambda: server._matcher.groups["default"].keys["step/1"].senders)
+
+
+def test_announcing_a_key_that_another_receiver_has_does_not_divert_it(pair, join):
+    a, b = pair
+    c = join("c")
+    rightful = c.irecv("step/1")
+    c.members()
+    receive_ahead(a, b, "step/0")
+    with pytest.raises(tl.KeyConflict):
+        b.recv("step/1")
+    eventually(lambda: "step/1" in a._node.outboxes.lookups._announced)
+    a.send("step/1", 1)
+    assert rightful.wait() == 1
+
+
 def test_the_last_sender_hears_of_a_new_key_directly(server, pair):
     a, b = pair
     a.send("step/0", 0), b.recv("step/0")
     waiting = b.irecv("step/1")
-    eventually(lambda: a._node.outboxes._announced)
+    eventually(lambda: is_granted(a, "step/1"))
     server.close()
     a.send("step/1", 1)
     assert waiting.wait() == 1
@@ -134,7 +169,7 @@ def test_an_announced_key_of_a_receiver_that_left_goes_to_the_next(pair, join):
     a, b = pair
     a.send("step/0", 0), b.recv("step/0")
     waiting = b.irecv("step/1")
-    eventually(lambda: a._node.outboxes._announced)
+    eventually(lambda: is_granted(a, "step/1"))
     waiting.cancel(), b.close()
     a.send("step/1", 1)
     assert join().recv("step/1") == 1

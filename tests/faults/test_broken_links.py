@@ -8,8 +8,9 @@ import torch
 
 import tensorlink as tl
 from tensorlink._memory import Pool
-from tensorlink._peer import MESSAGE
+from tensorlink._peer import MESSAGE, SYNC
 from tensorlink._transports.base import MAX_FRAME_BYTES
+from tensorlink._transports.pipes import Pipes
 from tensorlink._values.encode import flatten
 from tensorlink_server.protocol import VERSION, pack
 
@@ -112,7 +113,7 @@ def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch)
 def raw_writer(link):
     if link.route.transport == "zmq":
         return link._connection.send
-    return lambda data: link._socket.send(len(data).to_bytes(4, "little") + data)
+    return lambda data: link._pipes._write(len(data).to_bytes(4, "little") + data)
 
 
 def test_malformed_frames_cost_only_their_connection(join, route):
@@ -121,7 +122,15 @@ def test_malformed_frames_cost_only_their_connection(join, route):
     frame = (MESSAGE, (), "fuzz", 1 << 20, 0, layout)
     wrap = (lambda *parts: pack(parts)) if route == "zmq" else (lambda *parts: pack((*parts, ())))
     good = wrap(frame, bytes(8))
-    certain = [b"", b"\xc1", wrap(frame, bytes(7)), wrap(frame, 1 << 60), wrap(frame, (0, 0, 8)), wrap((99, ()), b"")]
+    certain = [
+        b"",
+        b"\xc1",
+        wrap(frame, bytes(7)),
+        wrap(frame, 1 << 60),
+        wrap(frame, (0, 0, 8)),
+        wrap(frame, 8),
+        wrap((99, ()), b""),
+    ]
     certain += [wrap((MESSAGE, (5,), *frame[2:]), bytes(8)), wrap((1, (), 7, None, None), b""), wrap((), b"")]
     mutants = [good[:at] + rng.randbytes(1) + good[at + 1 :] for at in rng.choices(range(len(good)), k=40)]
     for n, data in enumerate(certain + mutants):
@@ -139,11 +148,57 @@ def test_malformed_frames_cost_only_their_connection(join, route):
         assert victim.recv("k") == n
 
 
+def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
+    victim, bystander, rogue = (join(name, transport="zmq") for name in ("victim", "bystander", "rogue"))
+    rogue.send("hello", 1), victim.recv("hello"), bystander.send("k", 1), victim.recv("k")
+    with rogue._node.progress:
+        rogue._node.peers[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
+    with pytest.raises(tl.PeerLost, match="rogue"):
+        victim.recv("hello")
+    bystander.send("k", 2)
+    assert victim.recv("k") == 2
+
+
+def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypatch):
+    a, b = join("a", transport="shm"), join("b")
+    a.send("k", 1), b.recv("k")
+
+    def full(pipes, fd):
+        raise BlockingIOError
+
+    monkeypatch.setattr(Pipes, "send_descriptor", full)
+    token = a.send("k", torch.ones(1 << 16, requires_grad=True))
+    with pytest.raises(tl.PeerLost, match="'a'"):
+        b.recv("k")
+    with pytest.raises(tl.PeerLost, match="'b'"):
+        token.backward()
+
+
+def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
+    receiver = spawn("receiver")
+    sender = script(
+        """
+        import os, psutil, signal
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        client = tl.GroupClient(sys.argv[1], transport="shm")
+        client.send("k", torch.ones(1, requires_grad=True)).backward()
+        with client._node.progress:  # so that it writes before it has noticed
+            os.kill(int(sys.argv[2]), signal.SIGKILL)
+            while psutil.pid_exists(int(sys.argv[2])):
+                pass
+            client._node.peers[0].announce_claim("any", granted=False)
+    """,
+        str(receiver.pid),
+    )
+    receiver.start("recv", "k", grad="off")
+    assert sender.finish()[0] == 0
+
+
 def test_an_oversized_frame_is_refused_before_it_is_read(join):
     a, b = join("a", transport="shm"), join("b")
     a.send("k", 1), b.recv("k")
     with a._node.progress:
-        a._node.peers[0].link._socket.send((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
+        a._node.peers[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
 

@@ -133,7 +133,11 @@ def test_status_without_a_server(capsys):
 
 
 def test_status_watches_until_ctrl_c(join, script):
-    watcher = script("from tensorlink._cli import main; sys.exit(main(['status', sys.argv[1], '--watch', '--json']))")
+    watcher = script("""
+        import signal, tensorlink._cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
+        sys.exit(tensorlink._cli.main(["status", sys.argv[1], "--watch", "--json"]))
+    """)
     assert json.loads(watcher.line()) == {"groups": []}
     join("late")
     eventually(lambda: "late" in watcher.line())

@@ -1,6 +1,7 @@
 import logging
 import os
 import socket
+from contextlib import closing
 
 import pytest
 import torch
@@ -99,12 +100,16 @@ def test_a_peer_admits_only_holders_of_its_ticket_and_no_replay(join):
 
 def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):
     door = meeting.Door(nonce := os.urandom(16))
-    with socket.socket(socket.AF_UNIX) as silent, meeting.visit(nonce, b"wrong"):
+    with socket.socket(socket.AF_UNIX) as silent, closing(meeting.visit(nonce, b"wrong")):
         silent.connect(meeting._abstract_name(nonce))
         assert door.admit(b"token") is None
-    with meeting.visit(nonce, b"wrong"), meeting.visit(nonce, b"token") as member, door.admit(b"token") as admitted:
-        member.send(b"!")
-        assert admitted.recv(1) == b"!"
+    with (
+        closing(meeting.visit(nonce, b"wrong")),
+        closing(meeting.visit(nonce, b"token")) as member,
+        closing(door.admit(b"token")) as admitted,
+    ):
+        member.send("!")
+        assert admitted._read_into(bytearray(100))
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(OSError, match="different users"):
         meeting.visit(nonce, b"token")

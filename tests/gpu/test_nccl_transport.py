@@ -66,6 +66,18 @@ def test_send_does_not_wait_for_the_gpu_and_later_messages_keep_their_place(gpus
     assert torch.equal(b.recv("k"), X) and b.recv("k") == "behind"
 
 
+def test_a_cpu_tensor_is_captured_whether_or_not_it_must_wait_behind_the_gpu(gpus, join):
+    a, b = (join(transport=["nccl", "zmq"]) for _ in range(2))
+    exchange(a, b)
+    ids = torch.arange(100_000)
+    a.send("k", ids), ids.add_(1)
+    gpus.gpus[0].busy = True
+    a.send("k", X), a.send("k", ids), ids.zero_()
+    gpus.gpus[0].busy = False
+    for expected in (torch.arange(100_000), X, torch.arange(100_000) + 1):
+        assert torch.equal(b.recv("k"), expected)
+
+
 def test_close_waits_for_transfers(gpus, member):
     a, b = member(), member()
     exchange(a, b)

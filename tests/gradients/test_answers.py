@@ -30,6 +30,16 @@ def test_the_token(pair, x):
     assert x.grad is None
 
 
+def test_tokens_that_are_owed_nothing_share_nothing(join):
+    client = join()
+    for _ in range(100):
+        with torch.inference_mode(), torch.enable_grad():
+            client.send("k", None)
+        token = client.send("k", None)
+        assert token == 0 and token.requires_grad and not token.is_inference()
+        token.add_(1).backward()
+
+
 @pytest.mark.parametrize(
     ("mode", "grad"), [(torch.no_grad, "auto"), (torch.inference_mode, "auto"), (torch.enable_grad, "off")]
 )

@@ -39,6 +39,14 @@ def test_either_side_may_come_first():
     assert core.say("s", "want", "late") == [("s", "route", "late", card("r")), ("r", "sender", "late", card("s"))]
 
 
+def test_a_sender_that_names_the_receiver_is_answered_only_if_it_is_wrong():
+    core = Core("s", "r")
+    core.say("r", "claim", "right"), core.say("r", "claim", "wrong")
+    said = core.say("s", "use", [("right", b"r"), ("wrong", b"gone"), ("unclaimed", None)])
+    assert said == [("s", "route", "wrong", card("r")), ("r", "sender", "wrong", card("s"))]
+    assert all(key.senders for key in core.matcher.groups["g"].keys.values())
+
+
 def test_a_released_key_stays_with_its_receiver_while_a_sender_may_use_it():
     core = Core("s", "r", "other")
     core.say("r", "claim", "k"), core.say("s", "want", "k"), core.say("r", "release", ["k"])
@@ -64,7 +72,7 @@ junk = st.recursive(
     lambda inner: st.lists(inner, max_size=4).map(tuple),
     max_leaves=8,
 )
-OPERATIONS = "join status claim release want unwant arrive withdraw members report explain abort leave tell remove"
+OPERATIONS = "join status claim release want use unwant arrive withdraw members report explain abort leave tell remove"
 
 
 @settings(max_examples=300)

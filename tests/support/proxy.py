@@ -7,7 +7,8 @@ import socket
 import threading
 
 # Below the range that the system hands out, so that no other socket gets the port before the test uses it.
-_ports = itertools.count(10_000 + os.getpid() % 64 * 256)
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(10_000 + (os.getppid() % 16 * 4 + _worker % 4) * 256)
 
 
 def free_port():

@@ -55,6 +55,19 @@ def test_an_unreachable_unix_socket_falls_back_and_says_why(join, monkeypatch):
     assert stats.transport == "zmq" and "different hosts" in stats.reason
 
 
+def test_without_descriptors_for_pipes_it_falls_back_and_says_why(join, monkeypatch):
+    pipes = [os.pipe2(0)]
+
+    def one_more(flags):
+        if not pipes:
+            raise OSError("Too many open files")
+        return pipes.pop()
+
+    monkeypatch.setattr(os, "pipe2", one_more)
+    stats = transport_between(join(transport=["shm", "zmq"]), join())
+    assert stats.transport == "zmq" and "Too many open files" in stats.reason
+
+
 def test_no_common_transport_is_an_error_at_both_ends(join):
     a, b = join("a", transport="shm"), join("b", transport="zmq")
     token = a.send("k", torch.ones(1, requires_grad=True))

@@ -7,8 +7,9 @@ import os
 import pytest
 import torch
 
-from tensorlink._copying import TWO_CORES_FROM_BYTES
-from tensorlink._transports.zmq import CHUNK_BYTES, ONE_FRAME_BYTES
+from tensorlink._copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES
+from tensorlink._memory import WORTH_RECLAIMING_BYTES
+from tensorlink._transports.zmq import CHUNK_BYTES
 from tensorlink._values.capture import INLINE_BYTES
 
 from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
@@ -35,7 +36,7 @@ SIZES = [
     1,
     *(
         edge + step
-        for edge in (INLINE_BYTES, 64 * KIB, ONE_FRAME_BYTES, CHUNK_BYTES, TWO_CORES_FROM_BYTES)
+        for edge in (INLINE_BYTES, 64 * KIB, BRIEF_BYTES, CHUNK_BYTES, WORTH_RECLAIMING_BYTES, TWO_CORES_FROM_BYTES)
         for step in (-1, 0, 1)
     ),
 ]
@@ -70,6 +71,31 @@ def test_a_send_captures_the_value_before_and_after_the_key_is_matched(pair, siz
         a.send("w", w)
         w.zero_()
         assert torch.equal(b.recv("w"), pattern(size))
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_send_captures_several_large_tensors_and_the_gaps_between_them(pair, step):
+    a, b = pair
+    a.send("k", None), b.recv("k")
+
+    def value():
+        sizes = [MIB + 1, 3, 9 * MIB + 5, 300 * KIB]
+        return [pattern(size, size % 7).view(torch.int8)[:: step if size == 3 else 1] for size in sizes]
+
+    a.send("k", sent := value())
+    for tensor in sent:
+        tensor.zero_()
+    assert all(map(torch.equal, b.recv("k"), value()))
+
+
+def test_a_very_large_snapshot_is_not_held_beside_zeromqs_copy(join, monkeypatch):
+    monkeypatch.setattr("tensorlink._transports.zmq._TOO_LARGE_TO_HOLD_TWICE", 4 * MIB)
+    a, b = join(transport=["shm", "zmq"]), join(transport="zmq")
+    a.send("k", pattern(8 * MIB + 1)), a.send("k", pattern(MIB, 1))  # unmatched, so they lie side by side
+    [segment] = a._node.connector.default_pool._segments
+    assert os.fstat(segment.fd).st_blocks * 512 > 9 * MIB
+    assert torch.equal(b.recv("k"), pattern(8 * MIB + 1)) and torch.equal(b.recv("k"), pattern(MIB, 1))
+    assert os.fstat(segment.fd).st_blocks * 512 < 5 * MIB
 
 
 @pytest.mark.parametrize("size", [100, MIB])
