@@ -31,9 +31,9 @@ def plain_token() -> torch.Tensor:
         return _spare_tokens.pop()
     except IndexError:
         with torch.inference_mode(False):
-            token, *spare = torch.unbind_copy(_ANCHORS)
-        _spare_tokens.extend(spare)
-        return token
+            batch: Sequence[torch.Tensor] = torch.unbind_copy(_ANCHORS)  # type: ignore[assignment]
+        _spare_tokens.extend(batch[1:])
+        return batch[0]
 
 
 def attach_send(node: Node, expected: Expected, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:

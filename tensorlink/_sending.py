@@ -56,7 +56,7 @@ def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tup
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
     with progress:
         progress.check()
-        if flat.host_size <= INLINE_BYTES and flat.device is None:
+        if flat.host_size <= INLINE_BYTES and flat.device is None:  # the same bytes on any route
             payload = flat.capture(node.connector.default_pool)
         else:
             payload = snapshot(node, flat, *outboxes.way_out(key))
