@@ -31,7 +31,7 @@ def plain_token() -> torch.Tensor:
         return _spare_tokens.pop()
     except IndexError:
         with torch.inference_mode(False):
-            batch: Sequence[torch.Tensor] = torch.unbind_copy(_ANCHORS)  # type: ignore[assignment]
+            batch: Sequence[torch.Tensor] = torch.ops.aten.unbind_copy(_ANCHORS)
         _spare_tokens.extend(batch[1:])
         return batch[0]
 

@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import os
 
-BRIEF_BYTES = 256 << 10  # a copy up to this size takes less time than giving up a lock, or the GIL, and retaking it
+BRIEF_BYTES = 1 << 20  # a copy up to this size is too short to give up the GIL or a client's lock for
 TWO_CORES_FROM_BYTES = 8 << 20
 
 _PIECE_BYTES = 2 << 20

@@ -79,7 +79,7 @@ def test_a_send_captures_several_large_tensors_and_the_gaps_between_them(pair, s
     a.send("k", None), b.recv("k")
 
     def value():
-        sizes = [MIB + 1, 3, 9 * MIB + 5, 300 * KIB]
+        sizes = [2 * MIB + 1, 3, 9 * MIB + 5, 300 * KIB]
         return [pattern(size, size % 7).view(torch.int8)[:: step if size == 3 else 1] for size in sizes]
 
     a.send("k", sent := value())
