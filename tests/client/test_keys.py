@@ -120,22 +120,38 @@ def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
     assert b.recv("old") == 2
 
 
-def is_granted(sender, key):
-    announcement = sender._node.outboxes.lookups._announced.get(key)
-    return announcement is not None and announcement.granted
-
-
 def receive_ahead(sender, receiver, key):
     waiting = receiver.irecv(key)
     receiver.members()  # so that the claim has been answered
     sender.send(key, 0), waiting.wait()
 
 
+def announce(sender, receiver):
+    """A receive on "step/1", once the sender has heard that its claim was granted."""
+    receive_ahead(sender, receiver, "step/0")
+    waiting, announced = receiver.irecv("step/1"), sender._node.outboxes.lookups._announced
+    eventually(lambda: "step/1" in announced and announced["step/1"].granted)
+    return waiting
+
+
+def rally_on_new_keys(client):
+    numbers = range(2 * RECENT_KEYS + 300)  # enough for both ends to forget some
+    serves, got = client.name == "peer0", []
+    for number in numbers:
+        if number % 2 == serves:
+            got.append(client.recv(f"step/{number}"))
+        else:
+            client.send(f"step/{number}", number)
+    return got == list(numbers[serves::2])
+
+
+def test_a_rally_with_a_new_key_for_every_message(run):
+    assert run(rally_on_new_keys, rally_on_new_keys) == [True, True]
+
+
 def test_an_announced_key_needs_no_lookup_and_the_server_still_learns_its_sender(server, pair, monkeypatch):
     a, b = pair
-    receive_ahead(a, b, "step/0")
-    waiting = b.irecv("step/1")
-    eventually(lambda: is_granted(a, "step/1"))
+    waiting = announce(a, b)
     monkeypatch.setattr(a._node.outboxes.lookups, "ask", None)
     a.send("step/1", 1)
     assert waiting.wait() == 1
@@ -157,9 +173,7 @@ def test_announcing_a_key_that_another_receiver_has_does_not_divert_it(pair, joi
 
 def test_the_last_sender_hears_of_a_new_key_directly(server, pair):
     a, b = pair
-    a.send("step/0", 0), b.recv("step/0")
-    waiting = b.irecv("step/1")
-    eventually(lambda: is_granted(a, "step/1"))
+    waiting = announce(a, b)
     server.close()
     a.send("step/1", 1)
     assert waiting.wait() == 1
@@ -167,10 +181,7 @@ def test_the_last_sender_hears_of_a_new_key_directly(server, pair):
 
 def test_an_announced_key_of_a_receiver_that_left_goes_to_the_next(pair, join):
     a, b = pair
-    a.send("step/0", 0), b.recv("step/0")
-    waiting = b.irecv("step/1")
-    eventually(lambda: is_granted(a, "step/1"))
-    waiting.cancel(), b.close()
+    announce(a, b).cancel(), b.close()
     a.send("step/1", 1)
     assert join().recv("step/1") == 1
 

@@ -5,12 +5,14 @@ A killed peer is given a long `peer_timeout`, so a `PeerLost` shows that the dea
 
 import ctypes
 import os
+import re
 import time
 
 import pytest
 import torch
 
 import tensorlink as tl
+from tensorlink._transports import meeting
 
 from ..support.helpers import BETWEEN_PROCESSES, eventually, in_background
 
@@ -261,11 +263,15 @@ def test_a_forked_worker_does_not_hide_its_parents_death(join, spawn, route, dia
         os.kill(worker, 9)
 
 
-def test_killed_workers_leave_nothing_behind(join, spawn):
+def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
+    names, name_of = set(), meeting._abstract_name  # other tests may be running, with sockets of their own
+    monkeypatch.setattr(meeting, "_abstract_name", lambda nonce: names.add(nonce.hex()) or name_of(nonce))
+
     def litter():
         with open("/proc/self/maps") as maps, open("/proc/net/unix") as sockets:
             held = [line for line in maps if "memfd:tensorlink" in line]
-            return set(os.listdir("/dev/shm")), len(held), len(os.listdir("/dev/fd")), "tensorlink-" in sockets.read()
+            listed = names.intersection(re.findall(r"tensorlink-(\w+)", sockets.read()))
+            return set(os.listdir("/dev/shm")), len(held), len(os.listdir("/dev/fd")), listed
 
     client = join(transport="shm")
     before = litter()
@@ -276,6 +282,7 @@ def test_killed_workers_leave_nothing_behind(join, spawn):
         worker.kill()
         with pytest.raises(tl.PeerLost):
             client.recv("k")
+    assert len(names) == 20
     eventually(lambda: litter()[0] <= before[0] and litter()[1] <= before[1] and litter()[2:] == before[2:])
 
 
