@@ -15,12 +15,12 @@ from ._values.decode import Decoder
 # An exception drops values as it unwinds. This pause lets its text reach the sender first, not "none".
 _DROP_DELAY = 0.02
 _FIRST_IN_LINE = 1 << 62
+_TOKEN_BATCH = 32
 
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-    _ANCHORS = torch.zeros(32, dtype=torch.float32, device="cpu", requires_grad=True)
 
-_spare_tokens: list[torch.Tensor] = []  # made by the batch, since one alone costs a quarter of a small send
+_spare_tokens: list[torch.Tensor] = []  # made by the batch, since a lone clone costs a quarter of a small send
 
 
 def plain_token() -> torch.Tensor:
@@ -30,10 +30,10 @@ def plain_token() -> torch.Tensor:
     try:
         return _spare_tokens.pop()
     except IndexError:
-        with torch.inference_mode(False):
-            batch: Sequence[torch.Tensor] = torch.ops.aten.unbind_copy(_ANCHORS)
-        _spare_tokens.extend(batch[1:])
-        return batch[0]
+        token = _ANCHOR.clone()
+    if token.requires_grad and type(token) is torch.Tensor:  # else a mode or transform is on, which would mark them
+        _spare_tokens.extend([_ANCHOR.clone() for _ in range(_TOKEN_BATCH)])
+    return token
 
 
 def attach_send(node: Node, expected: Expected, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:

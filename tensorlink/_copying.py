@@ -4,6 +4,7 @@ import _thread  # `threading` waits for a new thread to run, and so may give it 
 import contextlib
 import ctypes
 import os
+from collections import deque
 
 BRIEF_BYTES = 1 << 20  # a copy up to this size is too short to give up the GIL or a client's lock for
 TWO_CORES_FROM_BYTES = 8 << 20
@@ -20,7 +21,7 @@ def usable_cores() -> int:
 def copy_on_two_cores(copies: list[Copy], owners: object) -> None:
     """Each thread takes the next piece, so a helper that gets no core holds little up.
 
-    `owners` keep the memory alive for the helper, should an exception take the caller away.
+    `owners` keep the memory alive for the helper, should a second exception cut the wait for it short.
     """
     pieces = iter(
         [
@@ -39,7 +40,10 @@ def copy_on_two_cores(copies: list[Copy], owners: object) -> None:
     if usable_cores() > 1:
         with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter is ending
             _thread.start_new_thread(assist, (kept,))
-    for piece in pieces:
-        ctypes.memmove(*piece)
-    with helping:
-        kept.clear()
+    try:
+        for piece in pieces:
+            ctypes.memmove(*piece)
+    finally:  # after an exception too, the helper must stop before the caller goes on
+        deque(pieces, maxlen=0)
+        with helping:
+            kept.clear()

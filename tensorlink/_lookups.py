@@ -38,7 +38,7 @@ class Lookups:
             self.ask(key)
             return None
         if not self._untold:
-            self._call_later(_BATCH_SECONDS, self._tell_batch)
+            self._call_later(_BATCH_SECONDS, self.tell_batch)
         self._untold[key] = receiver = news.peer if news.granted else None
         return receiver
 
@@ -56,10 +56,10 @@ class Lookups:
 
     def forget(self, keys: list[str]) -> None:
         """The server keeps a key with its receiver for as long as any sender has not done this."""
-        self._tell_batch()
+        self.tell_batch()
         self._tell_server("unwant", keys)
 
-    def _tell_batch(self) -> None:
+    def tell_batch(self) -> None:
         if self._untold:
             untold, self._untold = self._untold, {}
             self._tell_server("use", [(key, peer and peer.card.id) for key, peer in untold.items()])

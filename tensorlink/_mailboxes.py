@@ -69,7 +69,8 @@ class Mailboxes:
 
     def post(self, key: str) -> Waiter:
         if self._claims_come_first and self._last_sender and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
-            self._last_sender.announce_claim(key, granted=False)
+            self._last_sender.announce_claim(key, granted=False)  # first, since it races with that peer's send
+            self._open(key).announced_to = self._last_sender
         box = self._open(key)
         waiter = Waiter(box, monotonic())
         box.waiters.append(waiter)
@@ -147,11 +148,12 @@ class Mailboxes:
                 self._tell_server("claim", key)
 
     def on_claimed(self, key: str) -> None:
-        if box := self.boxes.get(key):
+        if (box := self.boxes.get(key)) and not box.claimed:
             box.claimed = True
             self._claims_come_first = not box.senders
-            if box.waiters and not box.senders and self._last_sender is not None:
+            if box.announced_to is None and box.waiters and not box.senders:
                 box.announced_to = self._last_sender
+            if box.announced_to is not None:
                 box.announced_to.announce_claim(key, granted=True)
 
     def on_conflict(self, key: str, receiver: str) -> None:

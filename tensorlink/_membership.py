@@ -26,6 +26,9 @@ class MembershipEvents(Protocol):
     def restore(self) -> None:
         """Tell a new server everything that it must know."""
 
+    def before_asking(self) -> None:
+        """Tell the server what has been put off, so that a barrier does not overtake it."""
+
     def on_notice(self, notice: str, arguments: Message) -> None: ...
 
 
@@ -88,6 +91,7 @@ class Membership:
 
     def ask(self, operation: str, *arguments: object) -> Request:
         """The request is repeated to a restarted server, until it is answered or `forget` is called."""
+        self._events.before_asking()
         number = next(self._request_numbers)
         self._requests[number] = request = Request(number, (operation, number, *arguments))
         self.tell(*request.message)

@@ -94,6 +94,9 @@ class Node:
         self.outboxes.restore()
         self.waits.restore()
 
+    def before_asking(self) -> None:
+        self.outboxes.lookups.tell_batch()
+
     def on_notice(self, notice: str, arguments: protocol.Message) -> None:
         match notice, arguments:
             case "route", (key, card):

@@ -56,7 +56,7 @@ class Outgoing:
 @dataclass(slots=True, eq=False)
 class Outbox:
     key: str
-    asked: bool = True  # its receiver has been looked up since it last lost one
+    needs_lookup: bool = False  # it has lost its receiver, so the next send asks for another
     receiver: Card | None = None
     peer: Peer | None = None
     blocked: deque[Outgoing] = field(default_factory=deque)  # waiting for credit
@@ -100,8 +100,8 @@ class Outboxes:
             message.queued_at = monotonic()
             box.blocked.append(message)
             self._advance(box)
-        if not box.asked:
-            box.asked = True
+        if box.needs_lookup:
+            box.needs_lookup = False
             self.lookups.ask(key)
         return message
 
@@ -200,7 +200,7 @@ class Outboxes:
         failed = self._fail(unread, loss, peer.held)
         for box in self.boxes.values():
             if box.peer is peer:
-                box.peer, box.receiver, box.asked, box.last_loss = None, None, False, loss
+                box.peer, box.receiver, box.needs_lookup, box.last_loss = None, None, True, loss
         return failed
 
     def on_unreachable(self, loss: Loss) -> list[Outgoing]:
@@ -208,7 +208,7 @@ class Outboxes:
         for box in self._routed_to(loss.member):
             unsent += box.unsent
             box.unsent.clear()
-            box.receiver, box.asked = None, False
+            box.receiver, box.needs_lookup = None, True
         return self._fail(unsent, loss, held=-1)
 
     def on_left(self, member: bytes) -> None:

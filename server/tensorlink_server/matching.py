@@ -120,7 +120,7 @@ class Matcher:
             key.matched = True
             if key.receiver.card.id != known_receiver:
                 self._tell(member, "route", name, key.receiver.card)
-                self._tell(key.receiver, "sender", name, member.card)
+            self._tell(key.receiver, "sender", name, member.card)
 
     def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:

@@ -27,7 +27,7 @@ from .._settings import Settings
 from .base import MAX_FRAME_BYTES, Link
 from .choice import carriers
 from .local import LocalLink
-from .meeting import Door, visit
+from .meeting import Door, descriptors_are_scarce, visit
 from .shm import ShmLink
 from .tcp import Acceptor, Connection, Dialled, retry_delay
 from .zmq import ZmqLink
@@ -250,6 +250,8 @@ class Connector:
         obstacle = "one of the peers does not allow shared memory, or has none"
         if "shm" in common:
             try:
+                if "zmq" in common and descriptors_are_scarce():
+                    raise OSError("one of the peers has used half of its file descriptors; raise ulimit -n")
                 pipes = visit(nonce, _proof(self.card, b"door", nonce))
                 link = ShmLink(self._progress, self.default_pool, pipes, connection)
             except OSError as error:

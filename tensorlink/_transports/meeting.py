@@ -8,6 +8,7 @@ With the token, the visitor leaves the host's ends of two pipes.
 import contextlib
 import hmac
 import os
+import resource
 import socket
 import struct
 
@@ -49,6 +50,13 @@ class Door:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def descriptors_are_scarce() -> bool:
+    """Whether half are in use. Shared memory takes four more for each peer than ZeroMQ does."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with socket.socket(socket.AF_UNIX) as lowest_free:
+        return 0 < limit <= 2 * lowest_free.fileno()
 
 
 def visit(nonce: bytes, token: bytes) -> Pipes:

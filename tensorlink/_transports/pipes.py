@@ -20,6 +20,7 @@ from .base import MAX_FRAME_BYTES
 
 _LENGTH = struct.Struct("<I")
 _HEAD = _LENGTH.size
+_READ_BYTES = 256 << 10
 _BUSY_PIPE_BYTES = 256 << 10  # given only to a pipe that has filled, because a user's pipes share an allowance
 
 
@@ -41,10 +42,12 @@ class Pipes:
 
     def __init__(self, sock: socket.socket, incoming: int, outgoing: int, outgoing_reader: int) -> None:
         self._socket = sock
-        self._files = io.FileIO(incoming), io.FileIO(outgoing, "w"), io.FileIO(outgoing_reader)
-        self._read_into, self._write = self._files[0].readinto, self._files[1].write  # None where they would block
-        self._backlog: deque[bytes | memoryview] = deque()
-        self._scratch = memoryview(bytearray(_BUSY_PIPE_BYTES))
+        self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(outgoing, "w")
+        self._outgoing_reader = io.FileIO(outgoing_reader)
+        self._read_into, self._write = self._incoming.readinto, self._outgoing.write  # None where they would block
+        self._backlog: deque[bytes | memoryview | int] = deque()  # data and descriptors
+        self._awaited: int | None = None  # what the backlog is waiting for room in
+        self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
         self._progress: Progress | None = None
         self._on_packet: Callable[[Any], None]
@@ -52,7 +55,7 @@ class Pipes:
     def start(self, progress: Progress, on_readable: Callable[[], object], on_packet: Callable[[Any], None]) -> None:
         """`on_readable` is to call `read`, which calls `on_packet`."""
         self._progress, self._on_packet = progress, on_packet
-        progress.watch(self._files[0].fileno(), on_readable)
+        progress.watch(self._incoming.fileno(), on_readable)
 
     def send(self, packet: object) -> None:
         body = pack(packet)
@@ -60,11 +63,16 @@ class Pipes:
         if self._backlog:
             self._backlog.append(data)
         elif (sent := self._write(data) or 0) < len(data):
-            self._begin_backlog(memoryview(data)[sent:])
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._outgoing, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
+            self._backlog.append(memoryview(data)[sent:])
+            self._flush()
 
     def send_descriptor(self, fd: int) -> None:
-        """Before the packet that needs it. Raises `OSError` if the peer has gone, or has hundreds yet to take."""
-        send_descriptors(self._socket, b"\0", [fd])
+        """It is there for the next packet's reader to take. Keep it open until that packet has been answered."""
+        self._backlog.append(fd)
+        if len(self._backlog) == 1:
+            self._flush()
 
     def take_descriptor(self) -> int:
         try:
@@ -88,19 +96,19 @@ class Pipes:
 
     def close(self) -> None:
         if self._progress is not None:
-            self._progress.unwatch(self._files[0].fileno())
-            self._progress.unwatch(self._files[1].fileno())
+            self._progress.unwatch(self._incoming.fileno())
+        self._await_room(None)
         self._backlog.clear()
         self.close_descriptors()
 
     def close_descriptors(self) -> None:
-        for each in (self._socket, *self._files):
+        for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
             each.close()
 
     def _split(self, arrived: memoryview) -> None:
         data, start = self._partial, 0
         data += arrived
-        while len(data) - start >= _HEAD and not self._files[0].closed:
+        while len(data) - start >= _HEAD and not self._incoming.closed:
             (length,) = _LENGTH.unpack_from(data, start)
             if length > MAX_FRAME_BYTES:
                 raise ProtocolError(f"a frame of {length} bytes")
@@ -111,19 +119,34 @@ class Pipes:
             start = end
         del data[:start]
 
-    def _begin_backlog(self, rest: memoryview) -> None:
-        assert self._progress is not None
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self._files[1], fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
-        if rest := rest[self._write(rest) or 0 :]:
-            self._backlog.append(rest)
-            self._progress.watch(self._files[1].fileno(), self._send_backlog, writable=True)
+    def _flush(self) -> None:
+        self._await_room(self._send_backlog())
 
-    def _send_backlog(self) -> None:
-        assert self._progress is not None
-        while self._backlog:
-            data = self._backlog.popleft()
-            if (sent := self._write(data) or 0) < len(data):
-                self._backlog.appendleft(memoryview(data)[sent:])
-                return
-        self._progress.unwatch(self._files[1].fileno())
+    def _send_backlog(self) -> int | None:
+        """The descriptor of what is full, if anything is."""
+        backlog = self._backlog
+        while backlog:
+            item = backlog[0]
+            if isinstance(item, int):
+                try:
+                    send_descriptors(self._socket, b"\0", [item])
+                except BlockingIOError:
+                    return self._socket.fileno()
+                except OSError:
+                    # The backlog now holds everything back. The peer finds the end of the stream, and hangs up.
+                    self._await_room(None)
+                    self._outgoing.close()
+                    return None
+            elif (sent := self._write(item) or 0) < len(item):
+                backlog[0] = memoryview(item)[sent:]
+                return self._outgoing.fileno()
+            backlog.popleft()
+        return None
+
+    def _await_room(self, fd: int | None) -> None:
+        if fd != self._awaited and self._progress is not None:
+            if self._awaited is not None:
+                self._progress.unwatch(self._awaited)
+            if fd is not None:
+                self._progress.watch(fd, self._flush, writable=True)
+            self._awaited = fd

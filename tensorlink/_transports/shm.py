@@ -27,7 +27,6 @@ class ShmLink(Link):
         super().__init__(progress, pool, Route("shm"))
         self._pipes = pipes
         self._watch = watch
-        self._mute = False  # a frame could not be sent, so no later one may be
 
         self._shown: dict[int, Segment] = {}  # our segments that the peer has mapped
         self._lent: dict[int, Block] = {}
@@ -45,10 +44,9 @@ class ShmLink(Link):
         self._progress.links += 1
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
-        if not self._mute:
+        if not self.closed:
             content = self._lend(payload) if type(payload) is Block else payload
-            if content is not None:
-                self._pipes.send((frame, content, self._take_returns() if self._returns else ()))
+            self._pipes.send((frame, content, self._take_returns() if self._returns else ()))
 
     def tidy(self) -> None:
         for number in [number for number, segment in self._shown.items() if segment.dropped]:
@@ -59,20 +57,15 @@ class ShmLink(Link):
     def close_in_child(self) -> None:
         self._pipes.close_descriptors()
 
-    def _lend(self, block: Block) -> tuple[int, int, int] | None:
-        """Where the peer finds the block, or None if the link is lost."""
+    def _lend(self, block: Block) -> tuple[int, int, int]:
+        """Where the peer finds the block."""
         segment: Any = block.mapping
         if segment.fd < 0:  # captured for a route that has since changed
             original, block = block, self.pool.allocate(block.size)
             ctypes.memmove(block.address, original.address, original.size)
             segment = block.mapping
         if segment.number not in self._shown:
-            try:
-                self._pipes.send_descriptor(segment.fd)
-            except OSError:
-                self._mute = True
-                self._progress.post(self._finish_reading)
-                return None
+            self._pipes.send_descriptor(segment.fd)
             self._shown[segment.number] = segment
         self._lent[self._loans_made] = block
         self._loans_made += 1
@@ -81,7 +74,7 @@ class ShmLink(Link):
         return segment.number, block.offset, block.size
 
     def _send_returns(self) -> None:
-        if self._returns and not self._mute:
+        if self._returns and not self.closed:
             self._pipes.send((None, None, self._take_returns()))
 
     def _take_returns(self) -> list[tuple[int, bool]]:
@@ -132,7 +125,6 @@ class ShmLink(Link):
         return Block(mapping, offset, size, self._returns, loan)
 
     def _release(self) -> None:
-        self._mute = True
         self._progress.links -= 1
         self._pipes.close()
         self._watch.close()

@@ -34,7 +34,7 @@ def check_out(skeleton: Any, out: Any, place: str = "out") -> None:
     elif _is_buffer(skeleton):
         _check_alike(skeleton, out, place)
         if not _is_writable(out):
-            raise MismatchError(f"{place} cannot be written in place: it is read-only, expanded or on meta")
+            raise MismatchError(f"{place} cannot be written in place: it is read-only, expanded, freed or on meta")
         if isinstance(out, torch.Tensor) and out.is_sparse != isinstance(skeleton, SparseSpec):
             raise _mismatch(skeleton, out, place)
     elif isinstance(out, (*_CONTAINERS, torch.Tensor, np.ndarray)):
@@ -134,6 +134,8 @@ def _is_writable(out: Any) -> bool:
         return False
     if out.layout is not torch.strided:
         return bool(out.is_sparse)
+    if type(out) in (torch.Tensor, torch.nn.Parameter) and out.numel() and not out.untyped_storage().nbytes():
+        return False
     return out.is_contiguous() or all(step or n <= 1 for step, n in zip(out.stride(), out.shape, strict=True))
 
 

@@ -129,3 +129,12 @@ def test_a_large_out_is_filled_as_by_an_in_place_operation(join, one_torch_threa
     assert client.recv("k", out=out) is out and torch.equal(out, sent)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_an_out_whose_storage_was_freed_is_refused(join):
+    client, out = join(), torch.zeros(3)
+    out.untyped_storage().resize_(0)
+    client.send("k", torch.ones(3))
+    with pytest.raises(tl.MismatchError, match="freed"):
+        client.recv("k", out=out)
+    assert client.recv("k").all()

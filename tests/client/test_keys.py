@@ -158,6 +158,23 @@ def test_an_announced_key_needs_no_lookup_and_the_server_still_learns_its_sender
     eventually(lambda: server._matcher.groups["default"].keys["step/1"].senders)
 
 
+def test_a_barrier_does_not_overtake_the_news_of_an_announced_keys_sender(server, pair, monkeypatch):
+    monkeypatch.setattr("tensorlink._lookups._BATCH_SECONDS", 1000)
+    a, b = pair
+    waiting = announce(a, b)
+    a.send("step/1", 1), a.barrier("sent", 1)
+    assert server._matcher.groups["default"].keys["step/1"].senders and waiting.wait() == 1
+
+
+def test_an_announced_key_that_has_another_sender_is_granted_too(pair, join, monkeypatch):
+    monkeypatch.setattr("tensorlink._lookups._BATCH_SECONDS", 1000)
+    (a, b), other = pair, join("other")
+    other.send("step/1", "other"), other.members()
+    waiting = announce(a, b)
+    a.send("step/1", "a")
+    assert {waiting.wait(), b.recv("step/1")} == {"a", "other"}
+
+
 def test_announcing_a_key_that_another_receiver_has_does_not_divert_it(pair, join):
     a, b = pair
     c = join("c")

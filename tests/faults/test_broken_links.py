@@ -10,7 +10,6 @@ import tensorlink as tl
 from tensorlink._memory import Pool
 from tensorlink._peer import MESSAGE, SYNC
 from tensorlink._transports.base import MAX_FRAME_BYTES
-from tensorlink._transports.pipes import Pipes
 from tensorlink._values.encode import flatten
 from tensorlink_server.protocol import VERSION, pack
 
@@ -163,11 +162,13 @@ def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypa
     a, b = join("a", transport="shm"), join("b")
     a.send("k", 1), b.recv("k")
 
-    def full(pipes, fd):
-        raise BlockingIOError
+    def refuse(*arguments):
+        raise OSError("too many references")
 
-    monkeypatch.setattr(Pipes, "send_descriptor", full)
+    monkeypatch.setattr("tensorlink._transports.pipes.send_descriptors", refuse)
     token = a.send("k", torch.ones(1 << 16, requires_grad=True))
+    with contextlib.suppress(tl.PeerLost):
+        a.send("k", "must not overtake")
     with pytest.raises(tl.PeerLost, match="'a'"):
         b.recv("k")
     with pytest.raises(tl.PeerLost, match="'b'"):

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tensorlink as tl
+from tensorlink._autograd import _spare_tokens
 
 from ..support.helpers import eventually, in_background
 
@@ -30,14 +31,26 @@ def test_the_token(pair, x):
     assert x.grad is None
 
 
-def test_tokens_that_are_owed_nothing_share_nothing(join):
-    client = join()
+def in_inference_mode(call):
+    with torch.inference_mode(), torch.enable_grad():
+        call()
+
+
+def in_a_transform(call):
+    torch.func.grad(lambda x: (call(), x.sum())[1])(torch.ones(1))
+
+
+@pytest.mark.parametrize("elsewhere", [in_inference_mode, in_a_transform])
+def test_tokens_that_are_owed_nothing_share_nothing(join, elsewhere):
+    client, hooked = join(), []
+    _spare_tokens.clear()
+    elsewhere(lambda: client.send("k", None))
     for _ in range(100):
-        with torch.inference_mode(), torch.enable_grad():
-            client.send("k", None)
         token = client.send("k", None)
         assert token == 0 and token.requires_grad and not token.is_inference()
+        token.register_hook(hooked.append)
         token.add_(1).backward()
+    assert hooked == [1] * 100
 
 
 @pytest.mark.parametrize(

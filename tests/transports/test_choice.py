@@ -68,6 +68,13 @@ def test_without_descriptors_for_pipes_it_falls_back_and_says_why(join, monkeypa
     assert stats.transport == "zmq" and "Too many open files" in stats.reason
 
 
+def test_with_half_the_descriptors_used_new_peers_take_zeromq_if_they_may(join, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
+    stats = transport_between(join(transport=["shm", "zmq"]), join())
+    assert stats.transport == "zmq" and "ulimit" in stats.reason
+    assert transport_between(join(transport="shm", group="strict"), join(group="strict")).transport == "shm"
+
+
 def test_no_common_transport_is_an_error_at_both_ends(join):
     a, b = join("a", transport="shm"), join("b", transport="zmq")
     token = a.send("k", torch.ones(1, requires_grad=True))

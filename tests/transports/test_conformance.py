@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import socket
 
 import pytest
 import torch
@@ -146,6 +147,20 @@ def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
         a.send("k", pattern(30 * KIB if seed % 100 else MIB, seed % 5))
     b.thaw()
     assert b.call(check_burst)
+
+
+def test_a_burst_of_more_segments_than_the_socket_holds_descriptors(spawn, join, monkeypatch):
+    monkeypatch.setattr("tensorlink._memory.SEGMENT_BYTES", 64 * KIB)
+    a, b = join(transport="shm"), spawn("b")
+    a.send("k", 0), b.call("recv", "k")
+    pipes = a._node.peers[0].link._pipes
+    pipes._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    b.freeze()
+    for seed in range(50):
+        a.send("k", pattern(64 * KIB, seed))
+    assert pipes._backlog
+    b.thaw()
+    assert all(torch.equal(b.call("recv", "k"), pattern(64 * KIB, seed)) for seed in range(50))
 
 
 def check_burst(client):
