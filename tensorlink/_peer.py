@@ -22,6 +22,7 @@ NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
 
 _MAX_UNSENT_RECEIPTS = 256
 _RECEIPT_INTERVAL = 0.004  # each wakes the sender's background thread
+_RECEIPT_INTERVAL_FOR_EACH_LINK = 0.001  # so that a client with many senders writes no more of them
 
 
 @dataclass(slots=True, eq=False)
@@ -86,8 +87,7 @@ class Peer:
         """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._receipts.append(message.id)
         if not self._batching:
-            self._batching = True
-            self._progress.call_later(_RECEIPT_INTERVAL, self._end_batch)
+            self._begin_batch()
             self._progress.defer(self._send_receipts)
         elif len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
             self._send_receipts()
@@ -123,11 +123,16 @@ class Peer:
         if self._receipts:
             self.link.send((RECEIPTS, self._take_receipts(), self._received))
 
+    def _begin_batch(self) -> None:
+        self._batching = True
+        pause = max(_RECEIPT_INTERVAL, _RECEIPT_INTERVAL_FOR_EACH_LINK * self._progress.links)
+        self._progress.call_later(pause, self._end_batch)
+
     def _end_batch(self) -> None:
-        self._batching = bool(self._receipts)
-        if self._batching:
-            self._progress.call_later(_RECEIPT_INTERVAL, self._end_batch)
-        self._send_receipts()
+        self._batching = False
+        if self._receipts:
+            self._begin_batch()
+            self._send_receipts()
 
     def _on_frame(self, frame: Frame, payload: Payload) -> None:
         if type(frame) is not tuple or len(frame) < 2 or type(frame[1]) is not tuple:
