@@ -61,7 +61,7 @@ class Progress:
         self._unpark = threading.Event()
         self.stopped = False
         self.forked = False
-        self._spinner = Spinner() if usable_cores() > 1 else None
+        self.spinner = Spinner() if usable_cores() > 1 else None
         self._thread = threading.Thread(target=self._run, name=f"tensorlink-{name}", daemon=True)
         self._thread.start()
 
@@ -241,8 +241,8 @@ class Progress:
         try:
             if timeout <= 0:
                 events = seat.poll(0)
-            elif self.links and self._spinner and seat is self._front:
-                events = self._spinner.poll(seat.poll, min(timeout, TICK))
+            elif self.links and self.spinner and seat is self._front:
+                events = self.spinner.poll(seat.poll, min(timeout, TICK))
             else:
                 events = seat.poll(min(timeout, TICK))
         finally:

@@ -19,6 +19,9 @@ class Spinner:
         self._spins_to_skip = self._penalty = 0
         self._crowded_until = 0.0
 
+    def skip_next(self) -> None:
+        self._spins_to_skip = self._spins_to_skip or 1
+
     def poll(self, poll: Callable[[float], Events], timeout: float) -> Events:
         if self._spins_to_skip:
             self._spins_to_skip -= 1

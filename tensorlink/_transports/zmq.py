@@ -52,6 +52,8 @@ class ZmqLink(Link):
         send(pack((frame, size)), next(chunks))
         for chunk in chunks:
             send(chunk)
+        if size >= CHUNK_BYTES and self._progress.spinner:
+            self._progress.spinner.skip_next()  # ZeroMQ's threads need the cores now
         self._note_chunks(size)
 
     def _note_chunks(self, size: int) -> None:
