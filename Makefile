@@ -10,8 +10,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
+# One torch thread for each process, or the workers' threads would spin against each other.
 test: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.device_count() else 'this torch sees no GPU')"
@@ -41,7 +42,7 @@ $(VENV)/.nccl: $(VENV)/.dev
 		|| $(BIN)/python -m pip install --quiet --no-deps nvidia-nccl-cu13==2.28.9
 	touch $@
 
-# One stamp for each extra in pyproject.toml.
+# One stamp for each extra in pyproject.toml. Most modules are never imported, so none is compiled ahead.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
 	touch $@
