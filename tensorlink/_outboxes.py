@@ -90,9 +90,8 @@ class Outboxes:
             self.boxes.move_to_end(key)
             if box.failure is not None:
                 raise self.report(box, box.failure)
-        layout, nbytes = value.layout, value.nbytes
-        cost = nbytes + len(layout) + _OVERHEAD_BYTES
-        message = Outgoing(box, next(self._ids), wants, layout, payload, nbytes, cost, self._stats.of(key))
+        cost = value.host_size + (value.device.size if value.device else 0) + len(value.layout) + _OVERHEAD_BYTES
+        message = Outgoing(box, next(self._ids), wants, value.layout, payload, value.nbytes, cost, self._stats.of(key))
         if self._leaves_at_once(box):
             self._transmit(message)  # first, so that the receiver is not kept waiting for the books
             self._admit(message)

@@ -34,6 +34,12 @@ def test_a_send_blocks_only_above_the_limit_and_only_on_its_key(tight, matched):
     assert b.recv("k") == "last" and blocked.result() == 0
 
 
+def test_the_padding_between_tensors_counts_against_the_limit(tight):
+    a, _ = tight
+    a.send("k", list(torch.zeros(100, 1)))  # 400 bytes, at 64-byte offsets
+    assert not a.isend("k", None).done()
+
+
 def test_a_sender_that_is_out_of_credit_does_not_wait_for_a_batch_of_receipts(join, transport, monkeypatch):
     monkeypatch.setattr("tensorlink._peer._RECEIPT_INTERVAL", 1000)
     a, b = join(transport=transport, max_pending_bytes=0), join()
