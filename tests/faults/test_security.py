@@ -108,8 +108,8 @@ def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):
         closing(meeting.visit(nonce, b"token")) as member,
         closing(door.admit(b"token")) as admitted,
     ):
-        member.send("!")
-        assert admitted._read_into(bytearray(100))
+        member._write(b"!")
+        assert admitted._incoming.read(1) == b"!"
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(OSError, match="different users"):
         meeting.visit(nonce, b"token")
