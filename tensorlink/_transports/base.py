@@ -42,11 +42,15 @@ class Link(ABC):
         self.pool = pool  # a payload captured here is not copied again by this end
         self.route = route
         self.device_route = route  # that of messages with CUDA tensors
-        self.streams = False  # `send` would now copy a payload before it returns, so it takes a borrowed one
         self.closed = False
         self._progress = progress
         self._on_frame: Callable[[Frame, Payload], None]
         self._on_break: Callable[[str], None]
+
+    @property
+    def streams(self) -> bool:
+        """Whether `send` would now copy a payload before it returns, and so takes a borrowed one."""
+        return False
 
     def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
         """`on_frame` may raise `ProtocolError`, which breaks the link."""

@@ -32,7 +32,6 @@ class DeviceLink(Link):
     ) -> None:
         """`obstacle` is what is known to rule out NCCL. Without `may_stage`, any obstacle breaks the link."""
         super().__init__(progress, carrier.pool, carrier.route)
-        self.streams = carrier.streams
         self._carrier = carrier
         self._cuda = cuda
         self._may_stage = may_stage
@@ -47,6 +46,10 @@ class DeviceLink(Link):
             if obstacle is None and not isinstance(cuda.nccl, str):
                 self._pairing = Pairing(cuda, cuda.nccl, rank, self._jobs, carrier.send, self._on_news)
 
+    @property
+    def streams(self) -> bool:
+        return self._carrier.streams and not self._departures
+
     def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
         self._carrier.start(self._on_carrier_frame, self._on_carrier_break)
@@ -58,7 +61,6 @@ class DeviceLink(Link):
             # Offered only once it is written. A posted transfer then depends on nothing but its other end.
             departure = _Departure(frame, payload, busy=True)
             self._departures.append(departure)
-            self.streams = False
             self._jobs.run(self._jobs.until(payload.written), lambda: self._unblock(departure))
             if self._pairing is not None:
                 self._pairing.begin()
@@ -104,7 +106,6 @@ class DeviceLink(Link):
                     self._stage(departure, payload)
                 return
             self._departures.popleft()
-            self.streams = self._carrier.streams and not self._departures
 
     def _stage(self, departure: _Departure, payload: SplitPayload) -> None:
         if not self._may_stage:

@@ -24,7 +24,6 @@ _TOO_LARGE_TO_HOLD_TWICE = 256 << 20
 class ZmqLink(Link):
     def __init__(self, progress: Progress, pool: Pool, connection: Connection, reason: str | None) -> None:
         super().__init__(progress, pool, Route("zmq", reason))
-        self.streams = True
         self._connection = connection
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
@@ -32,6 +31,10 @@ class ZmqLink(Link):
         connection.on_readable = self._read
         connection.on_end = self.break_off
         progress.links += 1
+
+    @property
+    def streams(self) -> bool:
+        return True
 
     def send(self, frame: Frame, payload: Payload = b"") -> None:
         if type(payload) is list:

@@ -9,7 +9,7 @@ from .._copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
 from .._memory import MEMORY, Block, Payload, SplitPayload
 from .capture import as_integers
-from .layout import ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
+from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 CPU = torch.device("cpu")
 
@@ -129,7 +129,7 @@ def _needs_a_second_core(source: torch.Tensor, out: torch.Tensor) -> bool:
         not source.is_sparse
         and source.nbytes >= TWO_CORES_FROM_BYTES
         and torch.get_num_threads() == 1
-        and type(out) in (torch.Tensor, torch.nn.Parameter)
+        and type(out) in TENSOR_TYPES
         and source.is_cpu
         and out.is_cpu
         and out.stride() == source.stride()

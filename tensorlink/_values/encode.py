@@ -14,7 +14,6 @@ from . import layout as fmt
 from .capture import DeviceParts, Flattened, Part
 
 _LONGEST_PLAIN = 4096  # longer strings go in the payload
-_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LONE_LAYOUTS_KEPT = 1024
 
 _TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
@@ -84,7 +83,7 @@ class _Walk:
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind in _TENSOR_TYPES:
+        if kind in fmt.TENSOR_TYPES:
             flags = 0
             if self._track_gradients and value.requires_grad:
                 flags = fmt.REQUIRES_GRAD

@@ -9,7 +9,7 @@ import torch
 from .._errors import MismatchError
 from .decode import Decoder
 from .encode import subscript
-from .layout import ArraySpec, BlobSpec, Layout, SparseSpec, TensorSpec, rebuild
+from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 _CONTAINERS = (dict, list, tuple)
 _NAMES_SHOWN = 5
@@ -134,7 +134,7 @@ def _is_writable(out: Any) -> bool:
         return False
     if out.layout is not torch.strided:
         return bool(out.is_sparse)
-    if type(out) in (torch.Tensor, torch.nn.Parameter) and out.numel() and not out.untyped_storage().nbytes():
+    if type(out) in TENSOR_TYPES and out.numel() and not out.untyped_storage().nbytes():
         return False
     return out.is_contiguous() or all(step or n <= 1 for step, n in zip(out.stride(), out.shape, strict=True))
 

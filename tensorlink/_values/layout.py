@@ -31,6 +31,7 @@ DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may not hold its data as these do
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
