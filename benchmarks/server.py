@@ -10,7 +10,7 @@ from typing import Any
 import zmq
 
 import tensorlink as tl
-from tensorlink_server.protocol import VERSION, Card, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, Card, pack, unpack
 
 from .pair import Pair
 from .report import Report, duration

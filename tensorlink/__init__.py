@@ -1,10 +1,9 @@
 """Keyed tensor send/recv for PyTorch, with autograd across processes."""
 
 from tensorlink_server import GroupServer
-from tensorlink_server.version import __version__
+from tensorlink_server.wire.version import __version__
 
-from ._client import GroupClient
-from ._errors import (
+from ._base.errors import (
     Aborted,
     AuthError,
     GradientError,
@@ -15,6 +14,7 @@ from ._errors import (
     TensorlinkError,
     TensorlinkWarning,
 )
+from ._client import GroupClient
 from ._modules import RemoteRecv, RemoteSend
 
 __all__ = [

@@ -7,17 +7,11 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from tensorlink_server.auth import Curve, find_secret
+from tensorlink_server.wire.auth import Curve, find_secret
 
-from . import _autograd, _exit, _group, _sending
-from ._discovery import find_server
-from ._errors import PeerLost, log
-from ._keys import check_label
-from ._leaving import HASTY_FLUSH, leave
-from ._node import Node
-from ._receiving import Device, Receive, RecvHandle, Tokens
-from ._sending import SendHandle
-from ._settings import (
+from ._base.errors import PeerLost, log
+from ._base.keys import check_label
+from ._base.settings import (
     Settings,
     check_amount,
     check_device,
@@ -25,7 +19,16 @@ from ._settings import (
     check_transports,
     default_name,
 )
-from ._stats import KeyStats
+from ._base.stats import KeyStats
+from ._ops import autograd as _autograd
+from ._ops import group as _group
+from ._ops import send as _sending
+from ._ops.receive import Device, Receive, RecvHandle, Tokens
+from ._ops.send import SendHandle
+from ._runtime import exit as _exit
+from ._runtime.discovery import find_server
+from ._runtime.leaving import HASTY_FLUSH, leave
+from ._runtime.node import Node
 from ._torch import outside_graphs, span
 
 

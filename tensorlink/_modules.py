@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ._base.keys import parse_key
+from ._base.settings import check_grad_mode
 from ._client import GroupClient
-from ._keys import parse_key
-from ._receiving import Device, Tokens
-from ._settings import check_grad_mode
+from ._ops.receive import Device, Tokens
 
 
 class _Endpoint(torch.nn.Module):

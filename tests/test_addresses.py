@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink_server.addresses import DEFAULT_PORT, Address, parse_address
+from tensorlink_server.wire.addresses import DEFAULT_PORT, Address, parse_address
 
 from .cluster.processes import listening
 from .support.proxy import Proxy, free_port

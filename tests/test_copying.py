@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tensorlink import _copying
+from tensorlink._memory import copying as _copying
 
 
 def test_a_copy_that_fails_leaves_no_helper_writing(monkeypatch):

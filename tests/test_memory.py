@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorlink import _memory
-from tensorlink._memory import SEGMENT_BYTES, Pool
+from tensorlink._memory import pool as _memory
+from tensorlink._memory.pool import SEGMENT_BYTES, Pool
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The rendezvous server, and the plumbing that it shares with clients. Nothing here imports torch.
+"""The rendezvous server, and in `wire` what it shares with clients. Nothing here imports torch.
 
 Only `GroupServer` is public.
 """

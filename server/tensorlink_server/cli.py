@@ -11,25 +11,14 @@ import threading
 import time
 from collections.abc import Sequence
 
-from .addresses import DEFAULT_PORT, parse_address
-from .auth import SECRET_FILE_VARIABLE, SECRET_VARIABLE, read_secret, server_security
 from .lifetime import POLL_INTERVAL, WatchedServer
-from .status import fetch_status
-from .version import __version__
+from .wire.addresses import DEFAULT_PORT, parse_address
+from .wire.auth import SECRET_FILE_VARIABLE, SECRET_VARIABLE, add_secret_option, secret_from, server_security
+from .wire.dialling import fetch_status
+from .wire.version import __version__
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _CHECK_TIMEOUT = 3.0
-
-
-def add_secret_option(parser: argparse.ArgumentParser) -> None:
-    """There is no option for the secret itself, because every user of a machine can read command lines."""
-    parser.add_argument(
-        "--secret-file", metavar="PATH", help=f"read the secret from a file (default: ${SECRET_VARIABLE})"
-    )
-
-
-def secret_from(arguments: argparse.Namespace) -> bytes | None:
-    return read_secret(arguments.secret_file) if arguments.secret_file else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

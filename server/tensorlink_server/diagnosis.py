@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .protocol import Wait, describe_wait, printable
 from .state import Group, Member
+from .wire.protocol import Wait, describe_wait, printable
 
 _MEMBERS_SHOWN = 8
 _KEYS_COMPARED = 500

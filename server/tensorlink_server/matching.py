@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from . import diagnosis
-from .protocol import (
+from .state import Barrier, Group, Member
+from .wire.protocol import (
     VERSION,
     Card,
     Message,
@@ -22,7 +23,6 @@ from .protocol import (
     record,
     version_mismatch,
 )
-from .state import Barrier, Group, Member
 
 Outgoing = list[tuple[bytes, Message]]
 

@@ -10,11 +10,11 @@ from typing import Self
 
 import zmq
 
-from .addresses import parse_address
-from .auth import SECRET_VARIABLE, server_security
 from .matching import Matcher, Outgoing
-from .protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
-from .sockets import Listener, new_context
+from .wire.addresses import parse_address
+from .wire.auth import SECRET_VARIABLE, server_security
+from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
+from .wire.sockets import Listener, new_context
 
 log = logging.getLogger("tensorlink.server")
 

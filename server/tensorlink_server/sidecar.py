@@ -13,8 +13,8 @@ import sys
 import time
 from typing import Self
 
-from .addresses import Address, parse_address
 from .lifetime import POLL_INTERVAL, WatchedServer
+from .wire.addresses import Address, parse_address
 
 
 class Sidecar:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .protocol import Card, Wait
+from .wire.protocol import Card, Wait
 
 
 @dataclass(eq=False)

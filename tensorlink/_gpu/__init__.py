@@ -1,1 +1,1 @@
-"""Moving CUDA tensors. Only `cuda` and `nccl` touch the hardware; all above them runs without any."""
+"""Moving CUDA tensors over any link. Only `cuda` and `nccl` touch the hardware; the rest runs without any."""

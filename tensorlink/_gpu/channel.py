@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._errors import log
-from .._memory import SplitPayload
+from .._base.errors import log
+from .._memory.pool import SplitPayload
 from .cuda import Cuda
 from .launcher import POSTING, WATCHING, Steps
 from .nccl import Nccl, NcclError

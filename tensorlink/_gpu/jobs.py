@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._progress import Progress
+from .._loop.loop import Progress
 from .cuda import Event
 from .launcher import WATCHING, Job, Launcher, Steps
 

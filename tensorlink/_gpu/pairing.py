@@ -14,10 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorlink_server import protocol
-from tensorlink_server.protocol import ProtocolError
+from tensorlink_server.wire import protocol
+from tensorlink_server.wire.protocol import ProtocolError
 
-from .._memory import Block, Payload, SplitPayload
+from .._memory.pool import Block, Payload, SplitPayload
 from .._values.layout import MAX_PAYLOAD_BYTES, align
 from .channel import Channel
 from .cuda import Cuda

@@ -1,1 +1,1 @@
-"""The ways for frames to travel between two clients, behind `base.Link`."""
+"""Links between clients. They touch sockets and payloads, and never look inside a frame."""

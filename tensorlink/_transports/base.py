@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlink_server.protocol import ProtocolError
+from tensorlink_server.wire.protocol import ProtocolError
 
-from .._errors import describe_failure
-from .._memory import Payload, Pool
-from .._progress import Progress
+from .._base.errors import describe_failure
+from .._loop.loop import Progress
+from .._memory.pool import Payload, Pool
 from .._values.layout import MAX_LAYOUT_BYTES
 
 Frame = tuple[Any, ...]

@@ -15,20 +15,20 @@ from typing import Protocol
 
 import zmq
 
-from tensorlink_server import protocol
-from tensorlink_server.addresses import Address, parse_address
-from tensorlink_server.auth import Curve, OneTimePassword, Options, Security, sign
-from tensorlink_server.protocol import VERSION, Card, ProtocolError, pack, printable, unpack
-from tensorlink_server.sockets import Dial, Listener, heartbeats, new_context
+from tensorlink_server.wire import protocol
+from tensorlink_server.wire.addresses import Address, parse_address
+from tensorlink_server.wire.auth import Curve, OneTimePassword, Options, Security, sign
+from tensorlink_server.wire.protocol import VERSION, Card, ProtocolError, pack, printable, unpack
+from tensorlink_server.wire.sockets import Dial, Listener, heartbeats, new_context
 
-from .._memory import Pool
-from .._progress import Progress
-from .._settings import Settings
+from .._base.settings import Settings
+from .._loop.loop import Progress
+from .._memory.pool import Pool
 from .base import MAX_FRAME_BYTES, Link
-from .choice import carriers
 from .local import LocalLink
-from .meeting import Door, descriptors_are_scarce, visit
-from .shm import ShmLink
+from .shm.link import ShmLink
+from .shm.meeting import Door, descriptors_are_scarce, visit
+from .table import carriers
 from .tcp import Acceptor, Connection, Dialled, retry_delay
 from .zmq import ZmqLink
 

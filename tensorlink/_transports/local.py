@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from .._memory import Payload, Pool
-from .._progress import Progress
+from .._loop.loop import Progress
+from .._memory.pool import Payload, Pool
 from .base import Frame, Link, Route
 
 

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tensorlink_server.sockets import NOBLOCK, Dial, Listener
+from tensorlink_server.wire.sockets import NOBLOCK, Dial, Listener
 
-from .._progress import Progress
+from .._loop.loop import Progress
 from .base import FRAMES_PER_TURN
 
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25

@@ -7,10 +7,10 @@ The first is attached to the frame, which saves ZeroMQ's threads a wake-up at ea
 from collections.abc import Iterator
 from time import monotonic
 
-from tensorlink_server.protocol import ProtocolError, pack, unpack
+from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
-from .._memory import IDLE_SECONDS, MEMORY, Block, Borrowed, Payload, Pool, Segment, trim_heap
-from .._progress import Progress
+from .._loop.loop import Progress
+from .._memory.pool import IDLE_SECONDS, MEMORY, Block, Borrowed, Payload, Pool, Segment, trim_heap
 from .._values.layout import MAX_PAYLOAD_BYTES
 from .base import Frame, Link, Route
 from .tcp import Connection

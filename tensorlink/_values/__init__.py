@@ -1,1 +1,1 @@
-"""Nested values to and from a layout and one flat payload. No sockets, and no pickle."""
+"""Values to and from a layout and a payload. It touches tensors and memory, and knows nothing of peers."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
-from .._memory import MEMORY, Borrowed, Payload, Pool, SplitPayload
+from .._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
+from .._memory.pool import MEMORY, Borrowed, Payload, Pool, SplitPayload
 from .layout import align, dense_strides
 
 INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._gpu.cuda import Cuda
-from .._memory import MEMORY, Block, Payload, SplitPayload
+from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
+from .._memory.pool import MEMORY, Block, Payload, SplitPayload
 from .capture import as_integers
 from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorlink_server.protocol import pack
+from tensorlink_server.wire.protocol import pack
 
 from .._gpu.cuda import Cuda
 from . import layout as fmt

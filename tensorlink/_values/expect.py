@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors import MismatchError
+from .._base.errors import MismatchError
 from .decode import Decoder
 from .encode import subscript
 from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, Layout, SparseSpec, TensorSpec, rebuild

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorlink_server.protocol import ProtocolError, unpack
+from tensorlink_server.wire.protocol import ProtocolError, unpack
 
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64

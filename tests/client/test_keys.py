@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._keys import RECENT_KEYS
+from tensorlink._base.keys import RECENT_KEYS
 
 from ..support.helpers import eventually, in_background
 
@@ -159,7 +159,7 @@ def test_an_announced_key_needs_no_lookup_and_the_server_still_learns_its_sender
 
 
 def test_a_barrier_does_not_overtake_the_news_of_an_announced_keys_sender(server, pair, monkeypatch):
-    monkeypatch.setattr("tensorlink._lookups._BATCH_SECONDS", 1000)
+    monkeypatch.setattr("tensorlink._protocol.lookups._BATCH_SECONDS", 1000)
     a, b = pair
     waiting = announce(a, b)
     a.send("step/1", 1), a.barrier("sent", 1)
@@ -167,7 +167,7 @@ def test_a_barrier_does_not_overtake_the_news_of_an_announced_keys_sender(server
 
 
 def test_an_announced_key_that_has_another_sender_is_granted_too(pair, join, monkeypatch):
-    monkeypatch.setattr("tensorlink._lookups._BATCH_SECONDS", 1000)
+    monkeypatch.setattr("tensorlink._protocol.lookups._BATCH_SECONDS", 1000)
     (a, b), other = pair, join("other")
     other.send("step/1", "other"), other.members()
     waiting = announce(a, b)

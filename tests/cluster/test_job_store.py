@@ -8,7 +8,7 @@ import pytest
 from torch.distributed import TCPStore
 
 import tensorlink as tl
-from tensorlink import _torchrun
+from tensorlink._runtime import torchrun as _torchrun
 
 from ..support.helpers import eventually
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._memory import Pool
-from tensorlink._peer import MESSAGE, SYNC
+from tensorlink._memory.pool import Pool
+from tensorlink._protocol.peer import MESSAGE, SYNC
 from tensorlink._transports.base import MAX_FRAME_BYTES
 from tensorlink._values.encode import flatten
-from tensorlink_server.protocol import VERSION, pack
+from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.helpers import eventually, in_background
 from ..support.proxy import Proxy, free_port
@@ -165,7 +165,7 @@ def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypa
     def refuse(*arguments):
         raise OSError("too many references")
 
-    monkeypatch.setattr("tensorlink._transports.pipes.send_descriptors", refuse)
+    monkeypatch.setattr("tensorlink._transports.shm.pipes.send_descriptors", refuse)
     token = a.send("k", torch.ones(1 << 16, requires_grad=True))
     with contextlib.suppress(tl.PeerLost):
         a.send("k", "must not overtake")

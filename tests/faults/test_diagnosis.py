@@ -15,7 +15,7 @@ from ..support.proxy import Proxy, free_port
 
 @pytest.fixture(autouse=True)
 def patient_explanations(monkeypatch):
-    monkeypatch.setattr("tensorlink._waits._EXPLANATION_TIMEOUT", 10)  # these tests are about the text
+    monkeypatch.setattr("tensorlink._runtime.waits._EXPLANATION_TIMEOUT", 10)  # these tests are about the text
 
 
 def reported_waits(server):
@@ -83,7 +83,7 @@ def test_a_message_on_its_way_is_no_deadlock(server, join):
 
 
 def test_a_long_wait_logs_one_warning_and_carries_on(join, monkeypatch, caplog):
-    monkeypatch.setattr("tensorlink._waits.WARN_AFTER", 0.2)
+    monkeypatch.setattr("tensorlink._runtime.waits.WARN_AFTER", 0.2)
     a, b = join("a"), join("b")
     a.send("lables", 1), a.members()
     waiting = in_background(b.recv, "labels")
@@ -100,9 +100,9 @@ def test_short_waits_do_no_work_for_diagnosis(pair, monkeypatch):
     a, b = pair
     a.send("k", 0), b.recv("k")
     with monkeypatch.context() as patch:
-        patch.setattr("tensorlink._waits._REPORT_AFTER", 20)
-        patch.setattr("tensorlink._receiving.Receive.describe", None)
-        patch.setattr("tensorlink._waits.Waits._wait_longer", None)
+        patch.setattr("tensorlink._runtime.waits._REPORT_AFTER", 20)
+        patch.setattr("tensorlink._ops.receive.Receive.describe", None)
+        patch.setattr("tensorlink._runtime.waits.Waits._wait_longer", None)
         assert all(a.send("k", n) is not None and b.recv("k") == n for n in range(50))
 
 

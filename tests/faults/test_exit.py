@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._mailboxes import Mailboxes
-from tensorlink._memory import Pool
-from tensorlink._peer import Peer
-from tensorlink._stats import Stats
+from tensorlink._base.stats import Stats
+from tensorlink._memory.pool import Pool
+from tensorlink._protocol.mailboxes import Mailboxes
+from tensorlink._protocol.peer import Peer
 
 from ..support.helpers import in_background
 from ..support.proxy import free_port

@@ -9,9 +9,9 @@ import zmq
 
 import tensorlink as tl
 from tensorlink._cli import main
-from tensorlink._transports import meeting
-from tensorlink_server.auth import Curve, OneTimePassword
-from tensorlink_server.protocol import VERSION, pack
+from tensorlink._transports.shm import meeting
+from tensorlink_server.wire.auth import Curve, OneTimePassword
+from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.proxy import Proxy, free_port
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tensorlink as tl
-from tensorlink._autograd import _spare_tokens
+from tensorlink._ops.autograd import _spare_tokens
 
 from ..support.helpers import eventually, in_background
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tensorlink_server.matching import Matcher
-from tensorlink_server.protocol import VERSION, Card, ProtocolError, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, Card, ProtocolError, pack, unpack
 
 
 def card(name):

@@ -10,7 +10,7 @@ import pytest
 import zmq
 
 import tensorlink as tl
-from tensorlink_server.addresses import parse_address
+from tensorlink_server.wire.addresses import parse_address
 
 from ..support.helpers import eventually
 

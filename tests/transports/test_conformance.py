@@ -8,8 +8,8 @@ import socket
 import pytest
 import torch
 
-from tensorlink._copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES
-from tensorlink._memory import WORTH_RECLAIMING_BYTES
+from tensorlink._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES
+from tensorlink._memory.pool import WORTH_RECLAIMING_BYTES
 from tensorlink._transports.zmq import CHUNK_BYTES
 from tensorlink._values.capture import INLINE_BYTES
 
@@ -150,7 +150,7 @@ def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
 
 
 def test_a_burst_of_more_segments_than_the_socket_holds_descriptors(spawn, join, monkeypatch):
-    monkeypatch.setattr("tensorlink._memory.SEGMENT_BYTES", 64 * KIB)
+    monkeypatch.setattr("tensorlink._memory.pool.SEGMENT_BYTES", 64 * KIB)
     a, b = join(transport="shm"), spawn("b")
     a.send("k", 0), b.call("recv", "k")
     pipes = a._node.peers[0].link._pipes
@@ -226,7 +226,7 @@ def test_steady_traffic_reuses_memory(pair):
 
 
 def test_idle_pools_give_their_memory_back(pair, monkeypatch):
-    monkeypatch.setattr("tensorlink._memory.IDLE_SECONDS", 0.1)
+    monkeypatch.setattr("tensorlink._memory.pool.IDLE_SECONDS", 0.1)
     a, b = pair
     a.send("k", torch.ones(MIB, dtype=torch.int32)), b.recv("k")
     pools = [pool for c in pair for pool in (c._node.connector.default_pool, c._node.connector.private_pool)]

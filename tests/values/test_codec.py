@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
-from tensorlink._memory import Pool
+from tensorlink._memory.pool import Pool
 from tensorlink._values import layout as fmt
 from tensorlink._values.decode import Decoder
 from tensorlink._values.encode import flatten
-from tensorlink_server.protocol import ProtocolError, pack
+from tensorlink_server.wire.protocol import ProtocolError, pack
 
 from ..support.helpers import assert_same_bits
 

@@ -1,0 +1,119 @@
+"""Turns a shared secret into ZeroMQ security settings, for the listening and for the dialling end."""
+
+import argparse
+import hashlib
+import hmac
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import zmq
+from zmq.utils import z85
+
+SECRET_VARIABLE = "TENSORLINK_SECRET"
+SECRET_FILE_VARIABLE = "TENSORLINK_SECRET_FILE"
+
+Options = dict[int, int | bytes]
+
+
+class Security(Protocol):
+    def listening(self) -> Options: ...
+
+    def dialling(self) -> Options: ...
+
+    def admits(self, credentials: Sequence[bytes]) -> bool:
+        """The ZAP check, without which ZeroMQ lets in any client."""
+
+
+class Curve:
+    """Encrypts the connection. Both key pairs come from one key, so each end proves that it knows it."""
+
+    def __init__(self, key: bytes) -> None:
+        self._server_secret = z85.encode(sign(key, b"curve server"))
+        self._client_secret = z85.encode(sign(key, b"curve client"))
+        self._client_public = zmq.curve_public(self._client_secret)
+
+    @classmethod
+    def from_secret(cls, secret: bytes) -> "Curve":
+        # Stretched, because a recorded handshake lets an eavesdropper test guesses offline.
+        return cls(hashlib.pbkdf2_hmac("sha256", secret, b"tensorlink", 100_000))
+
+    def listening(self) -> Options:
+        return {zmq.CURVE_SERVER: 1, zmq.CURVE_SECRETKEY: self._server_secret}
+
+    def dialling(self) -> Options:
+        return {
+            zmq.CURVE_SERVERKEY: zmq.curve_public(self._server_secret),
+            zmq.CURVE_PUBLICKEY: self._client_public,
+            zmq.CURVE_SECRETKEY: self._client_secret,
+        }
+
+    def admits(self, credentials: Sequence[bytes]) -> bool:
+        return hmac.compare_digest(credentials[0], z85.decode(self._client_public))
+
+
+class OneTimePassword:
+    """Authenticates the dialling end and leaves the traffic in the clear. The key is never sent."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self._used: set[bytes] = set()
+
+    def listening(self) -> Options:
+        return {zmq.PLAIN_SERVER: 1}
+
+    def dialling(self) -> Options:
+        nonce = os.urandom(16).hex().encode()
+        return {zmq.PLAIN_USERNAME: nonce, zmq.PLAIN_PASSWORD: self._password(nonce)}
+
+    def admits(self, credentials: Sequence[bytes]) -> bool:
+        nonce, password = credentials
+        if nonce in self._used or not hmac.compare_digest(password, self._password(nonce)):
+            return False
+        self._used.add(nonce)
+        return True
+
+    def _password(self, nonce: bytes) -> bytes:
+        return sign(self._key, b"password" + nonce).hex().encode()
+
+
+def sign(key: bytes, text: bytes) -> bytes:
+    return hmac.digest(key, text, "sha256")
+
+
+def find_secret(given: str | bytes | None) -> bytes | None:
+    """The given secret, else the one in the environment, else the one in the file that it names."""
+    if given is None:
+        if value := os.environ.get(SECRET_VARIABLE):
+            return os.fsencode(value)
+        path = os.environ.get(SECRET_FILE_VARIABLE)
+        return read_secret(path) if path else None
+    if not isinstance(given, str | bytes):
+        raise TypeError(f"secret must be a str or bytes, not {type(given).__name__}")
+    if not given:
+        raise ValueError("secret is empty; pass None to run without one")
+    return given.encode() if isinstance(given, str) else given
+
+
+def read_secret(path: str) -> bytes:
+    secret = Path(path).read_bytes().strip()
+    if not secret:
+        raise ValueError(f"the secret file {path!r} is empty")
+    return secret
+
+
+def server_security(secret: str | bytes | None) -> Curve | None:
+    found = find_secret(secret)
+    return None if found is None else Curve.from_secret(found)
+
+
+def add_secret_option(parser: argparse.ArgumentParser) -> None:
+    """There is no option for the secret itself, because every user of a machine can read command lines."""
+    parser.add_argument(
+        "--secret-file", metavar="PATH", help=f"read the secret from a file (default: ${SECRET_VARIABLE})"
+    )
+
+
+def secret_from(arguments: argparse.Namespace) -> bytes | None:
+    return read_secret(arguments.secret_file) if arguments.secret_file else None

@@ -1,0 +1,81 @@
+"""What tensorlink raises, warns and logs."""
+
+import logging
+import warnings
+
+from tensorlink_server.wire.protocol import MAX_TEXT_LENGTH
+
+log = logging.getLogger("tensorlink")
+
+
+class TensorlinkError(Exception):
+    """The base of every error that tensorlink defines."""
+
+    __module__ = "tensorlink"
+
+
+class LinkTimeout(TensorlinkError, TimeoutError):
+    """A wait ran out."""
+
+    __module__ = "tensorlink"
+
+
+class PeerLost(TensorlinkError, ConnectionError):
+    """A peer that the call depends on has gone. `peer` is its name; `clean` is true if it left by `close()`."""
+
+    __module__ = "tensorlink"
+
+    def __init__(self, message: str = "", peer: str = "", clean: bool = False) -> None:
+        super().__init__(message)
+        self.peer = peer
+        self.clean = clean
+
+
+class MismatchError(TensorlinkError, ValueError):
+    """A shape, dtype or structure is not the expected one."""
+
+    __module__ = "tensorlink"
+
+
+class KeyConflict(TensorlinkError):
+    """Another client already receives on the key."""
+
+    __module__ = "tensorlink"
+
+
+class GradientError(TensorlinkError, RuntimeError):
+    """The call would lose a gradient, or compute a wrong one."""
+
+    __module__ = "tensorlink"
+
+
+class AuthError(TensorlinkError, PermissionError):
+    """The secret is wrong or missing."""
+
+    __module__ = "tensorlink"
+
+
+class Aborted(TensorlinkError):
+    """A member of the group called `abort`."""
+
+    __module__ = "tensorlink"
+
+
+class TensorlinkWarning(UserWarning):
+    """A message or a gradient went unused."""
+
+    __module__ = "tensorlink"
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception, as the end of a sentence about the client that it ended."""
+    text = str(error)
+    return f"failed with {type(error).__name__}{': ' if text else ''}{text}"[:MAX_TEXT_LENGTH]
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    """Warn from a finalizer or from another call's thread, where a filter's exception has nowhere to go."""
+    try:
+        warnings.warn(message, TensorlinkWarning, stacklevel=stacklevel + 1)
+    except TensorlinkWarning:
+        log.error("%s", message)

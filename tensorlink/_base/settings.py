@@ -1,0 +1,90 @@
+"""A client's options, checked."""
+
+import itertools
+import numbers
+import os
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from tensorlink_server.wire.addresses import Address, parse_address
+
+from .._runtime.torchrun import Job
+
+TRANSPORTS = ("local", "nccl", "shm", "zmq")  # fastest first
+
+_client_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Settings:
+    group: str
+    name: str
+    timeout: float
+    transports: tuple[str, ...]
+    device: torch.device | None
+    encrypt: bool
+    peer_timeout: float
+    max_pending_bytes: float
+    bind: Address | None
+    advertise: Address | None
+
+    @property
+    def round_trip_timeout(self) -> float:
+        """The default for waits that no program can poll, such as the flush at close."""
+        return max(self.timeout, 1.0)
+
+    def limit(self, timeout: float | None, default: float | None = None) -> float:
+        if timeout is not None:
+            return check_amount("timeout", timeout)
+        return self.timeout if default is None else default
+
+
+def default_name() -> str:
+    job, number = Job.current(), next(_client_numbers)
+    process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
+    return f"{process}#{number}" if number else process
+
+
+def check_amount(what: str, amount: object, *, positive: bool = False) -> float:
+    if not isinstance(amount, numbers.Real) or isinstance(amount, bool):
+        raise TypeError(f"{what} must be a number (math.inf for no limit), not {type(amount).__name__}")
+    value = float(amount)
+    if not (value > 0 if positive else value >= 0):
+        raise ValueError(f"{what} must be {'above 0' if positive else '0 or more'}, not {amount}")
+    return value
+
+
+def check_grad_mode(grad: str) -> None:
+    if grad not in ("auto", "off", "manual"):
+        raise ValueError(f"grad must be 'auto', 'off' or 'manual', not {grad!r}")
+
+
+def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(transport, Iterable):
+        raise TypeError(f"transport must be a name or a list of names, not {type(transport).__name__}")
+    names = [transport] if isinstance(transport, str) else list(transport)
+    if names == ["auto"]:
+        names = list(TRANSPORTS)
+    if not names or any(name not in TRANSPORTS for name in names):
+        raise ValueError(f"transport must be 'auto', or one or more of {TRANSPORTS}, not {transport!r}")
+    return tuple(name for name in TRANSPORTS if name in names)
+
+
+def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r}: {error}") from None
+    if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={device!r}, but this process sees {torch.cuda.device_count()} CUDA devices")
+    return parsed
+
+
+def check_own_address(text: str | None) -> Address | None:
+    """For `bind` and `advertise`, where no port means whichever the client gets."""
+    return None if text is None else parse_address(text, default_port=0)

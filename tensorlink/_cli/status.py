@@ -1,0 +1,58 @@
+"""Lays a server's state out as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorlink_server.wire.protocol import Wait, describe_wait, printable
+
+_KEYS_SHOWN = 40
+
+
+def render_status(status: dict[str, Any]) -> str:
+    lines = [line for group in status["groups"] for line in _group_lines(group)]
+    return "\n".join(map(printable, lines)) or "no members"
+
+
+def _group_lines(group: dict[str, Any]) -> Iterator[str]:
+    yield f"group {group['name']}"
+    members = [(each["name"], each["address"], _doing(each["waits"])) for each in group["members"]]
+    yield from _table(("member", "address", "waiting for"), members)
+    keys = sorted(group["keys"], key=_needs_attention, reverse=True)
+    yield from _table(("key", "receiver", "senders", "unread"), [_key_row(key) for key in keys[:_KEYS_SHOWN]])
+    if len(keys) > _KEYS_SHOWN:
+        yield f"  ... and {len(keys) - _KEYS_SHOWN} more keys (--json lists them all)"
+    barriers = [
+        (each["name"], f"{len(each['arrived'])} of {each['size']}: {', '.join(each['arrived'])}")
+        for each in group["barriers"]
+    ]
+    yield from _table(("barrier", "arrived"), barriers)
+    yield from _table(("lost", "cause"), [(each["name"], each["cause"]) for each in group["lost"]])
+    yield ""
+
+
+def _needs_attention(key: dict[str, Any]) -> tuple[int, bool]:
+    return key["unread_messages"], key["receiver"] is None or not key["senders"]
+
+
+def _key_row(key: dict[str, Any]) -> tuple[str, ...]:
+    unread = f"{key['unread_messages']} ({key['unread_bytes']:,} bytes)" if key["unread_messages"] else "-"
+    return key["key"], key["receiver"] or "-", ", ".join(key["senders"]) or "-", unread
+
+
+def _doing(waits: list[dict[str, Any]]) -> str:
+    return "; ".join(map(_wait_text, waits)) or "-"
+
+
+def _wait_text(wait: dict[str, Any]) -> str:
+    details = [", ".join(wait["peers"]), f"{wait['seconds']:.0f} s", "probable deadlock" * wait["deadlocked"]]
+    return f"{describe_wait(Wait(wait['kind'], wait['key']))} ({', '.join(filter(None, details))})"
+
+
+def _table(heading: tuple[str, ...], rows: list[Any]) -> Iterator[str]:
+    if not rows:
+        return
+    cells = [[printable(cell) for cell in row] for row in (tuple(map(str.upper, heading)), *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

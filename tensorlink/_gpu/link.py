@@ -1,0 +1,155 @@
+"""Wraps a link of a client that has a GPU, and moves the CUDA part of each message.
+
+That part goes over NCCL where it can, else through pinned host memory; in one process it changes hands as
+it is. Frames keep their order, so one that waits for the GPU holds back those behind it.
+"""
+
+import ctypes
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._base.errors import describe_failure, log
+from .._loop.loop import Progress
+from .._memory.pool import Block, Payload, SplitPayload
+from .._transports.base import Frame, Link, Route
+from .cuda import Cuda
+from .jobs import Jobs
+from .launcher import Steps
+from .pairing import GPU_FRAME, Arrival, Pairing
+
+
+@dataclass(eq=False)
+class _Departure:
+    frame: Frame
+    payload: Payload
+    busy: bool = False  # the GPU is still writing it, or reading it for the host
+
+
+class DeviceLink(Link):
+    def __init__(
+        self, progress: Progress, carrier: Link, cuda: Cuda, rank: int, obstacle: str | None, may_stage: bool
+    ) -> None:
+        """`obstacle` is what is known to rule out NCCL. Without `may_stage`, any obstacle breaks the link."""
+        super().__init__(progress, carrier.pool, carrier.route)
+        self._carrier = carrier
+        self._cuda = cuda
+        self._may_stage = may_stage
+        self._hands_over = carrier.route.transport == "local"
+        self._jobs = Jobs(cuda.launcher, progress, self._on_gpu_error)
+        self._departures: deque[_Departure] = deque()
+        self._arrivals: deque[Arrival] = deque()
+        self._pairing: Pairing | None = None
+        self._logged = False
+        if not self._hands_over:
+            self.device_route = Route(None if obstacle is None else carrier.route.transport, obstacle)
+            if obstacle is None and not isinstance(cuda.nccl, str):
+                self._pairing = Pairing(cuda, cuda.nccl, rank, self._jobs, carrier.send, self._on_news)
+
+    @property
+    def streams(self) -> bool:
+        return self._carrier.streams and not self._departures
+
+    def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
+        super().start(on_frame, on_break)
+        self._carrier.start(self._on_carrier_frame, self._on_carrier_break)
+
+    def send(self, frame: Frame, payload: Payload = b"") -> None:
+        if self.closed:
+            return
+        if type(payload) is SplitPayload:
+            # Offered only once it is written. A posted transfer then depends on nothing but its other end.
+            departure = _Departure(frame, payload, busy=True)
+            self._departures.append(departure)
+            self._jobs.run(self._jobs.until(payload.written), lambda: self._unblock(departure))
+            if self._pairing is not None:
+                self._pairing.begin()
+        elif self._departures:
+            self._departures.append(_Departure(frame, payload))
+        else:
+            self._carrier.send(frame, payload)
+
+    def tidy(self) -> None:
+        self._carrier.tidy()
+
+    def close_in_child(self) -> None:
+        self._carrier.close_in_child()
+
+    def _unblock(self, departure: _Departure) -> None:
+        departure.busy = False
+        self._on_news()
+
+    def _on_news(self) -> None:
+        pairing, route = self._pairing, self.device_route
+        if pairing is not None and pairing.connected:
+            route.transport = "nccl"
+        elif pairing is not None and pairing.obstacle is not None:
+            route.transport, route.reason = self.route.transport, pairing.obstacle
+        try:
+            self._depart()
+            while self._arrivals and not self._arrivals[0].missing and not self.closed:
+                arrival = self._arrivals.popleft()
+                self._on_frame(arrival.frame, arrival.payload)
+        except BaseException as error:
+            self._break_on(error)
+
+    def _depart(self) -> None:
+        while self._departures and not self._departures[0].busy and not self.closed:
+            departure = self._departures[0]
+            payload = departure.payload
+            if type(payload) is not SplitPayload or self._hands_over:
+                self._carrier.send(departure.frame, payload)
+            elif self._pairing is not None and self._pairing.connected:
+                self._pairing.offer(departure.frame, payload)
+            else:
+                if self.device_route.reason is not None:  # else the pair is still deciding
+                    self._stage(departure, payload)
+                return
+            self._departures.popleft()
+
+    def _stage(self, departure: _Departure, payload: SplitPayload) -> None:
+        if not self._may_stage:
+            self.break_off(self._refusal())
+            return
+        if not self._logged:
+            self._logged = True
+            log.warning("CUDA tensors go through host memory instead of NCCL: %s", self.device_route.reason)
+        departure.busy = True
+        self._jobs.run(self._download(departure, payload), lambda: self._unblock(departure))
+
+    def _download(self, departure: _Departure, payload: SplitPayload) -> Steps:
+        """On the launcher's thread: pinning memory may wait for the GPU, which must not happen under the lock."""
+        pinned, copied = self._cuda.download(payload.buffer)
+        yield from self._jobs.until(copied)
+        if not self.closed:
+            host, whole = payload.host, self.pool.allocate(len(payload))
+            ctypes.memmove(whole.address, host.address if isinstance(host, Block) else host, len(host))
+            ctypes.memmove(whole.address + payload.device_start, pinned.data_ptr(), payload.device_size)
+            departure.payload = whole
+
+    def _refusal(self) -> str:
+        return f"cannot be reached by NCCL, which transport='nccl' demands: {self.device_route.reason}"
+
+    def _on_carrier_frame(self, frame: Frame, payload: Payload) -> None:
+        if self._pairing is not None and type(frame) is tuple and frame[:1] == (GPU_FRAME,):
+            if arrival := self._pairing.on_frame(frame, payload):
+                self._arrivals.append(arrival)
+        elif self._arrivals:
+            self._arrivals.append(Arrival(frame, payload))
+        else:
+            self._on_frame(frame, payload)
+
+    def _on_carrier_break(self, cause: str) -> None:
+        refused = not self._may_stage and self._pairing is not None and self._pairing.obstacle is not None
+        self.break_off(self._refusal() if refused else cause)
+
+    def _on_gpu_error(self, error: Exception) -> None:
+        self.break_off(f"was cut off, because moving a CUDA tensor {describe_failure(error)}")
+
+    def _release(self) -> None:
+        if self._pairing is not None:
+            self._pairing.close()
+        self._jobs.close()
+        self._carrier.close()
+        self._departures.clear()
+        self._arrivals.clear()

@@ -1,0 +1,1 @@
+"""Pools, payloads and copying. It touches raw memory, and knows nothing of tensors or peers."""

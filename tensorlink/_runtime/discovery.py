@@ -1,0 +1,59 @@
+"""Which server a client joins."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorlink_server import GroupServer
+from tensorlink_server.wire.addresses import Address, parse_address
+
+from .torchrun import Job, find_job_server
+
+ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: Address
+    secret: bytes | None = field(repr=False)
+    release: Callable[[], None] = lambda: None  # called once, when the client has closed
+
+
+class _EmbeddedServer:
+    """One server for the clients of this process, which lives as long as any of them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._server: GroupServer | None = None
+        self._clients = 0
+
+    def acquire(self, secret: bytes | None) -> Rendezvous:
+        with self._lock:
+            if self._server is None:
+                self._server = GroupServer(secret=secret)
+            self._clients += 1
+            return Rendezvous(parse_address(self._server.address), secret, self._release)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._clients -= 1
+            if not self._clients and self._server is not None:
+                server, self._server = self._server, None
+                server.close()
+
+
+_embedded: dict[int, _EmbeddedServer] = {}  # by process id, because a forked child needs its own
+
+
+def find_server(address: str | None, secret: bytes | None, timeout: float) -> Rendezvous:
+    if address is None:
+        address = os.environ.get(ADDRESS_VARIABLE, "").strip() or None
+    if address is None:
+        if job := Job.current():
+            return Rendezvous(*find_job_server(job, secret, timeout))
+        return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(secret)
+    parsed = parse_address(address)
+    if not parsed.port:
+        raise ValueError(f"{address!r} has port 0; use the port that the server reports in its address")
+    return Rendezvous(parsed, secret)

@@ -1,0 +1,74 @@
+"""What becomes of open clients when the process ends or forks."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic
+
+from .._base.errors import describe_failure, log
+from .leaving import HASTY_FLUSH, flush
+from .node import Node
+
+Closer = Callable[[float, str | None], None]
+
+_open: dict[Node, Closer] = {}
+_inherited: list[Node] = []  # kept, so that the parent's sockets are never finalized in a child
+_child_hook: "multiprocessing.util.Finalize | None" = None
+
+
+def register(node: Node, close: Closer) -> None:
+    global _child_hook
+    _open[node] = close
+    # The forked children of multiprocessing end without running atexit.
+    if _child_hook is None or not _child_hook.still_active():
+        _child_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+
+
+def unregister(node: Node) -> None:
+    _open.pop(node, None)
+
+
+def failure_cause(error: BaseException | None) -> str | None:
+    """What to tell the peers about the exception that is ending a client, unless it means success."""
+    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return describe_failure(error)
+
+
+def _close_all() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    cause = failure_cause(sys.exc_info()[1] or uncaught)
+    began = monotonic()
+
+    def remaining(node: Node) -> float:
+        return max(began + (HASTY_FLUSH if cause else node.settings.round_trip_timeout) - monotonic(), 0)
+
+    try:
+        # All deliver before any closes, since they may be sending to each other.
+        for node in list(_open) if len(_open) > 1 else ():
+            with node.progress:
+                flush(node, remaining(node), cause)
+    except KeyboardInterrupt as interruption:
+        cause = describe_failure(interruption)
+    for node, close in list(_open.items()):
+        try:
+            close(remaining(node), cause)
+        except KeyboardInterrupt as interruption:
+            cause = describe_failure(interruption)
+        except Exception as error:
+            log.error("at exit, %r: %s", node.settings.name, error)
+
+
+def _disown_in_child() -> None:
+    global _child_hook
+    for node in _open:
+        node.close_in_child()
+    _inherited.extend(_open)
+    _open.clear()
+    _child_hook = None
+
+
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,152 @@
+"""Packets between two processes of one host: a pipe each way, and a Unix socket for passing descriptors.
+
+The socket could carry the packets too, but takes nearly twice as long over each.
+"""
+
+import array
+import contextlib
+import fcntl
+import io
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
+
+from ..._loop.loop import Progress
+from ..base import MAX_FRAME_BYTES
+
+_LENGTH = struct.Struct("<I")
+_HEAD = _LENGTH.size
+_READ_BYTES = 256 << 10
+_BUSY_PIPE_BYTES = 256 << 10  # given only to a pipe that has filled, because a user's pipes share an allowance
+
+
+def send_descriptors(sock: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))], socket.MSG_NOSIGNAL)
+
+
+def receive_descriptors(sock: socket.socket, size: int, count: int) -> tuple[bytes, Sequence[int]]:
+    """Fewer than `count` come if fewer were sent, or if this process has too many files open."""
+    fds = array.array("i")
+    data, rights, _, _ = sock.recvmsg(size, socket.CMSG_LEN(count * fds.itemsize), socket.MSG_CMSG_CLOEXEC)
+    for _, _, packed in rights:
+        fds.frombytes(packed)
+    return data, fds
+
+
+class Pipes:
+    """One end. It holds its outgoing pipe's reading end too, so that a write can never raise SIGPIPE."""
+
+    def __init__(self, sock: socket.socket, incoming: int, outgoing: int, outgoing_reader: int) -> None:
+        self._socket = sock
+        self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(outgoing, "w")
+        self._outgoing_reader = io.FileIO(outgoing_reader)
+        self._read_into, self._write = self._incoming.readinto, self._outgoing.write  # None where they would block
+        self._backlog: deque[bytes | memoryview | int] = deque()  # data and descriptors
+        self._awaited: int | None = None  # what the backlog is waiting for room in
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._partial = bytearray()
+        self._progress: Progress | None = None
+        self._on_packet: Callable[[Any], None]
+
+    def start(self, progress: Progress, on_readable: Callable[[], object], on_packet: Callable[[Any], None]) -> None:
+        """`on_readable` is to call `read`, which calls `on_packet`."""
+        self._progress, self._on_packet = progress, on_packet
+        progress.watch(self._incoming.fileno(), on_readable)
+
+    def send(self, packet: object) -> None:
+        body = pack(packet)
+        data = _LENGTH.pack(len(body)) + body
+        if self._backlog:
+            self._backlog.append(data)
+        elif (sent := self._write(data) or 0) < len(data):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._outgoing, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
+            self._backlog.append(memoryview(data)[sent:])
+            self._flush()
+
+    def send_descriptor(self, fd: int) -> None:
+        """It is there for the next packet's reader to take. Keep it open until that packet has been answered."""
+        self._backlog.append(fd)
+        if len(self._backlog) == 1:
+            self._flush()
+
+    def take_descriptor(self) -> int:
+        try:
+            _, fds = receive_descriptors(self._socket, 1, 1)
+        except BlockingIOError:
+            raise ProtocolError("a descriptor is missing") from None
+        if not fds:
+            raise OSError("too many open files to take a shared memory segment")
+        return fds[0]
+
+    def read(self) -> int | None:
+        """The number of bytes read: 0 at the end of the stream, and None if nothing has come."""
+        scratch = self._scratch
+        size = self._read_into(scratch)
+        if size:
+            if self._partial or size < _HEAD or _LENGTH.unpack_from(scratch)[0] != size - _HEAD:
+                self._split(scratch[:size])
+            else:  # exactly one packet, as there mostly is
+                self._on_packet(unpack(scratch[_HEAD:size]))
+        return size
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.unwatch(self._incoming.fileno())
+        self._await_room(None)
+        self._backlog.clear()
+        self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
+            each.close()
+
+    def _split(self, arrived: memoryview) -> None:
+        data, start = self._partial, 0
+        data += arrived
+        while len(data) - start >= _HEAD and not self._incoming.closed:
+            (length,) = _LENGTH.unpack_from(data, start)
+            if length > MAX_FRAME_BYTES:
+                raise ProtocolError(f"a frame of {length} bytes")
+            end = start + _HEAD + length
+            if end > len(data):
+                break
+            self._on_packet(unpack(data[start + _HEAD : end]))
+            start = end
+        del data[:start]
+
+    def _flush(self) -> None:
+        self._await_room(self._send_backlog())
+
+    def _send_backlog(self) -> int | None:
+        """The descriptor of what is full, if anything is."""
+        backlog = self._backlog
+        while backlog:
+            item = backlog[0]
+            if isinstance(item, int):
+                try:
+                    send_descriptors(self._socket, b"\0", [item])
+                except BlockingIOError:
+                    return self._socket.fileno()
+                except OSError:
+                    # The backlog now holds everything back. The peer finds the end of the stream, and hangs up.
+                    self._await_room(None)
+                    self._outgoing.close()
+                    return None
+            elif (sent := self._write(item) or 0) < len(item):
+                backlog[0] = memoryview(item)[sent:]
+                return self._outgoing.fileno()
+            backlog.popleft()
+        return None
+
+    def _await_room(self, fd: int | None) -> None:
+        if fd != self._awaited and self._progress is not None:
+            if self._awaited is not None:
+                self._progress.unwatch(self._awaited)
+            if fd is not None:
+                self._progress.watch(fd, self._flush, writable=True)
+            self._awaited = fd
