@@ -111,6 +111,12 @@ def transport(request):
     return request.param
 
 
+@pytest.fixture(params=BETWEEN_PROCESSES)
+def route(request):
+    """A transport that joins two processes."""
+    return request.param
+
+
 @pytest.fixture
 def pair(join, transport):
     """Two clients in this process, once on each transport."""

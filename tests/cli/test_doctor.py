@@ -5,7 +5,7 @@ import torch
 
 from tensorlink._cli import main
 
-from .support.proxy import free_port
+from ..support.proxy import free_port
 
 
 def test_doctor_reports_versions_transports_and_the_server(server, join, capsys):

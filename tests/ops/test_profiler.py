@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 import tensorlink as tl
 from tensorlink.pipeline import Stage
 
-from .pipeline.support import batches, layers
-from .support.helpers import in_background
+from ..pipeline.support import batches, layers
+from ..support.helpers import in_background
 
 
 def spans(trace):

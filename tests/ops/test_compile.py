@@ -12,8 +12,8 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 from tensorlink.testing import assert_split_matches, run_peers
 
-from .pipeline.support import gradients, on_stages, step
-from .support.helpers import in_processes
+from ..pipeline.support import gradients, on_stages, step
+from ..support.helpers import in_processes
 
 pytestmark = pytest.mark.timeout(600)
 PATIENT = {"timeout": 500, "time_limit": 550}

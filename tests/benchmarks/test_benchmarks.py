@@ -14,7 +14,7 @@ from benchmarks.report import Report
 
 def bench(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments]
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             output = process.communicate(timeout=160)[0]

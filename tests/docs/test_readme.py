@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from .cluster.processes import LIMIT, ROOT, run
-from .support.helpers import in_background
+from ..cluster.processes import LIMIT, ROOT, run
+from ..support.helpers import in_background
 
 
 def python_blocks(page):

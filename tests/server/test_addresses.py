@@ -11,8 +11,8 @@ import torch
 import tensorlink as tl
 from tensorlink_server.wire.addresses import DEFAULT_PORT, Address, parse_address
 
-from .cluster.processes import listening
-from .support.proxy import Proxy, free_port
+from ..cluster.processes import listening
+from ..support.proxy import Proxy, free_port
 
 
 def port_of(address):
