@@ -10,7 +10,7 @@ from typing import Any
 import zmq
 
 import tensorlink as tl
-from tensorlink_server.wire.protocol import VERSION, Card, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, pack, unpack
 
 from .pair import Pair
 from .report import Report, duration
@@ -41,8 +41,8 @@ def _load(address: str, count: int, rounds: int) -> tuple[int, float, float]:
         began, clients = perf_counter(), [context.socket(zmq.DEALER) for _ in range(count)]
         for index, client in enumerate(clients):
             client.connect(f"tcp://{address}")
-            card = Card(os.urandom(16), str(index), "127.0.0.1:0", ("zmq",), False, os.urandom(16))
-            client.send(pack(("join", VERSION, "light", card, _PATIENCE)))
+            info = MemberInfo(os.urandom(16), str(index), "127.0.0.1:0", ("zmq",), False, os.urandom(16))
+            client.send(pack(("join", VERSION, "light", info, _PATIENCE)))
         for client in clients:
             _await(client, "welcome")
         joining = perf_counter() - began
@@ -60,7 +60,7 @@ def _match_a_ring(clients: list[zmq.Socket[bytes]], number: int) -> float:
         client.send(pack(("claim", f"{number}/{index}")))
         client.send(pack(("want", f"{number}/{(index + 1) % count}")))
     for index, client in enumerate(clients):
-        if Card(*_await(client, "route")[1]).name != str((index + 1) % count):
+        if MemberInfo(*_await(client, "route")[1]).name != str((index + 1) % count):
             raise AssertionError("the server matched a key with the wrong receiver")
     return perf_counter() - began
 

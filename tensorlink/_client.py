@@ -1,5 +1,6 @@
 """`GroupClient`: the public front."""
 
+import json
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -16,8 +17,6 @@ from ._base.settings import (
     check_amount,
     check_device,
     check_own_address,
-    check_transports,
-    default_name,
 )
 from ._base.stats import KeyStats
 from ._ops import autograd as _autograd
@@ -26,10 +25,11 @@ from ._ops import send as _sending
 from ._ops.receive import Device, Receive, RecvHandle, Tokens
 from ._ops.send import SendHandle
 from ._runtime import exit as _exit
-from ._runtime.discovery import find_server
+from ._runtime.discovery import default_name, find_server
 from ._runtime.leaving import HASTY_FLUSH, leave
 from ._runtime.node import Node
 from ._torch import outside_graphs, span
+from ._transports.table import check_transports
 
 
 class GroupClient:
@@ -91,7 +91,7 @@ class GroupClient:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
             security = None if server.secret is None else Curve.from_secret(server.secret)
             self._node = node = Node(settings, server.address, security)
-            with node.progress:
+            with node.loop:
                 try:
                     node.join()
                 except BaseException:
@@ -105,6 +105,10 @@ class GroupClient:
     @property
     def name(self) -> str:
         return self._settings.name
+
+    @property
+    def group(self) -> str:
+        return self._settings.group
 
     @outside_graphs
     def send(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> torch.Tensor:
@@ -171,25 +175,34 @@ class GroupClient:
     @outside_graphs
     def barrier(self, name: str, size: int, *, timeout: float | None = None) -> None:
         """Wait until `size` calls in the group have reached the barrier `name`, which can then be used again."""
-        with self._node.progress:
+        with self._node.loop:
             _group.barrier(self._node, name, size, self._settings.limit(timeout))
 
     @outside_graphs
     def members(self, *, timeout: float | None = None) -> list[str]:
         """The names of the group's members, this one included."""
-        with self._node.progress:
-            return _group.members(self._node, self._settings.limit(timeout, self._settings.round_trip_timeout))
+        with self._node.loop:
+            return list(
+                _group.ask(self._node, "members", self._settings.limit(timeout, self._settings.round_trip_timeout))
+            )
+
+    @outside_graphs
+    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """The server's groups, members, keys and waits, as `tensorlink status --json` prints them."""
+        with self._node.loop:
+            state = _group.ask(self._node, "snapshot", self._settings.limit(timeout, self._settings.round_trip_timeout))
+        return dict(json.loads(json.dumps(state)))
 
     @outside_graphs
     def abort(self, reason: str) -> None:
         """Make every current and later call of the group's present members raise `Aborted`."""
-        with self._node.progress:
+        with self._node.loop:
             _group.abort(self._node, reason)
 
     @outside_graphs
     def stats(self) -> dict[str, KeyStats]:
         """The transport, messages and bytes of each recently used key."""
-        with self._node.progress:
+        with self._node.loop:
             return self._node.stats.snapshot()
 
     @outside_graphs
@@ -231,9 +244,9 @@ class GroupClient:
 
     def _close(self, timeout: float, cause: str | None, insist: bool = False) -> None:
         node = self._node
-        if node.progress.forked:
+        if node.loop.forked:
             return
-        with self._closing, node.progress:  # a second caller waits for the first
+        with self._closing, node.loop:  # a second caller waits for the first
             if self._closed:
                 return
             self._closed = True

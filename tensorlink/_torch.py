@@ -1,13 +1,24 @@
-"""Keeps tensorlink's calls out of `torch.compile`'s graphs, and shows them in `torch.profiler`'s traces."""
+"""Everything of torch's that tensorlink uses and torch does not call public.
+
+A new torch may change any of it. tests/test_torch.py checks each name here, and that no other module has such a use.
+"""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import profiler
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_FIRST_IN_LINE = 1 << 62
+_NO_LIMIT = 1 << 20
 
 
 class _NoSpan:
@@ -33,6 +44,71 @@ def outside_graphs(function: F) -> F:
 
 
 def span(action: str, key: str | Callable[[], str]) -> contextlib.AbstractContextManager[Any]:
+    """A range in `torch.profiler`'s trace, which costs almost nothing while the profiler is off."""
     if not profiler._is_profiler_enabled:
         return _NO_SPAN
     return profiler.record_function(f"tensorlink.{action} {key() if callable(key) else key}")
+
+
+def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
+    patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
+        recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT
+    )
+    return patch
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def run_first(node: Any) -> None:
+    """Have autograd run this node as soon as it is ready, ahead of all others."""
+    node._set_sequence_nr(_FIRST_IN_LINE)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a sparse COO tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def state_dict_metadata(mapping: Any) -> Any:
+    """The versions of its submodules that a module's `state_dict()` carries, or None."""
+    return getattr(mapping, "_metadata", None)
+
+
+def with_state_dict_metadata(mapping: Any, metadata: Any) -> Any:
+    if metadata is not None:
+        mapping._metadata = metadata
+    return mapping
+
+
+def buffer_slots(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers, in a dict that can be changed without running any hook."""
+    return module._buffers
+
+
+def arguments_of(operator: Any) -> Any:
+    """The arguments in an operator's schema, each with a `name`, a `type` and a `default_value`."""
+    return operator._schema.arguments
+
+
+def check_for_overflow(scaler: Any, optimizer: Any) -> None:
+    """Have a `GradScaler` look at an optimizer's gradients for its next `update()`, without unscaling them."""
+    scaler._check_inf_per_device(optimizer)
+
+
+def allow_steps_without_gradients(scaler: Any) -> None:
+    """`GradScaler.step` refuses an optimizer that has no gradients, unless this has been called."""
+    vars(scaler)["_unscale_grads_"] = functools.partial(_unscale_even_nothing, scaler)
+
+
+def _unscale_even_nothing(
+    scaler: Any, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+) -> Any:
+    found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
+    return found or {found_inf.device: found_inf}

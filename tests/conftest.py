@@ -99,7 +99,7 @@ def script(server):
 def gpus(monkeypatch):
     """Gives each new client a stand-in GPU, and fails the test if NCCL's rules are broken."""
     world = World()
-    monkeypatch.setattr("tensorlink._runtime.node.find_cuda", world.find_cuda)
+    monkeypatch.setattr("tensorlink._gpu.transport.find_cuda", world.find_cuda)
     yield world
     assert not world.violations
 

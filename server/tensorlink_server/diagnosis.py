@@ -23,7 +23,7 @@ def explain(groups: dict[str, Group], member: Member, wait: Wait) -> Iterator[st
     group = member.group
     if wait.kind == "barrier":
         if barrier := group.barriers.get(wait.key):
-            names = ", ".join(repr(waiter.card.name) for waiter, _ in barrier.arrivals[:_MEMBERS_SHOWN])
+            names = ", ".join(repr(waiter.info.name) for waiter, _ in barrier.arrivals[:_MEMBERS_SHOWN])
             yield f"{len(barrier.arrivals)} of {barrier.size} have arrived: {names}."
     elif not wait.peers:
         yield from _near_misses(groups, group, wait)
@@ -54,8 +54,8 @@ def _waits(member: Member) -> list[Wait]:
 
 def _doing(member: Member, waits: list[Wait]) -> str:
     if not waits:
-        return f"{member.card.name!r} is not waiting in tensorlink"
-    return f"{member.card.name!r} is waiting for " + " and ".join(map(describe_wait, waits[:_MEMBERS_SHOWN]))
+        return f"{member.info.name!r} is not waiting in tensorlink"
+    return f"{member.info.name!r} is waiting for " + " and ".join(map(describe_wait, waits[:_MEMBERS_SHOWN]))
 
 
 def _awaited(member: Member, wait: Wait) -> list[Member]:
@@ -112,15 +112,15 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
         "keys": [
             {
                 "key": name,
-                "receiver": None if key.receiver is None else key.receiver.card.name,
-                "senders": [sender.card.name for sender in key.senders],
+                "receiver": None if key.receiver is None else key.receiver.info.name,
+                "senders": [sender.info.name for sender in key.senders],
                 "unread_messages": sum(sender.backlogs.get(name, (0, 0))[0] for sender in key.senders),
                 "unread_bytes": sum(sender.backlogs.get(name, (0, 0))[1] for sender in key.senders),
             }
             for name, key in group.keys.items()
         ],
         "barriers": [
-            {"name": name, "size": each.size, "arrived": [waiter.card.name for waiter, _ in each.arrivals]}
+            {"name": name, "size": each.size, "arrived": [waiter.info.name for waiter, _ in each.arrivals]}
             for name, each in group.barriers.items()
         ],
         "lost": [{"name": name, "cause": cause} for name, cause in group.deaths.items()],
@@ -130,13 +130,13 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
 def _member_status(member: Member, now: float) -> dict[str, Any]:
     members = member.group.members
     return {
-        "name": member.card.name,
-        "address": member.card.address,
+        "name": member.info.name,
+        "address": member.info.address,
         "waits": [
             {
                 "kind": wait.kind,
                 "key": wait.key,
-                "peers": [members[peer].card.name for peer in wait.peers if peer in members],
+                "peers": [members[peer].info.name for peer in wait.peers if peer in members],
                 "seconds": round(now - since, 1),
                 "deadlocked": bool(_deadlock(member, wait)),
             }

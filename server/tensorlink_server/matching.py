@@ -7,13 +7,13 @@ from . import diagnosis
 from .state import Barrier, Group, Member
 from .wire.protocol import (
     VERSION,
-    Card,
+    MemberInfo,
     Message,
     ProtocolError,
     Wait,
-    is_card,
     is_count,
     is_key,
+    is_member_info,
     is_seconds,
     is_text,
     is_token,
@@ -30,7 +30,7 @@ _DEATHS_REMEMBERED = 64
 _SHORTEST_IMPOSED_TIMEOUT = 1.5  # three of the slowest heartbeats
 
 _SIGNATURES = {
-    "join": record(is_count, is_key, is_card, is_seconds),
+    "join": record(is_count, is_key, is_member_info, is_seconds),
     "status": record(is_count),
     "claim": record(is_key),
     "release": record(many(is_key)),
@@ -40,6 +40,7 @@ _SIGNATURES = {
     "arrive": record(is_count, is_key, is_count),
     "withdraw": record(is_count, is_key),
     "members": record(is_count),
+    "snapshot": record(is_count),
     "report": record(many(record(is_wait, is_seconds)), many(record(is_key, is_count, is_count))),
     "explain": record(is_count, is_wait),
     "abort": record(is_count, is_text),
@@ -66,7 +67,7 @@ class Matcher:
         if operation == "status":
             return [(connection, ("status", diagnosis.snapshot(self.groups, self._clock())))]
         if operation == "join":
-            self._join(connection, arguments[1], Card(*arguments[2]), arguments[3])
+            self._join(connection, arguments[1], MemberInfo(*arguments[2]), arguments[3])
         elif member := self._connected.get(connection):  # else it has left, or its group was aborted
             getattr(self, "_" + operation)(member, *arguments)
         return self._take_outgoing()
@@ -84,33 +85,33 @@ class Matcher:
             for member in group.members.values():
                 yield member.connection, min(member.peer_timeout, imposed)
 
-    def _join(self, connection: bytes, group_name: str, card: Card, peer_timeout: float) -> None:
+    def _join(self, connection: bytes, group_name: str, info: MemberInfo, peer_timeout: float) -> None:
         if connection in self._connected:
             raise ProtocolError("joined twice")
-        if group_name in self.groups and (earlier := self.groups[group_name].members.get(card.id)):
-            if earlier.card != card:
+        if group_name in self.groups and (earlier := self.groups[group_name].members.get(info.id)):
+            if earlier.info != info:
                 raise ProtocolError("joined under another member's id")
             self._remove(earlier)  # it reconnected before we saw its old connection end
         group = self.groups.setdefault(group_name, Group(group_name))
-        if group.deaths.pop(card.name, None) is not None:
+        if group.deaths.pop(info.name, None) is not None:
             for other in group.members.values():
-                self._tell(other, "replaced", card.name)
-        member = Member(connection, card, group, peer_timeout)
-        self._connected[connection] = group.members[card.id] = member
+                self._tell(other, "replaced", info.name)
+        member = Member(connection, info, group, peer_timeout)
+        self._connected[connection] = group.members[info.id] = member
         self._tell(member, "welcome")
 
     def _claim(self, member: Member, name: str) -> None:
         key = member.group.key(name)
         if key.receiver is not None and key.receiver is not member:
-            self._tell(member, "conflict", name, key.receiver.card.name)
+            self._tell(member, "conflict", name, key.receiver.info.name)
             return
         if key.receiver is None:
             for sender in key.senders:
-                self._tell(sender, "route", name, member.card)
+                self._tell(sender, "route", name, member.info)
         key.receiver, key.released = member, False
         key.matched |= bool(key.senders)
         member.claims.add(name)
-        self._tell(member, "claimed", name, tuple(sender.card for sender in key.senders))
+        self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
 
     def _want(self, member: Member, name: str, known_receiver: bytes | None = None) -> None:
         key = member.group.key(name)
@@ -118,9 +119,9 @@ class Matcher:
         member.wants.add(name)
         if key.receiver is not None:
             key.matched = True
-            if key.receiver.card.id != known_receiver:
-                self._tell(member, "route", name, key.receiver.card)
-            self._tell(key.receiver, "sender", name, member.card)
+            if key.receiver.info.id != known_receiver:
+                self._tell(member, "route", name, key.receiver.info)
+            self._tell(key.receiver, "sender", name, member.info)
 
     def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:
@@ -166,7 +167,10 @@ class Matcher:
             self._tell(member, "reply", request, None)
 
     def _members(self, member: Member, request: int) -> None:
-        self._tell(member, "reply", request, tuple(other.card.name for other in member.group.members.values()))
+        self._tell(member, "reply", request, tuple(other.info.name for other in member.group.members.values()))
+
+    def _snapshot(self, member: Member, request: int) -> None:
+        self._tell(member, "reply", request, diagnosis.snapshot(self.groups, self._clock()))
 
     def _report(self, member: Member, waits: tuple[Message, ...], backlogs: tuple[Message, ...]) -> None:
         now = self._clock()
@@ -179,7 +183,7 @@ class Matcher:
     def _abort(self, member: Member, request: int, reason: str) -> None:
         # Everybody is removed, so that newcomers find the group empty.
         for other in list(member.group.members.values()):
-            self._tell(other, "aborted", member.card.name, reason)
+            self._tell(other, "aborted", member.info.name, reason)
             self._remove(other)
         self._tell(member, "reply", request, None)
 
@@ -189,7 +193,7 @@ class Matcher:
 
     def _depart(self, member: Member, cause: str | None) -> None:
         """A clean exit (no cause) concerns the member's counterparts. A death concerns the whole group."""
-        group, card = member.group, member.card
+        group, info = member.group, member.info
         if cause is None:
             concerned = {sender for name in member.claims for sender in group.keys[name].senders}
             concerned.update(filter(None, (group.keys[name].receiver for name in member.wants)))
@@ -197,9 +201,9 @@ class Matcher:
             concerned = set(group.members.values())
         self._remove(member)
         for other in concerned - {member}:
-            self._tell(other, "left", card.id, card.name, cause)
+            self._tell(other, "left", info.id, info.name, cause)
         if cause is not None:
-            group.deaths[card.name] = cause
+            group.deaths[info.name] = cause
             if len(group.deaths) > _DEATHS_REMEMBERED:
                 del group.deaths[next(iter(group.deaths))]
 
@@ -214,7 +218,7 @@ class Matcher:
             barrier.arrivals = [arrival for arrival in barrier.arrivals if arrival[0] is not member]
             if not barrier.arrivals:
                 del group.barriers[name]
-        del self._connected[member.connection], group.members[member.card.id]
+        del self._connected[member.connection], group.members[member.info.id]
         if not group.members:
             del self.groups[group.name]
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from .wire.protocol import Card, Wait
+from .wire.protocol import MemberInfo, Wait
 
 
 @dataclass(eq=False)
 class Member:
     connection: bytes
-    card: Card
+    info: MemberInfo
     group: "Group"
     peer_timeout: float
     claims: set[str] = field(default_factory=set)

@@ -1,21 +1,11 @@
 """A client's options, checked."""
 
-import itertools
 import numbers
-import os
-import socket
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from tensorlink_server.wire.addresses import Address, parse_address
-
-from .._runtime.torchrun import Job
-
-TRANSPORTS = ("local", "nccl", "shm", "zmq")  # fastest first
-
-_client_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -42,12 +32,6 @@ class Settings:
         return self.timeout if default is None else default
 
 
-def default_name() -> str:
-    job, number = Job.current(), next(_client_numbers)
-    process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
-    return f"{process}#{number}" if number else process
-
-
 def check_amount(what: str, amount: object, *, positive: bool = False) -> float:
     if not isinstance(amount, numbers.Real) or isinstance(amount, bool):
         raise TypeError(f"{what} must be a number (math.inf for no limit), not {type(amount).__name__}")
@@ -60,17 +44,6 @@ def check_amount(what: str, amount: object, *, positive: bool = False) -> float:
 def check_grad_mode(grad: str) -> None:
     if grad not in ("auto", "off", "manual"):
         raise ValueError(f"grad must be 'auto', 'off' or 'manual', not {grad!r}")
-
-
-def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
-    if not isinstance(transport, Iterable):
-        raise TypeError(f"transport must be a name or a list of names, not {type(transport).__name__}")
-    names = [transport] if isinstance(transport, str) else list(transport)
-    if names == ["auto"]:
-        names = list(TRANSPORTS)
-    if not names or any(name not in TRANSPORTS for name in names):
-        raise ValueError(f"transport must be 'auto', or one or more of {TRANSPORTS}, not {transport!r}")
-    return tuple(name for name in TRANSPORTS if name in names)
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:

@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 
-from .._transports.base import Route
 from .keys import RecentKeys
+
+
+@dataclass(slots=True)
+class Route:
+    """How payloads travel."""
+
+    transport: str | None
+    reason: str | None = None  # why not by a faster transport
+
 
 _NO_ROUTE = Route(None)
 
@@ -17,7 +25,7 @@ class KeyStats:
 
 
 @dataclass(slots=True)
-class Tally:
+class Counts:
     route: Route
     messages: int = 0
     bytes: int = 0
@@ -25,12 +33,12 @@ class Tally:
 
 class Stats:
     def __init__(self) -> None:
-        self._by_key: RecentKeys[Tally] = RecentKeys(lambda _: True, lambda _: None)
+        self._by_key: RecentKeys[Counts] = RecentKeys(lambda _: True, lambda _: None)
 
-    def of(self, key: str) -> Tally:
+    def of(self, key: str) -> Counts:
         stats = self._by_key.get(key)
         if stats is None:
-            return self._by_key.add(key, Tally(_NO_ROUTE))
+            return self._by_key.add(key, Counts(_NO_ROUTE))
         self._by_key.move_to_end(key)
         return stats
 

@@ -16,6 +16,7 @@ from tensorlink_server.wire.version import __version__
 from .._base.errors import TensorlinkError
 from .._client import GroupClient
 from .._gpu.nccl import torchs_nccl, version_text
+from .._transports.table import CARRIERS, DEVICE_TRANSPORT
 
 _PROBE_TIMEOUT = 10.0
 
@@ -33,9 +34,9 @@ def examine() -> Iterator[tuple[str, str]]:
         yield f"gpu {index}", f"{gpu.name}, {gpu.total_memory >> 20:,} MiB, {gpu.uuid}"
     if not torch.cuda.device_count():
         yield "gpu", "none"
-    for transport in ("local", "shm", "zmq"):
-        yield transport, _try(transport)
-    yield "nccl", _nccl_finding()
+    for transport in CARRIERS:
+        yield transport.name, _try(transport.name)
+    yield DEVICE_TRANSPORT, _nccl_finding()
 
 
 def _try(transport: str) -> str:

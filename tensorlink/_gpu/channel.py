@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._base.errors import log
-from .._memory.pool import SplitPayload
+from .._memory.payload import DevicePart
 from .cuda import Cuda
 from .launcher import POSTING, WATCHING, Steps
 from .nccl import Nccl, NcclError
@@ -40,13 +40,13 @@ class Channel:
     def send(self, buffer: torch.Tensor) -> Steps:
         return self._transfer(buffer, sending=True)
 
-    def receive(self, payload: SplitPayload) -> Steps:
+    def receive(self, part: DevicePart) -> Steps:
         # Allocated only now. It may wait for the GPU, and by now that holds only transfers that come earlier.
         try:
-            payload.buffer = self._cuda.empty(payload.device_size, self._stream)
+            part.buffer = self._cuda.empty(part.size, self._stream)
         except torch.OutOfMemoryError:
-            raise MemoryError(f"no room on the GPU for a message of {payload.device_size:,} bytes") from None
-        yield from self._transfer(payload.buffer, sending=False)
+            raise MemoryError(f"no room on the GPU for a message of {part.size:,} bytes") from None
+        yield from self._transfer(part.buffer, sending=False)
 
     def abort(self) -> threading.Event:
         """Mark the channel dead, then abort it, then free its buffers. Returns the event of that end.

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from .._loop.loop import Progress
+from .._loop.loop import Loop
 from .cuda import Event
 from .launcher import WATCHING, Job, Launcher, Steps
 
 
 class Jobs:
-    def __init__(self, launcher: Launcher, progress: Progress, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, launcher: Launcher, loop: Loop, on_error: Callable[[Exception], None]) -> None:
         self._launcher = launcher
-        self._progress = progress
+        self._loop = loop
         self._on_error = on_error
-        self.linger_for = progress.linger_for
+        self.linger_for = loop.linger_for
         self._retained = False
         self._closed = False
 
@@ -32,7 +32,7 @@ class Jobs:
             else:
                 (on_error or self._on_error)(error)
 
-        return Job(steps, lambda error: self._progress.post(lambda: report(error)))
+        return Job(steps, lambda error: self._loop.post(lambda: report(error)))
 
     def run(self, steps: Steps, on_success: Callable[[], None]) -> None:
         """Start a job that needs no place in the order."""

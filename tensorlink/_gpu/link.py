@@ -10,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._base.errors import describe_failure, log
-from .._loop.loop import Progress
-from .._memory.pool import Block, Payload, SplitPayload
-from .._transports.base import Frame, Link, Route
+from .._base.stats import Route
+from .._loop.loop import Loop
+from .._memory.payload import EMPTY, DevicePart, Payload
+from .._transports.base import Frame, Link
+from .._transports.table import DEVICE_TRANSPORT
 from .cuda import Cuda
 from .jobs import Jobs
 from .launcher import Steps
@@ -27,16 +29,14 @@ class _Departure:
 
 
 class DeviceLink(Link):
-    def __init__(
-        self, progress: Progress, carrier: Link, cuda: Cuda, rank: int, obstacle: str | None, may_stage: bool
-    ) -> None:
+    def __init__(self, loop: Loop, carrier: Link, cuda: Cuda, rank: int, obstacle: str | None, may_stage: bool) -> None:
         """`obstacle` is what is known to rule out NCCL. Without `may_stage`, any obstacle breaks the link."""
-        super().__init__(progress, carrier.pool, carrier.route)
+        super().__init__(loop, carrier.pool, carrier.route)
         self._carrier = carrier
         self._cuda = cuda
         self._may_stage = may_stage
-        self._hands_over = carrier.route.transport == "local"
-        self._jobs = Jobs(cuda.launcher, progress, self._on_gpu_error)
+        self._hands_over = carrier.hands_over
+        self._jobs = Jobs(cuda.launcher, loop, self._on_gpu_error)
         self._departures: deque[_Departure] = deque()
         self._arrivals: deque[Arrival] = deque()
         self._pairing: Pairing | None = None
@@ -54,14 +54,14 @@ class DeviceLink(Link):
         super().start(on_frame, on_break)
         self._carrier.start(self._on_carrier_frame, self._on_carrier_break)
 
-    def send(self, frame: Frame, payload: Payload = b"") -> None:
+    def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if self.closed:
             return
-        if type(payload) is SplitPayload:
+        if payload.device is not None:
             # Offered only once it is written. A posted transfer then depends on nothing but its other end.
             departure = _Departure(frame, payload, busy=True)
             self._departures.append(departure)
-            self._jobs.run(self._jobs.until(payload.written), lambda: self._unblock(departure))
+            self._jobs.run(self._jobs.until(payload.device.written), lambda: self._unblock(departure))
             if self._pairing is not None:
                 self._pairing.begin()
         elif self._departures:
@@ -82,7 +82,7 @@ class DeviceLink(Link):
     def _on_news(self) -> None:
         pairing, route = self._pairing, self.device_route
         if pairing is not None and pairing.connected:
-            route.transport = "nccl"
+            route.transport = DEVICE_TRANSPORT
         elif pairing is not None and pairing.obstacle is not None:
             route.transport, route.reason = self.route.transport, pairing.obstacle
         try:
@@ -97,17 +97,17 @@ class DeviceLink(Link):
         while self._departures and not self._departures[0].busy and not self.closed:
             departure = self._departures[0]
             payload = departure.payload
-            if type(payload) is not SplitPayload or self._hands_over:
+            if payload.device is None or self._hands_over:
                 self._carrier.send(departure.frame, payload)
             elif self._pairing is not None and self._pairing.connected:
-                self._pairing.offer(departure.frame, payload)
+                self._pairing.offer(departure.frame, payload, payload.device)
             else:
                 if self.device_route.reason is not None:  # else the pair is still deciding
-                    self._stage(departure, payload)
+                    self._stage(departure, payload.device)
                 return
             self._departures.popleft()
 
-    def _stage(self, departure: _Departure, payload: SplitPayload) -> None:
+    def _stage(self, departure: _Departure, part: DevicePart) -> None:
         if not self._may_stage:
             self.break_off(self._refusal())
             return
@@ -115,16 +115,16 @@ class DeviceLink(Link):
             self._logged = True
             log.warning("CUDA tensors go through host memory instead of NCCL: %s", self.device_route.reason)
         departure.busy = True
-        self._jobs.run(self._download(departure, payload), lambda: self._unblock(departure))
+        self._jobs.run(self._download(departure, part), lambda: self._unblock(departure))
 
-    def _download(self, departure: _Departure, payload: SplitPayload) -> Steps:
+    def _download(self, departure: _Departure, part: DevicePart) -> Steps:
         """On the launcher's thread: pinning memory may wait for the GPU, which must not happen under the lock."""
-        pinned, copied = self._cuda.download(payload.buffer)
+        pinned, copied = self._cuda.download(part.buffer)
         yield from self._jobs.until(copied)
         if not self.closed:
-            host, whole = payload.host, self.pool.allocate(len(payload))
-            ctypes.memmove(whole.address, host.address if isinstance(host, Block) else host, len(host))
-            ctypes.memmove(whole.address + payload.device_start, pinned.data_ptr(), payload.device_size)
+            whole = self.pool.allocate(part.start + part.size)
+            departure.payload.copy_to(whole.address)
+            ctypes.memmove(whole.address + part.start, pinned.data_ptr(), part.size)
             departure.payload = whole
 
     def _refusal(self) -> str:

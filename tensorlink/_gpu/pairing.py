@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from tensorlink_server.wire import protocol
 from tensorlink_server.wire.protocol import ProtocolError
 
-from .._memory.pool import Block, Payload, SplitPayload
-from .._values.layout import MAX_PAYLOAD_BYTES, align
+from .._base.limits import MAX_PAYLOAD_BYTES
+from .._memory.payload import EMPTY, DevicePart, Payload
+from .._values.layout import align
 from .channel import Channel
 from .cuda import Cuda
 from .jobs import Jobs
@@ -86,12 +87,12 @@ class Pairing:
             self._ours = _Hello(self._cuda.launcher.name, gpu, self._nccl.version, problem)
             self._say("hello", *self._ours)
 
-    def offer(self, frame: Any, payload: SplitPayload) -> None:
+    def offer(self, frame: Any, payload: Payload, part: DevicePart) -> None:
         assert self._channel is not None
-        steps = self._channel.send(payload.buffer)
+        steps = self._channel.send(part.buffer)
         number = next(self._numbers)
         stamp = self._open_offer(number, self._jobs.make(steps, lambda: self._say("done", number)))
-        self._say("offer", number, stamp, payload.device_size, frame, payload=payload.host)
+        self._say("offer", number, stamp, part.size, frame, payload=payload)
 
     def on_frame(self, frame: Any, payload: Payload) -> Arrival | None:
         """Returns the message that an offer announces."""
@@ -117,7 +118,7 @@ class Pairing:
             self._offers.clear()
             self._unconfirmed.clear()
 
-    def _say(self, *fields: object, payload: Payload = b"") -> None:
+    def _say(self, *fields: object, payload: Payload = EMPTY) -> None:
         self._send((GPU_FRAME, *fields), payload)
 
     def _open_offer(self, number: int, job: Job) -> int:
@@ -172,11 +173,11 @@ class Pairing:
         self.close()
         self._on_news()
 
-    def _on_offer(self, host: Payload, number: int, offered: int, nbytes: int, frame: Any) -> Arrival:
-        assert self._channel is not None and isinstance(host, bytes | Block)
-        payload = SplitPayload(host, align(len(host)), nbytes)
+    def _on_offer(self, payload: Payload, number: int, offered: int, nbytes: int, frame: Any) -> Arrival:
+        assert self._channel is not None
+        payload.device = part = DevicePart(align(payload.size), nbytes)
         self._unconfirmed[number] = arrival = Arrival(frame, payload, missing=2)
-        steps = self._channel.receive(payload)
+        steps = self._channel.receive(part)
         self._accept(number, offered, self._jobs.make(steps, lambda: self._count_off(arrival)))
         return arrival
 

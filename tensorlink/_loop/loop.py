@@ -1,6 +1,6 @@
 """Who reads the sockets: the thread that is waiting, else the background one.
 
-One lock guards a client's state and sockets, and `with progress:` takes it. A caller that must wait
+One lock guards a client's state and sockets, and `with loop:` takes it. A caller that must wait
 becomes the driver and polls the sockets itself, so no message is handed from thread to thread. Other
 callers follow, asleep until something changes. The background thread steps aside while callers are active.
 Unless it says otherwise, every method here and in the layers above needs the lock.
@@ -15,8 +15,8 @@ from time import monotonic, sleep
 
 from .._base.errors import TensorlinkError, log
 from .._memory.copying import usable_cores
-from .poller import Seat
-from .signals import Interrupts
+from .poller import Poller
+from .signals import Signals
 from .spinning import Spinner
 
 Task = Callable[[], object]
@@ -39,7 +39,7 @@ class _Unlocked:
         self._lock.acquire()
 
 
-class Progress:
+class Loop:
     def __init__(self, name: str) -> None:
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
         self.links = 0  # to other processes, whose answers can come sooner than a sleeper would wake
@@ -47,8 +47,8 @@ class Progress:
         self._unlocked = _Unlocked(self._lock)
         self._followers = threading.Condition(self._lock)
         self._follower_count = 0
-        self._interrupts = Interrupts(self._wake_driver)
-        self._front, self._back = Seat(), Seat()
+        self._interrupts = Signals(self._wake_driver)
+        self._front, self._back = Poller(), Poller()
         self._handlers: dict[int, Task] = {}
         self._posted: deque[Task] = deque()
         self._deferred: dict[Task, None] = {}
@@ -95,17 +95,17 @@ class Progress:
             self.changed()
 
     def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
-        for seat in (self._front, self._back):
-            seat.watch(fd, writable)
+        for poller in (self._front, self._back):
+            poller.watch(fd, writable)
         self._handlers[fd] = on_ready
         self._wake()
 
     def unwatch(self, fd: int) -> None:
         if self._handlers.pop(fd, None) is not None:
-            for seat in (self._front, self._back):
-                seat.unwatch(fd)
-                if seat.asleep:
-                    seat.ring()  # a poll in progress keeps the socket open, which hides our leaving
+            for poller in (self._front, self._back):
+                poller.unwatch(fd)
+                if poller.asleep:
+                    poller.ring()  # a poll in progress keeps the socket open, which hides our leaving
 
     def post(self, task: Task) -> None:
         """Run `task` under the lock, soon. Needs no lock, so any thread or finalizer may call it."""
@@ -228,34 +228,34 @@ class Progress:
                 self._parked = False
                 self._unpark.set()
 
-    def _turn(self, seat: Seat, timeout: float) -> None:
+    def _turn(self, poller: Poller, timeout: float) -> None:
         """Sleep until something happens, for at most `timeout`, and deal with it."""
         while self._deferred:
             self._deferred.popitem()[0]()
-        seat.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
-        if self._posted or (self._interrupts.pending and seat is self._front and self._interrupts.due()):
+        poller.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
+        if self._posted or (self._interrupts.pending and poller is self._front and self._interrupts.due()):
             timeout = 0
         elif self._timers:
             timeout = min(timeout, self._timers[0][0] - monotonic())
         self._lock.release()
         try:
             if timeout <= 0:
-                events = seat.poll(0)
-            elif self.links and self.spinner and seat is self._front:
-                events = self.spinner.poll(seat.poll, min(timeout, TICK))
+                events = poller.poll(0)
+            elif self.links and self.spinner and poller is self._front:
+                events = self.spinner.poll(poller.poll, min(timeout, TICK))
             else:
-                events = seat.poll(min(timeout, TICK))
+                events = poller.poll(min(timeout, TICK))
         finally:
             self._lock.acquire()
-            seat.asleep = False
-        if seat is self._back and (self._driving or self.stopped):
-            seat.silence()
+            poller.asleep = False
+        if poller is self._back and (self._driving or self.stopped):
+            poller.silence()
             return
         for fd, _ in events:
             if (handler := self._handlers.get(fd)) is not None:
                 handler()
-            elif fd == seat.bell_fd:
-                seat.silence()
+            elif fd == poller.bell_fd:
+                poller.silence()
         if self._posted:
             for _ in range(len(self._posted)):
                 self._posted.popleft()()

@@ -10,7 +10,7 @@ from typing import Any
 Events = list[tuple[int, int]]
 
 
-class Seat:
+class Poller:
     def __init__(self) -> None:
         self.asleep = False
         self.poll: Callable[[float], Events]  # takes seconds

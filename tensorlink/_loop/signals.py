@@ -13,7 +13,7 @@ from .._base.errors import TensorlinkError
 _HELD = (int(signal.SIGINT), int(signal.SIGTERM), int(signal.SIGUSR1))
 
 
-class Interrupts:
+class Signals:
     """`hold` and `release` bracket a call. `release` runs the program's handlers for what came meanwhile."""
 
     def __init__(self, wake: Callable[[], None]) -> None:

@@ -2,29 +2,23 @@
 
 import bisect
 import contextlib
-import ctypes
-import fcntl
 import itertools
 import mmap
 import os
-import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
+
+from .mapping import Mapping, buffer_at, sealed_memfd
+from .payload import Payload
 
 SEGMENT_BYTES = 64 << 20
 IDLE_SECONDS = 3.0
 WORTH_RECLAIMING_BYTES = 2 << 20  # from here, reusing a block that is still in cache repays an extra frame
 
-# Mapped through libc, because Python's mmap holds a descriptor for each mapping.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_MAP_FAILED = ctypes.c_void_p(-1).value
+_TOO_LARGE_TO_HOLD_TWICE = 256 << 20
 
 _forks = 0
 
@@ -38,93 +32,42 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
-def shared_memory_works() -> bool:
-    try:
-        os.close(_sealed_memfd(mmap.PAGESIZE))
-    except (AttributeError, OSError):
-        return False
-    return True
-
-
-def _sealed_memfd(size: int) -> int:
-    fd = os.memfd_create("tensorlink", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.ftruncate(fd, size)
-        # A peer that shrank the file would crash everybody else with SIGBUS.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
-class _Bytes(ctypes.Array[ctypes.c_ubyte]):
-    """Open-ended, because ctypes needs a type for each length, and types are slow to make."""
-
-    __slots__ = ("owner",)
-    _type_ = ctypes.c_ubyte
-    _length_ = sys.maxsize
-
-    owner: object
-
-
-# Indexed by address. A slice keeps nothing alive, and copying one costs far less than a call through ctypes.
-MEMORY = memoryview(_Bytes.from_address(0)).cast("B")
-
-
-def trim_heap() -> None:
-    """Have glibc give back the freed memory that it would keep."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
-class Mapping:
-    """A range of address space, unmapped when nothing refers to it."""
-
-    _unmap = _libc.munmap
-    address = 0
-
-    def __init__(self, size: int, fd: int = -1) -> None:
-        flags = mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANON
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-        if address == _MAP_FAILED:
-            raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
-        self.address = address
-        self.size = size
-
-    def __del__(self) -> None:
-        if self.address:
-            self._unmap(self.address, self.size)
-
-
-class Block:
+class Block(Payload):
     """Part of a mapping. When the last reference goes, it reports to `returns` whether it may be reused."""
 
-    __slots__ = ("mapping", "offset", "address", "size", "_returns", "_tag", "_forks")
+    __slots__ = ("mapping", "offset", "address", "_returns", "_tag", "_forks")
 
     def __init__(self, mapping: Mapping, offset: int, size: int, returns: deque[Any], tag: object) -> None:
         self.mapping = mapping
         self.offset = offset
         self.address = mapping.address + offset
         self.size = size
+        self.inline = self.device = None
         self._returns = returns
         self._tag = tag
         self._forks = _forks
 
-    def __len__(self) -> int:
-        return self.size
+    def pieces(self) -> list[memoryview]:
+        return [memoryview(self.buffer()).cast("B")[: self.size]]
+
+    def chunks(self, limit: int) -> Iterator[memoryview]:
+        """A very large block's pages go back to the system as fast as they are read."""
+        start = self.offset
+        for chunk in super().chunks(limit):
+            yield chunk
+            if self.size >= _TOO_LARGE_TO_HOLD_TWICE and isinstance(self.mapping, Segment):
+                self.mapping.release_pages(start, start + len(chunk))
+            start += len(chunk)
 
     def buffer(self) -> Any:
-        """A writable buffer that keeps the block alive. Only its first `size` bytes exist."""
-        buffer = _Bytes.from_address(self.address)
-        buffer.owner = self
-        return buffer
+        """It keeps the block alive. Only its first `size` bytes exist."""
+        return buffer_at(self.address, self)
 
-    def view(self) -> memoryview:
-        return memoryview(self.buffer()).cast("B")[: self.size]
+    def place(self) -> tuple["Segment", int] | None:
+        segment = self.mapping
+        return (segment, self.offset) if isinstance(segment, Segment) and segment.fd >= 0 else None
 
     def abandon(self) -> None:
-        """Never reuse this memory: another process may have tensors on it."""
         self._forks = -1
 
     def __del__(self) -> None:
@@ -138,14 +81,14 @@ class Segment(Mapping):
     _numbers = itertools.count()
 
     def __init__(self, size: int, shared: bool) -> None:
-        self.fd = _sealed_memfd(size) if shared else -1
+        self.fd = sealed_memfd(size) if shared else -1
         try:
             super().__init__(size, self.fd)
         except MemoryError:
             self.close_descriptor()
             raise
         if not shared and hasattr(mmap, "MADV_HUGEPAGE"):
-            _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE)
+            self.advise(0, size, mmap.MADV_HUGEPAGE)
         self.number = next(self._numbers)
         self.shared = shared
         self.blocks = 0
@@ -174,7 +117,7 @@ class Segment(Mapping):
         free[first:last] = [(start, end)]
 
     def release_pages(self, start: int, end: int) -> None:
-        _libc.madvise(self.address + start, end - start, mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
+        self.advise(start, end, mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
 
     def release_free_pages(self) -> None:
         for start, end in self._free:
@@ -264,21 +207,3 @@ class Pool:
         segment.dropped = True
         segment.close_descriptor()
         self._segments.remove(segment)
-
-
-@dataclass(slots=True, eq=False)
-class SplitPayload:
-    """A payload whose last part, from `device_start`, is in `buffer`: a tensor of bytes on a GPU."""
-
-    host: bytes | Block
-    device_start: int
-    device_size: int
-    buffer: Any = None  # at the receiver, None until the transfer begins
-    written: Any = None  # at the sender, the event after which `buffer` holds the value
-
-    def __len__(self) -> int:
-        return self.device_start + self.device_size
-
-
-Borrowed = list[memoryview]  # pieces of the caller's own memory
-Payload = bytes | Block | SplitPayload | Borrowed

@@ -29,7 +29,7 @@ def answer_from_autograd(node: Node, debt: Debt, gradients: Gradients) -> None:
             answer = mirror(answer, debt.layout)
         if not _pay(node, debt, answer):
             raise GradientError(
-                f"the message on {debt.key!r} from {debt.peer.card.name!r} has been answered already, by an "
+                f"the message on {debt.key!r} from {debt.peer.info.name!r} has been answered already, by an "
                 "earlier backward pass or by client.backward(). Add the losses up and run one backward pass"
             )
     if answer is not None and debt.peer.loss is not None:
@@ -38,8 +38,8 @@ def answer_from_autograd(node: Node, debt: Debt, gradients: Gradients) -> None:
 
 def answer_by_hand(node: Node, key: str, answer: object) -> None:
     while True:
-        with node.progress:
-            node.progress.check()
+        with node.loop:
+            node.loop.check()
             debt = node.ledger.oldest_by_hand(key)
         if debt is None:
             raise GradientError(
@@ -57,7 +57,7 @@ def await_gradients(node: Node, expected: Expected, timeout: float) -> Message |
     message = expected.message
     key = message.box.key
     began = monotonic()
-    with span("recv", key + GRAD_SUFFIX), node.progress:
+    with span("recv", key + GRAD_SUFFIX), node.loop:
         if not expected.settled:
             node.waits.until(
                 lambda: expected.settled or node.outboxes.orphaned_by(message, began),
@@ -82,7 +82,7 @@ def await_gradients(node: Node, expected: Expected, timeout: float) -> Message |
 
 def blocked_on_receiver(kind: str, message: Outgoing) -> Blocked:
     box = message.box
-    receiver = box.receiver if message.peer is None else message.peer.card
+    receiver = box.receiver if message.peer is None else message.peer.info
     notes = []
     if receiver is None:
         notes.append("Nobody receives on that key.")
@@ -95,7 +95,7 @@ def _for_autograd(debt: Debt, answer: object) -> Gradients | None:
     try:
         gradients = gradients_in(answer, debt.layout)
     except MismatchError as error:
-        raise MismatchError(f"{debt.key + GRAD_SUFFIX!r} for {debt.peer.card.name!r}: {error}") from None
+        raise MismatchError(f"{debt.key + GRAD_SUFFIX!r} for {debt.peer.info.name!r}: {error}") from None
     return _homeward(debt, gradients)
 
 
@@ -110,8 +110,8 @@ def _homeward(debt: Debt, gradients: Gradients) -> list[torch.Tensor | None] | N
 def _pay(node: Node, debt: Debt, answer: object) -> bool:
     """False if the debt had been paid before."""
     value = flatten(answer, cuda=node.cuda)
-    with node.progress:
-        node.progress.check()
+    with node.loop:
+        node.loop.check()
         payload = snapshot(node, value, debt.peer.link, leaves_at_once=True)
         if not debt.is_open:
             return False

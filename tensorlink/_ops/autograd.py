@@ -8,13 +8,12 @@ import torch
 from .._base.errors import GradientError, describe_failure, warn
 from .._protocol.gradients import Debt, Expected
 from .._runtime.node import Node
-from .._torch import outside_graphs
+from .._torch import in_backward_pass, outside_graphs, run_first
 from .._values.decode import Decoder
 from .answers import answer_from_autograd, await_gradients
 
 # An exception drops values as it unwinds. This pause lets its text reach the sender first, not "none".
 _DROP_DELAY = 0.02
-_FIRST_IN_LINE = 1 << 62
 _TOKEN_BATCH = 32
 
 with torch.inference_mode(False):
@@ -50,12 +49,12 @@ def attach_recv(
     attached: Sequence[Any] = _Recv.apply(message, tensors, _ANCHOR, *after)  # type: ignore[no-untyped-call]
     # The engine runs the newest ready node first, but counts for each thread. An answer must never queue
     # behind a token's wait, whichever thread received the value.
-    attached[0].grad_fn._set_sequence_nr(_FIRST_IN_LINE)
+    run_first(attached[0].grad_fn)
     return attached
 
 
 def refuse_replay(key: str) -> None:
-    if torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled():
+    if in_backward_pass() and torch.is_grad_enabled():
         raise GradientError(
             f"the call on {key!r} is being replayed inside a backward pass, as activation checkpointing does, "
             "and would move the message twice. Checkpoint the modules on either side of it instead"
@@ -76,8 +75,8 @@ def backward(node: Node, roots: Sequence[torch.Tensor]) -> None:
     roots = list({id(root): root for root in roots if root.requires_grad}.values())
     ledger = node.ledger
     reached = {getattr(getattr(each, "message", None), "debt", None) for each in _graph(roots)}
-    with node.progress:
-        node.progress.check()
+    with node.loop:
+        node.loop.check()
         debts = ledger.of_this_thread()
         # First, because the senders may need these answers before they can give the ones that we wait for.
         for debt in debts:
@@ -93,8 +92,8 @@ def backward(node: Node, roots: Sequence[torch.Tensor]) -> None:
         failure = describe_failure(error)
         raise
     finally:
-        with node.progress:
-            if node.progress.halted is None:
+        with node.loop:
+            if node.loop.halted is None:
                 for debt in debts:
                     ledger.decline(debt, failure)
 
@@ -128,7 +127,7 @@ class _SentMessage:
         self.timeout = timeout
 
     def __del__(self) -> None:
-        if not self.expected.spent and not self.node.progress.forked:
+        if not self.expected.spent and not self.node.loop.forked:
             self.node.ledger.on_token_dropped(self.expected)
 
 
@@ -140,13 +139,13 @@ class _ReceivedMessage:
         self.debt = debt
 
     def __del__(self) -> None:
-        debt, progress, ledger = self.debt, self.node.progress, self.node.ledger
-        if debt.is_open and debt.peer.loss is None and progress.halted is None and not progress.forked:
+        debt, loop, ledger = self.debt, self.node.loop, self.node.ledger
+        if debt.is_open and debt.peer.loss is None and loop.halted is None and not loop.forked:
             ledger.dropped.append(debt)
-            progress.post(lambda: progress.call_later(_DROP_DELAY, ledger.decline_dropped))
+            loop.post(lambda: loop.call_later(_DROP_DELAY, ledger.decline_dropped))
             warn(
                 f"the value received on {debt.key!r} was dropped without a backward pass, so "
-                f"{debt.peer.card.name!r} gets no gradient. If that is meant, receive it under torch.no_grad() "
+                f"{debt.peer.info.name!r} gets no gradient. If that is meant, receive it under torch.no_grad() "
                 "or with grad='off', or end the step with client.backward(loss)",
                 stacklevel=2,
             )

@@ -2,6 +2,7 @@
 
 import operator
 from time import monotonic
+from typing import Any
 
 from tensorlink_server.wire.protocol import MAX_TEXT_LENGTH
 
@@ -15,21 +16,21 @@ from .._runtime.waits import Blocked
 _REPLY_SECONDS = 0.5
 
 
-def members(node: Node, timeout: float) -> list[str]:
+def ask(node: Node, question: str, timeout: float) -> Any:
     membership = node.membership
-    request = membership.ask("members")
+    request = membership.ask(question)
     try:
         node.waits.until(lambda: request.answered, timeout, lambda: Blocked("server", str(membership.address)))
     finally:
         membership.forget(request)
-    return list(request.answer)
+    return request.answer
 
 
 def barrier(node: Node, name: str, size: int, timeout: float) -> None:
     name, size = check_label("a barrier's name", name), operator.index(size)
     if not 1 <= size < 1 << 32:
         raise ValueError(f"barrier {name!r}: size is how many calls meet there, not {size}")
-    node.progress.check()
+    node.loop.check()
     membership, began = node.membership, monotonic()
     request = membership.ask("arrive", name, size)
 
@@ -52,7 +53,7 @@ def barrier(node: Node, name: str, size: int, timeout: float) -> None:
 
 
 def abort(node: Node, reason: str) -> None:
-    if node.progress.halted is None:
+    if node.loop.halted is None:
         reason = str(reason)[:MAX_TEXT_LENGTH]
         request = node.membership.ask("abort", reason)
         node.on_abort(node.settings.name, reason)
@@ -67,7 +68,7 @@ def _passed_anyway(node: Node, request: Request, name: str) -> bool:
 
 
 def _await_reply(node: Node, request: Request) -> None:
-    node.progress.wait(
+    node.loop.wait(
         lambda: request.answered or not node.membership.online,
         monotonic() + _REPLY_SECONDS,
         despite_halt=True,

@@ -65,7 +65,7 @@ class Receive:
         """The blocking receive."""
         node = self.node
         try:
-            with node.progress:
+            with node.loop:
                 self.post()
                 try:
                     is_ready = functools.partial(node.mailboxes.is_ready, self.waiter)
@@ -77,17 +77,17 @@ class Receive:
                         self.withdraw()
         except BaseException:
             if self.taken is not None:  # a Ctrl-C that was held back while the message was being taken
-                with node.progress:
+                with node.loop:
                     self._put_back(*self.taken)
             raise
 
     def post(self) -> None:
-        self.node.progress.check()
+        self.node.loop.check()
         self.waiter = self.node.mailboxes.post(self.key)
 
     def withdraw(self) -> None:
         self.node.mailboxes.withdraw(self.waiter)
-        self.node.progress.changed()
+        self.node.loop.changed()
 
     def is_ready(self) -> bool:
         return self.node.mailboxes.is_ready(self.waiter)
@@ -121,7 +121,7 @@ class Receive:
             if message.wants:
                 debt = node.ledger.owe(self.key, message, by_hand=self._grad == "manual")
             if self._out is not None or self._device is not None or layout.has_cuda:
-                with node.progress.unlocked():
+                with node.loop.unlocked():
                     value = self._build(self._decoder(message), message, debt if attached else None)
             elif type(layout.skeleton) is DenseSpec and not attached:
                 value = host_tensor(layout.skeleton, message.payload)
@@ -134,14 +134,14 @@ class Receive:
         if message.receipt_due:
             message.receipt_due = False
             peer.acknowledge(message)
-        if peer.card.id != node.connector.card.id:  # else it was counted as it was sent
+        if peer.info.id != node.connector.info.id:  # else it was counted as it was sent
             node.stats.count(self.key, message.route, layout.nbytes)
         if debt is not None and not attached and self._grad != "manual":
             node.ledger.decline(debt)
         return value
 
     def _check(self, message: Message, attached: bool) -> None:
-        context = f"the message on {self.key!r} from {message.peer.card.name!r}"
+        context = f"the message on {self.key!r} from {message.peer.info.name!r}"
         try:
             if self._shape is not None or self._dtype is not None:
                 check_tensor(message.layout.skeleton, self._shape, self._dtype)
@@ -184,7 +184,7 @@ class Receive:
         elif debt is not None:
             message.wants = NO_ANSWER
         self.node.mailboxes.put_back(self.key, message)
-        self.node.progress.changed()
+        self.node.loop.changed()
 
 
 class RecvHandle:
@@ -192,9 +192,10 @@ class RecvHandle:
 
     def __init__(self, receive: Receive, timeout: float) -> None:
         self._outcome: tuple[Any, BaseException | None] | None = None
+        self.sender: str | None = None
         self._cancelled = False
         self._timeout = timeout
-        with receive.node.progress:
+        with receive.node.loop:
             receive.post()
             self._receive = receive
 
@@ -204,7 +205,7 @@ class RecvHandle:
         receive = self._receive
         node = receive.node
         timeout = node.settings.limit(timeout, self._timeout)
-        with span("recv", receive.key), node.progress:
+        with span("recv", receive.key), node.loop:
             if self._outcome is None:
                 refuse_replay(receive.key)
                 try:
@@ -222,17 +223,17 @@ class RecvHandle:
     @outside_graphs
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        progress = self._receive.node.progress
-        with progress:
-            if progress.halted is None and not self._is_over():
-                progress.poll()
-            return progress.halted is not None or self._is_over()
+        loop = self._receive.node.loop
+        with loop:
+            if loop.halted is None and not self._is_over():
+                loop.poll()
+            return loop.halted is not None or self._is_over()
 
     @outside_graphs
     def cancel(self) -> bool:
         """Give up the place in line. True only if no message has been taken."""
         receive = self._receive
-        with receive.node.progress:
+        with receive.node.loop:
             if receive.waiter.in_line:
                 receive.withdraw()
                 self._cancelled = True
@@ -243,7 +244,7 @@ class RecvHandle:
         receive = getattr(self, "_receive", None)
         if receive is not None and receive.waiter.in_line:
             receive.node.mailboxes.abandoned.append(receive.waiter)
-            receive.node.progress.post(receive.node.mailboxes.withdraw_abandoned)
+            receive.node.loop.post(receive.node.mailboxes.withdraw_abandoned)
 
     def _is_over(self) -> bool:
         return self._outcome is not None or (self._receive.waiter.in_line and self._receive.is_ready())
@@ -252,6 +253,8 @@ class RecvHandle:
         receive = self._receive
         try:
             self._outcome = receive.complete(), None
+            assert receive.taken is not None
+            self.sender = receive.taken[0].peer.info.name
         except BaseException as error:
             self._outcome = None, TensorlinkError(f"the receive on {receive.key!r} has failed")
             if isinstance(error, TensorlinkError):

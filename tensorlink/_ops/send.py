@@ -36,7 +36,7 @@ def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torc
 
 def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tuple[Outgoing | None, torch.Tensor]:
     """The submitted message, or None for a gradient, which never waits; and the token."""
-    outboxes, progress = node.outboxes, node.progress
+    outboxes, loop = node.outboxes, node.loop
     if grad != "auto":
         check_grad_mode(grad)
     if type(key) is not str or key not in outboxes.boxes:
@@ -45,8 +45,8 @@ def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tup
             answer_by_hand(node, key, value)
             return None, plain_token()
         if outboxes.lookups.expects_announcement:
-            with progress:
-                progress.poll()
+            with loop:
+                loop.poll()
     refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
     try:
@@ -54,8 +54,8 @@ def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tup
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot send on {key!r}: {error}") from None
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
-    with progress:
-        progress.check()
+    with loop:
+        loop.check()
         if flat.host_size <= INLINE_BYTES and flat.device is None:  # the same bytes on any route
             payload = flat.capture(node.connector.default_pool)
         else:
@@ -85,7 +85,7 @@ class SendHandle:
         """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
         message = self._message
         if message is not None and not message.admitted:
-            with self._node.progress:
+            with self._node.loop:
                 self._await_credit(message, self._node.settings.limit(timeout, self._timeout))
         if message is not None and self._cancelled:
             raise TensorlinkError(f"the send on {message.box.key!r} was cancelled")
@@ -95,22 +95,22 @@ class SendHandle:
     @outside_graphs
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        progress = self._node.progress
-        with progress:
-            if not self._is_over() and progress.halted is None:
-                progress.poll()
-            return self._is_over() or progress.halted is not None
+        loop = self._node.loop
+        with loop:
+            if not self._is_over() and loop.halted is None:
+                loop.poll()
+            return self._is_over() or loop.halted is not None
 
     @outside_graphs
     def cancel(self) -> bool:
         """Take the send back. True only if it has had no effect."""
         node, message = self._node, self._message
-        with node.progress:
-            may_withdraw = message is not None and not (self._final or self._cancelled or node.progress.halted)
+        with node.loop:
+            may_withdraw = message is not None and not (self._final or self._cancelled or node.loop.halted)
             if message is not None and may_withdraw and node.outboxes.withdraw(message):
                 node.ledger.stop_expecting(message)
                 self._cancelled = True
-                node.progress.changed()
+                node.loop.changed()
             return self._cancelled
 
     def _is_over(self) -> bool:

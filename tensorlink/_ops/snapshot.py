@@ -1,7 +1,8 @@
 """The copy that a send owes its caller."""
 
 from .._memory.copying import BRIEF_BYTES
-from .._memory.pool import WORTH_RECLAIMING_BYTES, Payload
+from .._memory.payload import Payload
+from .._memory.pool import WORTH_RECLAIMING_BYTES
 from .._runtime.node import Node
 from .._transports.base import Link
 from .._values.capture import Flattened
@@ -18,8 +19,8 @@ def snapshot(node: Node, value: Flattened, link: Link | None, leaves_at_once: bo
     if value.host_size <= BRIEF_BYTES and value.device is None:
         return value.capture(pool)
     if pool.shared and value.host_size >= WORTH_RECLAIMING_BYTES:
-        node.progress.poll()  # for blocks that have come back
-    with node.progress.unlocked():  # if the route changes meanwhile, the link copes with any pool's block
+        node.loop.poll()  # for blocks that have come back
+    with node.loop.unlocked():  # if the route changes meanwhile, the link copes with any pool's block
         payload = value.capture(pool)
-    node.progress.check()
+    node.loop.check()
     return payload

@@ -9,7 +9,7 @@ from tensorlink_server.wire.protocol import ProtocolError
 from .._base.errors import warn
 from .._base.keys import GRAD_SUFFIX
 from .._base.stats import Stats
-from .._memory.pool import Payload
+from .._memory.payload import EMPTY, Payload
 from .._values.capture import Flattened
 from .._values.encode import flatten
 from .._values.layout import Layout, parse_layout
@@ -101,7 +101,7 @@ class Ledger:
         if expected.dropped and isinstance(answer := expected.answer, Message):
             expected.answer = None
             warn(
-                f"a gradient for {expected.message.box.key!r} came from {answer.peer.card.name!r}, but the "
+                f"a gradient for {expected.message.box.key!r} came from {answer.peer.info.name!r}, but the "
                 "token that send() returned was dropped without a backward pass. Call token.backward(), "
                 "pass it as recv(after=token), or send with grad='off'"
             )
@@ -128,7 +128,7 @@ class Ledger:
         """Answer "none", or with an error."""
         if debt.is_open:
             self.cancel(debt)
-            debt.peer.send_answer(debt.message_id, None, b"", failure)
+            debt.peer.send_answer(debt.message_id, None, EMPTY, failure)
 
     def decline_dropped(self) -> None:
         while self.dropped:
@@ -158,7 +158,7 @@ class Ledger:
             if answer is None:
                 sent = expected.message
                 assert sent.peer is not None
-                answer = Message(sent.peer, sent.id, NO_ANSWER, _NOTHING, b"", receipt_due=False)
+                answer = Message(sent.peer, sent.id, NO_ANSWER, _NOTHING, EMPTY, receipt_due=False)
             self._mailboxes.deliver_answer(key, answer)
         if not line:
             del self._expected_by_hand[key]

@@ -62,4 +62,4 @@ class Lookups:
     def tell_batch(self) -> None:
         if self._untold:
             untold, self._untold = self._untold, {}
-            self._tell_server("use", [(key, peer and peer.card.id) for key, peer in untold.items()])
+            self._tell_server("use", [(key, peer and peer.info.id) for key, peer in untold.items()])

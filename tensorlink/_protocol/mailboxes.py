@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from tensorlink_server.wire.protocol import Card
+from tensorlink_server.wire.protocol import MemberInfo
 
 from .._base.errors import KeyConflict, TensorlinkError
 from .._base.keys import ANNOUNCEMENT_SECONDS, GRAD_SUFFIX, RecentKeys
@@ -31,7 +31,7 @@ class Mailbox:
     asked_at: float = 0.0
     claimed: bool = False
     announced_to: Peer | None = None  # until that peer has sent on the key
-    senders: dict[bytes, Card] = field(default_factory=dict)
+    senders: dict[bytes, MemberInfo] = field(default_factory=dict)
     unheard: set[bytes] = field(default_factory=set)  # senders whose first message is on its way
     lost: dict[bytes, Loss] = field(default_factory=dict)
     loss_reported_at: float = math.inf
@@ -124,13 +124,13 @@ class Mailboxes:
     def deliver(self, key: str, message: Message) -> None:
         box = self._open(key)  # if we had forgotten the key, the server has kept it ours for this sender
         self._last_sender = peer = message.peer
-        card = peer.card
+        info = peer.info
         if box.announced_to is peer:
             box.announced_to = None
-        if card.id not in box.senders:
-            self._add_sender(box, card)
+        if info.id not in box.senders:
+            self._add_sender(box, info)
         if box.unheard:
-            box.unheard.discard(card.id)
+            box.unheard.discard(info.id)
         box.messages.append(message)
 
     def deliver_answer(self, key: str, answer: Message | Loss) -> None:
@@ -162,11 +162,11 @@ class Mailboxes:
             for waiter in box.waiters:
                 waiter.conflict = receiver
 
-    def on_sender(self, key: str, card: Card) -> None:
+    def on_sender(self, key: str, info: MemberInfo) -> None:
         box = self.boxes.get(key)
-        if box is not None and card.id not in box.senders:
-            self._add_sender(box, card)
-            box.unheard.add(card.id)
+        if box is not None and info.id not in box.senders:
+            self._add_sender(box, info)
+            box.unheard.add(info.id)
 
     def on_lost(self, loss: Loss) -> None:
         for box in self.boxes.values():
@@ -190,13 +190,13 @@ class Mailboxes:
     def _release(self, keys: list[str]) -> None:
         self._tell_server("release", [key for key in keys if not key.endswith(GRAD_SUFFIX)])
 
-    def _add_sender(self, box: Mailbox, card: Card) -> None:
+    def _add_sender(self, box: Mailbox, info: MemberInfo) -> None:
         if box.loss_reported_at < math.inf:
             box.lost.clear()
             box.loss_reported_at = math.inf
-        elif gap := box.lost.pop(card.id, None):  # it is back after a broken link that nobody has heard of
+        elif gap := box.lost.pop(info.id, None):  # it is back after a broken link that nobody has heard of
             box.messages.append(gap)
-        box.senders[card.id] = card
+        box.senders[info.id] = info
 
     def _loss_for(self, waiter: Waiter) -> Loss | None:
         """For a key without senders: the loss that this waiter should hear of."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from tensorlink_server.wire.protocol import Card, ProtocolError
+from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
 from .._base.errors import PeerLost
 from .._base.keys import RecentKeys
-from .._base.stats import Stats, Tally
-from .._memory.pool import Payload
+from .._base.stats import Counts, Stats
+from .._memory.payload import EMPTY, Payload
 from .._transports.base import Link
 from .._values.capture import Flattened
 from .departures import Loss, Losses
@@ -45,7 +45,7 @@ class Outgoing:
     payload: Payload
     nbytes: int
     cost: int
-    tally: Tally
+    counts: Counts
     admitted: bool = False  # it is within the credit, so `send` may return
     peer: Peer | None = None  # set once it has left
     number: int = 0  # its place among what the peer has been sent
@@ -57,7 +57,7 @@ class Outgoing:
 class Outbox:
     key: str
     needs_lookup: bool = False  # it has lost its receiver, so the next send asks for another
-    receiver: Card | None = None
+    receiver: MemberInfo | None = None
     peer: Peer | None = None
     blocked: deque[Outgoing] = field(default_factory=deque)  # waiting for credit
     unsent: deque[Outgoing] = field(default_factory=deque)  # waiting for a route
@@ -85,7 +85,7 @@ class Outboxes:
         if box is None:
             box = self.boxes.add(key, Outbox(key))
             if peer := self.lookups.begin(key):
-                box.receiver, box.peer = peer.card, peer
+                box.receiver, box.peer = peer.info, peer
         else:
             self.boxes.move_to_end(key)
             if box.failure is not None:
@@ -116,11 +116,11 @@ class Outboxes:
             return False
         (box.unsent if message.admitted else box.blocked).remove(message)
         if message.admitted:
-            message.tally.messages -= 1
-            message.tally.bytes -= message.nbytes
+            message.counts.messages -= 1
+            message.counts.bytes -= message.nbytes
             self._credit(message)
             self._advance(box)
-        message.payload = b""
+        message.payload = EMPTY
         return True
 
     def report(self, box: Outbox, failure: Failure) -> PeerLost:
@@ -163,20 +163,20 @@ class Outboxes:
         for key in self.boxes:
             self.lookups.ask(key)
 
-    def on_route(self, key: str, receiver: Card, peer: Peer | None) -> None:
+    def on_route(self, key: str, receiver: MemberInfo, peer: Peer | None) -> None:
         box = self.boxes.get(key)
         # While messages are unread, only the link can tell what became of them.
-        if box is not None and (box.peer is None or (box.peer.card.id != receiver.id and not box.unread)):
+        if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
             box.receiver, box.peer, box.last_loss = receiver, peer, None
             self._advance(box)
 
     def on_peer_claim(self, peer: Peer, key: str, granted: bool) -> None:
         if granted:
-            self.on_route(key, peer.card, peer)
+            self.on_route(key, peer.info, peer)
         self.lookups.on_announcement(peer, key, granted, in_use=key in self.boxes)
 
     def on_link(self, peer: Peer) -> None:
-        for box in self._routed_to(peer.card.id):
+        for box in self._routed_to(peer.info.id):
             if box.peer is None:
                 box.peer = peer
                 self._advance(box)
@@ -228,11 +228,11 @@ class Outboxes:
             message.failure = box.failure = failure = box.failure or Failure(box.key, loss)
             failure.unread += 1
             failure.delivered &= loss.clean and message.number <= held and not box.blocked
-            message.payload = b""
+            message.payload = EMPTY
             self._credit(message)
             while box.blocked:
                 failed.append(box.blocked.popleft())
-                failed[-1].failure, failed[-1].payload = failure, b""
+                failed[-1].failure, failed[-1].payload = failure, EMPTY
         return failed
 
     def _credit(self, message: Outgoing) -> None:
@@ -249,17 +249,17 @@ class Outboxes:
             box.peer.sync()
 
     def _admit(self, message: Outgoing) -> None:
-        box, tally = message.box, message.tally
+        box, counts = message.box, message.counts
         message.admitted = True
         box.unread += 1
         box.unread_bytes += message.cost
-        tally.messages += 1
-        tally.bytes += message.nbytes
+        counts.messages += 1
+        counts.bytes += message.nbytes
 
     def _transmit(self, message: Outgoing) -> None:
         box, peer = message.box, message.box.peer
         assert peer is not None
         peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
-        message.tally.route = peer.route_of(message.payload)
-        message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", b""
+        message.counts.route = peer.route_of(message.payload)
+        message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", EMPTY
         self._in_flight[message.id] = message

@@ -7,12 +7,13 @@ since the last frame. Those receipts return the sender's credit.
 from dataclasses import dataclass
 from typing import Protocol
 
-from tensorlink_server.wire.protocol import Card, ProtocolError, is_count, is_flag, is_key, is_text
+from tensorlink_server.wire.protocol import MemberInfo, ProtocolError, is_count, is_flag, is_key, is_text
 
-from .._loop.loop import Progress
-from .._memory.pool import Payload, SplitPayload
-from .._transports.base import Frame, Link, Route
-from .._values.layout import Layout, parse_layout
+from .._base.stats import Route
+from .._loop.loop import Loop
+from .._memory.payload import Payload
+from .._transports.base import Frame, Link
+from .._values.layout import Layout, layout_of
 from .departures import Loss
 
 MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIM = range(7)
@@ -56,8 +57,8 @@ class PeerEvents(Protocol):
 class Peer:
     """Another client, for as long as one link to it lasts."""
 
-    def __init__(self, card: Card, link: Link, progress: Progress, events: PeerEvents) -> None:
-        self.card = card
+    def __init__(self, info: MemberInfo, link: Link, loop: Loop, events: PeerEvents) -> None:
+        self.info = info
         self.link = link
         self.loss: Loss | None = None
         self.sent = 0  # messages and answers
@@ -68,7 +69,7 @@ class Peer:
         self._batching = False
         self._is_short_of_credit = False  # it has asked for receipts
         self._leaving = False
-        self._progress = progress
+        self._loop = loop
         self._events = events
         link.start(self._on_frame, self._on_break)
 
@@ -81,19 +82,19 @@ class Peer:
         self.link.send((ANSWER, self._take_receipts(), message_id, layout, failure), payload)
 
     def route_of(self, payload: Payload) -> Route:
-        return self.link.device_route if type(payload) is SplitPayload else self.link.route
+        return self.link.device_route if payload.device else self.link.route
 
     def acknowledge(self, message: Message) -> None:
         """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._receipts.append(message.id)
         if not self._batching:
             self._begin_batch()
-            self._progress.defer(self._send_receipts)
+            self._loop.defer(self._send_receipts)
         elif len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
             self._send_receipts()
-        elif self._is_short_of_credit or type(message.payload) is not bytes:
+        elif self._is_short_of_credit or message.payload.inline is None:
             self._is_short_of_credit = False
-            self._progress.defer(self._send_receipts)
+            self._loop.defer(self._send_receipts)
 
     def sync(self) -> None:
         """Ask the peer how much it holds, and to be quick with its next receipt."""
@@ -125,8 +126,8 @@ class Peer:
 
     def _begin_batch(self) -> None:
         self._batching = True
-        pause = max(_RECEIPT_INTERVAL, _RECEIPT_INTERVAL_FOR_EACH_LINK * self._progress.links)
-        self._progress.call_later(pause, self._end_batch)
+        pause = max(_RECEIPT_INTERVAL, _RECEIPT_INTERVAL_FOR_EACH_LINK * self._loop.links)
+        self._loop.call_later(pause, self._end_batch)
 
     def _end_batch(self) -> None:
         self._batching = False
@@ -159,7 +160,7 @@ class Peer:
             raise ProtocolError("not an answer")
         answer: Message | Loss | None = None
         if failure is not None:
-            answer = Loss(self.card.id, self.card.name, failure)
+            answer = Loss(self.info.id, self.info.name, failure)
         elif layout is not None:
             answer = Message(self, message_id, NO_ANSWER, _checked(layout, payload), payload, receipt_due=False)
         self._events.on_answer(self, message_id, answer)
@@ -177,12 +178,12 @@ class Peer:
         elif kind == GOODBYE and len(fields) == 2 and is_count(fields[0]) and is_text(fields[1] or ""):
             self.held = fields[0]
             self.link.close()
-            self._lose(Loss.announced(self.card.id, self.card.name, fields[1], final=True))
+            self._lose(Loss.announced(self.info.id, self.info.name, fields[1], final=True))
         else:
             raise ProtocolError("an unknown frame")
 
     def _on_break(self, cause: str) -> None:
-        self._lose(Loss(self.card.id, self.card.name, cause))
+        self._lose(Loss(self.info.id, self.info.name, cause))
 
     def _lose(self, loss: Loss) -> None:
         self.loss = loss
@@ -192,7 +193,4 @@ class Peer:
 def _checked(layout: object, payload: Payload) -> Layout:
     if type(layout) is not bytes:
         raise ProtocolError("not a layout")
-    parsed = parse_layout(layout)
-    if parsed.size != len(payload) or (type(payload) is SplitPayload and len(payload.host) != parsed.host_size):
-        raise ProtocolError(f"a payload of {len(payload)} bytes for a layout of {parsed.size}")
-    return parsed
+    return layout_of(layout, payload)

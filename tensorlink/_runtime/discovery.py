@@ -1,6 +1,8 @@
-"""Which server a client joins."""
+"""Which server a client joins, and under which name."""
 
+import itertools
 import os
+import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from tensorlink_server.wire.addresses import Address, parse_address
 from .torchrun import Job, find_job_server
 
 ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
+
+_client_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,12 @@ class _EmbeddedServer:
 
 
 _embedded: dict[int, _EmbeddedServer] = {}  # by process id, because a forked child needs its own
+
+
+def default_name() -> str:
+    job, number = Job.current(), next(_client_numbers)
+    process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
+    return f"{process}#{number}" if number else process
 
 
 def find_server(address: str | None, secret: bytes | None, timeout: float) -> Rendezvous:

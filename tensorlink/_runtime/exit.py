@@ -48,7 +48,7 @@ def _close_all() -> None:
     try:
         # All deliver before any closes, since they may be sending to each other.
         for node in list(_open) if len(_open) > 1 else ():
-            with node.progress:
+            with node.loop:
                 flush(node, remaining(node), cause)
     except KeyboardInterrupt as interruption:
         cause = describe_failure(interruption)

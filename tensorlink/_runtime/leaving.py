@@ -17,7 +17,7 @@ _KEYS_NAMED = 10
 
 def flush(node: Node, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Wait until the receivers hold all that was sent. Returns the error that `close` should raise."""
-    if node.progress.halted is not None:
+    if node.loop.halted is not None:
         return None
     if cause is None:
         node.ledger.decline_dropped()
@@ -26,7 +26,7 @@ def flush(node: Node, timeout: float, cause: str | None) -> TensorlinkError | No
     try:
         if cause is None:
             node.waits.until(delivery.is_over, timeout, delivery.describe)
-        elif not node.progress.wait(delivery.is_over, monotonic() + timeout):
+        elif not node.loop.wait(delivery.is_over, monotonic() + timeout):
             return LinkTimeout(f"could not deliver the messages on {_named(delivery.keys())}")
     except LinkTimeout as error:
         return LinkTimeout(f"could not deliver the messages on {_named(delivery.keys())}: {error}")
@@ -45,7 +45,7 @@ def leave(node: Node, timeout: float, cause: str | None) -> TensorlinkError | No
         raise
     finally:
         try:
-            was_running = node.progress.halted is None
+            was_running = node.loop.halted is None
             _say_goodbye(node, cause)
             unread = [f"{count} on {key!r}" for key, count in node.mailboxes.unread()]
         finally:
@@ -64,7 +64,7 @@ def _say_goodbye(node: Node, cause: str | None) -> None:
     request = membership.ask("leave", cause)
     for peer in node.peers:
         peer.say_goodbye(cause)
-    node.progress.wait(
+    node.loop.wait(
         lambda: not node.peers and (request.answered or not membership.online),
         monotonic() + (_FAREWELL if cause is None else _HASTY_FAREWELL),
         despite_halt=True,
@@ -89,7 +89,7 @@ class _Delivery:
     def describe(self) -> Blocked:
         message = next(self._node.outboxes.undelivered(), None)
         if message is None:
-            return Blocked("close", "gradients", [peer.card for peer in self._node.peers if peer.held < peer.sent])
+            return Blocked("close", "gradients", [peer.info for peer in self._node.peers if peer.held < peer.sent])
         if message.box.receiver is None:
             return Blocked("close", message.box.key, notes=["Nobody receives on that key."])
         return Blocked("close", message.box.key, [message.box.receiver])

@@ -8,20 +8,20 @@ from typing import Any, Protocol
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
 from tensorlink_server.wire.dialling import dial_server, why_refused
-from tensorlink_server.wire.protocol import VERSION, Card, Message, pack, printable, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, Message, pack, printable, unpack
 from tensorlink_server.wire.sockets import new_context
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
-from .._loop.loop import Progress
+from .._loop.loop import Loop
 from .._transports.tcp import Dialled, retry_delay
 
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
 
 
 class MembershipEvents(Protocol):
-    def introduce(self, interface: str) -> Card:
-        """The card to join with, given the local address by which the server was reached."""
+    def introduce(self, interface: str) -> MemberInfo:
+        """The info to join with, given the local address by which the server was reached."""
 
     def restore(self) -> None:
         """Tell a new server everything that it must know."""
@@ -44,7 +44,7 @@ class Request:
 class Membership:
     def __init__(
         self,
-        progress: Progress,
+        loop: Loop,
         settings: Settings,
         address: Address,
         security: Curve | None,
@@ -54,7 +54,7 @@ class Membership:
         self.online = False  # what we tell the server now reaches it after our join
         self.welcomed = False  # at least once
         self.refusal: Exception | None = None
-        self._progress = progress
+        self._loop = loop
         self._settings = settings
         self._security = security
         self._events = events
@@ -78,7 +78,7 @@ class Membership:
             patience = self._settings.peer_timeout
             dial = dial_server(self._context, self.address, self._security, patience, self._failures)
             self._dialled_at = monotonic()
-            self._connection = connection = Dialled(self._progress, dial)
+            self._connection = connection = Dialled(self._loop, dial)
             connection.on_event = lambda: self._join(connection)
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
@@ -115,12 +115,12 @@ class Membership:
         if self.online or not self._rejoin or not connection.dial.established or interface is None:
             return
         try:
-            card = self._events.introduce(interface)
+            info = self._events.introduce(interface)
         except OSError as error:
             self._refused(error)
             return
         self.online = True
-        self.tell("join", VERSION, self._settings.group, card, self._settings.peer_timeout)
+        self.tell("join", VERSION, self._settings.group, info, self._settings.peer_timeout)
         self._events.restore()
         for request in self._requests.values():
             self.tell(*request.message)
@@ -176,4 +176,4 @@ class Membership:
                 self._refused(AuthError(self._suspicion))
             else:
                 self._suspicion = why_refused(self.address, self._security is not None)
-        self._progress.call_later(retry_delay(self._failures), self.connect)
+        self._loop.call_later(retry_delay(self._failures), self.connect)

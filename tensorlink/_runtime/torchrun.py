@@ -25,7 +25,7 @@ from tensorlink_server.wire.dialling import fetch_status
 from .._base.errors import LinkTimeout, TensorlinkError, log
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 _CLAIM_PREFIX = b"starting "
 _CLAIM_SECONDS = 15.0  # a rank that takes longer to start a server is taken for dead
@@ -94,7 +94,7 @@ def _host_store_if_ours(job: Job) -> None:
 
 
 def _open_store(job: Job, host: bool) -> "TCPStore":
-    from torch._C._distributed_c10d import TCPStore  # some builds of torch lack it, and have no torchrun either
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]  # some builds lack it, and torchrun too
 
     return TCPStore(*job.store, is_master=host, timeout=_STORE_TIMEOUT, wait_for_workers=False, multi_tenant=host)
 

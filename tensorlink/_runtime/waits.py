@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from tensorlink_server.wire.protocol import Card, Wait, describe_wait, printable
+from tensorlink_server.wire.protocol import MemberInfo, Wait, describe_wait, printable
 
 from .._base.errors import LinkTimeout, log
-from .._loop.loop import Progress
+from .._loop.loop import Loop
 from .._protocol.outboxes import Outboxes
 from .._torch import span
 from .membership import Membership
@@ -26,15 +26,15 @@ class Blocked:
 
     kind: str
     key: str
-    peers: Sequence[Card] = ()
+    peers: Sequence[MemberInfo] = ()
     notes: Sequence[str] = ()
 
     @property
     def wait(self) -> Wait:
-        return Wait(self.kind, self.key, tuple(card.id for card in self.peers[:_ENTRIES_REPORTED]))
+        return Wait(self.kind, self.key, tuple(info.id for info in self.peers[:_ENTRIES_REPORTED]))
 
     def __str__(self) -> str:
-        names = ", ".join(repr(card.name) for card in self.peers[:8]) + ", ..." * (len(self.peers) > 8)
+        names = ", ".join(repr(info.name) for info in self.peers[:8]) + ", ..." * (len(self.peers) > 8)
         preposition = "from" if self.kind in ("recv", "gradient") else "by"
         return describe_wait(self.wait) + (f" {preposition} {names}" if names else "")
 
@@ -46,14 +46,14 @@ class Waits:
     def __init__(
         self,
         name: str,
-        progress: Progress,
+        loop: Loop,
         membership: Membership,
         outboxes: Outboxes,
-        explain_missing_link: Callable[[Card], str | None],
+        explain_missing_link: Callable[[MemberInfo], str | None],
     ) -> None:
         self._explain_missing_link = explain_missing_link
         self._name = name
-        self._progress = progress
+        self._loop = loop
         self._membership = membership
         self._outboxes = outboxes
         self._long: dict[object, tuple[Describe, float]] = {}
@@ -69,7 +69,7 @@ class Waits:
         """Wait for `ready()`, or raise `LinkTimeout`. The limit stretches for as long as `grace()` holds."""
         began = monotonic()
         with span("wait", lambda: describe().key):
-            if not self._progress.wait(ready, began + min(timeout, _REPORT_AFTER)):
+            if not self._loop.wait(ready, began + min(timeout, _REPORT_AFTER)):
                 self._wait_longer(ready, began, timeout, describe, grace)
 
     def report(self) -> None:
@@ -92,7 +92,7 @@ class Waits:
         describe: Describe,
         grace: Callable[[], bool],
     ) -> None:
-        wait, entry = self._progress.wait, object()
+        wait, entry = self._loop.wait, object()
         try:
             if timeout > _REPORT_AFTER:
                 self._long[entry] = describe, began
@@ -120,7 +120,7 @@ class Waits:
         elif ask_server and blocked.kind != "server":
             request = membership.ask("explain", blocked.wait)
             try:
-                self._progress.wait(lambda: request.answered or ready(), monotonic() + _EXPLANATION_TIMEOUT)
+                self._loop.wait(lambda: request.answered or ready(), monotonic() + _EXPLANATION_TIMEOUT)
             finally:
                 membership.forget(request)
             notes += map(printable, request.answer or ())

@@ -1,30 +1,21 @@
-"""The interface that every transport implements."""
+"""The two interfaces that every transport implements: making links, and being one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-from tensorlink_server.wire.protocol import ProtocolError
+from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
 from .._base.errors import describe_failure
-from .._loop.loop import Progress
-from .._memory.pool import Payload, Pool
-from .._values.layout import MAX_LAYOUT_BYTES
+from .._base.stats import Route
+from .._loop.loop import Loop
+from .._memory.payload import EMPTY, Payload
+from .._memory.pool import Pool
+from .tcp import Connection
 
 Frame = tuple[Any, ...]
 
-MAX_FRAME_BYTES = MAX_LAYOUT_BYTES + (1 << 20)
-FRAMES_PER_TURN = 256  # so that a flood cannot keep a caller past its deadline
 CONNECTION_ENDED = "died or froze, or the connection to it broke"
-
-
-@dataclass(slots=True)
-class Route:
-    """How payloads travel, for `stats()`."""
-
-    transport: str | None
-    reason: str | None = None  # why not by a faster transport
 
 
 class Link(ABC):
@@ -32,18 +23,20 @@ class Link(ABC):
 
     - Frames arrive whole, once and in order, until the link breaks. A broken link is never repaired.
     - `send` never blocks and never raises: it queues what the other end is not ready for.
-    - Frames and the break are reported from `Progress`, never from inside `send`. Every frame that
+    - Frames and the break are reported from `Loop`, never from inside `send`. Every frame that
       arrived is reported before the break, and nothing is reported after `close`.
-    - Only `DeviceLink` and `LocalLink` are given a `SplitPayload`.
+    - A payload's device part is left behind, unless the link `hands_over`.
     - A received payload belongs to the receiver, and outlives the link.
     """
 
-    def __init__(self, progress: Progress, pool: Pool, route: Route) -> None:
+    hands_over = False  # the other end gets the very payload that was sent
+
+    def __init__(self, loop: Loop, pool: Pool, route: Route) -> None:
         self.pool = pool  # a payload captured here is not copied again by this end
         self.route = route
         self.device_route = route  # that of messages with CUDA tensors
         self.closed = False
-        self._progress = progress
+        self._loop = loop
         self._on_frame: Callable[[Frame, Payload], None]
         self._on_break: Callable[[str], None]
 
@@ -58,7 +51,7 @@ class Link(ABC):
         self._on_break = on_break
 
     @abstractmethod
-    def send(self, frame: Frame, payload: Payload = b"") -> None:
+    def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         """Send plain data and a payload, which the caller must not change afterwards."""
 
     def tidy(self) -> None:  # noqa: B027
@@ -89,3 +82,57 @@ class Link(ABC):
         self.break_off(f"was cut off, because reading from it {describe_failure(error)}")
         if not isinstance(error, MemoryError | OSError):
             raise error
+
+
+class Handshake(NamedTuple):
+    """What both ends know once they have met over TCP."""
+
+    connection: Connection
+    nonce: bytes  # chosen by the dialler
+    token: bytes  # derived from the nonce and the listener's ticket, and never sent over the network
+    reason: str | None  # why no faster transport was chosen
+
+
+class Transport(ABC):
+    """One client's way of making links of one kind.
+
+    A pair either joins directly, or meets over TCP: the dialler calls `invite` for each transport that both allow,
+    the listener calls `accept` on each until one works, and the dialler then calls `complete` on that one.
+    """
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # for messages
+    meets_over_tcp: ClassVar[bool] = True
+
+    def __init__(self, loop: Loop, private_pool: Pool) -> None:
+        self.pool = private_pool
+        self._loop = loop
+
+    @staticmethod
+    def obstacle() -> str | None:
+        """Why this process cannot use the transport at all."""
+        return None
+
+    def open(self, own: MemberInfo, on_link: Callable[[MemberInfo, Link], None]) -> None:  # noqa: B027
+        """Begin to take links that need no meeting."""
+
+    def join_directly(self, other: MemberInfo) -> bool:
+        """Whether the pair needs no meeting. One of the two ends then makes the link."""
+        return False
+
+    def invite(self, nonce: bytes) -> None:  # noqa: B027
+        """Prepare for the listener's `accept`."""
+
+    def withdraw(self, nonce: bytes) -> None:  # noqa: B027
+        """Undo `invite`."""
+
+    def accept(self, handshake: Handshake, has_fallback: bool) -> Link:
+        """The listener's end. Raises `OSError`, saying why, if the transport does not work for this pair."""
+        raise NotImplementedError
+
+    def complete(self, handshake: Handshake) -> Link | None:
+        """The dialler's end, or None if the listener has not done what it said."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Take no more links."""

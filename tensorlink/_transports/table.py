@@ -1,38 +1,42 @@
-"""Which transports a client can offer, and what a pair's lists of them amount to."""
+"""The table of transports, and what a client's `transport=` amounts to."""
 
-from .._base.settings import Settings
-from .._gpu.cuda import Cuda
-from .._memory.pool import shared_memory_works
+from collections.abc import Iterable
 
-NCCL_ONLY = ("nccl",)
+from .base import Transport
+from .local import LocalTransport
+from .shm.transport import ShmTransport
+from .zmq import ZmqTransport
 
+# Those that carry frames and CPU data, fastest first.
+CARRIERS: tuple[type[Transport], ...] = (LocalTransport, ShmTransport, ZmqTransport)
+DEVICE_TRANSPORT = "nccl"  # carries only CUDA tensors, beside one of the others
 
-def obstacles(settings: Settings, cuda: Cuda | None) -> dict[str, str]:
-    """Why each transport that this client cannot use is out."""
-    found = {}
-    if not shared_memory_works():
-        found["shm"] = "this system has no memfd_create"
-    if cuda is None:
-        found["nccl"] = "this process sees no GPU"
-    elif isinstance(cuda.nccl, str):
-        found["nccl"] = cuda.nccl
-    elif settings.encrypt:
-        found["nccl"] = "NCCL cannot encrypt, and encrypt=True"
-    elif settings.device is not None and settings.device.type != "cuda":
-        found["nccl"] = f"this client takes CUDA tensors on {str(settings.device)!r}"
-    elif "nccl" not in settings.transports:
-        found["nccl"] = "this client's transport= leaves it out"
-    return found
+NAMES = (LocalTransport.name, DEVICE_TRANSPORT, ShmTransport.name, ZmqTransport.name)
 
 
-def usable(allowed: tuple[str, ...], ruled_out: dict[str, str]) -> tuple[str, ...]:
-    names = tuple(name for name in allowed if name not in ruled_out)
+def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(transport, Iterable):
+        raise TypeError(f"transport must be a name or a list of names, not {type(transport).__name__}")
+    names = [transport] if isinstance(transport, str) else list(transport)
+    if names == ["auto"]:
+        return NAMES
+    if not names or any(name not in NAMES for name in names):
+        raise ValueError(f"transport must be 'auto', or one or more of {NAMES}, not {transport!r}")
+    return tuple(name for name in NAMES if name in names)
+
+
+def usable(allowed: tuple[str, ...], device_obstacle: str | None) -> tuple[str, ...]:
+    """Those of the allowed transports that can work in this process."""
+    obstacles = {carrier.name: carrier.obstacle() for carrier in CARRIERS} | {DEVICE_TRANSPORT: device_obstacle}
+    names = tuple(name for name in allowed if obstacles[name] is None)
     if not names:
-        reasons = "; ".join(ruled_out[name] for name in allowed)
+        reasons = "; ".join(str(obstacles[name]) for name in allowed)
         raise ValueError(f"transport={allowed[0] if len(allowed) == 1 else list(allowed)!r} cannot work: {reasons}")
     return names
 
 
-def carriers(transports: tuple[str, ...]) -> set[str]:
-    """The transports that may carry headers and CPU data, which NCCL never does."""
-    return {"shm", "zmq"} if transports == NCCL_ONLY else set(transports) - {"nccl"}
+def carriers(names: tuple[str, ...]) -> list[type[Transport]]:
+    """The carriers of a client that allows `names`. The device transport alone may use any between processes."""
+    if names == (DEVICE_TRANSPORT,):
+        return [carrier for carrier in CARRIERS if carrier.meets_over_tcp]
+    return [carrier for carrier in CARRIERS if carrier.name in names]

@@ -1,13 +1,13 @@
-"""One ZeroMQ connection to a peer, dialled or accepted, as `Progress` sees it."""
+"""One ZeroMQ connection to a peer, dialled or accepted, as `Loop` sees it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tensorlink_server.wire.sockets import NOBLOCK, Dial, Listener
 
-from .._loop.loop import Progress
-from .base import FRAMES_PER_TURN
+from .._loop.loop import Loop
 
+FRAMES_PER_TURN = 256  # so that a flood cannot keep a caller past its deadline
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
 
 
@@ -46,14 +46,14 @@ class Connection(ABC):
 
 
 class Dialled(Connection):
-    def __init__(self, progress: Progress, dial: Dial) -> None:
+    def __init__(self, loop: Loop, dial: Dial) -> None:
         super().__init__()
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
-        self._progress = progress
-        progress.watch(dial.data_fd, self._read_frames)
-        progress.watch(dial.event_fds[0], self._read_events)
-        progress.post(self._read_events)
+        self._loop = loop
+        loop.watch(dial.data_fd, self._read_frames)
+        loop.watch(dial.event_fds[0], self._read_events)
+        loop.post(self._read_events)
 
     def read(self) -> bytes:
         return self.dial.socket.recv(NOBLOCK)
@@ -70,13 +70,13 @@ class Dialled(Connection):
 
     def after_sending(self) -> None:
         if not self.closed and self.dial.readable():
-            self._progress.post(self._read_frames)
+            self._loop.post(self._read_frames)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             for fd in (self.dial.data_fd, *self.dial.event_fds):
-                self._progress.unwatch(fd)
+                self._loop.unwatch(fd)
             self.dial.close()
 
     def _read_events(self) -> None:
@@ -94,33 +94,33 @@ class Dialled(Connection):
                     self.on_end()
                 return
             self.on_readable()
-        self._progress.post(self._read_frames)
+        self._loop.post(self._read_frames)
 
 
 class Acceptor:
     """Sorts the frames of one listening socket into `Accepted` connections."""
 
-    def __init__(self, progress: Progress, listener: Listener, on_new: Callable[[Connection], None]) -> None:
+    def __init__(self, loop: Loop, listener: Listener, on_new: Callable[[Connection], None]) -> None:
         self.listener = listener
-        self._progress = progress
+        self._loop = loop
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
-        progress.watch(listener.data_fd, self._read_frames)
+        loop.watch(listener.data_fd, self._read_frames)
         for fd in listener.event_fds:
-            progress.watch(fd, self._read_events)
-        progress.post(self._read_events)
+            loop.watch(fd, self._read_events)
+        loop.post(self._read_events)
 
     def after_sending(self) -> None:
         if self.listener.readable():
-            self._progress.post(self._read_frames)
+            self._loop.post(self._read_frames)
 
     def hang_up(self, identity: bytes) -> None:
         self.listener.hang_up(identity)
-        self._progress.post(self._read_frames)  # that call may have noted other connections' ends
+        self._loop.post(self._read_frames)  # that call may have noted other connections' ends
 
     def close(self) -> None:
         for fd in (self.listener.data_fd, *self.listener.event_fds):
-            self._progress.unwatch(fd)
+            self._loop.unwatch(fd)
         self.listener.close()
 
     def _read_events(self) -> None:
@@ -146,7 +146,7 @@ class Acceptor:
                         connection.on_end()
             else:
                 return
-        self._progress.post(self._read_frames)
+        self._loop.post(self._read_frames)
 
 
 class Accepted(Connection):

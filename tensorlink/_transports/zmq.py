@@ -9,40 +9,51 @@ from time import monotonic
 
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
-from .._loop.loop import Progress
-from .._memory.pool import IDLE_SECONDS, MEMORY, Block, Borrowed, Payload, Pool, Segment, trim_heap
-from .._values.layout import MAX_PAYLOAD_BYTES
-from .base import Frame, Link, Route
+from .._base.limits import MAX_PAYLOAD_BYTES
+from .._base.stats import Route
+from .._loop.loop import Loop
+from .._memory.mapping import MEMORY, trim_heap
+from .._memory.payload import EMPTY, Inline, Payload
+from .._memory.pool import IDLE_SECONDS, Block, Pool
+from .base import Frame, Handshake, Link, Transport
 from .tcp import Connection
 
 # Small enough to stay in cache between the copies, and for heartbeats to pass between two on a slow network.
 CHUNK_BYTES = 1 << 20
 _WORTH_TRIMMING = 16 << 20
-_TOO_LARGE_TO_HOLD_TWICE = 256 << 20
+
+
+class ZmqTransport(Transport):
+    name = "zmq"
+    title = "ZeroMQ"
+
+    def accept(self, handshake: Handshake, has_fallback: bool) -> Link:
+        return self.complete(handshake)
+
+    def complete(self, handshake: Handshake) -> Link:
+        return ZmqLink(self._loop, self.pool, handshake.connection, handshake.reason)
 
 
 class ZmqLink(Link):
-    def __init__(self, progress: Progress, pool: Pool, connection: Connection, reason: str | None) -> None:
-        super().__init__(progress, pool, Route("zmq", reason))
+    def __init__(self, loop: Loop, pool: Pool, connection: Connection, reason: str | None) -> None:
+        super().__init__(loop, pool, Route(ZmqTransport.name, reason))
         self._connection = connection
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
         connection.on_readable = self._read
         connection.on_end = self.break_off
-        progress.links += 1
+        loop.links += 1
 
     @property
     def streams(self) -> bool:
         return True
 
-    def send(self, frame: Frame, payload: Payload = b"") -> None:
-        if type(payload) is list:
-            self._send_chunks(frame, sum(map(len, payload)), _chunks(payload))
-        elif type(payload) is Block:
-            self._send_chunks(frame, payload.size, _chunks_of_block(payload))
+    def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
+        if payload.inline is None:
+            self._send_chunks(frame, payload.size, payload.chunks(CHUNK_BYTES))
         else:
-            self._connection.send(pack((frame, payload)))
+            self._connection.send(pack((frame, payload.inline)))
         self._connection.after_sending()
 
     def tidy(self) -> None:
@@ -55,8 +66,8 @@ class ZmqLink(Link):
         send(pack((frame, size)), next(chunks))
         for chunk in chunks:
             send(chunk)
-        if size >= CHUNK_BYTES and self._progress.spinner:
-            self._progress.spinner.skip_next()  # ZeroMQ's threads need the cores now
+        if size >= CHUNK_BYTES and self._loop.spinner:
+            self._loop.spinner.skip_next()  # ZeroMQ's threads need the cores now
         self._note_chunks(size)
 
     def _note_chunks(self, size: int) -> None:
@@ -76,7 +87,7 @@ class ZmqLink(Link):
         header = unpack(self._connection.read())
         frame, payload = header if type(header) is tuple and len(header) == 2 else ((), None)
         if type(payload) is bytes:
-            self._on_frame(frame, payload)
+            self._on_frame(frame, Inline(payload))
         elif type(payload) is int and 0 < payload <= MAX_PAYLOAD_BYTES and self._connection.has_attachment():
             block = self.pool.allocate(payload)
             self._arriving, self._unfilled = (frame, block), MEMORY[block.address : block.address + payload]
@@ -95,23 +106,6 @@ class ZmqLink(Link):
             self._on_frame(frame, block)
 
     def _release(self) -> None:
-        self._progress.links -= 1
+        self._loop.links -= 1
         self._arriving, self._unfilled = None, memoryview(b"")
         self._connection.close()
-
-
-def _chunks(pieces: Borrowed) -> Iterator[memoryview]:
-    for piece in pieces:
-        for start in range(0, len(piece), CHUNK_BYTES):
-            yield piece[start : start + CHUNK_BYTES]
-
-
-def _chunks_of_block(block: Block) -> Iterator[memoryview]:
-    """A very large block's pages go back to the system as fast as ZeroMQ's queue grows."""
-    segment, start = block.mapping, block.offset
-    assert isinstance(segment, Segment)
-    for chunk in _chunks([block.view()]):
-        yield chunk
-        if block.size >= _TOO_LARGE_TO_HOLD_TWICE:
-            segment.release_pages(start, start + len(chunk))
-        start += len(chunk)

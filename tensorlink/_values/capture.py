@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._gpu.cuda import Cuda
 from .._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
-from .._memory.pool import MEMORY, Borrowed, Payload, Pool, SplitPayload
+from .._memory.mapping import MEMORY
+from .._memory.payload import Borrowed, DevicePart, Inline, Payload
+from .._memory.pool import Pool
+from .device import Gpu
 from .layout import align, dense_strides
 
 INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
@@ -21,7 +23,7 @@ Part = tuple[Any, int, int, int, bool]
 
 
 class DeviceParts(NamedTuple):
-    cuda: Cuda
+    cuda: Gpu
     parts: list[Part]
     size: int
 
@@ -40,17 +42,19 @@ class Flattened:
     def capture(self, pool: Pool) -> Payload:
         """Copy the buffers, once, to where the receiver will use them if the transport allows."""
         size, parts = self.host_size, self.parts
-        host: Any
+        payload: Payload
         if size > INLINE_BYTES:
-            host = pool.allocate(size)
-            self._write(host.address, host.buffer)
+            payload = block = pool.allocate(size)
+            self._write(block.address, block.buffer)
         elif len(parts) == 1 and (address := parts[0][1]):
-            host = MEMORY[address : address + size].tobytes()
+            payload = Inline(MEMORY[address : address + size].tobytes())
         else:
-            host = self._gather() if parts else b""
-        return host if self.device is None else _with_device_parts(host, *self.device)
+            payload = Inline(self._gather() if parts else b"")
+        if self.device is not None:
+            payload.device = _capture_on_device(align(size), *self.device)
+        return payload
 
-    def borrow(self) -> Borrowed | None:
+    def borrow(self) -> Payload | None:
         """The payload where it lies, if that is in large pieces. Valid only until the caller goes on."""
         if self.device is not None or self.host_size <= INLINE_BYTES * len(self.parts):
             return None
@@ -62,7 +66,7 @@ class Flattened:
                 pieces.append(memoryview(bytes(offset - end)))
             pieces.append(MEMORY[address : address + nbytes])
             end = offset + nbytes
-        return pieces
+        return Borrowed(pieces)
 
     def _gather(self) -> bytes:
         scratch = torch.zeros(self.host_size, dtype=torch.uint8, device="cpu").numpy()
@@ -90,12 +94,12 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_SAME_WIDTH_INTEGER.get(tensor.element_size(), tensor.dtype))
 
 
-def _with_device_parts(host: Any, cuda: Cuda, parts: list[Part], size: int) -> SplitPayload:
+def _capture_on_device(start: int, cuda: Gpu, parts: list[Part], size: int) -> DevicePart:
     # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
     buffer = cuda.empty(size)
     for owner, _, offset, nbytes, channels_last in parts:
         _copy(owner, buffer[offset : offset + nbytes], channels_last)
-    return SplitPayload(host, align(len(host)), size, buffer, cuda.mark(buffer))
+    return DevicePart(start, size, buffer, cuda.mark(buffer))
 
 
 def _copy(source: torch.Tensor, raw: torch.Tensor, channels_last: bool) -> None:

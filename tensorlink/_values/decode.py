@@ -5,20 +5,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._gpu.cuda import Cuda
 from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
-from .._memory.pool import MEMORY, Block, Payload, SplitPayload
+from .._memory.mapping import MEMORY
+from .._memory.payload import DevicePart, Payload
 from .capture import as_integers
+from .device import Gpu
 from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
 
 CPU = torch.device("cpu")
 
 
-def host_tensor(spec: DenseSpec, payload: Any, buffer: Any = None) -> torch.Tensor:
+def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.Tensor:
     """A tensor on a block, whose `buffer` may be at hand, or a copy out of an inline payload."""
     if not spec.nbytes:
         return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
-    if type(payload) is Block:
+    if payload.inline is None:
         # A storage of its own exact size, so that torch.save of one tensor does not write the others.
         buffer = payload.buffer() if buffer is None else buffer
         flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
@@ -27,7 +28,7 @@ def host_tensor(spec: DenseSpec, payload: Any, buffer: Any = None) -> torch.Tens
         spec.template = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
     tensor = torch.empty_like(spec.template)  # half the cost of spelling it out
     address, start, size = tensor.data_ptr(), spec.offset, spec.nbytes
-    MEMORY[address : address + size] = payload[start : start + size]
+    MEMORY[address : address + size] = payload.inline[start : start + size]
     return tensor
 
 
@@ -37,18 +38,17 @@ class Decoder:
     A target of None leaves a tensor where it has arrived.
     """
 
-    __slots__ = ("_host", "_buffer", "_split", "_cuda", "_cpu_target", "_cuda_target")
+    __slots__ = ("_payload", "_buffer", "_cuda", "_cpu_target", "_cuda_target")
 
     def __init__(
         self,
         payload: Payload,
-        cuda: Cuda | None = None,
+        cuda: Gpu | None = None,
         cpu_target: torch.device | None = None,
         cuda_target: torch.device | None = None,
     ) -> None:
-        self._split = payload if isinstance(payload, SplitPayload) else None
-        self._host = host = payload.host if isinstance(payload, SplitPayload) else payload
-        self._buffer = host.buffer() if type(host) is Block else None
+        self._payload = payload
+        self._buffer = payload.buffer()
         self._cuda = cuda
         self._cpu_target = cpu_target
         self._cuda_target = cuda_target
@@ -67,9 +67,9 @@ class Decoder:
     def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
         if type(spec) is SparseSpec:
             return self._sparse(spec, target)
-        if spec.on_cuda and self._split is not None and spec.nbytes:
-            return self._from_device(spec, self._split, target)
-        tensor = host_tensor(spec, self._host, self._buffer)
+        if spec.on_cuda and self._payload.device is not None and spec.nbytes:
+            return self._from_device(spec, self._payload.device, target)
+        tensor = host_tensor(spec, self._payload, self._buffer)
         if target is None or target == CPU:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
@@ -88,11 +88,11 @@ class Decoder:
         if out.is_cuda and self._cuda is not None:
             self._cuda.finish(out)
 
-    def _from_device(self, spec: DenseSpec, payload: SplitPayload, target: torch.device | None) -> torch.Tensor:
+    def _from_device(self, spec: DenseSpec, part: DevicePart, target: torch.device | None) -> torch.Tensor:
         assert self._cuda is not None
-        start = spec.offset - payload.device_start
-        shares_buffer = spec.nbytes < payload.device_size
-        raw = payload.buffer[start : start + spec.nbytes]
+        start = spec.offset - part.start
+        shares_buffer = spec.nbytes < part.size
+        raw = part.buffer[start : start + spec.nbytes]
         raw = self._cuda.deliver(raw, target or raw.device, copy=shares_buffer and target is not None)
         tensor = torch.empty(0, dtype=spec.dtype, device=raw.device)
         return tensor.set_(raw.untyped_storage(), raw.storage_offset() // spec.dtype.itemsize, spec.shape, spec.strides)
@@ -112,13 +112,13 @@ class Decoder:
         array: np.ndarray[Any, Any]
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
-            array = host_tensor(raw, self._host, self._buffer).numpy().view(spec.dtype).reshape(spec.shape)
+            array = host_tensor(raw, self._payload, self._buffer).numpy().view(spec.dtype).reshape(spec.shape)
         else:
             array = np.zeros(spec.shape, spec.dtype)
         return array[()] if spec.is_scalar else array
 
     def _blob(self, spec: BlobSpec) -> str | bytes:
-        whole: Any = self._host.view() if isinstance(self._host, Block) else self._host
+        [whole] = self._payload.pieces()
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
 

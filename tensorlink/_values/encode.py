@@ -9,9 +9,11 @@ import torch
 
 from tensorlink_server.wire.protocol import pack
 
-from .._gpu.cuda import Cuda
+from .._base import limits
+from .._torch import sparse_parts, state_dict_metadata
 from . import layout as fmt
 from .capture import DeviceParts, Flattened, Part
+from .device import Gpu
 
 _LONGEST_PLAIN = 4096  # longer strings go in the payload
 _LONE_LAYOUTS_KEPT = 1024
@@ -29,7 +31,7 @@ class _Refusal(Exception):
         self.place = ""
 
 
-def flatten(value: object, track_gradients: bool = False, cuda: Cuda | None = None) -> Flattened:
+def flatten(value: object, track_gradients: bool = False, cuda: Gpu | None = None) -> Flattened:
     if (  # the common case, whose layout is cached
         type(value) is torch.Tensor
         and value.is_cpu
@@ -56,7 +58,7 @@ def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
 class _Walk:
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
-    def __init__(self, track_gradients: bool, cuda: Cuda | None) -> None:
+    def __init__(self, track_gradients: bool, cuda: Gpu | None) -> None:
         self._track_gradients = track_gradients
         self._cuda = cuda
         self._nbytes = self._host_size = self._device_size = self._buffers = 0
@@ -70,11 +72,15 @@ class _Walk:
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
         size = self._host_size + self._device_size
-        if size > fmt.MAX_PAYLOAD_BYTES or self._buffers > fmt.MAX_BUFFERS or len(layout) > fmt.MAX_LAYOUT_BYTES:
+        if (
+            size > limits.MAX_PAYLOAD_BYTES
+            or self._buffers > limits.MAX_BUFFERS
+            or len(layout) > limits.MAX_LAYOUT_BYTES
+        ):
             raise ValueError(
                 f"the value has {self._buffers:,} tensors, {size:,} bytes in them and {len(layout):,} "
-                f"bytes of structure and plain data; the limits of one message are {fmt.MAX_BUFFERS:,}, "
-                f"{fmt.MAX_PAYLOAD_BYTES:,} and {fmt.MAX_LAYOUT_BYTES:,}. Send it in parts"
+                f"bytes of structure and plain data; the limits of one message are {limits.MAX_BUFFERS:,}, "
+                f"{limits.MAX_PAYLOAD_BYTES:,} and {limits.MAX_LAYOUT_BYTES:,}. Send it in parts"
             )
         flat = Flattened(layout, self._nbytes, self._trainable, self._parts, self._host_size)
         if self._cuda is not None and self._device_parts:
@@ -105,14 +111,14 @@ class _Walk:
             items, keys = self._children(value.items(), depth), [self._key(key) for key in value]
             if kind is dict:
                 return fmt.DICT, items, keys
-            return fmt.ORDERED_DICT, items, keys, self._node(getattr(value, "_metadata", None), depth + 1)
+            return fmt.ORDERED_DICT, items, keys, self._node(state_dict_metadata(value), depth + 1)
         if kind is np.ndarray or kind is np.memmap or isinstance(value, np.generic):
             return self._array(np.asarray(value), isinstance(value, np.generic))
         raise _Refusal(TypeError, f"is a {kind.__qualname__}, which cannot be sent; {_cure(value)}")
 
     def _children(self, children: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
-        if depth >= fmt.MAX_DEPTH:
-            raise _Refusal(ValueError, f"is nested more than {fmt.MAX_DEPTH} deep, or contains itself")
+        if depth >= limits.MAX_DEPTH:
+            raise _Refusal(ValueError, f"is nested more than {limits.MAX_DEPTH} deep, or contains itself")
         nodes = []
         for key, child in children:
             try:
@@ -134,8 +140,8 @@ class _Walk:
         if dtype_name is None:
             raise _Refusal(TypeError, "is a quantized tensor; send .dequantize() or .int_repr()")
         shape = tuple(tensor.shape)
-        if len(shape) > fmt.MAX_DIMENSIONS:
-            raise _Refusal(ValueError, f"has more than {fmt.MAX_DIMENSIONS} dimensions")
+        if len(shape) > limits.MAX_DIMENSIONS:
+            raise _Refusal(ValueError, f"has more than {limits.MAX_DIMENSIONS} dimensions")
         in_order = tensor.is_contiguous()
         if not in_order and (channels_last := fmt.CHANNELS_LAST_FORMATS.get(len(shape))):
             in_order = tensor.is_contiguous(memory_format=channels_last)
@@ -159,7 +165,7 @@ class _Walk:
         if tensor.layout is not torch.sparse_coo:
             raise _Refusal(TypeError, f"has the layout {tensor.layout}; send .to_sparse_coo() or .to_dense()")
         flags |= fmt.COALESCED if tensor.is_coalesced() else 0
-        indices, values = self._dense(tensor._indices(), 0), self._dense(tensor._values(), 0)
+        indices, values = (self._dense(part, 0) for part in sparse_parts(tensor))
         return fmt.SPARSE, tuple(tensor.shape), flags, indices, values
 
     def _array(self, array: np.ndarray[Any, Any], is_scalar: bool) -> Any:

@@ -15,11 +15,10 @@ import torch
 
 from tensorlink_server.wire.protocol import ProtocolError, unpack
 
-MAX_DEPTH = 64
-MAX_DIMENSIONS = 64
-MAX_BUFFERS = 1_000_000
-MAX_LAYOUT_BYTES = 64 << 20
-MAX_PAYLOAD_BYTES = 64 << 30
+from .._base import limits
+from .._memory.payload import Payload
+from .._torch import state_dict_metadata, with_state_dict_metadata
+
 ALIGNMENT = 64
 
 TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT = range(10)
@@ -118,7 +117,7 @@ class Layout:
             return BlobSpec(tag == TEXT, self._reserve(node[1]), node[1])
         if tag == BIG_INT:
             return int.from_bytes(node[1], "little", signed=True)
-        _require(depth < MAX_DEPTH and type(node[1]) is tuple)
+        _require(depth < limits.MAX_DEPTH and type(node[1]) is tuple)
         items = [self._node(item, depth + 1) for item in node[1]]
         if tag in (LIST, TUPLE):
             return items if tag == LIST else tuple(items)
@@ -127,7 +126,7 @@ class Layout:
         if tag == DICT:
             return dict(zip(keys, items, strict=True))
         _require(tag == ORDERED_DICT)
-        return with_metadata(OrderedDict(zip(keys, items, strict=True)), self._node(node[3], depth + 1))
+        return with_state_dict_metadata(OrderedDict(zip(keys, items, strict=True)), self._node(node[3], depth + 1))
 
     def _note(self, spec: TensorSpec) -> TensorSpec:
         if spec.requires_grad:
@@ -172,7 +171,7 @@ class Layout:
             self.host_size = offset + nbytes
         self.nbytes += nbytes
         self._buffers += 1
-        _require(self.host_size + self._device_size <= MAX_PAYLOAD_BYTES and self._buffers <= MAX_BUFFERS)
+        _require(self.host_size + self._device_size <= limits.MAX_PAYLOAD_BYTES and self._buffers <= limits.MAX_BUFFERS)
         return offset
 
 
@@ -184,6 +183,15 @@ def parse_layout(data: bytes) -> Layout:
     return _cached_layout(data) if len(data) <= _MAX_CACHED_BYTES else Layout(data)
 
 
+def layout_of(data: bytes, payload: Payload) -> Layout:
+    """The layout of a message that has arrived. Raises `ProtocolError` if the payload's size is another."""
+    layout = parse_layout(data)
+    size = payload.size if payload.device is None else payload.device.start + payload.device.size
+    if layout.size != size or (payload.device is not None and payload.size != layout.host_size):
+        raise ProtocolError(f"a payload of {size} bytes for a layout of {layout.size}")
+    return layout
+
+
 def rebuild(node: Any, leaf: Callable[[Any], Any]) -> Any:
     """A copy of a skeleton, with `leaf(spec)` in place of each spec."""
     kind = type(node)
@@ -193,15 +201,8 @@ def rebuild(node: Any, leaf: Callable[[Any], Any]) -> Any:
         return kind([rebuild(item, leaf) for item in node])
     if kind is dict or kind is OrderedDict:
         rebuilt = kind({key: rebuild(item, leaf) for key, item in node.items()})
-        return with_metadata(rebuilt, rebuild(getattr(node, "_metadata", None), leaf))
+        return with_state_dict_metadata(rebuilt, rebuild(state_dict_metadata(node), leaf))
     return node
-
-
-def with_metadata(mapping: Any, metadata: Any) -> Any:
-    """A module's `state_dict()` carries the versions of its submodules in this attribute."""
-    if metadata is not None:
-        mapping._metadata = metadata
-    return mapping
 
 
 def align(offset: int) -> int:
@@ -228,7 +229,7 @@ def dtype_from_descr(descr: Any) -> np.dtype[Any]:
 
 
 def _element_count(shape: tuple[int, ...]) -> int:
-    _require(type(shape) is tuple and len(shape) <= MAX_DIMENSIONS)
+    _require(type(shape) is tuple and len(shape) <= limits.MAX_DIMENSIONS)
     _require(all(type(length) is int and length >= 0 for length in shape))
     _require(math.prod(filter(None, shape)) < 1 << 63)
     return math.prod(shape)

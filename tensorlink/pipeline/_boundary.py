@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from .._torch import pytree, version_of
 
 Gradients = Sequence[torch.Tensor | None]
 Watch = Callable[[list[torch.Tensor]], None] | None  # is shown the roots before a backward pass
@@ -13,12 +14,12 @@ Watch = Callable[[list[torch.Tensor]], None] | None  # is shown the roots before
 
 def trainable(value: Any) -> dict[int, torch.Tensor]:
     """The tensors of `value` that a backward pass can start from, by place."""
-    leaves = enumerate(tree_leaves(value) if torch.is_grad_enabled() else ())
+    leaves = enumerate(pytree.tree_leaves(value) if torch.is_grad_enabled() else ())
     return {place: leaf for place, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
 
 
 def copy_of(value: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.clone, value)
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 
 class InputCopier:
@@ -38,7 +39,9 @@ class InputCopier:
         if torch.compiler.is_compiling():  # where versions cannot be read
             self._seen_change = True
         elif self._copying and not self._seen_change:
-            self._seen_change = any(leaf._version for leaf in tree_leaves(taken) if isinstance(leaf, torch.Tensor))
+            self._seen_change = any(
+                version_of(leaf) for leaf in pytree.tree_leaves(taken) if isinstance(leaf, torch.Tensor)
+            )
 
     def end_step(self) -> None:
         self._copying = self._seen_change
@@ -60,7 +63,7 @@ class CallersGraph:
         self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def cut(self, value: Any) -> Any:
-        return tree_map_only(torch.Tensor, self._cut, value)
+        return pytree.tree_map_only(torch.Tensor, self._cut, value)
 
     def backward(self, watch: Watch) -> None:
         reached = [(tensor, leaf.grad) for tensor, leaf in self._cuts if leaf.grad is not None]
@@ -80,12 +83,12 @@ def enter(value: Any, places: Sequence[int]) -> tuple[Any, Gradients]:
     gradients: list[torch.Tensor | None] = [None] * len(places)
     if not places:
         return value, gradients
-    leaves, structure = tree_flatten(value)
+    leaves, structure = pytree.tree_flatten(value)
     anchor = torch.zeros((), requires_grad=True)
     entered = _Enter.apply(anchor, [leaves[place].detach() for place in places], gradients)  # type: ignore[no-untyped-call]
     for place, tensor in zip(places, entered, strict=True):
         leaves[place] = tensor
-    return tree_unflatten(leaves, structure), gradients
+    return pytree.tree_unflatten(leaves, structure), gradients
 
 
 class _Enter(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch import buffer_slots
 from ._boundary import Gradients, Watch, copy_of, enter, run_backward, trainable
 from ._randomness import Stream
 from ._replicas import arm
@@ -96,11 +97,11 @@ def _is_unchanged(old: torch.Tensor, new: torch.Tensor | None) -> bool:
 @contextlib.contextmanager
 def _swapped_in(buffers: _Buffers) -> Iterator[None]:
     """The replay sees the buffers as the first pass did, and batch statistics are not counted twice."""
-    current = {(owner, name): owner._buffers[name] for owner, name in buffers}
+    current = {(owner, name): buffer_slots(owner)[name] for owner, name in buffers}
     for (owner, name), buffer in buffers.items():
-        owner._buffers[name] = buffer
+        buffer_slots(owner)[name] = buffer
     try:
         yield
     finally:
         for (owner, name), kept in current.items():
-            owner._buffers[name] = kept
+            buffer_slots(owner)[name] = kept

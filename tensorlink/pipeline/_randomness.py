@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._torch import TorchDispatchMode, arguments_of
 
 _CPU = torch.device("cpu")
 _THREADS_THAT_NEVER_DRAW = ("tensorlink", "tqdm", "QueueFeederThread")
@@ -83,7 +84,7 @@ class _PrivateDraws(TorchDispatchMode):
         # Attention's backward operators have the tag too, but reuse the numbers of their forward pass.
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or "backward" in func.name():
             return func(*args, **kwargs)
-        named = {each.name: each.default_value for each in func._schema.arguments}
+        named = {each.name: each.default_value for each in arguments_of(func)}
         named |= dict(zip(named, args, strict=False)) | kwargs
         is_off = any(named.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
         if is_off or named.get("generator") is not None:
@@ -136,10 +137,10 @@ def _device_of(arguments: dict[str, Any]) -> torch.device:
 @functools.cache
 def _overload_with_generator(operator: Any) -> Any:
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments if each.name != "generator"]
+        return [(each.name, str(each.type)) for each in arguments_of(overload) if each.name != "generator"]
 
     packet = operator.overloadpacket
     for overload in (getattr(packet, name) for name in packet.overloads()):
-        if len(signature(overload)) < len(overload._schema.arguments) and signature(overload) == signature(operator):
+        if len(signature(overload)) < len(arguments_of(overload)) and signature(overload) == signature(operator):
             return overload
     return None

@@ -1,6 +1,5 @@
 """Keeps the stages' `GradScaler`s at one scale, and makes them skip the same steps."""
 
-import functools
 import math
 import types
 from collections.abc import Sequence
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from .._torch import allow_steps_without_gradients, check_for_overflow, sparse_parts
+
 
 class Scaling:
     def __init__(self, scaler: GradScaler, device: torch.device) -> None:
@@ -16,7 +17,7 @@ class Scaling:
         # Stands in for an optimizer, so that update() hears of an overflow on a stage that has none.
         self._witness = torch.zeros((), dtype=torch.float32, device=device)
         self._witnesses = types.SimpleNamespace(param_groups=[{"params": [self._witness]}])
-        vars(scaler)["_unscale_grads_"] = functools.partial(_unscale_even_nothing, scaler)
+        allow_steps_without_gradients(scaler)  # normal on a frozen or unused stage
 
     def settle(self, earlier: float | None, is_trained: bool) -> float | None:
         """Take the scale of the first stage that is trained, and return what to tell the next stage."""
@@ -36,7 +37,7 @@ class Scaling:
             for gradient in gradients:
                 _elements(gradient).fill_(math.inf)
         self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)
-        self._scaler._check_inf_per_device(self._witnesses)
+        check_for_overflow(self._scaler, self._witnesses)
 
 
 class ReachedLeaves:
@@ -68,12 +69,4 @@ def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:
 
 
 def _elements(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient._values() if gradient.is_sparse else gradient
-
-
-def _unscale_even_nothing(
-    scaler: Any, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
-) -> Any:
-    """`GradScaler.step` refuses an optimizer without gradients, which is normal on a frozen or unused stage."""
-    found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
-    return found or {found_inf.device: found_inf}
+    return sparse_parts(gradient)[1] if gradient.is_sparse else gradient

@@ -49,7 +49,7 @@ def test_idle_memory_goes_back_and_live_blocks_stay(pool, monkeypatch):
     assert os.fstat(fd).st_blocks * 512 > 8 << 20
     monkeypatch.setattr(_memory, "IDLE_SECONDS", 0)
     pool.trim()
-    assert os.fstat(fd).st_blocks * 512 < 4 << 20 and kept.view()[-1] == 7
+    assert os.fstat(fd).st_blocks * 512 < 4 << 20 and kept.pieces()[0][-1] == 7
     del kept
     pool.trim()
     assert not pool._segments

@@ -207,6 +207,6 @@ def test_a_handler_that_sends_never_lands_inside_the_pool(pair, on_signal, monke
 def test_a_held_signal_is_not_lost_behind_ctrl_c(join, ctrl_c, on_signal):
     client, heard = join(), []
     on_signal(signal.SIGTERM, lambda: heard.append(True), raised=False)
-    with pytest.raises(KeyboardInterrupt), client._node.progress:
+    with pytest.raises(KeyboardInterrupt), client._node.loop:
         signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGTERM)
     assert heard

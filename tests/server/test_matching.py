@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tensorlink_server.matching import Matcher
-from tensorlink_server.wire.protocol import VERSION, Card, ProtocolError, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, pack, unpack
 
 
-def card(name):
-    return Card(name.encode(), name, "127.0.0.1:1", ("zmq",), False, b"ticket")
+def info(name):
+    return MemberInfo(name.encode(), name, "127.0.0.1:1", ("zmq",), False, b"ticket")
 
 
 class Core:
@@ -22,7 +22,7 @@ class Core:
             self.join(name)
 
     def join(self, name, group="g"):
-        return self.say(name, "join", VERSION, group, card(name), 15.0)
+        return self.say(name, "join", VERSION, group, info(name), 15.0)
 
     def say(self, name, *message):
         return [(to.decode(), *said) for to, said in self.matcher.handle(name.encode(), unpack(pack(message)))]
@@ -32,11 +32,11 @@ def test_either_side_may_come_first():
     core = Core("s", "r")
     assert core.say("s", "want", "early") == []
     assert core.say("r", "claim", "early") == [
-        ("s", "route", "early", card("r")),
-        ("r", "claimed", "early", (card("s"),)),
+        ("s", "route", "early", info("r")),
+        ("r", "claimed", "early", (info("s"),)),
     ]
     assert core.say("r", "claim", "late") == [("r", "claimed", "late", ())]
-    assert core.say("s", "want", "late") == [("s", "route", "late", card("r")), ("r", "sender", "late", card("s"))]
+    assert core.say("s", "want", "late") == [("s", "route", "late", info("r")), ("r", "sender", "late", info("s"))]
 
 
 def test_a_sender_that_names_the_receiver_is_answered_only_if_it_is_wrong():
@@ -62,7 +62,7 @@ def test_another_version_is_refused_with_both_named():
 
 def test_a_member_that_reconnects_replaces_itself_and_nobody_is_told_of_a_death():
     core = Core("a", "b")
-    again = unpack(pack(("join", VERSION, "g", card("a"), 15.0)))
+    again = unpack(pack(("join", VERSION, "g", info("a"), 15.0)))
     assert core.matcher.handle(b"new connection", again) == [(b"new connection", ("welcome",))]
     assert core.matcher.disconnect(b"a", "died") == []
 

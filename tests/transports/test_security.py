@@ -34,8 +34,8 @@ def test_members_with_the_secret_talk_and_it_shows_nowhere(
     a.send("k", torch.ones(200_000))
     assert b.recv("k").sum() == 200_000
     assert main(["status", server.address, "--json"]) == 0
-    shown = caplog.text + capsys.readouterr().out + repr([server, a, a._node.connector.card, vars(a)])
-    assert SECRET not in shown and a._node.connector.card.ticket.hex() not in shown
+    shown = caplog.text + capsys.readouterr().out + repr([server, a, a._node.connector.info, vars(a)])
+    assert SECRET not in shown and a._node.connector.info.ticket.hex() not in shown
 
 
 @pytest.mark.parametrize(("secret", "complaint"), [("wrong", "different secret"), (None, "needs a secret")])
@@ -89,31 +89,31 @@ def test_the_servers_public_key_is_not_enough(server):
 
 
 def test_a_peer_admits_only_holders_of_its_ticket_and_no_replay(join):
-    card = join(secret=SECRET)._node.connector.card
-    hello = ("hello", VERSION, card._replace(id=b"visitor"), b"nonce")
-    assert not is_answered(card.address, {}, hello)
-    assert not is_answered(card.address, OneTimePassword(b"guess").dialling(), hello)
-    recorded = OneTimePassword(card.ticket).dialling()
-    assert is_answered(card.address, recorded, hello)
-    assert not is_answered(card.address, recorded, ("hello", VERSION, card._replace(id=b"other"), b"nonce"))
+    info = join(secret=SECRET)._node.connector.info
+    hello = ("hello", VERSION, info._replace(id=b"visitor"), b"nonce")
+    assert not is_answered(info.address, {}, hello)
+    assert not is_answered(info.address, OneTimePassword(b"guess").dialling(), hello)
+    recorded = OneTimePassword(info.ticket).dialling()
+    assert is_answered(info.address, recorded, hello)
+    assert not is_answered(info.address, recorded, ("hello", VERSION, info._replace(id=b"other"), b"nonce"))
 
 
 def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):
-    door = meeting.Door(nonce := os.urandom(16))
+    listener = meeting.UnixListener(nonce := os.urandom(16))
     with socket.socket(socket.AF_UNIX) as silent, closing(meeting.visit(nonce, b"wrong")):
         silent.connect(meeting._abstract_name(nonce))
-        assert door.admit(b"token") is None
+        assert listener.admit(b"token") is None
     with (
         closing(meeting.visit(nonce, b"wrong")),
         closing(meeting.visit(nonce, b"token")) as member,
-        closing(door.admit(b"token")) as admitted,
+        closing(listener.admit(b"token")) as admitted,
     ):
         member._write(b"!")
         assert admitted._incoming.read(1) == b"!"
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(OSError, match="different users"):
         meeting.visit(nonce, b"token")
-    door.close()
+    listener.close()
 
 
 @pytest.mark.parametrize("encrypting", [(), ("a",), ("b",), ("a", "b")], ids=str)
@@ -130,4 +130,4 @@ def test_either_ends_encrypt_hides_the_payload(server, join, encrypting):
         seen = to_a.recorded + to_b.recorded
         assert len(seen) > 120_000 and (b"confidential" in seen) == (not encrypting)
         assert b"private key name" not in to_server.recorded
-        assert not any(client._node.connector.card.ticket in seen for client in (a, b))
+        assert not any(client._node.connector.info.ticket in seen for client in (a, b))

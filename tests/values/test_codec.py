@@ -14,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
+from tensorlink._base import limits
+from tensorlink._memory.payload import Inline
 from tensorlink._memory.pool import Pool
 from tensorlink._values import layout as fmt
 from tensorlink._values.decode import Decoder
@@ -29,7 +31,7 @@ def round_trip(value):
     flat = flatten(value)
     payload = flat.capture(Pool(shared=False))
     layout = fmt.parse_layout(flat.layout)
-    assert (layout.size, layout.nbytes) == (len(payload), flat.nbytes)
+    assert (layout.size, layout.nbytes) == (payload.size, flat.nbytes)
     return Decoder(payload).value(layout)
 
 
@@ -195,10 +197,10 @@ def nested(depth):
 
 
 def test_limits_are_refused_before_anything_is_allocated():
-    assert round_trip(nested(fmt.MAX_DEPTH)) == nested(fmt.MAX_DEPTH)
+    assert round_trip(nested(limits.MAX_DEPTH)) == nested(limits.MAX_DEPTH)
     loop = []
     loop.append(loop)
-    for value in (nested(fmt.MAX_DEPTH + 1), loop):
+    for value in (nested(limits.MAX_DEPTH + 1), loop):
         with pytest.raises(ValueError, match="nested more than 64 deep"):
             flatten(value)
     for value in (torch.zeros(1).expand(1 << 40), [b"x" * 4096] * 17_000):
@@ -208,7 +210,7 @@ def test_limits_are_refused_before_anything_is_allocated():
 
 def test_the_count_of_tensors_is_limited_at_both_ends(monkeypatch):
     layout = flatten([torch.ones(0)] * 11).layout
-    monkeypatch.setattr(fmt, "MAX_BUFFERS", 10)
+    monkeypatch.setattr(limits, "MAX_BUFFERS", 10)
     with pytest.raises(ValueError, match="11 tensors"):
         flatten([torch.ones(0)] * 11)
     with pytest.raises(ProtocolError):
@@ -255,6 +257,6 @@ def test_fuzzed_layouts_are_refused_or_decode_within_their_payload():
             layout = fmt.Layout(bytes(data))
             if layout.size < 1 << 20:
                 with contextlib.suppress(RuntimeError):  # torch refuses a sparse tensor that breaks its rules
-                    Decoder(bytes(layout.size)).value(layout)
+                    Decoder(Inline(bytes(layout.size))).value(layout)
                     decoded += 1
     assert decoded > 100

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-VERSION = 2
+VERSION = 3
 
 MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192
@@ -21,7 +21,7 @@ class ProtocolError(ValueError):
     """The other end sent something that this protocol does not allow."""
 
 
-class Card(NamedTuple):
+class MemberInfo(NamedTuple):
     """How to reach a member. The server shows it only to the members that it is matched with."""
 
     id: bytes
@@ -32,7 +32,7 @@ class Card(NamedTuple):
     ticket: bytes  # whoever knows it may connect to the member
 
     def __repr__(self) -> str:
-        return f"Card({self.name!r} at {self.address})"
+        return f"MemberInfo({self.name!r} at {self.address})"
 
 
 class Wait(NamedTuple):
@@ -137,5 +137,5 @@ def record(*checks: Check) -> Check:
     return lambda value: type(value) is tuple and len(value) == len(checks) and all(map(operator.call, checks, value))
 
 
-is_card = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)
+is_member_info = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)
 is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token))

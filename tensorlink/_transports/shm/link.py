@@ -5,7 +5,6 @@ Only payloads lie in shared memory. Pipes carry the rest, as `[frame, payload, r
 travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
 """
 
-import ctypes
 import fcntl
 import os
 from collections import deque
@@ -14,22 +13,27 @@ from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError
 
-from ..._loop.loop import Progress
-from ..._memory.pool import WORTH_RECLAIMING_BYTES, Block, Mapping, Payload, Pool, Segment
-from ..base import Frame, Link, Route
+from ..._base.stats import Route
+from ..._loop.loop import Loop
+from ..._memory.mapping import Mapping
+from ..._memory.payload import EMPTY, Inline, Payload
+from ..._memory.pool import WORTH_RECLAIMING_BYTES, Block, Pool, Segment
+from ..base import Frame, Link
 from ..tcp import Connection
 from .pipes import Pipes
 
+NAME = "shm"
+
 
 class ShmLink(Link):
-    def __init__(self, progress: Progress, pool: Pool, pipes: Pipes, watch: Connection) -> None:
+    def __init__(self, loop: Loop, pool: Pool, pipes: Pipes, watch: Connection) -> None:
         """`watch` is the connection that the pair met on. Its heartbeats notice a frozen peer."""
-        super().__init__(progress, pool, Route("shm"))
+        super().__init__(loop, pool, Route(NAME))
         self._pipes = pipes
         self._watch = watch
 
         self._shown: dict[int, Segment] = {}  # our segments that the peer has mapped
-        self._lent: dict[int, Block] = {}
+        self._lent: dict[int, Payload] = {}
         self._loans_made = 0
 
         self._mapped: dict[int, Mapping] = {}  # the peer's segments
@@ -40,12 +44,12 @@ class ShmLink(Link):
         super().start(on_frame, on_break)
         self._watch.on_readable = self._watch.read
         self._watch.on_end = self._finish_reading
-        self._pipes.start(self._progress, self._read, self._take)
-        self._progress.links += 1
+        self._pipes.start(self._loop, self._read, self._take)
+        self._loop.links += 1
 
-    def send(self, frame: Frame, payload: Payload = b"") -> None:
+    def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if not self.closed:
-            content = self._lend(payload) if type(payload) is Block else payload
+            content = self._lend(payload) if payload.inline is None else payload.inline
             self._pipes.send((frame, content, self._take_returns() if self._returns else ()))
 
     def tidy(self) -> None:
@@ -57,21 +61,22 @@ class ShmLink(Link):
     def close_in_child(self) -> None:
         self._pipes.close_descriptors()
 
-    def _lend(self, block: Block) -> tuple[int, int, int]:
-        """Where the peer finds the block."""
-        segment: Any = block.mapping
-        if segment.fd < 0:  # captured for a route that has since changed
-            original, block = block, self.pool.allocate(block.size)
-            ctypes.memmove(block.address, original.address, original.size)
-            segment = block.mapping
+    def _lend(self, payload: Payload) -> tuple[int, int, int]:
+        """Where the peer finds the payload."""
+        place = payload.place()
+        if place is None:  # captured for a route that has since changed
+            block = self.pool.allocate(payload.size)
+            payload.copy_to(block.address)
+            return self._lend(block)
+        segment, offset = place
         if segment.number not in self._shown:
             self._pipes.send_descriptor(segment.fd)
             self._shown[segment.number] = segment
-        self._lent[self._loans_made] = block
+        self._lent[self._loans_made] = payload
         self._loans_made += 1
-        if block.size >= WORTH_RECLAIMING_BYTES:
-            self._progress.defer(self._send_returns)  # a reply is when a program lets go of what it had received
-        return segment.number, block.offset, block.size
+        if payload.size >= WORTH_RECLAIMING_BYTES:
+            self._loop.defer(self._send_returns)  # a reply is when a program lets go of what it had received
+        return segment.number, offset, payload.size
 
     def _send_returns(self) -> None:
         if self._returns and not self.closed:
@@ -108,8 +113,7 @@ class ShmLink(Link):
             if frame is None:
                 self._mapped.pop(payload, None)
                 return
-            if type(payload) is not bytes:
-                payload = self._borrow(*payload)
+            payload = Inline(payload) if type(payload) is bytes else self._borrow(*payload)
         except (TypeError, ValueError, LookupError) as error:
             raise ProtocolError(f"not a packet: {error!r:.200}") from None
         self._on_frame(frame, payload)
@@ -125,7 +129,7 @@ class ShmLink(Link):
         return Block(mapping, offset, size, self._returns, loan)
 
     def _release(self) -> None:
-        self._progress.links -= 1
+        self._loop.links -= 1
         self._pipes.close()
         self._watch.close()
         for block in self._lent.values():

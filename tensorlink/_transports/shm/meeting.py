@@ -21,7 +21,7 @@ def _abstract_name(nonce: bytes) -> bytes:
     return b"\0tensorlink-" + nonce.hex().encode()
 
 
-class Door:
+class UnixListener:
     def __init__(self, nonce: bytes) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -60,7 +60,7 @@ def descriptors_are_scarce() -> bool:
 
 
 def visit(nonce: bytes, token: bytes) -> Pipes:
-    """Raises `OSError`, saying why, if the door is out of reach."""
+    """Raises `OSError`, saying why, if the listener is out of reach."""
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         sock.setblocking(False)

@@ -15,8 +15,8 @@ from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
-from ..._loop.loop import Progress
-from ..base import MAX_FRAME_BYTES
+from ..._base.limits import MAX_FRAME_BYTES
+from ..._loop.loop import Loop
 
 _LENGTH = struct.Struct("<I")
 _HEAD = _LENGTH.size
@@ -49,13 +49,13 @@ class Pipes:
         self._awaited: int | None = None  # what the backlog is waiting for room in
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
-        self._progress: Progress | None = None
+        self._loop: Loop | None = None
         self._on_packet: Callable[[Any], None]
 
-    def start(self, progress: Progress, on_readable: Callable[[], object], on_packet: Callable[[Any], None]) -> None:
+    def start(self, loop: Loop, on_readable: Callable[[], object], on_packet: Callable[[Any], None]) -> None:
         """`on_readable` is to call `read`, which calls `on_packet`."""
-        self._progress, self._on_packet = progress, on_packet
-        progress.watch(self._incoming.fileno(), on_readable)
+        self._loop, self._on_packet = loop, on_packet
+        loop.watch(self._incoming.fileno(), on_readable)
 
     def send(self, packet: object) -> None:
         body = pack(packet)
@@ -95,8 +95,8 @@ class Pipes:
         return size
 
     def close(self) -> None:
-        if self._progress is not None:
-            self._progress.unwatch(self._incoming.fileno())
+        if self._loop is not None:
+            self._loop.unwatch(self._incoming.fileno())
         self._await_room(None)
         self._backlog.clear()
         self.close_descriptors()
@@ -144,9 +144,9 @@ class Pipes:
         return None
 
     def _await_room(self, fd: int | None) -> None:
-        if fd != self._awaited and self._progress is not None:
+        if fd != self._awaited and self._loop is not None:
             if self._awaited is not None:
-                self._progress.unwatch(self._awaited)
+                self._loop.unwatch(self._awaited)
             if fd is not None:
-                self._progress.watch(fd, self._flush, writable=True)
+                self._loop.watch(fd, self._flush, writable=True)
             self._awaited = fd

@@ -1,0 +1,85 @@
+"""The bytes of a message's tensors and arrays, behind one interface wherever they lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .mapping import MEMORY
+
+
+@dataclass(slots=True, eq=False)
+class DevicePart:
+    """The end of a payload, from `start` on, in a tensor of bytes on a GPU."""
+
+    start: int
+    size: int
+    buffer: Any = None  # at the receiver, None until the transfer begins
+    written: Any = None  # at the sender, the event after which `buffer` holds the value
+
+
+class Payload(ABC):
+    """`size` bytes in host memory, and perhaps more on a GPU. Only links that know about GPUs look at `device`."""
+
+    __slots__ = ("size", "inline", "device")
+
+    size: int
+    inline: bytes | None  # the bytes themselves, if they are few enough to travel inside a frame
+    device: DevicePart | None
+
+    @abstractmethod
+    def pieces(self) -> list[memoryview]:
+        """The host bytes, in order."""
+
+    def chunks(self, limit: int) -> Iterator[memoryview]:
+        """The host bytes, at most `limit` at a time. This may use the payload up."""
+        for piece in self.pieces():
+            for start in range(0, len(piece), limit):
+                yield piece[start : start + limit]
+
+    def copy_to(self, address: int) -> None:
+        for piece in self.pieces():
+            MEMORY[address : address + len(piece)] = piece
+            address += len(piece)
+
+    def buffer(self) -> Any:
+        """A writable buffer on which tensors can be made in place, or None if they must be copied out."""
+        return None
+
+    def place(self) -> tuple[Any, int] | None:
+        """The shared segment and the offset at which another process could find the bytes, if there is one."""
+        return None
+
+    def abandon(self) -> None:  # noqa: B027
+        """Never reuse this memory: another process may have tensors on it."""
+
+
+class Inline(Payload):
+    __slots__ = ()
+
+    inline: bytes
+
+    def __init__(self, data: bytes) -> None:
+        self.size = len(data)
+        self.inline = data
+        self.device = None
+
+    def pieces(self) -> list[memoryview]:
+        return [memoryview(self.inline)]
+
+
+class Borrowed(Payload):
+    """Pieces of the caller's own memory, which are valid only until its call returns."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self, pieces: list[memoryview]) -> None:
+        self.size = sum(map(len, pieces))
+        self.inline = self.device = None
+        self._pieces = pieces
+
+    def pieces(self) -> list[memoryview]:
+        return self._pieces
+
+
+EMPTY = Inline(b"")

@@ -1,0 +1,143 @@
+"""torch's private API does what `tensorlink._torch` relies on, and no other module uses any."""
+
+import ast
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tensorlink
+from tensorlink import _torch
+
+PACKAGE = Path(tensorlink.__file__).parent
+NAMEDTUPLE_METHODS = {"_replace", "_asdict", "_fields", "_make"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def foreign_private_names(source):
+    """Private imports from torch, and private attributes that the module has not defined itself."""
+    tree = ast.parse(source)
+    own = NAMEDTUPLE_METHODS.union(names_defined(tree))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
+            yield node.attr
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                if path[0] == "torch":
+                    yield from filter(is_private, path)
+
+
+def test_no_other_module_uses_a_private_name_of_another_library():
+    assert list(foreign_private_names("import torch._dynamo\nx._version")) == ["_dynamo", "_version"]
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "_torch.py"}
+    found = {path.name: list(foreign_private_names(source)) for path, source in sources.items()}
+    assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+def test_a_function_outside_graphs_is_not_traced():
+    @_torch.outside_graphs
+    def is_traced():
+        return torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_a_span_is_recorded_only_under_the_profiler():
+    with _torch.span("send", pytest.fail):
+        pass
+    with torch.profiler.profile() as trace, _torch.span("send", lambda: "k"):
+        pass
+    assert "tensorlink.send k" in [event.name for event in trace.events()]
+
+
+def test_the_recompile_limits_can_be_lifted():
+    before = torch._dynamo.config.recompile_limit
+    with _torch.without_recompile_limits():
+        assert torch._dynamo.config.recompile_limit > 1000 * before
+
+
+def test_a_backward_pass_is_recognised():
+    seen = []
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(_torch.in_backward_pass()))
+    x.backward()
+    assert seen == [True]
+    assert not _torch.in_backward_pass()
+
+
+def test_a_node_can_be_put_ahead_of_newer_ones():
+    order = []
+    x = torch.ones((), requires_grad=True)
+    older = x * 2
+    newer = x * 3
+    older.register_hook(lambda _: order.append("older"))
+    newer.register_hook(lambda _: order.append("newer"))
+    _torch.run_first(older.grad_fn)
+    (older + newer).backward()
+    assert order == ["older", "newer"]
+
+
+def test_the_version_counts_changes_in_place():
+    assert _torch.version_of(torch.zeros(1).add_(1).add_(1)) == 2
+
+
+def test_an_uncoalesced_sparse_tensor_shows_its_parts():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in _torch.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+def test_a_state_dict_carries_its_versions():
+    state = nn.BatchNorm1d(1).state_dict()
+    assert _torch.state_dict_metadata(state) == {"": {"version": 2}}
+    assert _torch.state_dict_metadata(_torch.with_state_dict_metadata(state, "other")) == "other"
+
+
+def test_a_buffer_can_be_swapped():
+    norm = nn.BatchNorm1d(1)
+    _torch.buffer_slots(norm)["running_mean"] = other = torch.ones(1)
+    assert norm.running_mean is other
+
+
+def test_an_operator_names_its_arguments():
+    arguments = _torch.arguments_of(torch.ops.aten.bernoulli.default)
+    assert [(each.name, each.default_value) for each in arguments] == [("self", None), ("generator", None)]
+
+
+def test_a_scaler_can_be_shown_an_overflow_and_can_step_without_gradients():
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    witness = scaler.scale(torch.zeros(()))
+    witness.grad = torch.tensor(torch.inf)
+    _torch.check_for_overflow(scaler, types.SimpleNamespace(param_groups=[{"params": [witness]}]))
+    _torch.allow_steps_without_gradients(scaler)
+    scaler.step(torch.optim.SGD([nn.Parameter(torch.ones(1))]))
+    scaler.update()
+    assert scaler.get_scale() == 2
+
+
+def test_pytrees_and_dispatch_modes():
+    seen = []
+
+    class Mode(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    value = {"a": [torch.ones(1), 2]}
+    with Mode():
+        negated = _torch.pytree.tree_map_only(torch.Tensor, torch.neg, value)
+    assert negated == {"a": [-1, 2]}
+    assert seen == [torch.ops.aten.neg.default]
