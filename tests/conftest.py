@@ -24,6 +24,9 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "with_nccl: also run over NCCL, on a stand-in and on any real GPUs")
+    config.addinivalue_line(
+        "markers", "slow: left out of the quick tier; it takes seconds, or needs root or a download"
+    )
     for name in [name for name in os.environ if name.startswith("TENSORLINK_")]:
         del os.environ[name]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
