@@ -14,8 +14,12 @@ from ._base.errors import (
     TensorlinkError,
     TensorlinkWarning,
 )
+from ._base.stats import KeyStats
 from ._client import GroupClient
 from ._modules import RemoteRecv, RemoteSend
+from ._ops.handles import wait_any
+from ._ops.receive import RecvHandle
+from ._ops.send import SendHandle
 
 __all__ = [
     "Aborted",
@@ -24,12 +28,16 @@ __all__ = [
     "GroupClient",
     "GroupServer",
     "KeyConflict",
+    "KeyStats",
     "LinkTimeout",
     "MismatchError",
     "PeerLost",
+    "RecvHandle",
     "RemoteRecv",
     "RemoteSend",
+    "SendHandle",
     "TensorlinkError",
     "TensorlinkWarning",
     "__version__",
+    "wait_any",
 ]

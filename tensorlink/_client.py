@@ -10,24 +10,21 @@ import torch
 
 from tensorlink_server.wire.auth import Curve, find_secret
 
-from ._base.errors import PeerLost, log
+from ._base.errors import PeerLost, TensorlinkError, log
 from ._base.keys import check_label
-from ._base.settings import (
-    Settings,
-    check_amount,
-    check_device,
-    check_own_address,
-)
+from ._base.settings import Settings, check_amount, check_device, check_own_address
 from ._base.stats import KeyStats
-from ._ops import autograd as _autograd
-from ._ops import group as _group
-from ._ops import send as _sending
-from ._ops.receive import Device, Receive, RecvHandle, Tokens
+from ._ops import autograd
+from ._ops import group as group_calls
+from ._ops import send as sending
+from ._ops.expectations import Device, Expectations, Tokens
+from ._ops.receive import Receiving, RecvHandle
 from ._ops.send import SendHandle
-from ._runtime import exit as _exit
+from ._protocol.core import Core
+from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
 from ._runtime.leaving import HASTY_FLUSH, leave
-from ._runtime.node import Node
+from ._runtime.member import Member
 from ._torch import outside_graphs, span
 from ._transports.table import check_transports
 
@@ -90,14 +87,8 @@ class GroupClient:
             if encrypt and server.secret is None:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
             security = None if server.secret is None else Curve.from_secret(server.secret)
-            self._node = node = Node(settings, server.address, security)
-            with node.loop:
-                try:
-                    node.join()
-                except BaseException:
-                    node.shut_down()
-                    raise
-                _exit.register(node, self._close)
+            self._member = Member(settings, server.address, security)
+            self._member.call(self._join)
         except BaseException:
             server.release()
             raise
@@ -118,14 +109,14 @@ class GroupClient:
         the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`.
         """
         with span("send", key):
-            return _sending.send(self._node, key, value, grad, self._settings.limit(timeout))
+            return sending.send(self._member, key, value, grad, self._settings.limit(timeout))
 
     @outside_graphs
     def isend(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> SendHandle:
         """A `send` that never blocks. Leave the value alone until the handle's `wait()` returns the token."""
         with span("send", key):
-            node, limit = self._node, self._settings.limit(timeout)
-            return SendHandle(node, *_sending.start(node, key, value, grad, limit), limit)
+            member, limit = self._member, self._settings.limit(timeout)
+            return SendHandle(member, key, *sending.start(member, key, value, grad, limit), limit)
 
     @outside_graphs
     def recv(
@@ -146,9 +137,13 @@ class GroupClient:
         value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
         declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`.
         """
-        with span("recv", key):
-            receive = Receive(self._node, key, shape, dtype, device, out, after, grad)
-            return receive.run(self._settings.limit(timeout))
+        receiving = Receiving(self._member, key, Expectations(shape, dtype, device, out, after), grad)
+        try:
+            with span("recv", key):
+                return self._member.call(receiving.run, self._settings.limit(timeout))
+        except BaseException:
+            receiving.abandon()  # outermost, for an exception that strikes after the message has been taken
+            raise
 
     @outside_graphs
     def irecv(
@@ -164,46 +159,43 @@ class GroupClient:
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
-        receive = Receive(self._node, key, shape, dtype, device, out, after, grad)
-        return RecvHandle(receive, self._settings.limit(timeout))
+        receiving = Receiving(self._member, key, Expectations(shape, dtype, device, out, after), grad)
+        try:
+            self._member.call(receiving.post)
+            return RecvHandle(receiving, self._settings.limit(timeout))
+        except BaseException:
+            receiving.abandon()
+            raise
 
     @outside_graphs
     def backward(self, *roots: torch.Tensor) -> None:
-        """Run one backward pass over losses and tokens, and answer all that this thread has received."""
-        _autograd.backward(self._node, roots)
+        """Run one backward pass over losses and tokens, and answer all that this thread or task has received."""
+        autograd.backward(self._member, roots)
 
     @outside_graphs
     def barrier(self, name: str, size: int, *, timeout: float | None = None) -> None:
         """Wait until `size` calls in the group have reached the barrier `name`, which can then be used again."""
-        with self._node.loop:
-            _group.barrier(self._node, name, size, self._settings.limit(timeout))
+        self._member.call(group_calls.barrier, self._member, name, size, self._settings.limit(timeout))
 
     @outside_graphs
     def members(self, *, timeout: float | None = None) -> list[str]:
         """The names of the group's members, this one included."""
-        with self._node.loop:
-            return list(
-                _group.ask(self._node, "members", self._settings.limit(timeout, self._settings.round_trip_timeout))
-            )
+        return list(self._ask("members", timeout))
 
     @outside_graphs
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The server's groups, members, keys and waits, as `tensorlink status --json` prints them."""
-        with self._node.loop:
-            state = _group.ask(self._node, "snapshot", self._settings.limit(timeout, self._settings.round_trip_timeout))
-        return dict(json.loads(json.dumps(state)))
+        return dict(json.loads(json.dumps(self._ask("snapshot", timeout))))
 
     @outside_graphs
     def abort(self, reason: str) -> None:
         """Make every current and later call of the group's present members raise `Aborted`."""
-        with self._node.loop:
-            _group.abort(self._node, reason)
+        self._member.call(group_calls.abort, self._member, reason)
 
     @outside_graphs
     def stats(self) -> dict[str, KeyStats]:
         """The transport, messages and bytes of each recently used key."""
-        with self._node.loop:
-            return self._node.stats.snapshot()
+        return self._member.call(self._member.read, Core.stats)
 
     @outside_graphs
     def close(self, *, timeout: float | None = None) -> None:
@@ -214,7 +206,7 @@ class GroupClient:
         """
         handled = sys.exc_info()[1]
         is_end_of_stream = isinstance(handled, StopIteration) or (isinstance(handled, PeerLost) and handled.clean)
-        cause = None if is_end_of_stream else _exit.failure_cause(handled)
+        cause = None if is_end_of_stream else at_exit.failure_cause(handled)
         default = self._settings.round_trip_timeout if cause is None else HASTY_FLUSH
         self._close(self._settings.limit(timeout, default), cause, insist=timeout is not None)
 
@@ -223,11 +215,11 @@ class GroupClient:
 
     @outside_graphs
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        cause = _exit.failure_cause(error)
+        cause = at_exit.failure_cause(error)
         self._close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
 
     def __repr__(self) -> str:
-        address = str(self._node.membership.address)
+        address = str(self._member.server_address)
         return f"GroupClient({address!r}, group={self._settings.group!r}, name={self.name!r})"
 
     def __copy__(self) -> Self:
@@ -242,20 +234,43 @@ class GroupClient:
             "instead, and give another process the server's address so that it makes its own client"
         )
 
+    def _join(self) -> None:
+        try:
+            self._member.join()
+            at_exit.register(self._member, self._close)
+        except BaseException:
+            self._member.shut_down()
+            raise
+
+    def _ask(self, question: str, timeout: float | None) -> Any:
+        limit = self._settings.limit(timeout, self._settings.round_trip_timeout)
+        return self._member.call(group_calls.ask, self._member, question, limit)
+
     def _close(self, timeout: float, cause: str | None, insist: bool = False) -> None:
-        node = self._node
-        if node.loop.forked:
+        if self._member.is_inherited:
             return
-        with self._closing, node.loop:  # a second caller waits for the first
-            if self._closed:
-                return
-            self._closed = True
-            try:
-                problem = leave(node, timeout, cause)
-            finally:
-                _exit.unregister(node)
-                self._release_server()
+        if at_exit.is_inside_a_call():  # closing here would wait for the very work that it has interrupted
+            threading.Thread(target=self._close_and_log, args=(timeout, cause), daemon=False).start()
+            return
+        with self._closing:  # a second caller waits for the first
+            problem = self._member.call(self._leave, timeout, cause)
         if problem is not None:
             if cause is None or insist:
                 raise problem
             log.error("%r: %s", self.name, problem)  # raising would bury the exception that matters
+
+    def _close_and_log(self, timeout: float, cause: str | None) -> None:
+        try:
+            self._close(timeout, cause)
+        except TensorlinkError as error:
+            log.error("%r: %s", self.name, error)
+
+    def _leave(self, timeout: float, cause: str | None) -> TensorlinkError | None:
+        if self._closed:
+            return None
+        self._closed = True
+        try:
+            return leave(self._member, timeout, cause)
+        finally:
+            at_exit.unregister(self._member)
+            self._release_server()

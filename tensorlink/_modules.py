@@ -8,7 +8,7 @@ import torch
 from ._base.keys import parse_key
 from ._base.settings import check_grad_mode
 from ._client import GroupClient
-from ._ops.receive import Device, Tokens
+from ._ops.expectations import Device, Tokens
 
 
 class _Endpoint(torch.nn.Module):

@@ -13,34 +13,36 @@ _KEYS_COMPARED = 500
 _CHARACTERS_COMPARED = 100
 
 _GRADIENT_CURE = (
-    "A received value that expects a gradient must be answered before its receiver waits for the next: "
-    "end that step with client.backward(loss), or receive it under torch.no_grad() or with grad='off'."
+    "A member has received a value that expects a gradient, and waits for more before it answers. If that value is "
+    "part of a later loss, its sender must not wait yet: keep the tokens, and call client.backward(*tokens) after "
+    "the last send. If it is part of no loss, end the receiver's step with client.backward(), or receive it with "
+    "grad='off'."
 )
 
 
-def explain(groups: dict[str, Group], member: Member, wait: Wait) -> Iterator[str]:
-    """Sentences on why `member` may be stuck in `wait`."""
+def explain(groups: dict[str, Group], member: Member, waits: list[Wait]) -> Iterator[str]:
+    """Sentences on why `member` may be stuck in a call that any one of `waits` would end."""
     group = member.group
-    if wait.kind == "barrier":
-        if barrier := group.barriers.get(wait.key):
-            names = ", ".join(repr(waiter.info.name) for waiter, _ in barrier.arrivals[:_MEMBERS_SHOWN])
-            yield f"{len(barrier.arrivals)} of {barrier.size} have arrived: {names}."
-    elif not wait.peers:
-        yield from _near_misses(groups, group, wait)
-    if not wait.peers:
+    for wait in waits[:_MEMBERS_SHOWN]:
+        if wait.kind == "barrier":
+            if barrier := group.barriers.get(wait.key):
+                names = ", ".join(repr(waiter.info.name) for waiter, _ in barrier.arrivals[:_MEMBERS_SHOWN])
+                yield f"{len(barrier.arrivals)} of {barrier.size} have arrived: {names}."
+        elif not wait.peers:
+            yield from _near_misses(groups, group, wait)
+    if not all(wait.peers for wait in waits):
         if len(group.members) == 1:
             yield f"Nobody else is in group {group.name!r}."
         for name, cause in itertools.islice(reversed(group.deaths.items()), _MEMBERS_SHOWN):
             yield f"{name!r} {printable(cause)}."
-    stuck = _deadlock(member, wait)
-    if stuck:
+    if stuck := _deadlock(member, waits):
         yield "Probable deadlock: " + "; ".join(_doing(*entry) for entry in stuck.items()) + "."
-        if any(each.kind == "gradient" for waits in stuck.values() for each in waits):
+        if any(each.kind == "gradient" for its_waits in stuck.values() for each in its_waits):
             yield _GRADIENT_CURE
     else:
-        for other in _awaited(member, wait)[:_MEMBERS_SHOWN]:
-            if other is not member:
-                yield _doing(other, _waits(other)) + "."
+        awaited = dict.fromkeys(other for wait in waits for other in _awaited(member, wait) if other is not member)
+        for other in itertools.islice(awaited, _MEMBERS_SHOWN):
+            yield _doing(other, _waits(other)) + "."
 
 
 def snapshot(groups: dict[str, Group], now: float) -> dict[str, Any]:
@@ -68,9 +70,9 @@ def _awaited(member: Member, wait: Wait) -> list[Member]:
     return [other for other in members.values() if other not in excluded]
 
 
-def _deadlock(member: Member, wait: Wait) -> dict[Member, list[Wait]]:
-    """Everybody that the wait depends on, if each of them is waiting for another of them."""
-    stuck = {member: [wait]}
+def _deadlock(member: Member, waits: list[Wait]) -> dict[Member, list[Wait]]:
+    """Everybody that the waits depend on, if each of them is waiting for another of them."""
+    stuck = {member: waits}
     unexplored = [member]
     while unexplored:
         current = unexplored.pop()
@@ -129,6 +131,10 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
 
 def _member_status(member: Member, now: float) -> dict[str, Any]:
     members = member.group.members
+    calls: dict[float, list[Wait]] = {}  # the waits of one `wait_any` began together
+    for wait, since in member.waits:
+        calls.setdefault(since, []).append(wait)
+    deadlocked = {since: bool(_deadlock(member, waits)) for since, waits in calls.items()}
     return {
         "name": member.info.name,
         "address": member.info.address,
@@ -138,7 +144,7 @@ def _member_status(member: Member, now: float) -> dict[str, Any]:
                 "key": wait.key,
                 "peers": [members[peer].info.name for peer in wait.peers if peer in members],
                 "seconds": round(now - since, 1),
-                "deadlocked": bool(_deadlock(member, wait)),
+                "deadlocked": deadlocked[since],
             }
             for wait, since in member.waits
         ],

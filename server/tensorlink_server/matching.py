@@ -42,7 +42,7 @@ _SIGNATURES = {
     "members": record(is_count),
     "snapshot": record(is_count),
     "report": record(many(record(is_wait, is_seconds)), many(record(is_key, is_count, is_count))),
-    "explain": record(is_count, is_wait),
+    "explain": record(is_count, many(is_wait)),
     "abort": record(is_count, is_text),
     "leave": record(is_count, optional(is_text)),
 }
@@ -150,7 +150,8 @@ class Matcher:
         if barrier.size != size:
             self._tell(member, "reply", request, barrier.size)
             return
-        barrier.arrivals.append((member, request))
+        if (member, request) not in barrier.arrivals:  # an interrupted client may repeat itself
+            barrier.arrivals.append((member, request))
         if len(barrier.arrivals) < size:
             self._tell(member, "parked", request)
             return
@@ -177,8 +178,9 @@ class Matcher:
         member.waits = [(Wait(*wait), now - seconds) for wait, seconds in waits]
         member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
 
-    def _explain(self, member: Member, request: int, wait: Message) -> None:
-        self._tell(member, "reply", request, tuple(diagnosis.explain(self.groups, member, Wait(*wait))))
+    def _explain(self, member: Member, request: int, waits: tuple[Message, ...]) -> None:
+        sentences = diagnosis.explain(self.groups, member, [Wait(*wait) for wait in waits])
+        self._tell(member, "reply", request, tuple(sentences))
 
     def _abort(self, member: Member, request: int, reason: str) -> None:
         # Everybody is removed, so that newcomers find the group empty.

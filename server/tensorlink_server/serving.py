@@ -15,6 +15,7 @@ from .wire.addresses import parse_address
 from .wire.auth import SECRET_VARIABLE, server_security
 from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
 from .wire.sockets import Listener, new_context
+from .wire.threads import ServiceThread
 
 log = logging.getLogger("tensorlink.server")
 
@@ -49,7 +50,7 @@ class GroupServer:
         self._last_sweep = self._awake_since = time.monotonic()
         self._stop_requests, self._stop_signal = socket.socketpair()
         self._closing = threading.Lock()
-        self._thread = threading.Thread(target=self._serve, name="tensorlink-server", daemon=True)
+        self._thread = ServiceThread(target=self._serve, name="tensorlink-server", daemon=True)
         self._thread.start()
 
     @property
@@ -64,7 +65,8 @@ class GroupServer:
         if self._closing.acquire(blocking=False):
             with self._stop_requests:
                 self._stop_requests.send(b"\0")
-        self._thread.join()
+        if threading.current_thread() is not self._thread:  # as it is for a finalizer that the collector runs there
+            self._thread.join()
 
     def __enter__(self) -> Self:
         return self

@@ -2,10 +2,13 @@
 
 import logging
 import warnings
+from collections.abc import Iterable
 
 from tensorlink_server.wire.protocol import MAX_TEXT_LENGTH
 
 log = logging.getLogger("tensorlink")
+
+_ITEMS_LISTED = 10
 
 
 class TensorlinkError(Exception):
@@ -71,6 +74,13 @@ def describe_failure(error: BaseException) -> str:
     """An exception, as the end of a sentence about the client that it ended."""
     text = str(error)
     return f"failed with {type(error).__name__}{': ' if text else ''}{text}"[:MAX_TEXT_LENGTH]
+
+
+def listed(items: Iterable[str]) -> str:
+    """The first few items, for a message."""
+    items = list(items)
+    more = len(items) - _ITEMS_LISTED
+    return ", ".join(items[:_ITEMS_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def warn(message: str, stacklevel: int = 1) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
+from tensorlink_server.wire.threads import ServiceThread
+
 from .ordering import Sequencer
 
 POSTING, WATCHING = True, False
@@ -40,7 +42,7 @@ class Launcher:
         with self._changed:
             self._users += 1
             if not self._running:
-                threading.Thread(target=self._run, name="tensorlink-gpu", daemon=True).start()
+                ServiceThread(target=self._run, name="tensorlink-gpu", daemon=True).start()
                 self._running = True
 
     def release(self) -> None:

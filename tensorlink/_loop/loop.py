@@ -1,25 +1,35 @@
 """Who reads the sockets: the thread that is waiting, else the background one.
 
-One lock guards a client's state and sockets, and `with loop:` takes it. A caller that must wait
-becomes the driver and polls the sockets itself, so no message is handed from thread to thread. Other
-callers follow, asleep until something changes. The background thread steps aside while callers are active.
-Unless it says otherwise, every method here and in the layers above needs the lock.
+One lock guards a client's state and sockets, and `Loop.call` takes it. A caller that must wait becomes the driver and
+polls the sockets itself, so no message is handed from thread to thread. Other callers follow, asleep until something
+changes. The background thread steps aside while callers are active. Unless it says otherwise, every method here and
+in the layers above needs the lock.
+
+Signals are held back during a call, but an allocation can still fail, or a debugger raise. So a task that is cut
+short is run again, and must either bear that or break its link.
 """
 
 import heapq
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from time import monotonic, sleep
+from threading import get_ident
+from time import monotonic
+from typing import TypeVar, TypeVarTuple
+
+from tensorlink_server.wire.threads import ServiceThread
 
 from .._base.errors import TensorlinkError, log
 from .._memory.copying import usable_cores
-from .poller import Poller
-from .signals import Signals
+from .poller import Events, Poller
+from .signals import signals
 from .spinning import Spinner
 
 Task = Callable[[], object]
+A = TypeVarTuple("A")
+R = TypeVar("R")
 
 TICK = 0.25  # the longest sleep, and the period of housekeeping
 # How long the background thread keeps away after a wait. Each look takes the GIL, which a tight loop feels.
@@ -28,60 +38,70 @@ _TIGHT_LOOP_WAITS = 2000  # in a second
 _LINGER = 2.0
 
 
-class _Unlocked:
-    def __init__(self, lock: "threading.Lock") -> None:
-        self._lock = lock
-
-    def __enter__(self) -> None:
-        self._lock.release()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._lock.acquire()
-
-
 class Loop:
     def __init__(self, name: str) -> None:
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
+        self.on_halt: dict[Task, None] = {}
         self.links = 0  # to other processes, whose answers can come sooner than a sleeper would wake
-        self._lock = threading.Lock()
-        self._unlocked = _Unlocked(self._lock)
-        self._followers = threading.Condition(self._lock)
-        self._follower_count = 0
-        self._interrupts = Signals(self._wake_driver)
-        self._front, self._back = Poller(), Poller()
-        self._handlers: dict[int, Task] = {}
-        self._posted: deque[Task] = deque()
-        self._deferred: dict[Task, None] = {}
-        self._timers: list[tuple[float, int, Task]] = []
-        self._timer_numbers = itertools.count()
-        self._lingering: list[threading.Event] = []
-        self._driving = False
-        self._drives = 0
-        self._parked = False
-        self._unpark = threading.Event()
         self.stopped = False
         self.forked = False
         self.spinner = Spinner() if usable_cores() > 1 else None
-        self._thread = threading.Thread(target=self._run, name=f"tensorlink-{name}", daemon=True)
-        self._thread.start()
-
-    def __enter__(self) -> None:
-        if self.forked:
-            self.check()
-        self._interrupts.hold()
+        self._lock = threading.RLock()  # never taken twice, but it knows its owner
+        self._callers: set[int] = set()  # the threads that are inside `call`, with or without the lock
+        self._driver: int | None = None
+        self._drives = 0
+        self._followers: list[threading.Lock] = []
+        self._poller = Poller()
+        self._front, self._back = self._poller.front, self._poller.back
+        self._wake_driver = self._ring_front
+        self._handlers: dict[int, Task] = {}
+        self._urgent: deque[Task] = deque()
+        self._posted: deque[Task] = deque()
+        self._deferred: deque[Task] = deque()
+        self._timers: list[tuple[float, int, Task]] = []
+        self._timer_numbers = itertools.count()
+        self._lingering: list[threading.Event] = []
+        self._parked = False
+        self._unpark = threading.Event()
+        self._thread = ServiceThread(target=self._run, name=f"tensorlink-{name}", daemon=True)
         try:
-            self._lock.acquire()
+            self._thread.start()
         except BaseException:
-            self._interrupts.release()
+            self._poller.close()
             raise
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._lock.release()
-        self._interrupts.release()
+    def call(self, work: Callable[[*A], R], *arguments: *A) -> R:
+        """Run `work` under the lock, with signals held back. Needs no lock."""
+        thread = get_ident()
+        if thread in self._callers or self.forked:
+            self.check()
+            raise TensorlinkError(
+                "a finalizer called a client in the middle of another call on the same thread. "
+                "Only close() may be called there; for anything else, set a flag or start a thread"
+            )
+        try:
+            try:
+                self._enter(thread)
+                if self._urgent:
+                    _run_all(self._urgent)
+                return work(*arguments)
+            finally:
+                self._leave(thread)
+        except BaseException:
+            self._leave(thread)  # again, since the exception may have struck the first attempt
+            raise
 
-    def unlocked(self) -> _Unlocked:
-        """Let other threads in during a long copy. Signals are still held back."""
-        return self._unlocked
+    def unlocked(self, work: Callable[[*A], R], *arguments: *A) -> R:
+        """Let other threads in during long work. Signals are still held back."""
+        self._lock.release()
+        try:
+            return work(*arguments)
+        finally:
+            self._lock.acquire()
+
+    def is_inside(self) -> bool:
+        """Whether this thread is in the middle of a call. Needs no lock."""
+        return get_ident() in self._callers
 
     def check(self) -> None:
         """Needs no lock."""
@@ -90,22 +110,23 @@ class Loop:
 
     def halt(self, make_error: Callable[[], Exception]) -> None:
         """End every current and later call with an error."""
-        if self.halted is None:
-            self.halted = make_error
-            self.changed()
+        self.halted = self.halted or make_error
+        self.changed()
+        for task in list(self.on_halt):
+            task()
 
     def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
-        for poller in (self._front, self._back):
-            poller.watch(fd, writable)
         self._handlers[fd] = on_ready
+        self._poller.watch(fd, writable)
         self._wake()
 
     def unwatch(self, fd: int) -> None:
-        if self._handlers.pop(fd, None) is not None:
-            for poller in (self._front, self._back):
-                poller.unwatch(fd)
-                if poller.asleep:
-                    poller.ring()  # a poll in progress keeps the socket open, which hides our leaving
+        if fd in self._handlers:
+            self._poller.unwatch(fd)
+            del self._handlers[fd]
+            for bell in (self._front, self._back):
+                if bell.asleep:
+                    bell.ring()  # a poll in progress keeps the socket open, which hides our leaving
 
     def post(self, task: Task) -> None:
         """Run `task` under the lock, soon. Needs no lock, so any thread or finalizer may call it."""
@@ -113,62 +134,59 @@ class Loop:
             self._posted.append(task)
             self._wake()
 
+    def post_urgently(self, task: Task) -> None:
+        """The same, and before any later call begins."""
+        self._urgent.append(task)
+        self.post(lambda: _run_all(self._urgent))
+
     def defer(self, task: Task) -> None:
         """Run `task` within milliseconds, but not before the caller's next send has had its chance."""
         if self._front.asleep or self._back.asleep:
             task()
         else:
-            self._deferred[task] = None
+            self._deferred.append(task)
 
     def call_later(self, delay: float, task: Task) -> None:
         heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_numbers), task))
         if delay < TICK:
             self._wake()
 
-    def changed(self) -> None:
-        """Have the waiting threads look at their conditions again."""
-        if self._follower_count:
-            self._followers.notify_all()
-        self._wake_driver()
+    def changed(self, _: object = None) -> None:
+        """Wake the waiting threads. It serves as an operation's callback."""
+        if self._followers:
+            self._wake_followers()
+        if self._front.asleep:
+            self._front.ring()
 
     def poll(self) -> None:
         """Take in what has arrived, without waiting."""
-        if not self._driving:
-            self.wait(lambda: False, 0.0)
+        if self._driver is None:
+            self.sleep(0.0)
 
-    def wait(self, ready: Callable[[], object], deadline: float, despite_halt: bool = False) -> bool:
-        """Make progress until `ready()`. False if the deadline came first."""
-        expired = False
-        while True:
-            if self.halted is not None and (self.stopped or not despite_halt):
-                raise self.halted()
-            if self._interrupts.pending and self._interrupts.due():
-                self._deliver_interrupt()
-                continue
-            if ready():
-                return True
-            if expired:
-                return False
-            remaining = deadline - monotonic()
-            expired = remaining <= 0
-            if self._driving:
-                self._follow(min(remaining, TICK / 2))
+    def sleep(self, deadline: float, despite_halt: bool = False) -> None:
+        """Make progress until something has happened, or the deadline has come."""
+        thread = get_ident()
+        if self.halted is None or (despite_halt and not self.stopped):
+            if signals.pending and signals.holder is self._wake_driver and thread == signals.main_thread:
+                self._let_signals_in(thread)
+            elif self._driver is None:
+                self._drive(thread, deadline - monotonic())
             else:
-                self._drive(remaining)
+                self._follow(min(deadline - monotonic(), TICK / 2))
+        if self.halted is not None and (self.stopped or not despite_halt):
+            raise self.halted()
 
     def stop(self) -> None:
-        """End the background thread, and wait until no caller is inside. `halt` comes first."""
+        """End the background thread, and wait until no caller is polling. `halt` comes first."""
         self.stopped = True
         self._unpark.set()
         self._back.ring()
         self.changed()
-        while self._driving or self._follower_count:
-            self._followers.wait(0.005)
-        with self.unlocked():
-            self._thread.join()
-        self._posted.clear()
-        self._timers.clear()
-        self._deferred.clear()
+        while self._driver is not None:
+            self._follow(0.005)
+        self.unlocked(self._thread.join)
+        for tasks in (self._urgent, self._posted, self._deferred, self._timers):
+            tasks.clear()
 
     def linger_for(self, finished: threading.Event) -> None:
         """Have `close` wait a little for work on another thread, which the process should not end in."""
@@ -178,8 +196,7 @@ class Loop:
         deadline = monotonic() + _LINGER
         for finished in self._lingering:
             finished.wait(deadline - monotonic())
-        self._front.close()
-        self._back.close()
+        self._poller.close()
 
     def close_in_child(self) -> None:
         """Needs no lock: whoever held it does not exist in the child."""
@@ -188,12 +205,34 @@ class Loop:
             "this GroupClient belongs to the process that forked this one; make a new client here"
         )
 
-    def _deliver_interrupt(self) -> None:
-        with self.unlocked():
-            try:
-                self._interrupts.release()
-            finally:
-                self._interrupts.hold()
+    def _enter(self, thread: int) -> None:
+        if thread == signals.main_thread and signals.holder is None:
+            signals.hold(self._wake_driver)
+        self._callers.add(thread)
+        self._lock.acquire()
+
+    def _leave(self, thread: int) -> None:
+        """Undoes as much of `_enter` and `_drive` as has been done."""
+        if self._driver == thread:
+            self._front.asleep = False
+            self._stop_driving()
+        if self._parked and self._driver is None:
+            self._unpark.set()
+        try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
+            self._lock.release()
+        except RuntimeError:
+            pass
+        self._callers.discard(thread)
+        if thread == signals.main_thread and (signals.holder is self._wake_driver or signals.holder is None):
+            signals.release()
+
+    def _let_signals_in(self, thread: int) -> None:
+        """Their handlers may raise, or use the client."""
+        try:
+            self._leave(thread)
+        finally:
+            self._leave(thread)
+            self._enter(thread)
 
     def _wake(self) -> None:
         if self._front.asleep:
@@ -201,91 +240,112 @@ class Loop:
         elif self._back.asleep:
             self._back.ring()
 
-    def _wake_driver(self) -> None:
+    def _ring_front(self) -> None:
         if self._front.asleep:
             self._front.ring()
 
     def _follow(self, timeout: float) -> None:
-        self._follower_count += 1
-        try:
-            self._followers.wait(max(timeout, 0))
-        finally:
-            self._follower_count -= 1
+        bell = threading.Lock()
+        bell.acquire()
+        self._followers.append(bell)
+        self.unlocked(bell.acquire, True, max(timeout, 0))
 
-    def _drive(self, timeout: float) -> None:
-        self._driving = True
+    def _wake_followers(self) -> None:
+        while self._followers:
+            self._followers.pop().release()
+
+    def _drive(self, thread: int, timeout: float) -> None:
+        self._driver = thread
         self._drives += 1
         if self._back.asleep:
-            self._back.asleep = False
             self._back.ring()
-        try:
-            self._turn(self._front, timeout)
-        finally:
-            self._driving = False
-            if self._follower_count:
-                self._followers.notify_all()
-            if self._parked:
-                self._parked = False
-                self._unpark.set()
+            self._back.asleep = False
+        if self._deferred:
+            _run_all(self._deferred)
+        front, poll = self._front, self._poller.poll
+        front.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
+        is_signalled = signals.pending and thread == signals.main_thread
+        timeout = 0 if is_signalled else self._time_to_sleep(timeout)
+        if timeout and self.links and self.spinner:
+            events = self.unlocked(self.spinner.poll, poll, timeout)
+        else:
+            events = self.unlocked(poll, timeout)
+        front.asleep = False
+        self._handle(events)
+        self._stop_driving()
 
-    def _turn(self, poller: Poller, timeout: float) -> None:
-        """Sleep until something happens, for at most `timeout`, and deal with it."""
-        while self._deferred:
-            self._deferred.popitem()[0]()
-        poller.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
-        if self._posted or (self._interrupts.pending and poller is self._front and self._interrupts.due()):
-            timeout = 0
-        elif self._timers:
-            timeout = min(timeout, self._timers[0][0] - monotonic())
-        self._lock.release()
-        try:
-            if timeout <= 0:
-                events = poller.poll(0)
-            elif self.links and self.spinner and poller is self._front:
-                events = self.spinner.poll(poller.poll, min(timeout, TICK))
-            else:
-                events = poller.poll(min(timeout, TICK))
-        finally:
-            self._lock.acquire()
-            poller.asleep = False
-        if poller is self._back and (self._driving or self.stopped):
-            poller.silence()
-            return
+    def _stop_driving(self) -> None:
+        self._driver = None
+        if self._followers:
+            self._wake_followers()
+        if self._parked:
+            self._unpark.set()
+
+    def _time_to_sleep(self, timeout: float) -> float:
+        if self._posted or timeout <= 0:
+            return 0
+        return max(min(timeout, TICK, self._timers[0][0] - monotonic()), 0) if self._timers else min(timeout, TICK)
+
+    def _handle(self, events: Events) -> None:
         for fd, _ in events:
-            if (handler := self._handlers.get(fd)) is not None:
-                handler()
-            elif fd == poller.bell_fd:
-                poller.silence()
+            try:
+                if (handler := self._handlers.get(fd)) is not None:
+                    handler()
+                elif fd == self._front.fd:
+                    self._front.silence()
+            except BaseException:
+                self.post(lambda fd=fd: self._handle([(fd, 0)]))  # type: ignore[misc]  # it may not be signalled again
+                raise
+        timers = self._timers
+        while timers and timers[0][0] <= monotonic():
+            self._posted.append(timers[0][2])
+            heapq.heappop(timers)
         if self._posted:
-            for _ in range(len(self._posted)):
-                self._posted.popleft()()
-        while self._timers and self._timers[0][0] <= monotonic():
-            heapq.heappop(self._timers)[2]()
+            _run_all(self._posted)
 
     def _run(self) -> None:
+        self._callers.add(get_ident())
         seen, pause = self._drives, _STEP_ASIDE
         while not self.stopped:
             waits, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
             is_tight = waits >= pause * _TIGHT_LOOP_WAITS
             pause = min(2 * pause, _STEP_WELL_ASIDE) if is_tight else _STEP_ASIDE
-            if not (is_tight or (waits and self._driving)):
+            if not (is_tight or (waits and self._driver is not None)):
                 self._background_turn(seen, 0 if waits else TICK)
             if self._parked:
                 self._unpark.wait()
+                self._parked = False
                 self._unpark.clear()
             elif waits:
-                sleep(pause)
+                time.sleep(pause)
+        self._callers.discard(get_ident())
 
     def _background_turn(self, seen: int, timeout: float) -> None:
         with self._lock:
-            if self.stopped:
-                return
-            if self._driving:
-                self._parked = self._drives == seen  # one long sleep: the driver calls us when it ends
+            if self._driver is not None:
+                self._parked = self._drives == seen and not self.stopped  # the driver calls us when it has slept
                 return
             try:
-                self._turn(self._back, timeout if self._drives == seen else 0)
+                self._doze(timeout if self._drives == seen else 0)
+                if self._driver is None and not self.stopped:
+                    self._handle(self._poller.poll(0))
             except Exception as error:
                 log.exception("the background thread failed")
                 text = f"tensorlink's background thread failed: {error!r}"
+                self._posted.clear()
+                self._deferred.clear()
                 self.halt(lambda: TensorlinkError(text))
+
+    def _doze(self, timeout: float) -> None:
+        if not self.stopped:
+            _run_all(self._deferred)
+            self._back.asleep = True
+            self.unlocked(self._poller.doze, self._time_to_sleep(timeout))
+            self._back.asleep = False
+
+
+def _run_all(tasks: deque[Task]) -> None:
+    """A task leaves the queue only after it has run. Those that it adds wait for the next turn."""
+    for _ in range(len(tasks)):
+        tasks[0]()
+        tasks.popleft()

@@ -1,64 +1,78 @@
-"""Holds signals back while the main thread updates a client, so that no handler runs between two steps."""
+"""Holds signals back while the main thread is inside a call, so that no handler runs between two lines of it.
+
+Python runs a handler between any two bytecodes of the main thread, and the handler may raise. So for the length of a
+call, every Python handler is swapped for one that only takes a note. An exception may strike the swapping itself,
+which is why `release` can be called again at any point, and finishes the job.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
+import os
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._base.errors import TensorlinkError
-
-# Ctrl-C, and those by which schedulers announce the end of a job.
-_HELD = (int(signal.SIGINT), int(signal.SIGTERM), int(signal.SIGUSR1))
+# Ctrl-C comes first, and so is given back last.
+_NUMBERS = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
 
 
 class Signals:
-    """`hold` and `release` bracket a call. `release` runs the program's handlers for what came meanwhile."""
+    """Only the main thread may call `hold` and `release`."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self.pending: list[int] = []
-        self._wake = wake
-        self._main_thread = threading.main_thread().ident
-        self._handlers: dict[int, Any] | None = None
+    def __init__(self) -> None:
+        self.main_thread = threading.main_thread().ident
+        self.holder: Callable[[], None] | None = None  # wakes the call that is holding them
+        self.pending: dict[int, FrameType | None] = {}
+        self._swapped: dict[int, Any] = {}  # the program's own handlers
+        self._seen: list[Any] = []
+        self._caught: dict[int, Any] = {}  # those of `_seen` that are Python's
         self._note = self._note_signal
 
-    def hold(self) -> None:
-        if threading.get_ident() != self._main_thread:
-            return
-        if self._handlers is not None:
-            raise TensorlinkError(
-                "a signal handler or finalizer called a client in the middle of another call on the same thread. "
-                "Only handlers of SIGINT, SIGTERM and SIGUSR1 may do that; elsewhere, set a flag or raise"
-            )
-        handlers = {}
-        for number in _HELD:
-            if callable(_signal.getsignal(number)):
-                handlers[number] = _signal.signal(number, self._note)
-        self._handlers = handlers
+    def hold(self, wake: Callable[[], None]) -> None:
+        self.holder = wake
+        handlers = [*map(_signal.getsignal, _NUMBERS)]
+        if handlers != self._seen:
+            pairs = zip(_NUMBERS, handlers, strict=True)
+            self._caught = {number: each for number, each in pairs if callable(each) and each is not self._note}
+            self._seen = handlers
+        self._swapped.update(self._caught)
+        for number in self._caught:
+            _signal.signal(number, self._note)
 
     def release(self) -> None:
-        handlers = self._handlers
-        if handlers is not None and threading.get_ident() == self._main_thread:
-            self._handlers = None
-            for number in reversed(handlers):  # Ctrl-C last, since it may strike at once
-                _signal.signal(number, handlers[number])
-            if self.pending:
-                self._deliver(handlers)
+        """Give the handlers back, and run them for what came meanwhile."""
+        self.holder = None
+        swapped = self._swapped
+        for number in [*reversed(swapped)]:
+            if number in swapped:  # else a handler has made a call of its own meanwhile
+                _signal.signal(number, swapped[number])
+                swapped.pop(number, None)
+        if self.pending:
+            self._deliver()
 
-    def due(self) -> bool:
-        return bool(self.pending) and threading.get_ident() == self._main_thread
+    def restore_in_child(self) -> None:
+        self.main_thread = threading.get_ident()
+        self.pending.clear()
+        self.release()
 
-    def _deliver(self, handlers: dict[int, Any]) -> None:
-        number = self.pending.pop(0)
+    def _deliver(self) -> None:
+        number = next(iter(self.pending))
+        frame, handler = self.pending.pop(number), _signal.getsignal(number)
         try:
-            if number in handlers:
-                handlers[number](number, None)
+            if callable(handler):
+                handler(number, frame)
         finally:
             if self.pending:
-                self._deliver(handlers)
+                self._deliver()
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        if number not in self.pending:
-            self.pending.append(number)
-        self._wake()
+        self.pending[number] = frame
+        if self.holder is not None:
+            self.holder()
+        else:  # `release` is under way, or was cut short
+            self.release()
+
+
+signals = Signals()
+os.register_at_fork(after_in_child=signals.restore_in_child)

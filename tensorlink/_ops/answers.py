@@ -1,122 +1,99 @@
 """Sending gradients back, and waiting for them."""
 
+import copy
 from collections.abc import Sequence
-from time import monotonic
 
 import torch
 
 from .._base.errors import GradientError, MismatchError, warn
 from .._base.keys import GRAD_SUFFIX
-from .._protocol.departures import Loss
-from .._protocol.gradients import Debt, Expected
-from .._protocol.outboxes import Outgoing
-from .._protocol.peer import FOR_HAND, Message
-from .._runtime.node import Node
-from .._runtime.waits import Blocked
+from .._protocol.core import Core
+from .._protocol.frames import FOR_HAND
+from .._protocol.gradients import Gradient, OwedGradient
+from .._runtime.member import Member
 from .._torch import span
+from .._values.capture import Flattened
 from .._values.encode import flatten
 from .._values.expect import gradients_in, mirror
+from .._values.layout import TensorSpec
 from .snapshot import snapshot
 
 Gradients = Sequence[torch.Tensor | None]
 
 
-def answer_from_autograd(node: Node, debt: Debt, gradients: Gradients) -> None:
-    """Never blocks, so it is safe on a device's engine thread."""
-    with span("send", debt.key + GRAD_SUFFIX):
-        answer = _homeward(debt, gradients)
-        if answer is not None and debt.wants == FOR_HAND:
-            answer = mirror(answer, debt.layout)
-        if not _pay(node, debt, answer):
+def answer_from_autograd(member: Member, owed: OwedGradient, gradients: Gradients) -> None:
+    """Never waits for a peer, so it is safe on a device's engine thread."""
+    with span("send", owed.key + GRAD_SUFFIX):
+        answer = _homeward(owed, gradients)
+        if answer is not None and owed.wants == FOR_HAND:
+            answer = mirror(answer, owed.layout)
+        if not _answer(member, owed, answer):
             raise GradientError(
-                f"the message on {debt.key!r} from {debt.peer.info.name!r} has been answered already, by an "
+                f"the message on {owed.key!r} from {owed.peer.info.name!r} has been answered already, by an "
                 "earlier backward pass or by client.backward(). Add the losses up and run one backward pass"
             )
-    if answer is not None and debt.peer.loss is not None:
-        warn(f"the gradient of {debt.key!r} has nowhere to go: {debt.peer.loss}")
+    if answer is not None and owed.peer.departure is not None:
+        warn(f"the gradient of {owed.key!r} has nowhere to go: {owed.peer.departure}")
 
 
-def answer_by_hand(node: Node, key: str, answer: object) -> None:
+def answer_by_hand(member: Member, key: str, answer: object) -> None:
     while True:
-        with node.loop:
-            node.loop.check()
-            debt = node.ledger.oldest_by_hand(key)
-        if debt is None:
+        member.check()
+        owed = member.call(member.read, Core.oldest_owed_by, key)
+        if owed is None:
             raise GradientError(
                 f"there is nothing to answer on {key + GRAD_SUFFIX!r}. Each such send answers one message that "
                 f"was received with recv({key!r}, grad='manual') and that expects a gradient"
             )
-        if _pay(node, debt, answer if debt.wants == FOR_HAND else _for_autograd(debt, answer)):
+        if _answer(member, owed, answer if owed.wants == FOR_HAND else _for_autograd(owed, answer)):
             break  # else another thread has answered that one meanwhile
-    if debt.peer.loss is not None:
-        raise debt.peer.loss.error(f"the gradient of {key!r} has nowhere to go")
+    if (departure := owed.peer.departure) is not None:
+        member.call(member.step, Core.mark_reported, departure)
+        raise departure.error(f"the gradient of {key!r} has nowhere to go")
 
 
-def await_gradients(node: Node, expected: Expected, timeout: float) -> Message | None:
-    """The answer for a token. None stands for "none"."""
-    message = expected.message
-    key = message.box.key
-    began = monotonic()
-    with span("recv", key + GRAD_SUFFIX), node.loop:
-        if not expected.settled:
-            node.waits.until(
-                lambda: expected.settled or node.outboxes.orphaned_by(message, began),
-                timeout,
-                lambda: blocked_on_receiver("gradient", message),
-            )
-        answer = expected.answer if expected.settled else node.outboxes.orphaned_by(message, began)
-        if isinstance(answer, Loss):
-            if message.box.failure is not None and message.box.failure.loss is answer:
-                message.box.failure = None  # this is the key's next call, so it has been told
-            raise answer.error(f"no gradient will come for {key!r}")
-        if expected.spent:
-            raise GradientError(
-                f"this is a second backward pass through the message on {key!r}, which has one gradient only. "
-                "Run one pass over all the losses and tokens, or send the value again"
-            )
-        expected.spent, expected.answer = True, None
-        if answer is not None:
-            node.stats.count(key + GRAD_SUFFIX, answer.route, answer.layout.nbytes)
-        return answer
+def await_answer(member: Member, gradient: Gradient, timeout: float) -> None:
+    """Needs the lock."""
+    while not gradient.done:
+        member.wait((gradient,), timeout)
+    if gradient.error is not None:
+        raise copy.copy(member.step(Core.collect_error, gradient))
 
 
-def blocked_on_receiver(kind: str, message: Outgoing) -> Blocked:
-    box = message.box
-    receiver = box.receiver if message.peer is None else message.peer.info
-    notes = []
-    if receiver is None:
-        notes.append("Nobody receives on that key.")
-    if kind == "send":
-        notes.append(f"{box.unread} messages of {box.unread_bytes:,} bytes are unread, above max_pending_bytes.")
-    return Blocked(kind, box.key, [receiver] if receiver else [], notes)
-
-
-def _for_autograd(debt: Debt, answer: object) -> Gradients | None:
+def _for_autograd(owed: OwedGradient, answer: object) -> Gradients | None:
     try:
-        gradients = gradients_in(answer, debt.layout)
+        gradients = gradients_in(answer, owed.layout)
     except MismatchError as error:
-        raise MismatchError(f"{debt.key + GRAD_SUFFIX!r} for {debt.peer.info.name!r}: {error}") from None
-    return _homeward(debt, gradients)
+        raise MismatchError(f"{owed.key + GRAD_SUFFIX!r} for {owed.peer.info.name!r}: {error}") from None
+    return _homeward(owed, gradients)
 
 
-def _homeward(debt: Debt, gradients: Gradients) -> list[torch.Tensor | None] | None:
-    """None if all are None. The gradient of a CPU tensor returns as one, wherever the tensor was received."""
+def _homeward(owed: OwedGradient, gradients: Gradients) -> list[torch.Tensor | None] | None:
+    """None if all are None."""
     if all(gradient is None for gradient in gradients):
         return None
-    pairs = zip(gradients, debt.layout.trainable, strict=True)
-    return [each.cpu() if each is not None and each.is_cuda and not spec.on_cuda else each for each, spec in pairs]
+    return [_sendable(gradient, spec) for gradient, spec in zip(gradients, owed.layout.trainable, strict=True)]
 
 
-def _pay(node: Node, debt: Debt, answer: object) -> bool:
-    """False if the debt had been paid before."""
-    value = flatten(answer, cuda=node.cuda)
-    with node.loop:
-        node.loop.check()
-        payload = snapshot(node, value, debt.peer.link, leaves_at_once=True)
-        if not debt.is_open:
-            return False
-        if answer is None:
-            node.ledger.decline(debt)
-        else:
-            node.ledger.pay(debt, value, payload)
-        return True
+def _sendable(gradient: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor | None:
+    """A gradient travels as a CPU tensor, unless both it and the tensor that was sent are on CUDA devices."""
+    if gradient is None or gradient.is_cpu or (gradient.is_cuda and spec.on_cuda):
+        return gradient
+    return gradient.cpu()
+
+
+def _answer(member: Member, owed: OwedGradient, answer: object) -> bool:
+    """False if there had been an answer before."""
+    return member.call(_send, member, owed, None if answer is None else flatten(answer, cuda=member.cuda))
+
+
+def _send(member: Member, owed: OwedGradient, answer: Flattened | None) -> bool:
+    member.check()
+    payload = answer and snapshot(member, answer, owed.peer.link, True)  # type: ignore[arg-type]
+    if not owed.is_open:
+        return False
+    if answer is None:
+        member.step(Core.decline, owed)
+    else:
+        member.step(Core.answer, owed, answer.layout, payload, answer.nbytes)
+    return True

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 
 from .._base.errors import GradientError, describe_failure, warn
-from .._protocol.gradients import Debt, Expected
-from .._runtime.node import Node
-from .._torch import in_backward_pass, outside_graphs, run_first
+from .._base.keys import GRAD_SUFFIX
+from .._protocol.core import Core
+from .._protocol.gradients import Gradient, OwedGradient
+from .._protocol.mailboxes import Message
+from .._runtime.member import Member
+from .._torch import in_backward_pass, outside_graphs, run_first, span
 from .._values.decode import Decoder
-from .answers import answer_from_autograd, await_gradients
+from .answers import answer_from_autograd, await_answer
+from .owners import current_owner
 
-# An exception drops values as it unwinds. This pause lets its text reach the sender first, not "none".
-_DROP_DELAY = 0.02
 _TOKEN_BATCH = 32
 
 with torch.inference_mode(False):
@@ -35,17 +37,17 @@ def plain_token() -> torch.Tensor:
     return token
 
 
-def attach_send(node: Node, expected: Expected, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:
-    message = _SentMessage(node, expected, tensors, timeout)
+def attach_send(member: Member, gradient: Gradient, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:
+    message = _SentMessage(member, gradient, tensors, timeout)
     token: torch.Tensor = _Send.apply(message, *tensors)  # type: ignore[no-untyped-call]
     return token
 
 
 def attach_recv(
-    node: Node, debt: Debt, tensors: list[torch.Tensor], after: Sequence[torch.Tensor]
+    member: Member, owed: OwedGradient, tensors: list[torch.Tensor], after: Sequence[torch.Tensor]
 ) -> Sequence[torch.Tensor]:
     # The tensors go in as a list, so that they come out as new results that accept in-place operations.
-    message = _ReceivedMessage(node, debt)
+    message = _ReceivedMessage(member, owed)
     attached: Sequence[Any] = _Recv.apply(message, tensors, _ANCHOR, *after)  # type: ignore[no-untyped-call]
     # The engine runs the newest ready node first, but counts for each thread. An answer must never queue
     # behind a token's wait, whichever thread received the value.
@@ -63,39 +65,40 @@ def refuse_replay(key: str) -> None:
 
 def is_owed(tokens: Iterable[torch.Tensor]) -> bool:
     sends = (each.message for each in _graph(tokens) if isinstance(getattr(each, "message", None), _SentMessage))
-    return any(not send.expected.spent for send in sends)
+    return any(not send.is_spent for send in sends)
 
 
-def backward(node: Node, roots: Sequence[torch.Tensor]) -> None:
+def backward(member: Member, roots: Sequence[torch.Tensor]) -> None:
     for root in roots:
         if not isinstance(root, torch.Tensor):
             raise TypeError(f"backward() takes losses and tokens, not a {type(root).__name__}; unpack a list with *")
         if root.numel() != 1:
             raise ValueError(f"backward() takes losses and tokens, not a tensor of shape {tuple(root.shape)}")
     roots = list({id(root): root for root in roots if root.requires_grad}.values())
-    ledger = node.ledger
-    reached = {getattr(getattr(each, "message", None), "debt", None) for each in _graph(roots)}
-    with node.loop:
-        node.loop.check()
-        debts = ledger.of_this_thread()
-        # First, because the senders may need these answers before they can give the ones that we wait for.
-        for debt in debts:
-            if debt not in reached:
-                ledger.decline(debt)
-    failure = None
+    reached = {getattr(getattr(each, "message", None), "owed", None) for each in _graph(roots)}
+    member.check()
+    received = member.call(member.read, Core.owed_by, current_owner())
     try:
+        # First, because the senders may need these answers before they can give the ones that we wait for.
+        _decline(member, [owed for owed in received if owed not in reached])
         # On this thread, because a token that waited on a device's one engine thread would stall every pass.
         with torch.autograd.set_multithreading_enabled(False):
             if roots:
                 torch.autograd.backward(roots)
+        _decline(member, received)
     except BaseException as error:
-        failure = describe_failure(error)
+        _decline(member, received, describe_failure(error))
         raise
-    finally:
-        with node.loop:
-            if node.loop.halted is None:
-                for debt in debts:
-                    ledger.decline(debt, failure)
+
+
+def _decline(member: Member, gradients: list[OwedGradient], failure: str | None = None) -> None:
+    def decline_all() -> None:
+        for owed in gradients:
+            if member.is_running:
+                member.step(Core.decline, owed, failure)
+
+    if any(owed.is_open for owed in gradients):
+        member.call(decline_all)
 
 
 def _graph(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
@@ -120,35 +123,61 @@ def _refuse_create_graph(key: str) -> None:
 class _SentMessage:
     """Lives as long as the token's graph. Finalizers may run inside any lock, so this one takes none."""
 
-    def __init__(self, node: Node, expected: Expected, tensors: list[torch.Tensor], timeout: float) -> None:
-        self.node = node
-        self.expected = expected
+    is_spent = True  # until it is complete
+
+    def __init__(self, member: Member, gradient: Gradient, tensors: list[torch.Tensor], timeout: float) -> None:
+        self.member = member
+        self.gradient = gradient
         self.devices = [tensor.device for tensor in tensors]
         self.timeout = timeout
+        self.is_spent = False  # a backward pass has taken the gradient
+
+    def take_answer(self) -> Message | None:
+        """None stands for no gradient. Needs the lock."""
+        await_answer(self.member, self.gradient, self.timeout)
+        if self.is_spent:
+            raise GradientError(
+                f"this is a second backward pass through the message on {self.gradient.send.box.key!r}, which has one "
+                "gradient only. Run one pass over all the losses and tokens, or send the value again"
+            )
+        return self.gradient.answer
 
     def __del__(self) -> None:
-        if not self.expected.spent and not self.node.loop.forked:
-            self.node.ledger.on_token_dropped(self.expected)
+        if not self.is_spent and not self.member.is_inherited:
+            self.gradient.callbacks.append(_warn_if_wasted)
+            _warn_if_wasted(self.gradient)
+
+
+def _warn_if_wasted(gradient: Gradient) -> None:
+    if (answer := gradient.answer) is not None:
+        gradient.answer = None
+        warn(
+            f"a gradient for {gradient.send.box.key!r} came from {answer.peer.info.name!r}, but the "
+            "token that send() returned was dropped without a backward pass. Call token.backward(), "
+            "pass it as recv(after=token), or send with grad='off'"
+        )
 
 
 class _ReceivedMessage:
     """Lives as long as anything computed from the received value."""
 
-    def __init__(self, node: Node, debt: Debt) -> None:
-        self.node = node
-        self.debt = debt
+    owed: OwedGradient | None = None
+
+    def __init__(self, member: Member, owed: OwedGradient) -> None:
+        self.member = member
+        self.owed = owed
 
     def __del__(self) -> None:
-        debt, loop, ledger = self.debt, self.node.loop, self.node.ledger
-        if debt.is_open and debt.peer.loss is None and loop.halted is None and not loop.forked:
-            ledger.dropped.append(debt)
-            loop.post(lambda: loop.call_later(_DROP_DELAY, ledger.decline_dropped))
-            warn(
-                f"the value received on {debt.key!r} was dropped without a backward pass, so "
-                f"{debt.peer.info.name!r} gets no gradient. If that is meant, receive it under torch.no_grad() "
-                "or with grad='off', or end the step with client.backward(loss)",
-                stacklevel=2,
-            )
+        owed = self.owed
+        if owed is not None and owed.is_open and self.member.is_running:
+            self.member.decline_soon(owed)
+            if owed.peer.departure is None:
+                warn(
+                    f"the value received on {owed.key!r} was dropped without a backward pass, so "
+                    f"{owed.peer.info.name!r} gets no gradient. If that is meant, receive it under torch.no_grad() "
+                    "or with grad='off', or end the step with client.backward(loss)",
+                    stacklevel=2,
+                )
 
 
 class _Send(torch.autograd.Function):
@@ -162,19 +191,22 @@ class _Send(torch.autograd.Function):
     @outside_graphs
     def backward(ctx: Any, scale: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         message: _SentMessage = ctx.message
-        key = message.expected.message.box.key
+        key = message.gradient.send.box.key
         _refuse_create_graph(key)
         if scale is not None and scale.item() != 1:  # None comes by way of `after=`
             raise GradientError(
                 f"a gradient of {scale.item():g} flowed into the token of {key!r}, which stands for the remote "
                 "loss and takes only 1. Scale the loss where it is computed, and use each token once"
             )
-        answer = await_gradients(message.node, message.expected, message.timeout)
-        if answer is None:
-            return (None,) * (1 + len(message.devices))
-        decoder = Decoder(answer.payload, message.node.cuda)
-        places = zip(answer.layout.skeleton, message.devices, strict=True)
-        return None, *(None if spec is None else decoder.tensor(spec, device) for spec, device in places)
+        with span("recv", key + GRAD_SUFFIX):
+            answer = message.member.call(message.take_answer)
+        gradients: list[torch.Tensor | None] = [None] * len(message.devices)
+        if answer is not None:
+            decoder = Decoder(answer.payload, message.member.cuda)
+            places = zip(answer.layout.skeleton, message.devices, strict=True)
+            gradients = [None if spec is None else decoder.tensor(spec, device) for spec, device in places]
+        message.is_spent, message.gradient.answer = True, None  # last, so that an interrupted pass can be repeated
+        return None, *gradients
 
 
 class _Recv(torch.autograd.Function):
@@ -189,8 +221,8 @@ class _Recv(torch.autograd.Function):
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
-        message: _ReceivedMessage = ctx.message
-        _refuse_create_graph(message.debt.key)
-        answer_from_autograd(message.node, message.debt, gradients)
+        message = ctx.message
+        _refuse_create_graph(message.owed.key)
+        answer_from_autograd(message.member, message.owed, gradients)
         # The engine runs the tokens' nodes all the same, and a token may then also be a root.
         return (None,) * len(ctx.needs_input_grad)

@@ -1,289 +1,202 @@
-"""One `recv` or `irecv`, from the checks to the value."""
+"""One `recv` or `irecv`, from its place in line to the value."""
 
 import copy
-import functools
-import operator
-from collections.abc import Sequence
+import time
+from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch
 
-from .._base.errors import GradientError, LinkTimeout, MismatchError, TensorlinkError
+from .._base.errors import LinkTimeout, TensorlinkError
 from .._base.keys import GRAD_SUFFIX, parse_key
-from .._base.settings import check_device, check_grad_mode
-from .._protocol.gradients import Debt
-from .._protocol.mailboxes import Waiter
-from .._protocol.peer import NO_ANSWER, Message
-from .._runtime.node import Node
-from .._runtime.waits import Blocked
+from .._base.settings import check_grad_mode
+from .._memory.payload import EMPTY, Payload
+from .._protocol.core import Core
+from .._protocol.gradients import OwedGradient
+from .._protocol.mailboxes import Message, Receive
+from .._runtime.member import Member
 from .._torch import outside_graphs, span
-from .._values.decode import Decoder, host_tensor
-from .._values.expect import check_out, check_tensor, fill
-from .._values.layout import DenseSpec
-from .answers import blocked_on_receiver
-from .autograd import attach_recv, is_owed, refuse_replay
+from .._values.decode import Decoder
+from .._values.encode import flatten
+from .._values.expect import fill
+from .._values.layout import Layout, parse_layout
+from .autograd import attach_recv, refuse_replay
+from .expectations import Expectations
+from .handles import Handle
+from .owners import current_owner, current_task
 
-Tokens = torch.Tensor | Sequence[torch.Tensor] | None
-Device = torch.device | str | int | None
+_FILLING_PAUSE = 0.001
+_NOTHING = parse_layout(flatten(None).layout)
 
 
-class Receive:
-    __slots__ = ("node", "key", "waiter", "_shape", "_dtype", "_device", "_out", "_after", "_grad", "taken")
+class Receiving:
+    """A receive, and the making of its value. Unless they say otherwise, its methods need the lock."""
 
-    waiter: Waiter
+    __slots__ = ("member", "operation", "poster", "_expected", "_grad")
 
-    def __init__(
-        self,
-        node: Node,
-        key: str,
-        shape: Sequence[int] | None,
-        dtype: Any,
-        device: Device,
-        out: Any,
-        after: Tokens,
-        grad: str,
-    ) -> None:
-        if type(key) is not str or key not in node.mailboxes.boxes:
-            base, is_gradient = parse_key(key)
-            key = base + GRAD_SUFFIX * is_gradient
-        check_grad_mode(grad)
-        refuse_replay(key)
-        if node.cuda is not None:
-            node.cuda.note_caller()
-        self.node = node
-        self.key = key
-        self._shape = None if shape is None else check_shape(shape)
-        self._dtype = None if dtype is None else check_dtype(dtype)
-        self._device = None if device is None else check_device(device)
-        self._out = out
-        self._after = () if after is None else _check_tokens(after)
+    def __init__(self, member: Member, key: str, expected: Expectations, grad: str) -> None:
+        key, is_gradient = parse_key(key)
+        self.member = member
+        self.operation = Receive(key + GRAD_SUFFIX if is_gradient else key)
+        self.poster: Any = None  # the task that made the handle, if there are both
+        self._expected = expected
         self._grad = grad
-        self.taken: tuple[Message, Debt | None] | None = None
+        check_grad_mode(grad)
+        refuse_replay(self.operation.key)
+        if member.cuda is not None:
+            member.cuda.note_caller()
+
+    def post(self) -> None:
+        self.member.check()
+        self.member.step(Core.receive, self.operation)
 
     def run(self, timeout: float) -> Any:
         """The blocking receive."""
-        node = self.node
+        operation = self.operation
         try:
-            with node.loop:
-                self.post()
-                try:
-                    is_ready = functools.partial(node.mailboxes.is_ready, self.waiter)
-                    if not is_ready():
-                        node.waits.until(is_ready, timeout, self.describe, self.is_matching)
-                    return self.complete()
-                finally:
-                    if self.waiter.in_line:
-                        self.withdraw()
+            self.post()
+            while not operation.done:
+                self.member.wait((operation,), timeout)
+            return self.finish()
         except BaseException:
-            if self.taken is not None:  # a Ctrl-C that was held back while the message was being taken
-                with node.loop:
-                    self._put_back(*self.taken)
+            self.give_up()
             raise
 
-    def post(self) -> None:
-        self.node.loop.check()
-        self.waiter = self.node.mailboxes.post(self.key)
-
-    def withdraw(self) -> None:
-        self.node.mailboxes.withdraw(self.waiter)
-        self.node.loop.changed()
-
-    def is_ready(self) -> bool:
-        return self.node.mailboxes.is_ready(self.waiter)
-
-    def is_matching(self) -> bool:
-        return self.node.mailboxes.is_matching(self.waiter)
-
-    def describe(self) -> Blocked:
-        box = self.waiter.box
-        if box.is_gradient:
-            key = self.key.removesuffix(GRAD_SUFFIX)
-            if message := self.node.ledger.next_by_hand(key):
-                return blocked_on_receiver("gradient", message)
-            return Blocked("recv", self.key, notes=[f"No send on {key!r} with grad='manual' awaits an answer."])
-        notes = [] if box.senders else ["Nobody sends on that key."]
-        if self.waiter.in_line and (ahead := box.waiters.index(self.waiter)):
-            notes.append(f"{ahead} earlier receives are ahead in line; wait() for their handles, or cancel() them.")
-        return Blocked("recv", self.key, list(box.senders.values()), notes)
-
-    def complete(self) -> Any:
-        """Take the message that `is_ready` has found, or raise and leave it queued."""
-        node = self.node
-        message = node.mailboxes.peek(self.waiter)
-        layout, peer = message.layout, message.peer
-        attached = bool(message.wants and self._grad == "auto" and layout.trainable and torch.is_grad_enabled())
-        if self._after or self._out is not None or self._shape is not None or self._dtype is not None:
-            self._check(message, attached)
-        node.mailboxes.take(self.waiter)
-        debt = None
-        try:
-            if message.wants:
-                debt = node.ledger.owe(self.key, message, by_hand=self._grad == "manual")
-            if self._out is not None or self._device is not None or layout.has_cuda:
-                with node.loop.unlocked():
-                    value = self._build(self._decoder(message), message, debt if attached else None)
-            elif type(layout.skeleton) is DenseSpec and not attached:
-                value = host_tensor(layout.skeleton, message.payload)
-            else:
-                value = self._build(Decoder(message.payload), message, debt if attached else None)
-        except BaseException:
-            self._put_back(message, debt)
-            raise
-        self.taken = message, debt
-        if message.receipt_due:
-            message.receipt_due = False
-            peer.acknowledge(message)
-        if peer.info.id != node.connector.info.id:  # else it was counted as it was sent
-            node.stats.count(self.key, message.route, layout.nbytes)
-        if debt is not None and not attached and self._grad != "manual":
-            node.ledger.decline(debt)
+    def finish(self) -> Any:
+        """Take the message that the completed operation is entitled to, and make its value."""
+        member, operation, grad = self.member, self.operation, self._grad
+        message = operation.peek()
+        if not isinstance(message, Message):
+            raise copy.copy(member.step(Core.collect_error, operation))
+        layout: Layout = message.layout or _NOTHING
+        attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
+        self._expected.check(layout, attached, operation.key, message.peer.info.name)
+        owed = member.step(Core.take, operation, self._owner() if message.wants else None)
+        value = self._build(layout, message.payload or EMPTY, owed if attached else None)
+        if owed is not None and not attached and grad != "manual":
+            member.step(Core.decline, owed)
         return value
 
-    def _check(self, message: Message, attached: bool) -> None:
-        context = f"the message on {self.key!r} from {message.peer.info.name!r}"
-        try:
-            if self._shape is not None or self._dtype is not None:
-                check_tensor(message.layout.skeleton, self._shape, self._dtype)
-            if self._out is not None:
-                check_out(message.layout.skeleton, self._out)
-        except MismatchError as error:
-            raise MismatchError(f"{context} is still queued: {error}") from None
-        if attached and self._out is not None:
-            raise GradientError(
-                f"{context} expects a gradient, which out= cannot carry, so it is still queued. Receive it "
-                "without out=, or under torch.no_grad(), or with grad='off' or grad='manual'"
-            )
-        if not attached and is_owed(self._after):
-            raise GradientError(
-                f"after= holds a token that is owed a gradient, but nothing in {context} will require grad, so "
-                "no backward pass could reach the token. The message is still queued. Receive it without "
-                "after=, and call client.backward(loss, token)"
-            )
+    def put_back(self) -> None:
+        if self.member.is_running:
+            self.member.step(Core.put_back, self.operation)
 
-    def _decoder(self, message: Message) -> Decoder:
-        cuda = self.node.cuda
-        if self._out is not None:
-            return Decoder(message.payload, cuda, None, None)
-        if self._device is not None:
-            return Decoder(message.payload, cuda, self._device, self._device)
-        return Decoder(message.payload, cuda, None, cuda.default_target() if cuda else self.node.settings.device)
+    def give_up(self) -> None:
+        """Leave the line, having consumed nothing. It may be called at any point, and again."""
+        if self.member.is_running:
+            self.member.step(Core.abandon, self.operation)
 
-    def _build(self, decoder: Decoder, message: Message, debt: Debt | None) -> Any:
-        layout = message.layout
-        if self._out is not None:
-            return fill(layout.skeleton, self._out, decoder)
-        if debt is None:
+    def abandon(self) -> None:
+        """`give_up`, without the lock. It takes effect before any later call, even if no more code runs here."""
+        if self.operation.in_line or self.operation.taken is not None:
+            self.member.step_soon(Core.abandon, self.operation)
+
+    def _owner(self) -> Hashable:
+        return self.operation.key if self._grad == "manual" else current_owner(self.poster)
+
+    def _build(self, layout: Layout, payload: Payload, owed: OwedGradient | None) -> Any:
+        member, device, out = self.member, self._expected.device, self._expected.out
+        if out is not None:
+            return member.unlocked(fill, layout.skeleton, out, Decoder(payload, member.cuda))
+        if device is not None:
+            return member.unlocked(self._decode, Decoder(payload, member.cuda, device, device), layout, owed)
+        if layout.has_cuda:
+            target = member.cuda.default_target() if member.cuda else member.settings.device
+            return member.unlocked(self._decode, Decoder(payload, member.cuda, None, target), layout, owed)
+        return self._decode(Decoder(payload), layout, owed)
+
+    def _decode(self, decoder: Decoder, layout: Layout, owed: OwedGradient | None) -> Any:
+        if owed is None:
             return decoder.value(layout)
-        tensors = attach_recv(self.node, debt, [decoder.leaf(spec) for spec in layout.trainable], self._after)
+        leaves = [decoder.leaf(spec) for spec in layout.trainable]
+        tensors = attach_recv(self.member, owed, leaves, self._expected.after)
         return decoder.value(layout, dict(zip(layout.trainable, tensors, strict=True)))
 
-    def _put_back(self, message: Message, debt: Debt | None) -> None:
-        if debt is not None and debt.is_open:
-            self.node.ledger.cancel(debt)
-        elif debt is not None:
-            message.wants = NO_ANSWER
-        self.node.mailboxes.put_back(self.key, message)
-        self.node.loop.changed()
 
+class RecvHandle(Handle[Any]):
+    """A receive that holds its place in line until `wait` completes it, it is cancelled, or it is dropped.
 
-class RecvHandle:
-    """A receive that holds its place in line until `wait` completes it, it is cancelled, or it is dropped."""
+    `GroupClient.irecv` makes it.
+    """
 
-    def __init__(self, receive: Receive, timeout: float) -> None:
-        self._outcome: tuple[Any, BaseException | None] | None = None
-        self.sender: str | None = None
-        self._cancelled = False
-        self._timeout = timeout
-        with receive.node.loop:
-            receive.post()
-            self._receive = receive
+    __module__ = "tensorlink"
+
+    def __init__(self, receiving: Receiving, timeout: float) -> None:
+        self._operation: Receive
+        super().__init__(receiving.member, receiving.operation.key, receiving.operation, timeout)
+        self._receiving = receiving
+        self._result: tuple[Any, str] | None = None  # the value and its sender
+        self._failure: TensorlinkError | None = None
+        self._is_cancelled = False
+        self._taker: object = None  # the one call of `wait` that has seen the value, until another does
+        receiving.poster = current_task()
+
+    @property
+    def sender(self) -> str | None:
+        """The name of the client that sent the value, once `wait()` has returned it."""
+        return None if self._result is None else self._result[1]
 
     @outside_graphs
     def wait(self, timeout: float | None = None) -> Any:
         """The value, which joins the graph now. After a timeout the receive is still pending."""
-        receive = self._receive
-        node = receive.node
-        timeout = node.settings.limit(timeout, self._timeout)
-        with span("recv", receive.key), node.loop:
-            if self._outcome is None:
-                refuse_replay(receive.key)
-                try:
-                    node.waits.until(self._is_over, timeout, receive.describe, receive.is_matching)
-                except LinkTimeout as error:
-                    raise LinkTimeout(f"{error} The handle keeps its place: wait() again, or cancel().") from None
-            if self._outcome is None:
-                self._complete()
-        assert self._outcome is not None
-        value, failure = self._outcome
-        if failure is not None:
-            raise copy.copy(failure)  # a traceback on the stored one would keep this handle and its `out` alive
-        return value
-
-    @outside_graphs
-    def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        loop = self._receive.node.loop
-        with loop:
-            if loop.halted is None and not self._is_over():
-                loop.poll()
-            return loop.halted is not None or self._is_over()
+        attempt = object()
+        try:
+            with span("recv", self._key):
+                return self._member.call(self._wait, self._member.settings.limit(timeout, self._timeout), attempt)
+        except BaseException:
+            if self._taker is attempt:
+                self._member.call(self._put_back, attempt)
+            raise
 
     @outside_graphs
     def cancel(self) -> bool:
         """Give up the place in line. True only if no message has been taken."""
-        receive = self._receive
-        with receive.node.loop:
-            if receive.waiter.in_line:
-                receive.withdraw()
-                self._cancelled = True
-                self._outcome = None, TensorlinkError(f"the receive on {receive.key!r} was cancelled")
-            return self._cancelled
+        return self._member.call(self._cancel)
 
     def __del__(self) -> None:
-        receive = getattr(self, "_receive", None)
-        if receive is not None and receive.waiter.in_line:
-            receive.node.mailboxes.abandoned.append(receive.waiter)
-            receive.node.loop.post(receive.node.mailboxes.withdraw_abandoned)
+        receiving = getattr(self, "_receiving", None)
+        if receiving is not None and receiving.operation.in_line and receiving.member.is_running:
+            receiving.abandon()
 
-    def _is_over(self) -> bool:
-        return self._outcome is not None or (self._receive.waiter.in_line and self._receive.is_ready())
+    def _wait(self, timeout: float, attempt: object) -> Any:
+        while self._result is None and self._failure is None:
+            refuse_replay(self._key)
+            self._member.check()
+            self._sleep(timeout)
+            if self._operation.taken is not None:
+                self._member.unlocked(time.sleep, _FILLING_PAUSE)  # another thread is making the value
+            elif self._failure is None:
+                return self._finish(attempt)
+        if self._result is None:
+            raise copy.copy(self._failure)  # type: ignore[misc]  # a traceback on it would keep `out` alive
+        self._taker = None
+        return self._result[0]
 
-    def _complete(self) -> None:
-        receive = self._receive
+    def _finish(self, attempt: object) -> Any:
+        self._taker = attempt
         try:
-            self._outcome = receive.complete(), None
-            assert receive.taken is not None
-            self.sender = receive.taken[0].peer.info.name
-        except BaseException as error:
-            self._outcome = None, TensorlinkError(f"the receive on {receive.key!r} has failed")
-            if isinstance(error, TensorlinkError):
-                self._outcome = None, copy.copy(error)
+            value = self._receiving.finish()
+        except Exception as error:
+            self._receiving.give_up()
+            is_ours = isinstance(error, TensorlinkError)
+            self._failure = copy.copy(error) if is_ours else TensorlinkError(f"the receive on {self._key!r} has failed")  # type: ignore[assignment]
             raise
-        finally:
-            receive.taken = None
-            receive.withdraw()
+        assert self._operation.taken is not None
+        self._result = value, self._operation.taken.peer.info.name
+        return value
 
+    def _put_back(self, attempt: object) -> None:
+        """An exception has kept the value from the program, so the receive is pending again."""
+        if self._taker is attempt:
+            self._result = None
+            self._receiving.put_back()
 
-def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, shape))
-    except TypeError:
-        raise TypeError(f"shape must be a sequence of ints, such as (2, 3), not {shape!r}") from None
+    def _cancel(self) -> bool:
+        if self._operation.taken is None and self._failure is None:
+            self._receiving.give_up()
+            self._is_cancelled = True
+            self._failure = TensorlinkError(f"the receive on {self._key!r} was cancelled")
+        return self._is_cancelled
 
-
-def check_dtype(dtype: Any) -> Any:
-    if isinstance(dtype, torch.dtype | np.dtype):
-        return dtype
-    if isinstance(dtype, type) and issubclass(dtype, np.generic):
-        return np.dtype(dtype)
-    raise TypeError(f"dtype must be a torch or numpy dtype, such as torch.float32, not {dtype!r}")
-
-
-def _check_tokens(after: Tokens) -> Sequence[torch.Tensor]:
-    tokens: Any = after if isinstance(after, list | tuple) else [after]
-    if not all(isinstance(token, torch.Tensor) for token in tokens):
-        raise TypeError("after= takes a token from send(), or a list of them; for an isend(), use handle.wait()")
-    if any(token.ndim for token in tokens):
-        raise ValueError("after= takes the tokens that send() returns, not the values that were sent")
-    return [token for token in tokens if token.requires_grad]
+    def _still_pending(self, error: LinkTimeout) -> LinkTimeout:
+        return LinkTimeout(f"{error} The handle keeps its place: wait() again, or cancel().")

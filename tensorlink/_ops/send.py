@@ -1,32 +1,75 @@
 """One `send` or `isend`, from the snapshot to the token."""
 
-from time import monotonic
+import copy
 
 import torch
 
 from .._base.errors import TensorlinkError
 from .._base.keys import parse_key
 from .._base.settings import check_grad_mode
-from .._protocol.outboxes import Outgoing
-from .._protocol.peer import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
-from .._runtime.node import Node
+from .._protocol.core import Core
+from .._protocol.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
+from .._protocol.gradients import Gradient
+from .._protocol.operation import Operation
+from .._protocol.outboxes import Send
+from .._runtime.member import Member
 from .._torch import outside_graphs
-from .._values.capture import INLINE_BYTES
+from .._values.capture import Flattened
 from .._values.encode import flatten
-from .answers import answer_by_hand, blocked_on_receiver
+from .answers import answer_by_hand
 from .autograd import attach_send, plain_token, refuse_replay
+from .handles import Handle
 from .snapshot import snapshot
 
+_ALREADY_DONE = Operation()
+_ALREADY_DONE.done = True
 
-def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
-    message, token = start(node, key, value, grad, timeout)
-    if message is None or message.admitted:
+
+class SendHandle(Handle[torch.Tensor]):
+    """A send that may still be waiting for credit. `GroupClient.isend` makes it."""
+
+    __module__ = "tensorlink"
+
+    def __init__(self, member: Member, key: str, send: Send | None, token: torch.Tensor, timeout: float) -> None:
+        super().__init__(member, key, send or _ALREADY_DONE, timeout)
+        self._send = send
+        self._token = token
+        self._is_final = False  # the caller has been told that it is sent
+
+    @outside_graphs
+    def wait(self, timeout: float | None = None) -> torch.Tensor:
+        """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
+        if not self._operation.done or self._operation.error is not None:
+            self._member.call(self._await_credit, self._member.settings.limit(timeout, self._timeout))
+        self._is_final = True
+        return self._token
+
+    @outside_graphs
+    def cancel(self) -> bool:
+        """Take the send back. True only if it has had no effect."""
+        return self._send is not None and self._member.call(self._cancel, self._send)
+
+    def _await_credit(self, timeout: float) -> None:
+        self._sleep(timeout)
+        if self._operation.error is not None:
+            # A copy, because a traceback on the stored one would keep this handle alive.
+            raise copy.copy(self._member.step(Core.collect_error, self._operation))
+
+    def _cancel(self, send: Send) -> bool:
+        if self._member.is_running and not self._is_final:
+            self._member.step(Core.cancel_send, send)
+        return send.cancelled
+
+
+def send(member: Member, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
+    operation, token = start(member, key, value, grad, timeout)
+    if operation is None or operation.admitted:
         return token
-    handle = SendHandle(node, message, token, timeout)
+    handle = SendHandle(member, key, operation, token, timeout)
     try:
         return handle.wait()
     except TensorlinkError:
-        if handle.cancel() or not message.admitted:
+        if handle.cancel() or not operation.admitted:
             raise
         return token  # the credit came just after the time limit, so the message has gone
     except BaseException:
@@ -34,100 +77,33 @@ def send(node: Node, key: str, value: object, grad: str, timeout: float) -> torc
         raise
 
 
-def start(node: Node, key: str, value: object, grad: str, timeout: float) -> tuple[Outgoing | None, torch.Tensor]:
-    """The submitted message, or None for a gradient, which never waits; and the token."""
-    outboxes, loop = node.outboxes, node.loop
-    if grad != "auto":
-        check_grad_mode(grad)
-    if type(key) is not str or key not in outboxes.boxes:
-        key, is_gradient = parse_key(key)
-        if is_gradient:
-            answer_by_hand(node, key, value)
-            return None, plain_token()
-        if outboxes.lookups.expects_announcement:
-            with loop:
-                loop.poll()
+def start(member: Member, key: str, value: object, grad: str, timeout: float) -> tuple[Send | None, torch.Tensor]:
+    """The operation, or None for a gradient, which never waits; and the token."""
+    check_grad_mode(grad)
+    key, is_gradient = parse_key(key)
+    if is_gradient:
+        answer_by_hand(member, key, value)
+        return None, plain_token()
     refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
     try:
-        flat = flatten(value, differentiable, node.cuda)
+        flat = flatten(value, differentiable, member.cuda)
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot send on {key!r}: {error}") from None
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
-    with loop:
-        loop.check()
-        if flat.host_size <= INLINE_BYTES and flat.device is None:  # the same bytes on any route
-            payload = flat.capture(node.connector.default_pool)
-        else:
-            payload = snapshot(node, flat, *outboxes.way_out(key))
-        message = outboxes.submit(key, flat, payload, wants)
-        expected = node.ledger.expect(message) if wants else None
-    if expected is not None and wants == FOR_AUTOGRAD:
-        return message, attach_send(node, expected, flat.trainable, timeout)
-    return message, plain_token()
+    operation, gradient = member.call(_submit, member, key, flat, wants)
+    if gradient is not None and wants == FOR_AUTOGRAD:
+        return operation, attach_send(member, gradient, flat.trainable, timeout)
+    return operation, plain_token()
 
 
-class SendHandle:
-    """A send that may still be waiting for credit."""
-
-    __slots__ = ("_node", "_message", "_token", "_timeout", "_final", "_cancelled")
-
-    def __init__(self, node: Node, message: Outgoing | None, token: torch.Tensor, timeout: float) -> None:
-        self._node = node
-        self._message = message
-        self._token = token
-        self._timeout = timeout
-        self._final = False  # the caller has been told that it is sent
-        self._cancelled = False
-
-    @outside_graphs
-    def wait(self, timeout: float | None = None) -> torch.Tensor:
-        """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
-        message = self._message
-        if message is not None and not message.admitted:
-            with self._node.loop:
-                self._await_credit(message, self._node.settings.limit(timeout, self._timeout))
-        if message is not None and self._cancelled:
-            raise TensorlinkError(f"the send on {message.box.key!r} was cancelled")
-        self._final = True
-        return self._token
-
-    @outside_graphs
-    def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        loop = self._node.loop
-        with loop:
-            if not self._is_over() and loop.halted is None:
-                loop.poll()
-            return self._is_over() or loop.halted is not None
-
-    @outside_graphs
-    def cancel(self) -> bool:
-        """Take the send back. True only if it has had no effect."""
-        node, message = self._node, self._message
-        with node.loop:
-            may_withdraw = message is not None and not (self._final or self._cancelled or node.loop.halted)
-            if message is not None and may_withdraw and node.outboxes.withdraw(message):
-                node.ledger.stop_expecting(message)
-                self._cancelled = True
-                node.loop.changed()
-            return self._cancelled
-
-    def _is_over(self) -> bool:
-        message = self._message
-        return message is None or message.admitted or message.failure is not None or self._cancelled
-
-    def _await_credit(self, message: Outgoing, timeout: float) -> None:
-        node, began = self._node, monotonic()
-        node.waits.until(
-            lambda: self._is_over() or node.outboxes.orphaned_by(message, began),
-            timeout,
-            lambda: blocked_on_receiver("send", message),
-        )
-        if message.admitted or self._cancelled:
-            return
-        if message.failure is not None:
-            raise node.outboxes.report(message.box, message.failure)
-        loss = node.outboxes.orphaned_by(message, began)
-        assert loss is not None
-        raise loss.error(f"nobody receives on {message.box.key!r}, and a member of the group has gone")
+def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send, Gradient | None]:
+    member.check()
+    link, leaves_at_once = member.read(Core.way_out, key)
+    if link is None and member.read(Core.expects_announcement, key):
+        member.poll()
+    payload = snapshot(member, flat, link, leaves_at_once)
+    operation, gradient = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
+    if operation.error is not None:
+        raise copy.copy(member.step(Core.collect_error, operation))
+    return operation, gradient

@@ -1,72 +1,84 @@
-"""The peers that have gone, and whether the program has been told."""
+"""The members that have gone, and whether the program has been told.
+
+Moments here are numbers from `Step.next_number`, not times.
+"""
 
 import math
-from dataclasses import dataclass, field
-from time import monotonic
+from dataclasses import dataclass
 
 from tensorlink_server.wire.protocol import printable
 
 from .._base.errors import PeerLost
+from .step import Step
 
 _REMEMBERED = 1024
 
 
 @dataclass(eq=False)
-class Loss:
+class Departure:
+    """A member has closed, failed or died, or its link has broken."""
+
     member: bytes
     name: str
-    cause: str  # completes a sentence that starts with the name
-    clean: bool = False
-    final: bool = False  # it said goodbye; any other peer may only be cut off, and come back
-    happened_at: float = field(default_factory=monotonic)
+    cause: str | None  # completes a sentence that starts with the name; None if it closed its client
+    happened_at: float
+    final: bool = False  # it said goodbye; any other member may only be cut off, and come back
     reported_at: float = math.inf
 
-    @classmethod
-    def announced(cls, member: bytes, name: str, cause: str | None, final: bool) -> "Loss":
-        return cls(member, name, cause or "closed its client", clean=cause is None, final=final)
+    @property
+    def clean(self) -> bool:
+        return self.cause is None
 
     def __str__(self) -> str:
-        return f"{self.name!r} {printable(self.cause)}"
-
-    def mark_reported(self) -> None:
-        self.reported_at = min(self.reported_at, monotonic())
+        return f"{self.name!r} {printable(self.cause or 'closed its client')}"
 
     def error(self, context: str) -> PeerLost:
-        self.mark_reported()
         return PeerLost(f"{context}: {self}", self.name, self.clean)
 
+    def mark_reported(self, step: Step) -> None:
+        step.save(self)
+        self.reported_at = min(self.reported_at, step.next_number())
 
-class Losses:
-    def __init__(self) -> None:
-        self._by_member: dict[bytes, Loss] = {}
 
-    def record(self, loss: Loss) -> Loss:
+class Departures:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._by_member: dict[bytes, Departure] = {}
+        self._deaths: dict[bytes, Departure] = {}  # those that were not clean
+
+    def record(self, departure: Departure) -> Departure:
         """The link and the server both report a departure. The first report stands for both."""
+        if earlier := self._by_member.get(departure.member):
+            return earlier
         if len(self._by_member) >= _REMEMBERED:
-            del self._by_member[next(iter(self._by_member))]
-        return self._by_member.setdefault(loss.member, loss)
+            self.forget(next(iter(self._by_member)))
+        self._step.put(self._by_member, departure.member, departure)
+        if not departure.clean:
+            self._step.put(self._deaths, departure.member, departure)
+        return departure
 
     def is_final(self, member: bytes) -> bool:
-        loss = self._by_member.get(member)
-        return loss is not None and loss.final
+        departure = self._by_member.get(member)
+        return departure is not None and departure.final
 
     def forget(self, member: bytes) -> None:
-        self._by_member.pop(member, None)
+        self._step.pop(self._by_member, member)
+        self._step.pop(self._deaths, member)
 
-    def replaced(self, name: str) -> None:
+    def on_replaced(self, name: str) -> None:
         """A newcomer has this name, so the old one's death no longer explains an unmatched key."""
-        for loss in list(self._by_member.values()):
-            if loss.name == name:
-                loss.happened_at = loss.reported_at = -math.inf
-                if not loss.final:
-                    self.forget(loss.member)
+        for departure in [each for each in self._by_member.values() if each.name == name]:
+            self._step.save(departure)
+            departure.happened_at = departure.reported_at = -math.inf
+            if not departure.final:
+                self.forget(departure.member)
 
-    def unheard_death(self, waiting_since: float) -> Loss | None:
-        """A death that had not been reported when this wait began."""
-        for loss in self._by_member.values():
-            if not loss.clean and loss.reported_at >= waiting_since:
-                return loss
-        return None
+    def has_deaths(self) -> bool:
+        return bool(self._deaths)
 
-    def death_since(self, moment: float) -> Loss | None:
-        return next((x for x in self._by_member.values() if not x.clean and x.happened_at >= moment), None)
+    def unreported_death(self, waiting_since: float) -> Departure | None:
+        """A death that had not been reported when a wait began."""
+        return next((each for each in self._deaths.values() if each.reported_at >= waiting_since), None)
+
+    def death_since(self, moment: float) -> Departure | None:
+        return next((each for each in self._deaths.values() if each.happened_at >= moment), None)

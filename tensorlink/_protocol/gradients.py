@@ -1,164 +1,150 @@
-"""The answers that this client is owed, and those that it owes. Each message gets exactly one."""
+"""The gradients that this member is owed, and those that it owes. Each message gets exactly one answer."""
 
-import threading
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError
 
-from .._base.errors import warn
 from .._base.keys import GRAD_SUFFIX
-from .._base.stats import Stats
-from .._memory.payload import EMPTY, Payload
-from .._values.capture import Flattened
-from .._values.encode import flatten
-from .._values.layout import Layout, parse_layout
-from .departures import Loss
-from .mailboxes import Mailboxes
-from .outboxes import Outgoing
-from .peer import FOR_HAND, NO_ANSWER, Message, Peer
-
-_NOTHING = parse_layout(flatten(None).layout)
+from .departures import Departure
+from .frames import ANSWER, FOR_HAND, NO_ANSWER
+from .mailboxes import Gap, Mailboxes, Message
+from .operation import Operation
+from .outboxes import Send
+from .peer import Peer
+from .recent import Traffic
+from .step import Step
 
 
-@dataclass(slots=True, eq=False)
-class Expected:
+class Gradient(Operation):
     """The answer to a message that we sent."""
 
-    message: Outgoing
-    settled: bool = False
-    answer: Message | Loss | None = None
-    spent: bool = False  # a backward pass has taken it
-    dropped: bool = False  # the token is gone, so none ever will
+    settled = False  # the answer has come, or never will
+    answer: Message | None = None
+
+    def __init__(self, send: Send) -> None:
+        self.callbacks = []
+        self.number = send.number
+        self.send = send
 
 
-@dataclass(slots=True, eq=False)
-class Debt:
+@dataclass(eq=False)
+class OwedGradient:
     """The answer that we owe for a message that we received."""
 
+    number: int
     key: str
     peer: Peer
     message_id: int
     wants: int
-    layout: Layout
-    book: dict["Debt", None]  # the ordered set that lists it while it is open
+    layout: Any
+    owner: Hashable  # whoever is to answer: a thread, a task, or for a manual answer the key
     is_open: bool = True
 
 
-class _ThreadBook(threading.local):
-    def __init__(self) -> None:
-        self.debts: dict[Debt, None] = {}
-
-
-class Ledger:
-    def __init__(self, mailboxes: Mailboxes, stats: Stats) -> None:
-        self.dropped: deque[Debt] = deque()  # finalizers put the debts of dropped values here
+class Gradients:
+    def __init__(self, step: Step, mailboxes: Mailboxes, traffic: Traffic) -> None:
+        self._step = step
         self._mailboxes = mailboxes
-        self._stats = stats
-        self._expected: dict[int, Expected] = {}
-        self._expected_by_hand: dict[str, deque[Expected]] = {}
-        self._owed_by_hand: dict[str, dict[Debt, None]] = {}
-        self._this_thread = _ThreadBook()
+        self._traffic = traffic
+        self._expected: dict[int, Gradient] = {}
+        self._expected_by_hand: dict[str, deque[Gradient]] = {}
+        self._owed: dict[Hashable, deque[OwedGradient]] = {}
 
-    def expect(self, message: Outgoing) -> Expected:
-        self._expected[message.id] = expected = Expected(message)
-        if message.wants == FOR_HAND:
-            self._expected_by_hand.setdefault(message.box.key, deque()).append(expected)
-        return expected
+    def expect(self, send: Send) -> Gradient:
+        gradient = Gradient(send)
+        self._step.put(self._expected, send.number, gradient)
+        if send.wants == FOR_HAND:
+            self._step.enqueue(self._line(self._expected_by_hand, send.box.key), gradient)
+        return gradient
 
-    def stop_expecting(self, message: Outgoing) -> None:
+    def stop_expecting(self, send: Send) -> None:
         """For a send that had no effect."""
-        expected = self._expected.pop(message.id, None)
-        if expected is not None and message.wants == FOR_HAND:
-            self._expected_by_hand[message.box.key].remove(expected)
-            self._hand_over(message.box.key)
+        gradient = self._step.pop(self._expected, send.number)
+        if gradient is not None and send.wants == FOR_HAND:
+            self._step.dequeue(self._expected_by_hand[send.box.key], gradient)
+            self._hand_over(send.box.key)
 
-    def next_by_hand(self, key: str) -> Outgoing | None:
-        """The message whose answer `recv("<key>:grad")` is waiting for."""
-        line = self._expected_by_hand.get(key)
-        return line[0].message if line else None
+    def next_by_hand(self, gradient_key: str) -> Send | None:
+        """The message whose answer a receive on `"<key>:grad"` is waiting for."""
+        line = self._expected_by_hand.get(gradient_key.removesuffix(GRAD_SUFFIX))
+        return line[0].send if line else None
 
-    def on_answer(self, peer: Peer, message_id: int, answer: Message | Loss | None) -> None:
-        expected = self._expected.get(message_id)
-        if expected is None or expected.message.peer is not peer:
+    def on_answer(self, peer: Peer, message_id: int, answer: Message | None, failure: Departure | None) -> None:
+        if message_id not in peer.unanswered:
             raise ProtocolError("an answer that nobody expects")
-        self._settle(expected, answer)
+        self._step.pop(peer.unanswered, message_id)
+        self._settle(self._expected[message_id], answer, failure)
 
-    def on_lost(self, peer: Peer | None, loss: Loss, failed: list[Outgoing]) -> None:
-        for message in failed:
-            if not message.admitted:
-                self.stop_expecting(message)
-        for expected in list(self._expected.values()):
-            if expected.message.failure is not None or (peer is not None and expected.message.peer is peer):
-                self._settle(expected, loss)
+    def on_departure(self, departure: Departure, failed: list[Send], unanswered: list[int]) -> None:
+        for send in failed:
+            if not send.admitted:
+                self.stop_expecting(send)
+        for message_id in unanswered + [send.number for send in failed]:
+            if gradient := self._expected.get(message_id):
+                self._settle(gradient, None, departure)
 
-    def on_token_dropped(self, expected: Expected) -> None:
-        expected.dropped = True
-        self.warn_if_wasted(expected)
+    def owe(self, key: str, message: Message, owner: Hashable) -> OwedGradient:
+        number = self._step.next_number()
+        owed = OwedGradient(number, key, message.peer, message.id, message.wants, message.layout, owner)
+        self._step.enqueue(self._line(self._owed, owner), owed)
+        return owed
 
-    @staticmethod
-    def warn_if_wasted(expected: Expected) -> None:
-        if expected.dropped and isinstance(answer := expected.answer, Message):
-            expected.answer = None
-            warn(
-                f"a gradient for {expected.message.box.key!r} came from {answer.peer.info.name!r}, but the "
-                "token that send() returned was dropped without a backward pass. Call token.backward(), "
-                "pass it as recv(after=token), or send with grad='off'"
-            )
+    def owed_by(self, owner: Hashable) -> deque[OwedGradient]:
+        """Oldest first."""
+        return self._owed.get(owner) or deque()
 
-    def owe(self, key: str, message: Message, by_hand: bool) -> Debt:
-        book = self._owed_by_hand.setdefault(key, {}) if by_hand else self._this_thread.debts
-        debt = Debt(key, message.peer, message.id, message.wants, message.layout, book)
-        book[debt] = None
-        return debt
+    def answer(self, owed: OwedGradient, layout: bytes | None, payload: Any, nbytes: int, failure: str | None) -> None:
+        self.drop(owed)
+        if owed.peer.departure is None:
+            owed.peer.say(ANSWER, owed.message_id, layout, failure, payload=payload)
+            if layout is not None:
+                self._traffic.count(owed.key + GRAD_SUFFIX, owed.peer.route_of(payload.device), 1, nbytes)
 
-    def oldest_by_hand(self, key: str) -> Debt | None:
-        return next(iter(self._owed_by_hand.get(key, ())), None)
+    def drop(self, owed: OwedGradient) -> None:
+        step, line = self._step, self._owed[owed.owner]
+        step.save(owed)
+        owed.is_open = False
+        step.dequeue(line, owed)
+        if not line:
+            step.pop(self._owed, owed.owner)
 
-    def of_this_thread(self) -> list[Debt]:
-        return list(self._this_thread.debts)
+    def _line(self, lines: dict[Any, deque[Any]], name: Hashable) -> deque[Any]:
+        if name not in lines:
+            self._step.put(lines, name, deque())
+        return lines[name]
 
-    def pay(self, debt: Debt, value: Flattened, payload: Payload) -> None:
-        self.cancel(debt)
-        if debt.peer.loss is None:
-            debt.peer.send_answer(debt.message_id, value.layout, payload, None)
-            self._stats.count(debt.key + GRAD_SUFFIX, debt.peer.route_of(payload), value.nbytes)
-
-    def decline(self, debt: Debt, failure: str | None = None) -> None:
-        """Answer "none", or with an error."""
-        if debt.is_open:
-            self.cancel(debt)
-            debt.peer.send_answer(debt.message_id, None, EMPTY, failure)
-
-    def decline_dropped(self) -> None:
-        while self.dropped:
-            self.decline(self.dropped.popleft())
-
-    def cancel(self, debt: Debt) -> None:
-        debt.is_open = False
-        del debt.book[debt]
-        if not debt.book and self._owed_by_hand.get(debt.key) is debt.book:
-            del self._owed_by_hand[debt.key]
-
-    def _settle(self, expected: Expected, answer: Message | Loss | None) -> None:
-        message = expected.message
-        del self._expected[message.id]
-        expected.settled, expected.answer = True, answer
-        if message.wants == FOR_HAND:
-            self._hand_over(message.box.key)
+    def _settle(self, gradient: Gradient, answer: Message | None, failure: Departure | None) -> None:
+        step, key = self._step, gradient.send.box.key
+        step.pop(self._expected, gradient.number)
+        if failure is None:
+            gradient.complete(step)
         else:
-            self.warn_if_wasted(expected)
+            gradient.blame(step, failure, f"no gradient will come for {key!r}")
+        gradient.settled, gradient.answer = True, answer
+        if gradient.send.wants == FOR_HAND:
+            self._hand_over(key)
+        elif answer is not None:
+            self._traffic.count(
+                key + GRAD_SUFFIX, answer.peer.route_of(answer.layout.has_cuda), 1, answer.layout.nbytes
+            )
 
     def _hand_over(self, key: str) -> None:
         """Queue answers for `recv` in the order of their sends, whatever order they came in."""
-        line = self._expected_by_hand[key]
+        step, line = self._step, self._expected_by_hand[key]
         while line and line[0].settled:
-            expected = line.popleft()
-            answer, expected.answer = expected.answer, None
-            if answer is None:
-                sent = expected.message
-                assert sent.peer is not None
-                answer = Message(sent.peer, sent.id, NO_ANSWER, _NOTHING, EMPTY, receipt_due=False)
-            self._mailboxes.deliver_answer(key, answer)
+            gradient, number = line[0], step.next_number()
+            step.dequeue(line, gradient)
+            if gradient.cause is not None:
+                self._mailboxes.deliver_answer(key, Gap(number, gradient.cause))
+                continue
+            answer, peer = gradient.answer, gradient.send.peer
+            assert peer is not None
+            layout, payload = (None, None) if answer is None else (answer.layout, answer.payload)
+            self._mailboxes.deliver_answer(key, Message(number, peer, gradient.number, NO_ANSWER, layout, payload))
+            step.save(gradient)
+            gradient.answer = None
         if not line:
-            del self._expected_by_hand[key]
+            step.pop(self._expected_by_hand, key)

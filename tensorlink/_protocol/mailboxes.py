@@ -1,180 +1,243 @@
-"""The receiving side of each key: the messages that have arrived and the receives that wait. No sockets.
+"""The receiving side of each key: the messages that have arrived, and the receives that are in line for them.
 
-The n-th waiting receive is entitled to the n-th message, but takes it only when it completes. So a
+The n-th receive in line is entitled to the n-th message, but takes it only when the program asks for the value. So a
 receive that times out, fails a check or is cancelled has consumed nothing.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from time import monotonic
+from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo
 
 from .._base.errors import KeyConflict, TensorlinkError
-from .._base.keys import ANNOUNCEMENT_SECONDS, GRAD_SUFFIX, RecentKeys
-from .departures import Loss, Losses
-from .peer import Message, Peer
+from .._base.keys import GRAD_SUFFIX
+from .departures import Departure, Departures
+from .frames import CLAIM
+from .lookups import ANNOUNCEMENT_SECONDS
+from .operation import Blocked, Operation
+from .peer import Peer
+from .recent import RecentKeys
+from .server import Server
+from .step import Step, position
 
 _LOST_SENDERS_KEPT = 256
 _MATCHING_SECONDS = 1.0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
+class Message:
+    number: int  # in the order of arrival
+    peer: Peer
+    id: int
+    wants: int
+    layout: Any  # parsed; None for an answer that holds no gradient
+    payload: Any
+    receipt_due: bool = False
+
+
+@dataclass(eq=False)
+class Gap:
+    """Stands in a mailbox where messages may be missing."""
+
+    number: int
+    departure: Departure
+
+
+@dataclass(eq=False)
 class Mailbox:
     key: str
     is_gradient: bool  # holds answers for `recv("<key>:grad")`, and is unknown to the server
-    messages: deque[Message | Loss] = field(default_factory=deque)  # a Loss marks a gap in the stream
-    waiters: deque["Waiter"] = field(default_factory=deque)
+    messages: deque[Message | Gap] = field(default_factory=deque)
+    receives: deque["Receive"] = field(default_factory=deque)
     asked: bool = False
     asked_at: float = 0.0
     claimed: bool = False
     announced_to: Peer | None = None  # until that peer has sent on the key
     senders: dict[bytes, MemberInfo] = field(default_factory=dict)
-    unheard: set[bytes] = field(default_factory=set)  # senders whose first message is on its way
-    lost: dict[bytes, Loss] = field(default_factory=dict)
-    loss_reported_at: float = math.inf
-
-    def is_idle(self) -> bool:
-        if self.announced_to is not None and monotonic() - self.asked_at < 2 * ANNOUNCEMENT_SECONDS:
-            return False  # that peer may send without asking the server
-        return not self.messages and not self.waiters
+    unheard: dict[bytes, None] = field(default_factory=dict)  # senders whose first message is on its way
+    lost: dict[bytes, Departure] = field(default_factory=dict)
+    lost_reported_at: float = math.inf
 
 
-@dataclass(slots=True, eq=False)
-class Waiter:
-    box: Mailbox
-    since: float
-    in_line: bool = True
-    conflict: str | None = None  # the name of the key's receiver
+class Receive(Operation):
+    """A place in a mailbox's line. It completes when a message is there for it, or none will come."""
+
+    number = 0
+    box: Mailbox  # once it has been posted
+    in_line = False
+    taken: Message | None = None
+    owed: Any = None  # the gradient for what it has taken
+
+    def __init__(self, key: str) -> None:
+        self.callbacks = []
+        self.key = key
+
+    def peek(self) -> Message | Gap | None:
+        """What it is entitled to, once it is done. None if it has failed."""
+        if not self.in_line:
+            return None
+        box = self.box
+        return box.messages[0 if box.receives[0] is self else position(box.receives, self)]
+
+    def describe(self) -> Blocked:
+        box = self.box
+        notes = [] if box.senders else ["Nobody sends on that key."]
+        if self.in_line and (ahead := position(box.receives, self)):
+            notes.append(f"{ahead} earlier receives are ahead in line; wait() for their handles, or cancel() them.")
+        return Blocked("recv", box.key, list(box.senders.values()), notes)
 
 
 class Mailboxes:
-    def __init__(
-        self,
-        losses: Losses,
-        tell_server: Callable[..., None],
-        is_online: Callable[[], bool],
-        why_unanswered: Callable[[str, float], Loss | None],
-    ) -> None:
-        self.boxes: RecentKeys[Mailbox] = RecentKeys(Mailbox.is_idle, self._release)
-        self.abandoned: deque[Waiter] = deque()  # finalizers put the waiters of dropped handles here
-        self._last_sender: Peer | None = None  # with a key for each step, it is likely to be the next
-        self._claims_come_first = False  # the last key that we claimed had no sender yet
-        self._losses = losses
-        self._tell_server = tell_server
-        self._is_online = is_online
-        self._why_unanswered = why_unanswered
+    _last_sender: Peer | None = None  # with a key for each step, it is likely to be the next
+    _claims_come_first = False  # the last key that we claimed had no sender yet
 
-    def post(self, key: str) -> Waiter:
-        if self._claims_come_first and self._last_sender and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
-            self._last_sender.announce_claim(key, granted=False)  # first, since it races with that peer's send
-            self._open(key).announced_to = self._last_sender
+    def __init__(self, step: Step, server: Server, departures: Departures) -> None:
+        self.boxes: RecentKeys[Mailbox] = RecentKeys(step, self._is_idle, self._on_forgotten)
+        self._step = step
+        self._server = server
+        self._departures = departures
+
+    def post(self, receive: Receive) -> None:
+        step, key, announced_to = self._step, receive.key, None
+        if self._claims_come_first and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
+            announced_to = self._announce(self._last_sender, key, granted=False)  # first: it races with a send
         box = self._open(key)
-        waiter = Waiter(box, monotonic())
-        box.waiters.append(waiter)
-        return waiter
+        if announced_to is not None:
+            box.announced_to = announced_to
+        step.save(receive)
+        receive.number, receive.box, receive.in_line = step.next_number(), box, True
+        receive.done = len(box.receives) < len(box.messages)
+        step.enqueue(box.receives, receive)
 
-    def withdraw(self, waiter: Waiter) -> None:
-        if waiter.in_line:
-            waiter.in_line = False
-            waiter.box.waiters.remove(waiter)
-
-    def withdraw_abandoned(self) -> None:
-        while self.abandoned:
-            self.withdraw(self.abandoned.popleft())
-
-    def is_ready(self, waiter: Waiter) -> bool:
-        """Whether `peek` has a message or an error for this waiter."""
-        if self.abandoned:
-            self.withdraw_abandoned()
-        box = waiter.box
-        if box.messages and box.waiters.index(waiter) < len(box.messages):
-            return True
-        return waiter.conflict is not None or (not box.senders and self._loss_for(waiter) is not None)
-
-    def is_matching(self, waiter: Waiter) -> bool:
-        """Whether a message that was sent before this key's first receive may still be a moment away."""
-        box = waiter.box
-        unsettled = bool(box.unheard) or (not box.claimed and not box.is_gradient and self._is_online())
-        return unsettled and monotonic() - box.asked_at < _MATCHING_SECONDS
-
-    def peek(self, waiter: Waiter) -> Message:
-        box = waiter.box
-        position = box.waiters.index(waiter)
-        if position >= len(box.messages):
-            raise self._error_for(waiter)
-        message = box.messages[position]
-        if isinstance(message, Loss):
-            del box.messages[position]
-            what = "an answer is missing from" if box.is_gradient else "messages may be missing from"
-            raise message.error(f"{what} {box.key!r}")
+    def take(self, receive: Receive) -> Message:
+        step, box, message = self._step, receive.box, receive.peek()
+        assert isinstance(message, Message)
+        step.dequeue(box.messages, message)
+        step.dequeue(box.receives, receive)
+        step.save(receive)
+        receive.in_line, receive.taken = False, message
         return message
 
-    def take(self, waiter: Waiter) -> None:
-        box = waiter.box
-        position = box.waiters.index(waiter)
-        del box.messages[position], box.waiters[position]
-        waiter.in_line = False
+    def put_back(self, receive: Receive, message: Message) -> None:
+        """Undo `take`. Both go back to their old places in line."""
+        step, box = self._step, self._open(receive.key)
+        step.save(receive)
+        receive.box, receive.in_line, receive.taken = box, True, None
+        step.enqueue(box.messages, message)
+        step.enqueue(box.receives, receive)
+        entitled = len(box.messages)
+        if position(box.receives, receive) >= entitled:  # an earlier receive has been put back meanwhile
+            receive.reopen(step)
+            box.receives[entitled - 1].complete(step)
 
-    def put_back(self, key: str, message: Message) -> None:
-        self._open(key).messages.appendleft(message)
+    def fail(self, receive: Receive, error: TensorlinkError, cause: Departure | None = None) -> None:
+        """Take a receive out of its line, which moves those behind it up."""
+        step, box = self._step, receive.box
+        step.dequeue(box.receives, receive)
+        receive.complete(step, error, cause)
+        receive.in_line = False
+        if 0 < len(box.messages) <= len(box.receives) and not (successor := box.receives[len(box.messages) - 1]).done:
+            successor.complete(step)
+
+    def take_gap(self, receive: Receive, gap: Gap) -> None:
+        box = receive.box
+        self._step.dequeue(box.messages, gap)
+        what = "an answer is missing from" if box.is_gradient else "messages may be missing from"
+        self.fail(receive, gap.departure.error(f"{what} {box.key!r}"), gap.departure)
+
+    def judge(self, receive: Receive) -> None:
+        """Fail a receive on a key without senders, if there is a departure that it should hear of."""
+        box = receive.box
+        if box.senders:
+            return
+        if box.lost and box.lost_reported_at >= receive.number:
+            *earlier, last = sorted(box.lost.values(), key=lambda departure: departure.happened_at)
+            deaths = "".join(f": {each}; then" for each in [each for each in earlier if not each.clean][-3:])
+            self.fail(receive, last.error(f"no sender of {box.key!r} is left{deaths}"), last)
+        elif (box.claimed or not self._server.online) and (death := self._departures.unreported_death(receive.number)):
+            self.blame_unmatched(receive, death)
+
+    def blame_unmatched(self, receive: Receive, departure: Departure) -> None:
+        context = f"nobody sends on {receive.key!r} yet, and a member of the group has gone"
+        self.fail(receive, departure.error(context), departure)
+
+    def on_reported(self, receive: Receive, departure: Departure) -> None:
+        step, box = self._step, receive.box
+        if departure in box.lost.values():
+            step.save(box)
+            box.lost_reported_at = min(box.lost_reported_at, step.next_number())
+            for each in box.lost.values():
+                each.mark_reported(step)
+
+    def is_matching(self, receive: Receive, now: float) -> bool:
+        """Whether a message that was sent before this key's first receive may still be a moment away."""
+        box = receive.box
+        unsettled = bool(box.unheard) or (not box.claimed and not box.is_gradient and self._server.online)
+        return unsettled and now - box.asked_at < _MATCHING_SECONDS
 
     def deliver(self, key: str, message: Message) -> None:
+        step, peer = self._step, message.peer
         box = self._open(key)  # if we had forgotten the key, the server has kept it ours for this sender
-        self._last_sender = peer = message.peer
-        info = peer.info
+        if self._last_sender is not peer:
+            step.save(self)
+            self._last_sender = peer
         if box.announced_to is peer:
+            step.save(box)
             box.announced_to = None
-        if info.id not in box.senders:
-            self._add_sender(box, info)
+        if peer.info.id not in box.senders:
+            self._add_sender(box, peer.info)
+            message.number = step.next_number()  # behind any gap
         if box.unheard:
-            box.unheard.discard(info.id)
-        box.messages.append(message)
+            step.pop(box.unheard, peer.info.id)
+        self._append(box, message)
 
-    def deliver_answer(self, key: str, answer: Message | Loss) -> None:
-        self._open(key + GRAD_SUFFIX).messages.append(answer)
+    def deliver_answer(self, key: str, answer: Message | Gap) -> None:
+        self._append(self._open(key + GRAD_SUFFIX), answer)
 
     def unread(self) -> Iterator[tuple[str, int]]:
         for key, box in self.boxes.items():
-            messages = [each for each in box.messages if isinstance(each, Message)]
-            if count := sum(not box.is_gradient or each.layout.skeleton is not None for each in messages):
+            if count := sum(isinstance(each, Message) and each.layout is not None for each in box.messages):
                 yield key, count
 
-    def restore(self) -> None:
+    def claim_again(self) -> None:
         for key, box in self.boxes.items():
             if box.asked:
-                self._tell_server("claim", key)
+                self._server.tell("claim", key)
 
     def on_claimed(self, key: str) -> None:
-        if (box := self.boxes.get(key)) and not box.claimed:
-            box.claimed = True
-            self._claims_come_first = not box.senders
-            if box.announced_to is None and box.waiters and not box.senders:
-                box.announced_to = self._last_sender
-            if box.announced_to is not None:
-                box.announced_to.announce_claim(key, granted=True)
+        box = self.boxes.get(key)
+        if box is None or box.claimed:
+            return
+        self._step.save(self)
+        self._step.save(box)
+        box.claimed = True
+        self._claims_come_first = not box.senders
+        if box.announced_to is None and box.receives and not box.senders:
+            box.announced_to = self._last_sender
+        self._announce(box.announced_to, key, granted=True)
 
     def on_conflict(self, key: str, receiver: str) -> None:
         if box := self.boxes.get(key):
+            self._step.save(box)
             box.asked = box.claimed = False
-            for waiter in box.waiters:
-                waiter.conflict = receiver
+            for receive in [each for each in box.receives if not each.done]:
+                self.fail(receive, KeyConflict(f"{receiver!r} already receives on {key!r}, and a key has one receiver"))
 
-    def on_sender(self, key: str, info: MemberInfo) -> None:
+    def on_sender(self, key: str, sender: MemberInfo) -> None:
         box = self.boxes.get(key)
-        if box is not None and info.id not in box.senders:
-            self._add_sender(box, info)
-            box.unheard.add(info.id)
+        if box is not None and sender.id not in box.senders:
+            self._add_sender(box, sender)
+            self._step.put(box.unheard, sender.id, None)
 
-    def on_lost(self, loss: Loss) -> None:
-        for box in self.boxes.values():
-            if box.senders.pop(loss.member, None) is not None:
-                box.unheard.discard(loss.member)
-                box.lost[loss.member] = loss
-                if len(box.lost) > _LOST_SENDERS_KEPT:
-                    del box.lost[next(iter(box.lost))]
+    def on_departure(self, departure: Departure) -> None:
+        step, member = self._step, departure.member
+        for box in [box for box in self.boxes.values() if member in box.senders]:
+            step.pop(box.senders, member)
+            step.pop(box.unheard, member)
+            step.put_recent(box.lost, member, departure, _LOST_SENDERS_KEPT)
 
     def _open(self, key: str) -> Mailbox:
         box = self.boxes.get(key)
@@ -183,42 +246,35 @@ class Mailboxes:
         else:
             self.boxes.move_to_end(key)
         if not box.asked and not box.is_gradient:
-            box.asked, box.asked_at = True, monotonic()
-            self._tell_server("claim", key)
+            self._step.save(box)
+            box.asked, box.asked_at = True, self._step.now
+            self._server.tell("claim", key)
         return box
 
-    def _release(self, keys: list[str]) -> None:
-        self._tell_server("release", [key for key in keys if not key.endswith(GRAD_SUFFIX)])
+    def _append(self, box: Mailbox, entry: Message | Gap) -> None:
+        self._step.enqueue(box.messages, entry)
+        if len(box.messages) <= len(box.receives):
+            box.receives[len(box.messages) - 1].complete(self._step)
 
-    def _add_sender(self, box: Mailbox, info: MemberInfo) -> None:
-        if box.loss_reported_at < math.inf:
-            box.lost.clear()
-            box.loss_reported_at = math.inf
-        elif gap := box.lost.pop(info.id, None):  # it is back after a broken link that nobody has heard of
-            box.messages.append(gap)
-        box.senders[info.id] = info
+    def _announce(self, peer: Peer | None, key: str, granted: bool) -> Peer | None:
+        if peer is None or peer.departure is not None:
+            return None
+        peer.say(CLAIM, key, granted)
+        return peer
 
-    def _loss_for(self, waiter: Waiter) -> Loss | None:
-        """For a key without senders: the loss that this waiter should hear of."""
-        box = waiter.box
-        if box.lost and box.loss_reported_at >= waiter.since:
-            return next(reversed(box.lost.values()))
-        if box.is_gradient:
-            return self._why_unanswered(box.key.removesuffix(GRAD_SUFFIX), waiter.since)
-        if box.claimed or not self._is_online():
-            return self._losses.unheard_death(waiter.since)
-        return None
+    def _add_sender(self, box: Mailbox, sender: MemberInfo) -> None:
+        step = self._step
+        if box.lost_reported_at < math.inf:
+            step.save(box)
+            box.lost, box.lost_reported_at = {}, math.inf
+        elif departure := step.pop(box.lost, sender.id):  # it is back after a break that nobody has heard of
+            self._append(box, Gap(step.next_number(), departure))
+        step.put(box.senders, sender.id, sender)
 
-    def _error_for(self, waiter: Waiter) -> TensorlinkError:
-        box = waiter.box
-        if waiter.conflict is not None:
-            return KeyConflict(f"{waiter.conflict!r} already receives on {box.key!r}, and a key has one receiver")
-        loss = self._loss_for(waiter)
-        assert loss is not None
-        if loss not in box.lost.values():
-            return loss.error(f"nobody sends on {box.key!r} yet, and a member of the group has gone")
-        box.loss_reported_at = min(box.loss_reported_at, monotonic())
-        for each in box.lost.values():
-            each.mark_reported()
-        earlier = [str(each) for each in box.lost.values() if each is not loss and not each.clean][-3:]
-        return loss.error(f"no sender of {box.key!r} is left" + "".join(f": {each}; then" for each in earlier))
+    def _is_idle(self, box: Mailbox) -> bool:
+        if box.announced_to is not None and self._step.now - box.asked_at < 2 * ANNOUNCEMENT_SECONDS:
+            return False  # that peer may send without asking the server
+        return not box.messages and not box.receives
+
+    def _on_forgotten(self, boxes: list[Mailbox]) -> None:
+        self._server.tell("release", tuple(box.key for box in boxes if not box.is_gradient))

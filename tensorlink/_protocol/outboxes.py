@@ -1,265 +1,311 @@
-"""The sending side of each key: its route, its credit, and the messages that nobody has read yet. No sockets."""
+"""The sending side of each key: its route, its credit, and the messages that nobody has read yet.
 
-import itertools
+A message is blocked while it lacks credit, and unsent while the key has no route. It is unread from the moment at
+which it has credit until its receipt comes.
+"""
+
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from time import monotonic
+from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
-from .._base.errors import PeerLost
-from .._base.keys import RecentKeys
-from .._base.stats import Counts, Stats
-from .._memory.payload import EMPTY, Payload
-from .._transports.base import Link
-from .._values.capture import Flattened
-from .departures import Loss, Losses
+from .._base.errors import PeerLost, TensorlinkError
+from .departures import Departure, Departures
+from .effects import Log
+from .frames import MESSAGE
 from .lookups import Lookups
+from .operation import Blocked, Operation
 from .peer import Peer
+from .recent import RecentKeys, Traffic
+from .step import Step
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
 _OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
+_OLD_FAILURES_KEPT = 16
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Failure:
     """Messages of one key that went down with their receiver."""
 
     key: str
-    loss: Loss
+    departure: Departure
     unread: int = 0
     delivered: bool = True  # all of them reached a receiver that then closed, and was warned
 
     def error(self) -> PeerLost:
-        return self.loss.error(f"{self.unread} message(s) sent on {self.key!r} may never have been read")
+        return self.departure.error(f"{self.unread} message(s) sent on {self.key!r} may never have been read")
 
 
-@dataclass(slots=True, eq=False)
-class Outgoing:
-    box: "Outbox"
-    id: int
-    wants: int
-    layout: bytes
-    payload: Payload
-    nbytes: int
-    cost: int
-    counts: Counts
-    admitted: bool = False  # it is within the credit, so `send` may return
-    peer: Peer | None = None  # set once it has left
-    number: int = 0  # its place among what the peer has been sent
-    queued_at: float = 0.0
-    failure: Failure | None = None
-
-
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Outbox:
     key: str
     needs_lookup: bool = False  # it has lost its receiver, so the next send asks for another
     receiver: MemberInfo | None = None
     peer: Peer | None = None
-    blocked: deque[Outgoing] = field(default_factory=deque)  # waiting for credit
-    unsent: deque[Outgoing] = field(default_factory=deque)  # waiting for a route
-    unread: int = 0  # admitted messages without a receipt
+    blocked: deque["Send"] = field(default_factory=deque)
+    unsent: deque["Send"] = field(default_factory=deque)
+    unread: int = 0
     unread_bytes: int = 0
     failure: Failure | None = None  # for the next call to raise
-    last_loss: Loss | None = None  # of its receiver, until it has another
+    last_departure: Departure | None = None  # of its receiver, until it has another
 
     def is_idle(self) -> bool:
-        return not self.unread and not self.blocked and self.failure is None
+        return not self.unread and not self.blocked
+
+
+class Send(Operation):
+    """One message. It completes when it has credit, which is when `send` may return."""
+
+    admitted = False  # it has credit
+    cancelled = False
+    peer: Peer | None = None  # set once it has left
+    position = 0  # among all that the peer has been sent
+    failure: Failure | None = None
+
+    def __init__(self, step: Step, box: Outbox, wants: int, layout: bytes, payload: Any, nbytes: int) -> None:
+        self.callbacks = []
+        self.number = step.next_number()  # also its id on the wire
+        self.began = step.now
+        self.box = box
+        self.wants = wants
+        self.layout = layout
+        self.payload = payload
+        self.nbytes = nbytes
+        self.cost: int = payload.size + (payload.device.size if payload.device else 0) + len(layout) + _OVERHEAD_BYTES
+
+    def describe(self, kind: str) -> Blocked:
+        box = self.box
+        receiver = box.receiver if self.peer is None else self.peer.info
+        notes = [] if receiver else ["Nobody receives on that key."]
+        if kind == "send":
+            notes.append(f"{box.unread} messages of {box.unread_bytes:,} bytes are unread, above max_pending_bytes.")
+        return Blocked(kind, box.key, [receiver] if receiver else [], notes)
 
 
 class Outboxes:
-    def __init__(self, limit: float, stats: Stats, losses: Losses, lookups: Lookups) -> None:
-        self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, lookups.forget)
-        self.lookups = lookups
+    def __init__(self, step: Step, limit: float, traffic: Traffic, departures: Departures, lookups: Lookups) -> None:
+        self.boxes: RecentKeys[Outbox] = RecentKeys(step, Outbox.is_idle, self._on_forgotten)
+        self.unrouted: OrderedDict[Outbox, None] = OrderedDict()  # those that hold unsent messages
+        self._old_failures: dict[str, Failure] = {}  # of forgotten keys, for `close` to raise
+        self._step = step
         self._limit = limit
-        self._stats = stats
-        self._losses = losses
-        self._ids = itertools.count()
-        self._in_flight: dict[int, Outgoing] = {}
+        self._traffic = traffic
+        self._departures = departures
+        self._lookups = lookups
 
-    def submit(self, key: str, value: Flattened, payload: Payload, wants: int) -> Outgoing:
-        box = self.boxes.get(key)
+    def submit(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> Send:
+        step, box = self._step, self.boxes.get(key)
         if box is None:
             box = self.boxes.add(key, Outbox(key))
-            if peer := self.lookups.begin(key):
+            if peer := self._lookups.begin(key):
                 box.receiver, box.peer = peer.info, peer
         else:
             self.boxes.move_to_end(key)
-            if box.failure is not None:
-                raise self.report(box, box.failure)
-        cost = value.host_size + (value.device.size if value.device else 0) + len(value.layout) + _OVERHEAD_BYTES
-        message = Outgoing(box, next(self._ids), wants, value.layout, payload, value.nbytes, cost, self._stats.of(key))
-        if self._leaves_at_once(box):
-            self._transmit(message)  # first, so that the receiver is not kept waiting for the books
-            self._admit(message)
+            step.save(box)
+        send = Send(step, box, wants, layout, payload, nbytes)
+        if box.failure is not None:
+            self._refuse(send, box.failure)
+            return send
+        if box.peer is not None and self.has_credit(box):
+            send.done = True
+            self._admit(send, box.peer)
         else:
-            message.queued_at = monotonic()
-            box.blocked.append(message)
+            step.enqueue(box.blocked, send)
             self._advance(box)
         if box.needs_lookup:
             box.needs_lookup = False
-            self.lookups.ask(key)
-        return message
+            self._lookups.ask(key)
+        return send
 
-    def way_out(self, key: str) -> tuple[Link | None, bool]:
-        """The key's link, and whether a message submitted now would be handed to it within that call."""
-        box = self.boxes.get(key)
-        return (None, False) if box is None or box.peer is None else (box.peer.link, self._leaves_at_once(box))
+    def has_credit(self, box: Outbox) -> bool:
+        return not box.blocked and box.unread_bytes <= self._limit
 
-    def withdraw(self, message: Outgoing) -> bool:
+    def cancel(self, send: Send) -> bool:
         """Take back a message that has not left."""
-        box = message.box
-        if message.peer is not None or message.failure is not None:
+        step, box = self._step, send.box
+        if send.peer is not None or send.failure is not None or send.cancelled:
             return False
-        (box.unsent if message.admitted else box.blocked).remove(message)
-        if message.admitted:
-            message.counts.messages -= 1
-            message.counts.bytes -= message.nbytes
-            self._credit(message)
+        step.dequeue(box.unsent if send.admitted else box.blocked, send)
+        send.complete(step, TensorlinkError(f"the send on {box.key!r} was cancelled"))
+        send.cancelled, send.payload = True, None
+        if send.admitted:
+            self._traffic.count(box.key, None, -1, -send.nbytes)
+            self._return_credit(send)
             self._advance(box)
-        message.payload = EMPTY
         return True
 
-    def report(self, box: Outbox, failure: Failure) -> PeerLost:
-        if box.failure is failure:
+    def judge(self, send: Send, waiting_since: int) -> None:
+        if departure := self.orphaned_by(send, waiting_since):
+            context = f"nobody receives on {send.box.key!r}, and a member of the group has gone"
+            send.blame(self._step, departure, context)
+
+    def on_reported(self, send: Send, departure: Departure) -> None:
+        """The program has heard of this departure from a call on the message's key, so the next need not raise."""
+        box = send.box
+        if box.failure is not None and box.failure.departure is departure:
+            self._step.save(box)
             box.failure = None
-        return failure.error()
 
-    def orphaned_by(self, message: Outgoing, waiting_since: float) -> Loss | None:
-        """The unreported loss that may explain why a message has found no receiver."""
-        box = message.box
-        if message.peer is not None or box.receiver is not None or monotonic() - message.queued_at < _LOOKUP_SECONDS:
+    def orphaned_by(self, send: Send, waiting_since: float) -> Departure | None:
+        """The unreported departure that may explain why a message has found no receiver."""
+        box = send.box
+        if send.peer is not None or box.receiver is not None or self._step.now - send.began < _LOOKUP_SECONDS:
             return None
-        if box.last_loss is not None and box.last_loss.reported_at >= waiting_since:
-            return box.last_loss
-        return self._losses.unheard_death(waiting_since)
+        if box.last_departure is not None and box.last_departure.reported_at >= waiting_since:
+            return box.last_departure
+        return self._departures.unreported_death(waiting_since)
 
-    def stranded_by(self, message: Outgoing) -> Loss | None:
+    def stranded_by(self, send: Send) -> Departure | None:
         """The same for `close`, which loses the message by giving up, and so needs a death that concerns it."""
-        if message.box.receiver is not None:
+        if send.box.receiver is not None:
             return None
-        loss = self.orphaned_by(message, math.inf)
-        if loss is not None and loss is message.box.last_loss and not loss.clean:
-            return loss
-        return self._losses.death_since(message.queued_at)
+        departure = self.orphaned_by(send, math.inf)
+        if departure is not None and departure is send.box.last_departure and not departure.clean:
+            return departure
+        return self._departures.death_since(send.number)
+
+    def failures(self) -> Iterator[Failure]:
+        """Those that no call has raised yet."""
+        yield from self._old_failures.values()
+        yield from filter(None, (box.failure for box in self.boxes.values()))
+
+    def backlogs(self) -> Iterator[tuple[str, int, int]]:
+        return ((box.key, box.unread, box.unread_bytes) for box in self.boxes.values() if box.unread)
 
     def lift_limit(self) -> None:
         """At close, the receiver is to hold everything, whether or not it is reading."""
+        self._step.save(self)
         self._limit = math.inf
         for box in self.boxes.values():
             self._advance(box)
-
-    def undelivered(self) -> Iterator[Outgoing]:
-        for box in self.boxes.values():
-            yield from box.unsent
-        for message in self._in_flight.values():
-            if message.peer is not None and message.number > message.peer.held:
-                yield message
-
-    def restore(self) -> None:
-        for key in self.boxes:
-            self.lookups.ask(key)
 
     def on_route(self, key: str, receiver: MemberInfo, peer: Peer | None) -> None:
         box = self.boxes.get(key)
         # While messages are unread, only the link can tell what became of them.
         if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
-            box.receiver, box.peer, box.last_loss = receiver, peer, None
+            self._step.save(box)
+            box.receiver, box.peer, box.last_departure = receiver, peer, None
             self._advance(box)
-
-    def on_peer_claim(self, peer: Peer, key: str, granted: bool) -> None:
-        if granted:
-            self.on_route(key, peer.info, peer)
-        self.lookups.on_announcement(peer, key, granted, in_use=key in self.boxes)
 
     def on_link(self, peer: Peer) -> None:
         for box in self._routed_to(peer.info.id):
-            if box.peer is None:
-                box.peer = peer
-                self._advance(box)
+            self.on_route(box.key, peer.info, peer)
 
-    def on_receipts(self, peer: Peer, ids: tuple[int, ...]) -> None:
+    def on_receipts(self, peer: Peer, ids: tuple[Any, ...]) -> None:
         for message_id in ids:
-            message = self._in_flight.get(message_id) if type(message_id) is int else None
-            if message is None or message.peer is not peer:
+            send = self._step.pop(peer.unread, message_id) if type(message_id) is int else None
+            if send is None:
                 raise ProtocolError("a receipt for a message that was not sent")
-            del self._in_flight[message_id]
-            self._credit(message)
-            if message.box.blocked:
-                self._advance(message.box)
+            self._return_credit(send)
+            if send.box.blocked:
+                self._advance(send.box)
 
-    def on_link_lost(self, peer: Peer, loss: Loss) -> list[Outgoing]:
-        """Fail what the peer had not read, and the sends blocked behind that. Returns those messages."""
-        unread = [message for message in self._in_flight.values() if message.peer is peer]
-        for message in unread:
-            del self._in_flight[message.id]
-        failed = self._fail(unread, loss, peer.held)
-        for box in self.boxes.values():
+    def on_link_lost(self, peer: Peer, departure: Departure) -> list[Send]:
+        """Fail what the peer had not read, and the sends that were blocked behind that. Returns them all."""
+        unread = list(peer.unread.values())
+        self._step.save(peer)
+        peer.unread = {}
+        for box in self._routed_to(peer.info.id):
             if box.peer is peer:
-                box.peer, box.receiver, box.needs_lookup, box.last_loss = None, None, True, loss
-        return failed
+                self._step.save(box)
+                box.peer, box.receiver, box.needs_lookup, box.last_departure = None, None, True, departure
+        return self._fail(unread, departure, peer.held)
 
-    def on_unreachable(self, loss: Loss) -> list[Outgoing]:
-        unsent: list[Outgoing] = []
-        for box in self._routed_to(loss.member):
+    def on_unreachable(self, departure: Departure) -> list[Send]:
+        unsent: list[Send] = []
+        for box in self._routed_to(departure.member):
             unsent += box.unsent
-            box.unsent.clear()
-            box.receiver, box.needs_lookup = None, True
-        return self._fail(unsent, loss, held=-1)
+            self._step.save(box)
+            self._step.pop(self.unrouted, box)
+            box.unsent, box.receiver, box.needs_lookup = deque(), None, True
+        return self._fail(unsent, departure, held=-1)
 
     def on_left(self, member: bytes) -> None:
         """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
         for box in self._routed_to(member):
+            self._step.save(box)
             box.receiver = None
-
-    def _leaves_at_once(self, box: Outbox) -> bool:
-        return box.peer is not None and not box.blocked and box.unread_bytes <= self._limit
 
     def _routed_to(self, member: bytes) -> list[Outbox]:
         return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]
 
-    def _fail(self, messages: list[Outgoing], loss: Loss, held: int) -> list[Outgoing]:
-        failed = list(messages)
-        for message in messages:
-            box = message.box
-            message.failure = box.failure = failure = box.failure or Failure(box.key, loss)
-            failure.unread += 1
-            failure.delivered &= loss.clean and message.number <= held and not box.blocked
-            message.payload = EMPTY
-            self._credit(message)
-            while box.blocked:
-                failed.append(box.blocked.popleft())
-                failed[-1].failure, failed[-1].payload = failure, EMPTY
-        return failed
-
-    def _credit(self, message: Outgoing) -> None:
-        message.box.unread -= 1
-        message.box.unread_bytes -= message.cost
-
     def _advance(self, box: Outbox) -> None:
-        while box.blocked and box.unread_bytes <= self._limit:
-            box.unsent.append(box.blocked.popleft())
-            self._admit(box.unsent[-1])
+        """Move the box's messages on, as far as its credit and its route allow."""
+        step = self._step
+        step.save(box)
         while box.unsent and box.peer is not None:
-            self._transmit(box.unsent.popleft())
+            send = box.unsent[0]
+            step.dequeue(box.unsent, send)
+            step.save(send)
+            self._traffic.count(box.key, box.peer.route_of(send.payload.device), 0, 0)
+            self._transmit(send, box.peer)
+        while box.blocked and box.unread_bytes <= self._limit:
+            send = box.blocked[0]
+            step.dequeue(box.blocked, send)
+            send.complete(step)
+            self._admit(send, box.peer)
         if box.blocked and box.peer is not None:
             box.peer.sync()
+        if box.unsent:
+            step.put(self.unrouted, box, None)
+        else:
+            step.pop(self.unrouted, box)
 
-    def _admit(self, message: Outgoing) -> None:
-        box, counts = message.box, message.counts
-        message.admitted = True
+    def _admit(self, send: Send, peer: Peer | None) -> None:
+        """The caller has saved the message and its box."""
+        box = send.box
+        send.admitted = True
         box.unread += 1
-        box.unread_bytes += message.cost
-        counts.messages += 1
-        counts.bytes += message.nbytes
+        box.unread_bytes += send.cost
+        self._traffic.count(box.key, peer.route_of(send.payload.device) if peer else None, 1, send.nbytes)
+        if peer is None:
+            self._step.enqueue(box.unsent, send)
+        else:
+            self._transmit(send, peer)
 
-    def _transmit(self, message: Outgoing) -> None:
-        box, peer = message.box, message.box.peer
-        assert peer is not None
-        peer.send_message(box.key, message.id, message.wants, message.layout, message.payload)
-        message.counts.route = peer.route_of(message.payload)
-        message.peer, message.number, message.layout, message.payload = peer, peer.sent, b"", EMPTY
-        self._in_flight[message.id] = message
+    def _transmit(self, send: Send, peer: Peer) -> None:
+        peer.say(MESSAGE, send.box.key, send.number, send.wants, send.layout, payload=send.payload)
+        send.peer, send.position, send.layout, send.payload = peer, peer.sent, b"", None
+        self._step.put(peer.unread, send.number, send)
+        if send.wants:
+            self._step.put(peer.unanswered, send.number, None)
+
+    def _return_credit(self, send: Send) -> None:
+        box = send.box
+        self._step.save(box)
+        box.unread -= 1
+        box.unread_bytes -= send.cost
+
+    def _fail(self, admitted: list[Send], departure: Departure, held: int) -> list[Send]:
+        step, blocked = self._step, []
+        for send in admitted:
+            box = send.box
+            self._return_credit(send)
+            box.failure = failure = box.failure or Failure(box.key, departure)
+            step.save(failure)
+            failure.unread += 1
+            failure.delivered &= departure.clean and send.position <= held and not box.blocked
+            step.save(send)
+            send.failure, send.payload = failure, None
+            blocked += [(each, failure) for each in box.blocked]
+            box.blocked = deque()
+        for send, failure in blocked:
+            self._refuse(send, failure)
+        return admitted + [send for send, _ in blocked]
+
+    def _refuse(self, send: Send, failure: Failure) -> None:
+        send.complete(self._step, failure.error(), failure.departure)
+        send.failure, send.payload = failure, None
+
+    def _on_forgotten(self, boxes: list[Outbox]) -> None:
+        self._lookups.forget([box.key for box in boxes])
+        # No call may ever come on these keys again, so what they have lost is logged now and raised by `close`.
+        failures = [box.failure for box in boxes if box.failure is not None and not box.failure.delivered]
+        for failure in failures:
+            self._step.put_recent(self._old_failures, failure.key, failure, _OLD_FAILURES_KEPT)
+        if failures:
+            self._step.emit(Log(f"{failures[0].error()}, and likewise on {len(failures) - 1} other old key(s)"))

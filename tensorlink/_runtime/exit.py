@@ -7,27 +7,34 @@ import sys
 from collections.abc import Callable
 from time import monotonic
 
+from tensorlink_server.wire.threads import on_service_thread
+
 from .._base.errors import describe_failure, log
 from .leaving import HASTY_FLUSH, flush
-from .node import Node
+from .member import Member
 
 Closer = Callable[[float, str | None], None]
 
-_open: dict[Node, Closer] = {}
-_inherited: list[Node] = []  # kept, so that the parent's sockets are never finalized in a child
+_open: dict[Member, Closer] = {}
+_inherited: list[Member] = []  # kept, so that the parent's sockets are never finalized in a child
 _child_hook: "multiprocessing.util.Finalize | None" = None
 
 
-def register(node: Node, close: Closer) -> None:
+def register(member: Member, close: Closer) -> None:
     global _child_hook
-    _open[node] = close
+    _open[member] = close
     # The forked children of multiprocessing end without running atexit.
     if _child_hook is None or not _child_hook.still_active():
         _child_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
 
 
-def unregister(node: Node) -> None:
-    _open.pop(node, None)
+def unregister(member: Member) -> None:
+    _open.pop(member, None)
+
+
+def is_inside_a_call() -> bool:
+    """Whether a finalizer has interrupted this thread in the middle of any client's work."""
+    return on_service_thread() or any(member.is_inside() for member in list(_open))
 
 
 def failure_cause(error: BaseException | None) -> str | None:
@@ -42,29 +49,28 @@ def _close_all() -> None:
     cause = failure_cause(sys.exc_info()[1] or uncaught)
     began = monotonic()
 
-    def remaining(node: Node) -> float:
-        return max(began + (HASTY_FLUSH if cause else node.settings.round_trip_timeout) - monotonic(), 0)
+    def remaining(member: Member) -> float:
+        return max(began + (HASTY_FLUSH if cause else member.settings.round_trip_timeout) - monotonic(), 0)
 
     try:
         # All deliver before any closes, since they may be sending to each other.
-        for node in list(_open) if len(_open) > 1 else ():
-            with node.loop:
-                flush(node, remaining(node), cause)
+        for member in list(_open) if len(_open) > 1 else ():
+            member.call(flush, member, remaining(member), cause)
     except KeyboardInterrupt as interruption:
         cause = describe_failure(interruption)
-    for node, close in list(_open.items()):
+    for member, close in list(_open.items()):
         try:
-            close(remaining(node), cause)
+            close(remaining(member), cause)
         except KeyboardInterrupt as interruption:
             cause = describe_failure(interruption)
         except Exception as error:
-            log.error("at exit, %r: %s", node.settings.name, error)
+            log.error("at exit, %r: %s", member.settings.name, error)
 
 
 def _disown_in_child() -> None:
     global _child_hook
-    for node in _open:
-        node.close_in_child()
+    for member in _open:
+        member.close_in_child()
     _inherited.extend(_open)
     _open.clear()
     _child_hook = None

@@ -1,127 +1,201 @@
-"""Waits that explain themselves. A short one pays nothing for it."""
+"""Waiting for operations, on a thread or under asyncio. A long wait explains itself, and a short one pays nothing."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import islice
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from tensorlink_server.wire.protocol import MemberInfo, Wait, describe_wait, printable
+from tensorlink_server.wire.protocol import MemberInfo, printable
 
 from .._base.errors import LinkTimeout, log
 from .._loop.loop import Loop
-from .._protocol.outboxes import Outboxes
+from .._protocol.core import Core
+from .._protocol.operation import ENTRIES_REPORTED, PEERS_NAMED, Operation
 from .._torch import span
-from .membership import Membership
+
+if TYPE_CHECKING:
+    from .member import Member
 
 WARN_AFTER = 10.0
 
 _REPORT_AFTER = 0.1  # a wait that has lasted this long is shown to the server
 _EXPLAIN_FROM = 0.05  # shorter time limits are polls, which must not wait for an explanation
 _EXPLANATION_TIMEOUT = 0.25
-_ENTRIES_REPORTED = 256
+_GRACE_INTERVAL = 0.01
+
+Deadlines = Generator[float, None, None]  # the waiter sleeps until each, or until it is woken
 
 
-@dataclass
-class Blocked:
-    """What a call is waiting for, as far as this client knows."""
+class _Wait:
+    """One wait for any of some operations."""
 
-    kind: str
-    key: str
-    peers: Sequence[MemberInfo] = ()
-    notes: Sequence[str] = ()
+    __slots__ = ("operations", "timeout", "wake", "grace", "began", "is_over")
 
-    @property
-    def wait(self) -> Wait:
-        return Wait(self.kind, self.key, tuple(info.id for info in self.peers[:_ENTRIES_REPORTED]))
+    def __init__(
+        self, operations: Sequence[Operation], timeout: float, wake: Callable[..., object], grace: Callable[[], bool]
+    ) -> None:
+        self.operations = operations
+        self.timeout = timeout
+        self.wake = wake
+        self.grace = grace
+        self.began = monotonic()
+        self.is_over = False
 
-    def __str__(self) -> str:
-        names = ", ".join(repr(info.name) for info in self.peers[:8]) + ", ..." * (len(self.peers) > 8)
-        preposition = "from" if self.kind in ("recv", "gradient") else "by"
-        return describe_wait(self.wait) + (f" {preposition} {names}" if names else "")
+    def __call__(self, _: Operation) -> None:
+        self.is_over = True
+        self.wake()
 
+    def attach(self) -> None:
+        for operation in self.operations:
+            operation.callbacks.append(self)
+            self.is_over |= operation.done
 
-Describe = Callable[[], Blocked]
+    def detach(self) -> None:
+        """Needs no lock."""
+        for operation in self.operations:
+            if self in operation.callbacks:
+                operation.callbacks.remove(self)
+
+    def until(self, deadline: float) -> Deadlines:
+        while not self.is_over and monotonic() < deadline:
+            yield deadline
 
 
 class Waits:
-    def __init__(
-        self,
-        name: str,
-        loop: Loop,
-        membership: Membership,
-        outboxes: Outboxes,
-        explain_missing_link: Callable[[MemberInfo], str | None],
-    ) -> None:
-        self._explain_missing_link = explain_missing_link
-        self._name = name
+    def __init__(self, member: "Member", loop: Loop, explain_missing_link: Callable[[MemberInfo], str | None]) -> None:
+        self._member = member
         self._loop = loop
-        self._membership = membership
-        self._outboxes = outboxes
-        self._long: dict[object, tuple[Describe, float]] = {}
-        self._reported: object = ([], [])
+        self._explain_missing_link = explain_missing_link
+        self._long: dict[_Wait, None] = {}
+        self._is_report_due = False
 
-    def until(
-        self,
-        ready: Callable[[], object],
-        timeout: float,
-        describe: Describe,
-        grace: Callable[[], bool] = bool,
-    ) -> None:
-        """Wait for `ready()`, or raise `LinkTimeout`. The limit stretches for as long as `grace()` holds."""
-        began = monotonic()
-        with span("wait", lambda: describe().key):
-            if not self._loop.wait(ready, began + min(timeout, _REPORT_AFTER)):
-                self._wait_longer(ready, began, timeout, describe, grace)
+    def wait(self, operations: Sequence[Operation], timeout: float, grace: Callable[[], bool] = bool) -> None:
+        """Sleep until one of them is done, or raise `LinkTimeout`. The limit stretches while `grace()` holds."""
+        loop = self._loop
+        wait = _Wait(operations, timeout, loop.changed, grace)
+        try:
+            self._begin(wait)
+            with span("wait", lambda: self._member.read(Core.describe, operations[0]).key):
+                deadline = wait.began + min(timeout, _REPORT_AFTER)
+                while not wait.is_over:
+                    loop.sleep(deadline)
+                    if not wait.is_over and monotonic() >= deadline:
+                        for deadline in self._wait_longer(wait):
+                            loop.sleep(deadline)
+        finally:
+            self._end(wait)
+
+    async def wait_async(self, operation: Operation, timeout: float) -> None:
+        """The same for a task, while the background thread reads the sockets. Needs no lock."""
+        event_loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object = None) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                event_loop.call_soon_threadsafe(woken.set)
+
+        def deadlines() -> Deadlines:
+            self._begin(wait)
+            yield from wait.until(wait.began + min(timeout, _REPORT_AFTER))
+            yield from self._wait_longer(wait)
+
+        def advance() -> float | None:
+            self._loop.check()
+            return next(remaining, None)
+
+        wait, remaining = _Wait([operation], timeout, wake, bool), deadlines()
+        try:
+            self._loop.on_halt[wake] = None
+            while (deadline := self._loop.call(advance)) is not None:
+                alarm = event_loop.call_later(min(deadline - monotonic(), 3600), woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    alarm.cancel()
+                woken.clear()
+        finally:
+            self._loop.on_halt.pop(wake, None)
+            self._end(wait)
+
+    def briefly(self, operation: Operation, seconds: float) -> bool:
+        """Wait without explanation or error, even on a member that takes no more calls. True if it is done."""
+        wait = _Wait([operation], seconds, self._loop.changed, bool)
+        try:
+            wait.attach()
+            for deadline in wait.until(wait.began + seconds):
+                self._loop.sleep(deadline, despite_halt=True)
+        finally:
+            wait.detach()
+        return operation.done
 
     def report(self) -> None:
         """Bring the server's view of our long waits and our backlogs up to date."""
-        waits = [(describe().wait, began) for describe, began in self._long.values()][:_ENTRIES_REPORTED]
-        busy = [(box.key, box.unread, box.unread_bytes) for box in self._outboxes.boxes.values() if box.unread]
-        backlogs = busy[:_ENTRIES_REPORTED]
-        if (waits, backlogs) != self._reported:
-            self._reported = waits, backlogs
-            self._membership.tell("report", [(wait, monotonic() - began) for wait, began in waits], backlogs)
+        self._is_report_due = False
+        entries = ((operation, wait.began) for wait in list(self._long) for operation in wait.operations)
+        member = self._member
+        waits = [(member.read(Core.describe, each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
+        member.step(Core.report, waits)
 
-    def restore(self) -> None:
-        self._reported = ([], [])
+    def _begin(self, wait: _Wait) -> None:
+        self._loop.check()
+        wait.attach()
+        self._member.step(Core.watch, *wait.operations)
 
-    def _wait_longer(
-        self,
-        ready: Callable[[], object],
-        began: float,
-        timeout: float,
-        describe: Describe,
-        grace: Callable[[], bool],
-    ) -> None:
-        wait, entry = self._loop.wait, object()
-        try:
-            if timeout > _REPORT_AFTER:
-                self._long[entry] = describe, began
-                self.report()
-                if timeout > WARN_AFTER and not wait(ready, began + WARN_AFTER):
-                    text = self._explain(ready, describe, ask_server=True)
-                    if not ready():
-                        log.warning("%r has waited %g s for %s", self._name, WARN_AFTER, text)
-                if wait(ready, began + timeout):
-                    return
-            while grace() and not ready():
-                wait(lambda: ready() or not grace(), monotonic() + _REPORT_AFTER)
-            text = "" if ready() else self._explain(ready, describe, ask_server=timeout >= _EXPLAIN_FROM)
-            if not ready():
-                raise LinkTimeout(f"{self._name!r} timed out after {timeout:g} s waiting for {text}")
-        finally:
-            if self._long.pop(entry, None):
-                self.report()
+    def _end(self, wait: _Wait) -> None:
+        """Needs no lock."""
+        wait.detach()
+        if wait in self._long:
+            del self._long[wait]
+            self._report_soon()
 
-    def _explain(self, ready: Callable[[], object], describe: Describe, ask_server: bool) -> str:
-        membership, blocked = self._membership, describe()
-        notes = [*blocked.notes, *filter(None, map(self._explain_missing_link, blocked.peers[:8]))]
-        if not membership.online and blocked.kind != "server":
-            notes.append(f"The server at {membership.address} is out of reach, so nothing new can be matched.")
-        elif ask_server and blocked.kind != "server":
-            request = membership.ask("explain", blocked.wait)
-            try:
-                self._loop.wait(lambda: request.answered or ready(), monotonic() + _EXPLANATION_TIMEOUT)
-            finally:
-                membership.forget(request)
+    def _report_soon(self) -> None:
+        if not self._is_report_due:
+            self._is_report_due = True
+            self._loop.post(self.report)
+
+    def _wait_longer(self, wait: _Wait) -> Deadlines:
+        """The course of a wait that did not end at once. It ends when the wait is over, or raises."""
+        name, timeout = self._member.settings.name, wait.timeout
+        if timeout > _REPORT_AFTER and not wait.is_over:
+            self._long[wait] = None
+            self._report_soon()
+            if timeout > WARN_AFTER:
+                yield from wait.until(wait.began + WARN_AFTER)
+                text = yield from self._explain(wait, ask_server=True)
+                if not wait.is_over:
+                    log.warning("%r has waited %g s for %s", name, WARN_AFTER, text)
+            yield from wait.until(wait.began + timeout)
+        while not wait.is_over and self._has_grace(wait):
+            yield monotonic() + _GRACE_INTERVAL
+        text = yield from self._explain(wait, ask_server=timeout >= _EXPLAIN_FROM)
+        if not wait.is_over:
+            raise LinkTimeout(f"{name!r} timed out after {timeout:g} s waiting for {text}")
+
+    def _has_grace(self, wait: _Wait) -> bool:
+        now = monotonic()
+        return wait.grace() or any(self._member.read(Core.is_matching, each, now) for each in wait.operations)
+
+    def _explain(self, wait: _Wait, ask_server: bool) -> Generator[float, None, str]:
+        if wait.is_over:
+            return ""
+        member = self._member
+        blocks = [member.read(Core.describe, each) for each in wait.operations[:ENTRIES_REPORTED]]
+        named = blocks[:PEERS_NAMED]
+        notes = [note for blocked in named for note in blocked.notes]
+        notes += self._missing_links([peer for blocked in named for peer in blocked.peers][:PEERS_NAMED])
+        if blocks[0].kind != "server" and not member.read(Core.is_online):
+            notes.append(f"The server at {member.server_address} is out of reach, so nothing new can be matched.")
+        elif blocks[0].kind != "server" and ask_server:
+            request = member.step(Core.ask, ("explain", tuple(blocked.wait for blocked in blocks)), False)
+            request.callbacks.append(wait.wake)
+            deadline = monotonic() + _EXPLANATION_TIMEOUT
+            while not request.done and not wait.is_over and monotonic() < deadline:
+                yield deadline
             notes += map(printable, request.answer or ())
-        return " ".join([f"{blocked}.", *notes])
+        more = len(wait.operations) - len(named)
+        subject = ", or ".join(map(str, named)) + (f", or any of {more} more" if more else "")
+        return " ".join([f"{subject}.", *dict.fromkeys(notes)])
+
+    def _missing_links(self, peers: list[MemberInfo]) -> Iterator[str]:
+        return filter(None, map(self._explain_missing_link, peers))

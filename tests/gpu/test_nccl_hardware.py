@@ -79,7 +79,7 @@ def flood_from_a_gpu(client):
 
 
 def outlive(client):
-    victim = Remote(str(client._node.membership.address), name="victim", transport="nccl")
+    victim = Remote(str(client._member.server_address), name="victim", transport="nccl")
     victim.start(flood_from_a_gpu)
     try:
         with pytest.raises(tl.PeerLost):

@@ -16,6 +16,7 @@ from tensorlink._gpu.ordering import Sequencer
 from tensorlink._gpu.pairing import Pairing
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import locked, peers
 
 X = torch.arange(1000.0)
 
@@ -104,7 +105,7 @@ def send_crosswise(member, monkeypatch):
         patch.setattr(Pairing, "_say", say)
         a.send("to b", X), b.send("to a", X + 1)
         eventually(lambda: len(held) == 2)
-    with a._node.loop, b._node.loop:
+    with locked(a), locked(b):
         held[0](), held[1]()
     return a, b
 
@@ -215,8 +216,8 @@ def test_in_one_process_the_snapshot_changes_hands_on_the_device(gpus, join):
 def die(client, gpu):
     """Silently for NCCL. Only the control link shows it."""
     gpu.dead = True
-    with client._node.loop:
-        for peer in list(client._node.peers):
+    with locked(client):
+        for peer in peers(client):
             peer.link._carrier.break_off()
 
 
@@ -239,11 +240,11 @@ def test_a_dead_peer_aborts_only_its_communicator_and_frees_the_others(gpus, mem
 def test_an_offer_to_a_dead_peer_holds_nothing_up(gpus, member):
     survivor, victim, other = member(), member(), member()
     exchange(survivor, victim), exchange(survivor, other, "other")
-    with victim._node.loop:  # so that it cannot answer
+    with locked(victim):  # so that it cannot answer
         survivor.send("k", X)
         eventually(lambda: gpus.gpus[0].launcher._sequencer._offers)
         survivor.send("other", X + 1)
-        victim._node.peers[0].link.break_off()
+        peers(victim)[0].link.break_off()
     assert torch.equal(other.recv("other"), X + 1)
 
 
@@ -253,8 +254,8 @@ def test_a_receive_that_completes_over_an_aborted_sends_garbage_is_not_handed_ou
     gpus.paused = True
     a.send("k", X)
     eventually(lambda: all(gpu.queue for gpu in gpus.gpus))
-    with a._node.loop:
-        a._node.peers[0].link._pairing.close()  # the abort, before the link's end has reached b
+    with locked(a):
+        peers(a)[0].link._pairing.close()  # the abort, before the link's end has reached b
         eventually(lambda: not gpus.gpus[1].queue)
         with pytest.raises(tl.LinkTimeout):
             b.recv("k", timeout=0.2)
@@ -289,7 +290,7 @@ def test_an_allocation_that_waits_for_the_gpu_cannot_deadlock(gpus, member):
         return allocate(*arguments)
 
     gpu.empty = allocate_on_an_idle_gpu
-    with b._node.loop:
+    with locked(b):
         a.send("k", X), a.send("k", X + 1)
         eventually(lambda: len(gpus.gpus[0].launcher._sequencer._offers) == 2)
     assert torch.equal(b.recv("k"), X) and torch.equal(b.recv("k"), X + 1)

@@ -9,6 +9,7 @@ import torch
 import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import core
 
 KIB = torch.zeros(256)
 
@@ -158,4 +159,4 @@ def test_polls_stop_waiting_for_an_idle_senders_first_message(pair, join):
     successor = join()
     with pytest.raises(tl.LinkTimeout):
         successor.recv("k", timeout=0)
-    assert not successor.irecv("k")._receive.is_matching()
+    assert not core(successor).is_matching(successor.irecv("k")._operation, time.monotonic())

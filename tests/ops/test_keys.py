@@ -9,6 +9,7 @@ import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import core
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
     a.send("old", 1), b.recv("old")
     for n in range(RECENT_KEYS + 200):
         b.irecv(f"other/{n}").cancel()
-    assert "old" not in b._node.mailboxes.boxes
+    assert "old" not in core(b)._mailboxes.boxes
     a.send("old", 2)
     assert b.recv("old") == 2
 
@@ -129,7 +130,7 @@ def receive_ahead(sender, receiver, key):
 def announce(sender, receiver):
     """A receive on "step/1", once the sender has heard that its claim was granted."""
     receive_ahead(sender, receiver, "step/0")
-    waiting, announced = receiver.irecv("step/1"), sender._node.outboxes.lookups._announced
+    waiting, announced = receiver.irecv("step/1"), core(sender)._lookups._announced
     eventually(lambda: "step/1" in announced and announced["step/1"].granted)
     return waiting
 
@@ -152,7 +153,7 @@ def test_a_rally_with_a_new_key_for_every_message(run):
 def test_an_announced_key_needs_no_lookup_and_the_server_still_learns_its_sender(server, pair, monkeypatch):
     a, b = pair
     waiting = announce(a, b)
-    monkeypatch.setattr(a._node.outboxes.lookups, "ask", None)
+    monkeypatch.setattr(core(a)._lookups, "ask", None)
     a.send("step/1", 1)
     assert waiting.wait() == 1
     eventually(lambda: server._matcher.groups["default"].keys["step/1"].senders)
@@ -183,7 +184,7 @@ def test_announcing_a_key_that_another_receiver_has_does_not_divert_it(pair, joi
     receive_ahead(a, b, "step/0")
     with pytest.raises(tl.KeyConflict):
         b.recv("step/1")
-    eventually(lambda: "step/1" in a._node.outboxes.lookups._announced)
+    eventually(lambda: "step/1" in core(a)._lookups._announced)
     a.send("step/1", 1)
     assert rightful.wait() == 1
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._base.stats import Stats
 from tensorlink._memory.pool import Pool
 from tensorlink._protocol.mailboxes import Mailboxes
-from tensorlink._protocol.peer import Peer
+from tensorlink._protocol.recent import Traffic
 
 from ..support.helpers import in_background
+from ..support.insides import locked
 from ..support.proxy import free_port
 
 
@@ -56,7 +56,7 @@ def test_ctrl_c_ends_every_wait(join, ctrl_c, wait):
         assert client.recv("k") == "usable"
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Peer, "_on_frame"), (Mailboxes, "take"), (Stats, "count")])
+@pytest.mark.parametrize(("owner", "method"), [(Mailboxes, "deliver"), (Mailboxes, "take"), (Traffic, "count")])
 def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transport, monkeypatch, owner, method):
     original, presses = getattr(owner, method), []
 
@@ -181,12 +181,10 @@ def test_a_sigterm_handler_may_send_and_close(pair, on_signal):
     assert last_words.wait() == 1
 
 
-def test_another_handler_that_reenters_raises_instead_of_hanging(join, on_signal):
+def test_the_handler_of_any_other_signal_may_use_the_client_too(join, on_signal):
     client = join()
-    with pytest.raises(tl.TensorlinkError, match="signal handler"):
-        on_signal(signal.SIGUSR2, client.close)
-        client.recv("never")
-    assert client.members()
+    on_signal(signal.SIGUSR2, lambda: client.send("k", client.members()))
+    assert client.recv("k") == [client.name]
 
 
 def test_a_handler_that_sends_never_lands_inside_the_pool(pair, on_signal, monkeypatch):
@@ -207,6 +205,6 @@ def test_a_handler_that_sends_never_lands_inside_the_pool(pair, on_signal, monke
 def test_a_held_signal_is_not_lost_behind_ctrl_c(join, ctrl_c, on_signal):
     client, heard = join(), []
     on_signal(signal.SIGTERM, lambda: heard.append(True), raised=False)
-    with pytest.raises(KeyboardInterrupt), client._node.loop:
+    with pytest.raises(KeyboardInterrupt), locked(client):
         signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGTERM)
     assert heard

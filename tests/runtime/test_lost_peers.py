@@ -15,6 +15,7 @@ import tensorlink as tl
 from tensorlink._transports.shm import meeting
 
 from ..support.helpers import BETWEEN_PROCESSES, eventually, in_background
+from ..support.insides import peers
 
 PATIENCE = 1.0
 
@@ -135,7 +136,7 @@ def test_one_dead_sender_of_many_disturbs_nobody(join, spawn, route):
     client, dying, living = join(transport=route), spawn("dying"), join("living")
     dying.call("send", "k", 1), client.recv("k"), living.send("k", 2), client.recv("k")
     dying.kill()
-    eventually(lambda: len(client._node.peers) == 1)
+    eventually(lambda: len(peers(client)) == 1)
     with pytest.raises(tl.LinkTimeout):
         client.recv("k", timeout=0.1)
     living.close()
@@ -181,7 +182,7 @@ def test_unread_messages_of_a_dead_receiver_are_reported_once(join, spawn, route
     client.send("k", 0), peer.call("recv", "k"), peer.call("send", "sync", None), client.recv("sync")
     client.send("k", 1), client.send("k", 2)
     peer.kill()
-    eventually(lambda: not client._node.peers)
+    eventually(lambda: not peers(client))
     with pytest.raises(tl.PeerLost, match="sent on 'k' may never have been read: 'learner'"):
         client.send("k", 3) if next_call == "send" else client.close()
     if next_call == "send":
@@ -309,7 +310,7 @@ def test_close_does_not_wait_for_a_receiver_that_died_before_the_send(join, spaw
     client, peer = join(), spawn("peer")
     client.send("k", 0), peer.call("recv", "k"), peer.call("send", "sync", None), client.recv("sync")
     peer.kill()
-    eventually(lambda: not client._node.peers)
+    eventually(lambda: not peers(client))
     client.send("k", 1)
     with pytest.raises(tl.PeerLost, match="'peer'"):
         client.close()

@@ -4,6 +4,7 @@ import torch
 import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import core
 from ..support.proxy import Proxy
 
 
@@ -16,7 +17,7 @@ def test_matched_keys_keep_flowing_with_their_gradients(server, pair):
         token = a.send("h", x)
         b.recv("h").sum().backward(), token.backward()
     assert x.grad[0] == 5
-    eventually(lambda: not b._node.membership.online)
+    eventually(lambda: not core(b).is_online())
     with pytest.raises(tl.LinkTimeout, match=f"server at {server.address} is out of reach"):
         b.recv("new", timeout=0.1)
     a.close(), b.close()
@@ -70,6 +71,6 @@ def test_a_cut_to_the_server_does_not_disturb_a_link(server, join):
 
 
 def test_a_server_of_another_version_is_refused(server, monkeypatch):
-    monkeypatch.setattr("tensorlink._runtime.membership.VERSION", 99)
+    monkeypatch.setattr("tensorlink._protocol.core.VERSION", 99)
     with pytest.raises(tl.TensorlinkError, match=r"protocol 99.*protocol \d"):
         tl.GroupClient(server.address)

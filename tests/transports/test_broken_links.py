@@ -9,11 +9,12 @@ import torch
 import tensorlink as tl
 from tensorlink._base.limits import MAX_FRAME_BYTES
 from tensorlink._memory.pool import Pool
-from tensorlink._protocol.peer import MESSAGE, SYNC
+from tensorlink._protocol.frames import MESSAGE, SYNC
 from tensorlink._values.encode import flatten
 from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import core, locked, peers
 from ..support.proxy import Proxy, free_port
 
 
@@ -70,7 +71,7 @@ def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
         sender.send("k", "swallowed")
         eventually(lambda: b"swallowed" in proxy.recorded)
         proxy.cut()
-        eventually(lambda: not sender._node.peers and not receiver._node.peers)
+        eventually(lambda: not peers(sender) and not peers(receiver))
         proxy.swallowing = False
         with pytest.raises(tl.PeerLost):
             sender.send("k", "refused")
@@ -134,15 +135,17 @@ def test_malformed_frames_cost_only_their_connection(join, route):
     mutants = [good[:at] + rng.randbytes(1) + good[at + 1 :] for at in rng.choices(range(len(good)), k=40)]
     for n, data in enumerate(certain + mutants):
         rogue.send(f"hello{n}", 1), victim.recv(f"hello{n}"), victim.send(f"back{n}", 1), rogue.recv(f"back{n}")
-        with rogue._node.loop:
-            write = raw_writer(rogue._node.peers[0].link)
+        with locked(rogue):
+            write = raw_writer(peers(rogue)[0].link)
             write(data)
             if data not in certain:  # it may happen to be valid
                 with contextlib.suppress(OSError):
                     write(b"\xc1")
-        eventually(lambda: not rogue._node.peers and all(p.info.name != "rogue" for p in victim._node.peers))
+        eventually(lambda: not peers(rogue) and all(p.info.name != "rogue" for p in peers(victim)))
         for client in (victim, rogue):
-            client._node.losses.replaced("rogue"), client._node.losses.replaced("victim")
+            with locked(client):
+                core(client)._departures.on_replaced("rogue")
+                core(client)._departures.on_replaced("victim")
         bystander.send("k", n)
         assert victim.recv("k") == n
 
@@ -150,8 +153,8 @@ def test_malformed_frames_cost_only_their_connection(join, route):
 def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
     victim, bystander, rogue = (join(name, transport="zmq") for name in ("victim", "bystander", "rogue"))
     rogue.send("hello", 1), victim.recv("hello"), bystander.send("k", 1), victim.recv("k")
-    with rogue._node.loop:
-        rogue._node.peers[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
+    with locked(rogue):
+        peers(rogue)[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
     with pytest.raises(tl.PeerLost, match="rogue"):
         victim.recv("hello")
     bystander.send("k", 2)
@@ -180,14 +183,15 @@ def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
     sender = script(
         """
         import os, psutil, signal
+        from tests.support.insides import locked, peers
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         client = tl.GroupClient(sys.argv[1], transport="shm")
         client.send("k", torch.ones(1, requires_grad=True)).backward()
-        with client._node.loop:  # so that it writes before it has noticed
+        with locked(client):  # so that it writes before it has noticed
             os.kill(int(sys.argv[2]), signal.SIGKILL)
             while psutil.pid_exists(int(sys.argv[2])):
                 pass
-            client._node.peers[0].announce_claim("any", granted=False)
+            peers(client)[0].link.send((3, ()))
     """,
         str(receiver.pid),
     )
@@ -198,8 +202,8 @@ def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
 def test_an_oversized_frame_is_refused_before_it_is_read(join):
     a, b = join("a", transport="shm"), join("b")
     a.send("k", 1), b.recv("k")
-    with a._node.loop:
-        a._node.peers[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
+    with locked(a):
+        peers(a)[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
 
@@ -210,8 +214,8 @@ def test_a_block_outside_its_segment_is_refused(join):
     pool, flat = Pool(shared=True), flatten(torch.ones(1 << 16))
     block = flat.capture(pool)
     block.offset = block.mapping.size - 1
-    with a._node.loop:
-        a._node.peers[0].link.send((MESSAGE, (), "k", 99, 0, flat.layout), block)
+    with locked(a):
+        peers(a)[0].link.send((MESSAGE, (), "k", 99, 0, flat.layout), block)
     with pytest.raises(tl.PeerLost, match="outside its segment"):
         b.recv("k")
     pool.close()

@@ -14,6 +14,7 @@ from tensorlink._transports.zmq import CHUNK_BYTES
 from tensorlink._values.capture import INLINE_BYTES
 
 from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
+from ..support.insides import connector, peers
 
 pytestmark = pytest.mark.with_nccl
 
@@ -93,7 +94,7 @@ def test_a_very_large_snapshot_is_not_held_beside_zeromqs_copy(join, monkeypatch
     monkeypatch.setattr("tensorlink._memory.pool._TOO_LARGE_TO_HOLD_TWICE", 4 * MIB)
     a, b = join(transport=["shm", "zmq"]), join(transport="zmq")
     a.send("k", pattern(8 * MIB + 1)), a.send("k", pattern(MIB, 1))  # unmatched, so they lie side by side
-    [segment] = a._node.connector.default_pool._segments
+    [segment] = connector(a).default_pool._segments
     assert os.fstat(segment.fd).st_blocks * 512 > 9 * MIB
     assert torch.equal(b.recv("k"), pattern(8 * MIB + 1)) and torch.equal(b.recv("k"), pattern(MIB, 1))
     assert os.fstat(segment.fd).st_blocks * 512 < 5 * MIB
@@ -153,7 +154,7 @@ def test_a_burst_of_more_segments_than_the_socket_holds_descriptors(spawn, join,
     monkeypatch.setattr("tensorlink._memory.pool.SEGMENT_BYTES", 64 * KIB)
     a, b = join(transport="shm"), spawn("b")
     a.send("k", 0), b.call("recv", "k")
-    pipes = a._node.peers[0].link._pipes
+    pipes = peers(a)[0].link._pipes
     pipes._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
     b.freeze()
     for seed in range(50):
@@ -173,7 +174,7 @@ def test_first_contact_from_both_sides_at_once(join, transport):
         to_a, to_b = a.irecv("a"), b.irecv("b")
         in_background(a.send, "b", 1), b.send("a", 2)
         assert (to_b.wait(), to_a.wait()) == (1, 2)
-        assert len(a._node.peers) == len(b._node.peers) == 1
+        assert len(peers(a)) == len(peers(b)) == 1
 
 
 def test_odd_dtypes_and_shapes(pair):
@@ -229,7 +230,7 @@ def test_idle_pools_give_their_memory_back(pair, monkeypatch):
     monkeypatch.setattr("tensorlink._memory.pool.IDLE_SECONDS", 0.1)
     a, b = pair
     a.send("k", torch.ones(MIB, dtype=torch.int32)), b.recv("k")
-    pools = [pool for c in pair for pool in c._node.connector.pools]
+    pools = [pool for c in pair for pool in connector(c).pools]
     eventually(lambda: not any(pool._segments for pool in pools))
     a.send("k", torch.ones(MIB))
     assert b.recv("k").sum() == MIB

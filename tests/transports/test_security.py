@@ -13,6 +13,7 @@ from tensorlink._transports.shm import meeting
 from tensorlink_server.wire.auth import Curve, OneTimePassword
 from tensorlink_server.wire.protocol import VERSION, pack
 
+from ..support.insides import connector
 from ..support.proxy import Proxy, free_port
 
 SECRET = "correct horse"
@@ -34,8 +35,8 @@ def test_members_with_the_secret_talk_and_it_shows_nowhere(
     a.send("k", torch.ones(200_000))
     assert b.recv("k").sum() == 200_000
     assert main(["status", server.address, "--json"]) == 0
-    shown = caplog.text + capsys.readouterr().out + repr([server, a, a._node.connector.info, vars(a)])
-    assert SECRET not in shown and a._node.connector.info.ticket.hex() not in shown
+    shown = caplog.text + capsys.readouterr().out + repr([server, a, connector(a).info, vars(a)])
+    assert SECRET not in shown and connector(a).info.ticket.hex() not in shown
 
 
 @pytest.mark.parametrize(("secret", "complaint"), [("wrong", "different secret"), (None, "needs a secret")])
@@ -89,7 +90,7 @@ def test_the_servers_public_key_is_not_enough(server):
 
 
 def test_a_peer_admits_only_holders_of_its_ticket_and_no_replay(join):
-    info = join(secret=SECRET)._node.connector.info
+    info = connector(join(secret=SECRET)).info
     hello = ("hello", VERSION, info._replace(id=b"visitor"), b"nonce")
     assert not is_answered(info.address, {}, hello)
     assert not is_answered(info.address, OneTimePassword(b"guess").dialling(), hello)
@@ -130,4 +131,4 @@ def test_either_ends_encrypt_hides_the_payload(server, join, encrypting):
         seen = to_a.recorded + to_b.recorded
         assert len(seen) > 120_000 and (b"confidential" in seen) == (not encrypting)
         assert b"private key name" not in to_server.recorded
-        assert not any(client._node.connector.info.ticket in seen for client in (a, b))
+        assert not any(connector(client).info.ticket in seen for client in (a, b))

@@ -1,14 +1,12 @@
-"""The link to the server: joining, asking, and joining again after the server restarts."""
+"""The connection to the server: dialling it, and dialling again when it goes away."""
 
-import itertools
-from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
 from tensorlink_server.wire.dialling import dial_server, why_refused
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, Message, pack, printable, unpack
+from tensorlink_server.wire.protocol import Message, pack, printable, unpack
 from tensorlink_server.wire.sockets import new_context
 
 from .._base.errors import AuthError, TensorlinkError, log
@@ -19,40 +17,29 @@ from .._transports.tcp import Dialled, retry_delay
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
 
 
-class MembershipEvents(Protocol):
-    def introduce(self, interface: str) -> MemberInfo:
-        """The info to join with, given the local address by which the server was reached."""
+class ServerEvents(Protocol):
+    def on_server_found(self, interface: str) -> None:
+        """Join. `interface` is the local address by which the server was reached."""
 
-    def restore(self) -> None:
-        """Tell a new server everything that it must know."""
+    def on_join_answered(self) -> None: ...
 
-    def before_asking(self) -> None:
-        """Tell the server what has been put off, so that a barrier does not overtake it."""
+    def on_notice(self, notice: Message) -> None: ...
 
-    def on_notice(self, notice: str, arguments: Message) -> None: ...
+    def on_server_lost(self) -> None: ...
 
 
-@dataclass(eq=False)
-class Request:
-    number: int
-    message: Message
-    parked: bool = False  # the server has it, and will answer later
-    answered: bool = False
-    answer: Any = None
-
-
-class Membership:
+class ServerLink:
     def __init__(
         self,
         loop: Loop,
         settings: Settings,
         address: Address,
         security: Curve | None,
-        events: MembershipEvents,
+        events: ServerEvents,
     ) -> None:
         self.address = address
-        self.online = False  # what we tell the server now reaches it after our join
-        self.welcomed = False  # at least once
+        self._joined = False  # on the present connection
+        self._welcomed = False  # at least once
         self.refusal: Exception | None = None
         self._loop = loop
         self._settings = settings
@@ -61,8 +48,6 @@ class Membership:
         # A context of its own, because a slow name lookup would stall the heartbeats of the peer links.
         self._context = new_context()
         self._connection: Dialled | None = None
-        self._requests: dict[int, Request] = {}
-        self._request_numbers = itertools.count()
         self._failures = 0
         self._dialled_at = 0.0
         self._suspicion: str | None = None
@@ -83,52 +68,33 @@ class Membership:
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
 
-    def tell(self, *message: object) -> None:
-        """Dropped while the server is away, so whatever matters must be part of `restore`."""
-        if self.online and self._connection is not None:
+    def send(self, message: Message) -> None:
+        if self._connection is not None:
             self._connection.send(pack(message))
             self._connection.after_sending()
 
-    def ask(self, operation: str, *arguments: object) -> Request:
-        """The request is repeated to a restarted server, until it is answered or `forget` is called."""
-        self._events.before_asking()
-        number = next(self._request_numbers)
-        self._requests[number] = request = Request(number, (operation, number, *arguments))
-        self.tell(*request.message)
-        return request
-
-    def forget(self, request: Request) -> None:
-        self._requests.pop(request.number, None)
-
-    def stay_away(self) -> None:
+    def stop_rejoining(self) -> None:
         self._rejoin = False
 
     def close(self) -> None:
-        self.stay_away()
-        self.online = False
+        self.stop_rejoining()
         if self._connection is not None:
             self._connection.close()
         self._context.term()
 
     def _join(self, connection: Dialled) -> None:
         interface = connection.dial.local_host
-        if self.online or not self._rejoin or not connection.dial.established or interface is None:
+        if self._joined or not self._rejoin or not connection.dial.established or interface is None:
             return
         try:
-            info = self._events.introduce(interface)
+            self._events.on_server_found(interface)
+            self._joined = True
         except OSError as error:
             self._refused(error)
-            return
-        self.online = True
-        self.tell("join", VERSION, self._settings.group, info, self._settings.peer_timeout)
-        self._events.restore()
-        for request in self._requests.values():
-            self.tell(*request.message)
 
     def _read(self, connection: Dialled) -> None:
         try:
-            notice, *arguments = unpack(connection.read())
-            self._act_on(notice, tuple(arguments))
+            self._act_on(unpack(connection.read()))
         except (TypeError, ValueError, LookupError) as error:
             log.warning("the server at %s sent a malformed message: %r", self.address, error)
             self._reconnect(connection)
@@ -136,41 +102,39 @@ class Membership:
             self._reconnect(connection)  # the notice may be lost, and joining again repeats it
             raise
 
-    def _act_on(self, notice: str, arguments: Message) -> None:
-        if notice == "welcome":
-            if self.welcomed:
+    def _act_on(self, notice: Message) -> None:
+        if notice[0] == "welcome":
+            if self._welcomed:
                 log.info("%r has joined the server at %s again", self._settings.name, self.address)
-            self.welcomed, self._failures, self._suspicion = True, 0, None
-        elif notice == "refused":
-            self._refused(TensorlinkError(f"cannot join {self.address}: {printable(arguments[0])}"))
-        elif notice == "parked":
-            if request := self._requests.get(arguments[0]):
-                request.parked = True
-        elif notice == "reply":
-            if request := self._requests.pop(arguments[0], None):
-                request.answered, request.answer = True, arguments[1]
+            self._welcomed, self._failures, self._suspicion = True, 0, None
+            self._events.on_join_answered()
+        elif notice[0] == "refused":
+            self._refused(TensorlinkError(f"cannot join {self.address}: {printable(notice[1])}"))
         else:
-            self._events.on_notice(notice, arguments)
+            self._events.on_notice(notice)
 
     def _refused(self, error: Exception) -> None:
-        self.refusal, self.online = error, False
-        self.stay_away()
-        if self.welcomed:
+        self.refusal = error
+        self.stop_rejoining()
+        if self._welcomed:
             log.error("%s", error)
+        self._events.on_server_lost()
+        self._events.on_join_answered()
 
     def _reconnect(self, connection: Dialled) -> None:
         dial = connection.dial
         connection.close()
-        if self.welcomed and self._rejoin and not self._failures:
+        if self._welcomed and self._rejoin and not self._failures:
             log.warning(
                 "%r lost the server at %s; matched keys keep working, and new ones wait for its return",
                 self._settings.name,
                 self.address,
             )
-        self.online, self._connection = False, None
+        self._joined, self._connection = False, None
+        self._events.on_server_lost()
         self._failures += 1
         turned_away = dial.connected and not dial.established
-        if turned_away and not self.welcomed and monotonic() - self._dialled_at < _REFUSAL_SECONDS:
+        if turned_away and not self._welcomed and monotonic() - self._dialled_at < _REFUSAL_SECONDS:
             # Believed only after one more failure, since the server may have come up just before the probe.
             if self._suspicion is not None:
                 self._refused(AuthError(self._suspicion))

@@ -1,0 +1,33 @@
+"""Whose step a received value belongs to, for `client.backward`: the asyncio task's, or else the thread's."""
+
+import asyncio
+import threading
+from collections.abc import Hashable
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.identity = object()  # a thread's number may be used again
+
+
+_thread = _Thread()
+
+
+def current_task() -> "asyncio.Task[object] | None":
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
+def current_owner(poster: "asyncio.Task[object] | None" = None) -> Hashable:
+    """`poster` is the task that made the handle on which the value is being received."""
+    task = current_task()
+    if task is None:
+        return _thread.identity
+    return poster if poster is not None and poster is not task and _is_asyncios_own(task) else task
+
+
+def _is_asyncios_own(task: "asyncio.Task[object]") -> bool:
+    """`gather` and `wait_for` make a task only to await a handle, on behalf of the one that called them."""
+    return any(frame.f_globals.get("__name__", "").startswith("asyncio.") for frame in task.get_stack(limit=1))

@@ -1,0 +1,61 @@
+"""The two halves of closing: delivering what was sent, and saying goodbye."""
+
+from collections.abc import Iterator
+
+from .._base.errors import PeerLost, listed
+from .operation import Blocked, Operation
+from .outboxes import Outboxes, Send
+from .peer import Peer
+from .server import Request
+
+
+class Flush(Operation):
+    """Completes when the receivers hold all that was sent, or what is left has no hope."""
+
+    def __init__(self, outboxes: Outboxes, peers: dict[Peer, None]) -> None:
+        super().__init__()
+        self._outboxes = outboxes
+        self._peers = peers
+
+    def advance(self) -> bool:
+        """Ask the peers what they hold. True once there is nothing more to wait for."""
+        behind = [peer for peer in self._peers if peer.held < peer.sent]
+        for peer in behind:
+            peer.sync()
+        return not behind and all(self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted)
+
+    def undelivered_keys(self) -> list[str]:
+        return list(dict.fromkeys(send.box.key for send in self._undelivered()))
+
+    def loss(self) -> PeerLost | None:
+        """The error for what has been lost on the way, if anything has."""
+        failures = [failure for failure in self._outboxes.failures() if not failure.delivered]
+        departures = [failure.departure for failure in failures]
+        departures += filter(None, map(self._outboxes.stranded_by, self._undelivered()))
+        if not departures:
+            return None
+        keys = [failure.key for failure in failures] + self.undelivered_keys()
+        return departures[0].error(f"messages sent on {listed(map(repr, keys))} may never have been read")
+
+    def describe(self) -> Blocked:
+        if send := next(self._undelivered(), None):
+            return send.describe("close")
+        return Blocked("close", "gradients", [peer.info for peer in self._peers if peer.held < peer.sent])
+
+    def _undelivered(self) -> Iterator[Send]:
+        for box in self._outboxes.unrouted:
+            yield from box.unsent
+        for peer in self._peers:
+            yield from (send for send in peer.unread.values() if send.position > peer.held)
+
+
+class Farewell(Operation):
+    """Completes when the peers have hung up and the server has answered, so that our keys are free for others."""
+
+    def __init__(self, request: Request, peers: dict[Peer, None]) -> None:
+        super().__init__()
+        self._request = request
+        self._peers = peers
+
+    def advance(self) -> bool:
+        return self._request.done and not self._peers

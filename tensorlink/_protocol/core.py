@@ -1,0 +1,390 @@
+"""One member's protocol: calls, frames and notices go in, and effects come out.
+
+Every method that changes anything is run through `Core.step`, as in `core.step(now, Core.abort, (reason,))`, and the
+caller then carries out `core.effects`. Layouts, payloads and links pass through, and only their sizes and routes
+are read.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Concatenate, TypeVar
+
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, Wait, printable
+from tensorlink_server.wire.protocol import Message as Notice
+
+from .._base.errors import TensorlinkError
+from .._base.settings import Settings
+from .._base.stats import KeyStats
+from .closing import Farewell, Flush
+from .departures import Departure, Departures
+from .effects import Abort, CloseLink, Connect, Log, StopConnecting
+from .frames import ABORT, ANSWER, CLAIM, GOODBYE, MESSAGE, NO_ANSWER, RECEIPTS, SYNC, Frame, parse_frame
+from .gradients import Gradient, Gradients, OwedGradient
+from .lookups import Lookups
+from .mailboxes import Mailboxes, Message, Receive
+from .operation import Blocked, Operation
+from .outboxes import Outboxes, Send
+from .peer import Peer, Routes
+from .recent import Traffic
+from .server import Request, Server
+from .step import Step
+from .watcher import Watcher
+
+R = TypeVar("R")
+
+
+class Core:
+    aborted = False
+    leaving = False
+    _own_id = b""
+    _closing: Flush | Farewell | None = None
+
+    def __init__(self, settings: Settings, server_address: str, parse_layout: Callable[[bytes, Any], Any]) -> None:
+        """`parse_layout` checks a message's layout against its payload, and may raise `ProtocolError`."""
+        self._step = step = Step()
+        self.effects = step.effects
+        self.peers: dict[Peer, None] = {}
+        self._peer_of: dict[bytes, Peer] = {}
+        self.joined = Operation()  # completes when the server has first admitted or refused us
+        self._settings = settings
+        self._parse_layout = parse_layout
+        self._traffic = Traffic(step)
+        self._departures = Departures(step)
+        self._server = Server(step, server_address, self._departures)
+        self._lookups = Lookups(step, self._server)
+        self._outboxes = Outboxes(step, settings.max_pending_bytes, self._traffic, self._departures, self._lookups)
+        self._mailboxes = Mailboxes(step, self._server, self._departures)
+        self._gradients = Gradients(step, self._mailboxes, self._traffic)
+        self._watcher = Watcher(step, self._server, self._outboxes, self._mailboxes, self._gradients)
+
+    def step(self, now: float, action: Callable[Concatenate["Core", ...], R], arguments: tuple[Any, ...] = ()) -> R:
+        """Run one of the methods below, completely or not at all."""
+        step = self._step
+        step.now, step.log, effects_before = now, [], len(step.effects)
+        try:
+            result = action(self, *arguments)
+            if self._closing is not None and not self._closing.done and self._closing.advance():
+                self._closing.complete(step)
+        except BaseException:
+            step.roll_back(effects_before)
+            raise
+        step.log.clear()
+        return result
+
+    # The program's calls.
+
+    def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send, Gradient | None]:
+        send = self._outboxes.submit(key, wants, layout, payload, nbytes)
+        return send, self._gradients.expect(send) if wants and send.error is None else None
+
+    def cancel_send(self, send: Send) -> None:
+        if self._outboxes.cancel(send):
+            self._gradients.stop_expecting(send)
+
+    def receive(self, receive: Receive) -> None:
+        self._mailboxes.post(receive)
+
+    def abandon(self, receive: Receive) -> None:
+        """End a receive at any point, so that it has consumed nothing."""
+        self.put_back(receive)
+        if receive.in_line:
+            self._mailboxes.fail(receive, TensorlinkError(f"the receive on {receive.key!r} was cancelled"))
+
+    def take(self, receive: Receive, owner: Hashable) -> OwedGradient | None:
+        """Consume the message that `receive.peek()` shows. `owner` is to answer it, if it expects a gradient."""
+        message = self._mailboxes.take(receive)
+        if message.receipt_due:
+            self._step.save(message)
+            message.receipt_due = False
+            message.peer.acknowledge(message.id, is_large=message.payload.inline is None)
+        self._watcher.unwatch(receive)
+        self._count(receive, message, 1)
+        receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
+        return owed
+
+    def put_back(self, receive: Receive) -> None:
+        """Undo `take`, for a value that did not reach the program."""
+        message, owed = receive.taken, receive.owed
+        if message is None:
+            return
+        self._mailboxes.put_back(receive, message)
+        self._count(receive, message, -1)
+        receive.owed = None
+        if owed is not None and owed.is_open:
+            self._gradients.drop(owed)
+        elif owed is not None:
+            self._step.save(message)
+            message.wants = NO_ANSWER
+
+    def answer(self, owed: OwedGradient, layout: bytes, payload: Any, nbytes: int) -> None:
+        self._gradients.answer(owed, layout, payload, nbytes, None)
+
+    def decline(self, owed: OwedGradient, failure: str | None = None) -> None:
+        """Answer that there is no gradient, or with an error, unless there has been an answer."""
+        if owed.is_open:
+            self._gradients.answer(owed, None, None, 0, failure)
+
+    def ask(self, question: Notice, patient: bool = True, blocked: Blocked | None = None) -> Request:
+        self._lookups.tell_batch()  # so that a barrier does not overtake it
+        return self._server.ask(question, patient, blocked)
+
+    def withdraw(self, request: Request) -> None:
+        self._server.withdraw(request)
+
+    def forget(self, request: Request) -> None:
+        self._server.forget(request)
+
+    def abort(self, reason: str) -> Request:
+        request = self.ask(("abort", reason), patient=False)
+        self._on_abort(self._settings.name, reason)
+        return request
+
+    def flush(self) -> Flush:
+        self._outboxes.lift_limit()
+        self._step.save(self)
+        self._closing = flush = Flush(self._outboxes, self.peers)
+        return flush
+
+    def leave(self, cause: str | None) -> Farewell:
+        request = self.ask(("leave", cause), patient=False)
+        for peer in self.peers:
+            peer.say_goodbye(cause)
+        self._step.save(self)
+        self.leaving = True
+        self._closing = farewell = Farewell(request, self.peers)
+        return farewell
+
+    def watch(self, *operations: Operation) -> None:
+        """Somebody is waiting for these, and goes on doing so for as long as they have callbacks."""
+        for operation in operations:
+            self._watcher.watch(operation)
+
+    def collect_error(self, operation: Operation) -> TensorlinkError:
+        """The error of an operation that has failed. The program counts as told from now on."""
+        return self._watcher.collect_error(operation)
+
+    def mark_reported(self, departure: Departure) -> None:
+        departure.mark_reported(self._step)
+
+    def report(self, waits: list[tuple[Wait, float]]) -> None:
+        """Bring the server's view of our backlogs, and of these waits that began at these times, up to date."""
+        self._server.report(waits, self._outboxes.backlogs())
+
+    # News from the links, the server and the clock.
+
+    def on_link(self, peer: Peer) -> None:
+        other = peer.info
+        self._step.put(self.peers, peer, None)
+        if self.leaving:
+            peer.say_goodbye(None)
+        elif other.id not in self._peer_of:  # a link to ourselves has both its ends here
+            self._step.put(self._peer_of, other.id, peer)
+            self._departures.forget(other.id)
+            self._outboxes.on_link(peer)
+
+    def on_frame(self, peer: Peer, frame: Frame, payload: Any) -> None:
+        """Raises `ProtocolError` for a frame that breaks the rules."""
+        kind, receipts, fields = parse_frame(frame)
+        if peer.leaving and kind != GOODBYE:
+            return
+        step = self._step
+        step.save(peer)
+        if receipts:
+            self._outboxes.on_receipts(peer, receipts)
+        if kind == MESSAGE:
+            key, message_id, wants, layout = fields
+            layout = self._parse_layout(layout, payload)
+            self._mailboxes.deliver(key, Message(step.next_number(), peer, message_id, wants, layout, payload, True))
+            peer.received += 1
+        elif kind == ANSWER:
+            self._on_answer(peer, payload, *fields)
+            peer.received += 1
+        elif kind == RECEIPTS:
+            peer.held = fields[0]
+        elif kind == CLAIM:
+            self._on_announcement(peer, *fields)
+        elif kind == SYNC:
+            peer.on_sync()
+        elif kind == ABORT:
+            self._on_abort(*fields)
+        else:
+            peer.held = fields[0]
+            step.emit(CloseLink(peer.link))
+            self._lose(peer, Departure(peer.info.id, peer.info.name, fields[1], step.next_number(), final=True))
+
+    def on_link_broken(self, peer: Peer, cause: str) -> None:
+        if peer.departure is None:
+            self._lose(peer, Departure(peer.info.id, peer.info.name, cause, self._step.next_number()))
+
+    def on_unreachable(self, other: MemberInfo, cause: str) -> None:
+        departure = Departure(other.id, other.name, cause, self._step.next_number())
+        self._step.emit(Log(f"{self._settings.name!r} has no link: {departure}"))
+        self._gradients.on_departure(departure, self._outboxes.on_unreachable(departure), [])
+        self._mailboxes.on_departure(departure)
+        self._watcher.judge_all()
+
+    def on_server_found(self, own: MemberInfo) -> None:
+        """Join, and tell a server that may be a new one everything that it must know."""
+        self._step.save(self)
+        self._own_id = own.id
+        self._server.on_found()
+        self._server.tell("join", VERSION, self._settings.group, tuple(own), self._settings.peer_timeout)
+        self._mailboxes.claim_again()
+        for key in self._outboxes.boxes:
+            self._lookups.ask(key)
+        self._server.ask_again()
+
+    def on_join_answered(self) -> None:
+        self.joined.complete(self._step)
+
+    def on_server_lost(self) -> None:
+        self._server.on_lost()
+        self._watcher.judge_all()
+
+    def on_notice(self, notice: Notice) -> None:
+        match notice:
+            case "route", key, receiver:
+                self._on_route(key, MemberInfo(*receiver))
+            case "sender", key, sender:
+                self._on_sender(key, MemberInfo(*sender))
+            case "claimed", key, senders:
+                self._on_claimed(key, [MemberInfo(*sender) for sender in senders])
+            case "conflict", key, name:
+                self._mailboxes.on_conflict(key, name)
+            case "parked", number:
+                self._server.on_parked(number)
+                self._watcher.judge_all()
+            case "reply", number, answer:
+                self._server.on_reply(number, answer)
+            case "left", member, name, cause:
+                self._on_left(Departure(member, name, cause, self._step.next_number()))
+            case "replaced", name:
+                self._departures.on_replaced(name)
+            case "aborted", name, reason:
+                self._on_abort(name, reason)
+            case _:
+                raise ValueError(f"unknown notice {notice!r:.40}")
+
+    def on_timer(self, action: Callable[[], None]) -> None:
+        action()
+
+    def on_tick(self) -> None:
+        """Is to be called a few times a second."""
+        self._mailboxes.boxes.trim()
+        self._outboxes.boxes.trim()
+        self._watcher.judge_all()
+
+    def release(self) -> None:
+        """Let go of all messages, after the member has left."""
+        for boxes in (self._mailboxes.boxes, self._outboxes.boxes):
+            for key in list(boxes):
+                self._step.pop(boxes, key)  # type: ignore[misc]
+
+    # Questions, which change nothing and need no step.
+
+    def new_peer(self, other: MemberInfo, link: Routes) -> Peer:
+        """For `on_link`."""
+        return Peer(self._step, other, link, self.peers)
+
+    def is_online(self) -> bool:
+        return self._server.online
+
+    def is_linked(self, member: bytes) -> bool:
+        return member in self._peer_of
+
+    def way_out(self, key: str) -> tuple[Any, bool]:
+        """The key's link or None, and whether a message sent now would be handed to it at once."""
+        box = self._outboxes.boxes.get(key)
+        return (None, False) if box is None or box.peer is None else (box.peer.link, self._outboxes.has_credit(box))
+
+    def expects_announcement(self, key: str) -> bool:
+        return self._lookups.expects_announcement and key not in self._outboxes.boxes
+
+    def is_matching(self, operation: Operation, now: float) -> bool:
+        return isinstance(operation, Receive) and self._mailboxes.is_matching(operation, now)
+
+    def owed_by(self, owner: Hashable) -> list[OwedGradient]:
+        return list(self._gradients.owed_by(owner))
+
+    def oldest_owed_by(self, owner: Hashable) -> OwedGradient | None:
+        return next(iter(self._gradients.owed_by(owner)), None)
+
+    def unread(self) -> list[tuple[str, int]]:
+        return list(self._mailboxes.unread())
+
+    def stats(self) -> dict[str, KeyStats]:
+        return self._traffic.snapshot()
+
+    def describe(self, operation: Operation) -> Blocked:
+        return self._watcher.describe(operation)
+
+    def _count(self, receive: Receive, message: Message, sign: int) -> None:
+        if message.peer.info.id != self._own_id:  # else it was counted as it was sent
+            layout = message.layout
+            route = message.peer.route_of(layout and layout.has_cuda)
+            self._traffic.count(receive.key, route, sign, sign * layout.nbytes if layout else 0)
+
+    def _on_answer(self, peer: Peer, payload: Any, message_id: int, layout: bytes | None, failure: str | None) -> None:
+        number, answer, departure = self._step.next_number(), None, None
+        if failure is not None:
+            departure = Departure(peer.info.id, peer.info.name, failure, number)
+        elif layout is not None:
+            answer = Message(number, peer, message_id, NO_ANSWER, self._parse_layout(layout, payload), payload)
+        self._gradients.on_answer(peer, message_id, answer, departure)
+
+    def _on_announcement(self, peer: Peer, key: str, granted: bool) -> None:
+        if granted:
+            self._outboxes.on_route(key, peer.info, peer)
+        self._lookups.on_announcement(peer, key, granted, in_use=key in self._outboxes.boxes)
+
+    def _on_route(self, key: str, receiver: MemberInfo) -> None:
+        if not self._departures.is_final(receiver.id):
+            self._outboxes.on_route(key, receiver, self._peer_of.get(receiver.id))
+            self._connect(receiver, as_sender=True)
+
+    def _on_sender(self, key: str, sender: MemberInfo) -> None:
+        if not self._departures.is_final(sender.id):
+            self._mailboxes.on_sender(key, sender)
+            self._connect(sender, as_sender=False)
+
+    def _on_claimed(self, key: str, senders: list[MemberInfo]) -> None:
+        for sender in senders:
+            self._on_sender(key, sender)
+        self._mailboxes.on_claimed(key)
+        if self._departures.has_deaths():
+            self._watcher.judge_all()
+
+    def _connect(self, other: MemberInfo, as_sender: bool) -> None:
+        if other.id not in self._peer_of and not self.leaving:
+            self._step.emit(Connect(other, as_sender))
+
+    def _on_left(self, departure: Departure) -> None:
+        if departure.member not in self._peer_of:  # else the link will tell, after its last messages
+            self._step.emit(StopConnecting(departure.member))
+            self._outboxes.on_left(departure.member)
+            self._mailboxes.on_departure(self._departures.record(departure))
+            self._watcher.judge_all()
+
+    def _lose(self, peer: Peer, departure: Departure) -> None:
+        step = self._step
+        step.save(peer)
+        peer.departure = departure
+        step.pop(self.peers, peer)
+        if self._peer_of.get(departure.member) is peer:
+            step.pop(self._peer_of, departure.member)
+        if self.leaving:
+            return
+        if not departure.clean:
+            step.emit(Log(f"{self._settings.name!r} lost a peer: {departure}"))
+        self._departures.record(departure)
+        self._gradients.on_departure(departure, self._outboxes.on_link_lost(peer, departure), list(peer.unanswered))
+        self._mailboxes.on_departure(departure)
+        self._watcher.judge_all()
+
+    def _on_abort(self, name: str, reason: str) -> None:
+        if not self.aborted and not self.leaving:
+            self._step.save(self)
+            self.aborted = True
+            # Passed on, so that the news spreads without a server, and arrives before our own goodbye.
+            for peer in self.peers:
+                peer.say(ABORT, name, reason)
+            self._step.emit(Abort(f"{name!r} aborted group {self._settings.group!r}: {printable(reason)}"))

@@ -1,0 +1,44 @@
+"""What two members say to each other over a link.
+
+Every frame is `[kind, receipts, ...]`. The receipts are the ids of the messages that the program has received since
+the last frame, and they return the sender's credit.
+"""
+
+from typing import Any
+
+from tensorlink_server.wire.protocol import ProtocolError, is_count, is_flag, is_key, is_text, optional, record
+
+Frame = tuple[Any, ...]
+
+MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIM = range(7)
+
+# Whether a message expects a gradient, and who will take it at the sender.
+NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
+
+
+def _is_message(fields: Frame) -> bool:
+    if len(fields) != 4:
+        return False
+    key, message_id, wants, layout = fields
+    return is_key(key) and type(message_id) is int and type(wants) is int and wants in _WANTS and type(layout) is bytes
+
+
+_FIELDS = {
+    MESSAGE: _is_message,
+    ANSWER: record(is_count, optional(lambda layout: type(layout) is bytes), optional(is_text)),  # id, layout, failure
+    RECEIPTS: record(is_count),  # how many messages and answers have arrived
+    SYNC: record(),
+    ABORT: record(is_text, is_text),  # name, reason
+    GOODBYE: record(is_count, optional(is_text)),  # as for RECEIPTS, and the cause
+    CLAIM: record(is_key, is_flag),  # key, granted
+}
+
+
+def parse_frame(frame: Any) -> tuple[int, tuple[Any, ...], Frame]:
+    """The kind, the receipts and the other fields. Raises `ProtocolError` for anything but a frame."""
+    if type(frame) is not tuple or len(frame) < 2 or type(frame[0]) is not int or type(frame[1]) is not tuple:
+        raise ProtocolError("not a frame")
+    kind, fields = frame[0], frame[2:]
+    if kind not in _FIELDS or not _FIELDS[kind](fields):
+        raise ProtocolError("an unknown frame")
+    return kind, frame[1], fields
