@@ -50,7 +50,7 @@ class Step:
     def save(self, record: object) -> None:
         """Call this before assigning to the attributes of an object that is older than the step."""
         fields = record.__dict__
-        self.log.append((fields.update, fields.copy()))
+        self.log.append((_restore_fields, fields, fields.copy()))
 
     def put(self, table: dict[K, V], key: K, value: V) -> None:
         self.log.append((_restore, table, key, table.get(key, _ABSENT)))
@@ -88,6 +88,12 @@ def position(line: deque[N], item: N) -> int:
     if not line or line[0] is item:
         return 0
     return len(line) - 1 if line[-1] is item else bisect.bisect_left(line, item.number, key=_number_of)
+
+
+def _restore_fields(fields: dict[str, Any], saved: dict[str, Any]) -> None:
+    fields.update(saved)
+    for name in fields.keys() - saved.keys():  # it had the class's default
+        del fields[name]
 
 
 def _restore(table: dict[Any, Any], key: object, value: object) -> None:
