@@ -110,13 +110,13 @@ class Matcher:
                 self._tell(sender, "route", name, member.info)
         key.receiver, key.released = member, False
         key.matched |= bool(key.senders)
-        member.claims.add(name)
+        member.claims[name] = None
         self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
 
     def _want(self, member: Member, name: str, known_receiver: bytes | None = None) -> None:
         key = member.group.key(name)
         key.senders[member] = None
-        member.wants.add(name)
+        member.wants[name] = None
         if key.receiver is not None:
             key.matched = True
             if key.receiver.info.id != known_receiver:
@@ -128,13 +128,13 @@ class Matcher:
             self._want(member, name, known_receiver)
 
     def _release(self, member: Member, names: tuple[str, ...]) -> None:
-        for name in member.claims.intersection(names):
+        for name in filter(member.claims.__contains__, names):
             member.group.keys[name].released = True
             self._forget_if_unused(member.group, name)
 
     def _unwant(self, member: Member, names: tuple[str, ...]) -> None:
-        for name in member.wants.intersection(names):
-            member.wants.remove(name)
+        for name in filter(member.wants.__contains__, names):
+            del member.wants[name]
             del member.group.keys[name].senders[member]
             self._forget_if_unused(member.group, name)
 
@@ -142,7 +142,7 @@ class Matcher:
         key = group.keys[name]
         if not key.senders and (key.receiver is None or key.released):
             if key.receiver is not None:
-                key.receiver.claims.remove(name)
+                del key.receiver.claims[name]
             del group.keys[name]
 
     def _arrive(self, member: Member, request: int, name: str, size: int) -> None:
@@ -197,13 +197,14 @@ class Matcher:
         """A clean exit (no cause) concerns the member's counterparts. A death concerns the whole group."""
         group, info = member.group, member.info
         if cause is None:
-            concerned = {sender for name in member.claims for sender in group.keys[name].senders}
-            concerned.update(filter(None, (group.keys[name].receiver for name in member.wants)))
+            concerned = [sender for name in member.claims for sender in group.keys[name].senders]
+            concerned += list(filter(None, (group.keys[name].receiver for name in member.wants)))
         else:
-            concerned = set(group.members.values())
+            concerned = list(group.members.values())
         self._remove(member)
-        for other in concerned - {member}:
-            self._tell(other, "left", info.id, info.name, cause)
+        for other in dict.fromkeys(concerned):
+            if other is not member:
+                self._tell(other, "left", info.id, info.name, cause)
         if cause is not None:
             group.deaths[info.name] = cause
             if len(group.deaths) > _DEATHS_REMEMBERED:

@@ -11,8 +11,8 @@ class Member:
     info: MemberInfo
     group: "Group"
     peer_timeout: float
-    claims: set[str] = field(default_factory=set)
-    wants: set[str] = field(default_factory=set)
+    claims: dict[str, None] = field(default_factory=dict)  # ordered sets, so that a run can be repeated exactly
+    wants: dict[str, None] = field(default_factory=dict)
     waits: list[tuple[Wait, float]] = field(default_factory=list)  # each with the time that it began
     backlogs: dict[str, tuple[int, int]] = field(default_factory=dict)  # unread messages and bytes
 

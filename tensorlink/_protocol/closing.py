@@ -7,6 +7,7 @@ from .operation import Blocked, Operation
 from .outboxes import Outboxes, Send
 from .peer import Peer
 from .server import Request
+from .step import Step
 
 
 class Flush(Operation):
@@ -17,30 +18,31 @@ class Flush(Operation):
         self._outboxes = outboxes
         self._peers = peers
 
-    def advance(self) -> bool:
-        """Ask the peers what they hold. True once there is nothing more to wait for."""
+    def advance(self, step: Step) -> None:
+        """Ask the peers what they hold, and complete if there is nothing more to wait for."""
         behind = [peer for peer in self._peers if peer.held < peer.sent]
         for peer in behind:
             peer.sync()
-        return not behind and all(self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted)
+        if not behind and all(self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted):
+            self.complete(step, self._loss())
 
     def undelivered_keys(self) -> list[str]:
-        return list(dict.fromkeys(send.box.key for send in self._undelivered()))
-
-    def loss(self) -> PeerLost | None:
-        """The error for what has been lost on the way, if anything has."""
-        failures = [failure for failure in self._outboxes.failures() if not failure.delivered]
-        departures = [failure.departure for failure in failures]
-        departures += filter(None, map(self._outboxes.stranded_by, self._undelivered()))
-        if not departures:
-            return None
-        keys = [failure.key for failure in failures] + self.undelivered_keys()
-        return departures[0].error(f"messages sent on {listed(map(repr, keys))} may never have been read")
+        lost = [failure.key for failure in self._outboxes.failures() if not failure.delivered]
+        return list(dict.fromkeys(lost + [send.box.key for send in self._undelivered()]))
 
     def describe(self) -> Blocked:
         if send := next(self._undelivered(), None):
             return send.describe("close")
         return Blocked("close", "gradients", [peer.info for peer in self._peers if peer.held < peer.sent])
+
+    def _loss(self) -> PeerLost | None:
+        """The error for what has been lost on the way, if anything has."""
+        departures = [failure.departure for failure in self._outboxes.failures() if not failure.delivered]
+        departures += filter(None, map(self._outboxes.stranded_by, self._undelivered()))
+        if not departures:
+            return None
+        keys = listed(map(repr, self.undelivered_keys()))
+        return departures[0].error(f"messages sent on {keys} may never have been read")
 
     def _undelivered(self) -> Iterator[Send]:
         for box in self._outboxes.unrouted:
@@ -57,5 +59,6 @@ class Farewell(Operation):
         self._request = request
         self._peers = peers
 
-    def advance(self) -> bool:
-        return self._request.done and not self._peers
+    def advance(self, step: Step) -> None:
+        if self._request.done and not self._peers:
+            self.complete(step)

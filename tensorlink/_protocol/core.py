@@ -62,8 +62,8 @@ class Core:
         step.now, step.log, effects_before = now, [], len(step.effects)
         try:
             result = action(self, *arguments)
-            if self._closing is not None and not self._closing.done and self._closing.advance():
-                self._closing.complete(step)
+            if self._closing is not None and not self._closing.done:
+                self._closing.advance(step)
         except BaseException:
             step.roll_back(effects_before)
             raise

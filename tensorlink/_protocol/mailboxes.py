@@ -274,7 +274,8 @@ class Mailboxes:
     def _is_idle(self, box: Mailbox) -> bool:
         if box.announced_to is not None and self._step.now - box.asked_at < 2 * ANNOUNCEMENT_SECONDS:
             return False  # that peer may send without asking the server
-        return not box.messages and not box.receives
+        # A gap alone keeps no old key, since a key that was for one step is never read again.
+        return not box.receives and not any(box.is_gradient or type(each) is Message for each in box.messages)
 
     def _on_forgotten(self, boxes: list[Mailbox]) -> None:
         self._server.tell("release", tuple(box.key for box in boxes if not box.is_gradient))

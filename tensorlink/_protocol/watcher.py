@@ -53,7 +53,8 @@ class Watcher:
                     self._mailboxes.on_reported(operation, cause)
                 case Send(failure=None) | Gradient(settled=False):  # the key may yet find another receiver
                     operation.reopen(self._step)
-                    self.watch(operation)
+                    if operation.callbacks:  # another thread is waiting too
+                        self.watch(operation)
                 case (Send() as send) | Gradient(send=send):
                     self._outboxes.on_reported(send, cause)
         return error

@@ -31,7 +31,7 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
             return None  # aborted
         log.error("closing was interrupted; undelivered keys: %s", _undelivered(delivery) or "none")
         raise
-    return delivery.loss()
+    return delivery.error
 
 
 def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:

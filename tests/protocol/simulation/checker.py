@@ -1,0 +1,94 @@
+"""The promises, checked from what the programs saw and nothing else."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, rule, detail):
+    if not condition:
+        raise Violation(f"{rule}: {detail}")
+
+
+@dataclass(eq=False)
+class Letter:
+    """The content of one message, and what has become of it."""
+
+    sender: str
+    key: str
+    number: int  # among its sender's on its key
+    accepted: bool = False  # the send has succeeded
+    excused: bool = False  # its sender has had an error on its key since, or has been killed
+    arrived: bool = False
+    link: object = None  # the end that it left by
+    receiver: str | None = None
+    gradient: str | None = None  # as its receiver answered
+    answers: int = 0
+
+    def __repr__(self):
+        return f"<{self.sender} to {self.key!r} no. {self.number}>"
+
+
+class Checker:
+    def __init__(self):
+        self.letters = []
+        self._streams = defaultdict(list)  # by sender and key
+        self._last_read = {}  # by receiver, key and sender: the letter, and whether an error has come since
+
+    def write(self, sender, key):
+        stream = self._streams[sender, key]
+        stream.append(Letter(sender, key, len(stream)))
+        self.letters.append(stream[-1])
+        return stream[-1]
+
+    def on_received(self, receiver, key, letter):
+        require(letter.key == key, "order", f"{letter} came out of {key!r}")
+        require(letter.receiver is None, "exactly once", f"{receiver} got {letter} after {letter.receiver} had")
+        letter.receiver = receiver
+        senders = self._last_read.setdefault((receiver, key), {})
+        previous, was_warned = senders.get(letter.sender, (None, True))
+        senders[letter.sender] = letter, False
+        if previous is not None:
+            require(previous.number < letter.number, "order", f"{receiver} got {letter} after {previous}")
+            skipped = self._streams[letter.sender, key][previous.number + 1 : letter.number]
+            missing = [each for each in skipped if each.accepted]
+            require(was_warned or not missing, "no loss without an error", f"{receiver} was not told of {missing}")
+
+    def on_receive_error(self, receiver, key):
+        senders = self._last_read.get((receiver, key), {})
+        for sender, (letter, _) in senders.items():
+            senders[sender] = letter, True
+
+    def on_send_error(self, sender, key):
+        for letter in self._streams[sender, key]:
+            letter.excused = True
+
+    def excuse_sender(self, sender):
+        for letter in self.letters:
+            letter.excused |= letter.sender == sender
+
+    def on_closed(self, sender):
+        """Closing has succeeded, which promises that the receivers hold the letters, as far as the sender knows."""
+        for letter in self.letters:
+            letter.excused |= letter.sender == sender and letter.arrived and not letter.link.closed
+
+    def on_left_unread(self, letters):
+        """A receiver has closed, and was warned of these."""
+        for letter in letters:
+            letter.excused = True
+
+    def on_answer(self, letter, answer):
+        """`answer` is the letter that the gradient was computed for, "none" or "error"."""
+        letter.answers += 1
+        require(letter.answers == 1, "one answer", f"{letter} was answered twice")
+        expected = letter if letter.gradient == "given" else letter.gradient
+        require(answer in (expected, "error"), "one answer", f"{letter} was answered with {answer}")
+
+    def check_at_the_end(self):
+        for letter in self.letters:
+            require(letter.accepted or letter.excused or not letter.receiver, "exactly once", f"{letter} was not sent")
+            is_lost = letter.accepted and letter.receiver is None
+            require(not is_lost or letter.excused, "no loss without an error", f"{letter} has vanished")
