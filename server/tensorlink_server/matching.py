@@ -1,6 +1,5 @@
 """The matching core: a message goes in, and the messages to send come out. No sockets and no threads."""
 
-import time
 from collections.abc import Callable, Iterator
 
 from . import diagnosis
@@ -49,7 +48,7 @@ _SIGNATURES = {
 
 
 class Matcher:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self.groups: dict[str, Group] = {}
         self._connected: dict[bytes, Member] = {}
         self._clock = clock

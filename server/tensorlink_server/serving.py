@@ -45,7 +45,7 @@ class GroupServer:
         except BaseException:
             self._context.term()
             raise
-        self._matcher = Matcher()
+        self._matcher = Matcher(time.monotonic)
         self._pid = os.getpid()
         self._last_sweep = self._awake_since = time.monotonic()
         self._stop_requests, self._stop_signal = socket.socketpair()

@@ -213,11 +213,9 @@ class Loop:
 
     def _leave(self, thread: int) -> None:
         """Undoes as much of `_enter` and `_drive` as has been done."""
-        if self._driver == thread:
+        if self._driver == thread or (self._parked and self._driver is None):
             self._front.asleep = False
             self._stop_driving()
-        if self._parked and self._driver is None:
-            self._unpark.set()
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
             self._lock.release()
         except RuntimeError:

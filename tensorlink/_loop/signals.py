@@ -13,8 +13,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-# Ctrl-C comes first, and so is given back last.
-_NUMBERS = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
+# A Python handler cannot run for these, since the process never gets back to Python.
+_FATAL = {signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGSYS}
+_NUMBERS = tuple(map(int, signal.valid_signals() - _FATAL))
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 
 class Signals:
@@ -24,30 +26,30 @@ class Signals:
         self.main_thread = threading.main_thread().ident
         self.holder: Callable[[], None] | None = None  # wakes the call that is holding them
         self.pending: dict[int, FrameType | None] = {}
-        self._swapped: dict[int, Any] = {}  # the program's own handlers
-        self._seen: list[Any] = []
-        self._caught: dict[int, Any] = {}  # those of `_seen` that are Python's
+        self._seen: list[Any] = []  # all handlers, at the last look
+        self._caught: list[tuple[int, Any]] = []  # those of them that are Python's
+        self._swapped: list[tuple[int, Any]] = []  # and those that have yet to be given back
         self._note = self._note_signal
 
     def hold(self, wake: Callable[[], None]) -> None:
+        if self._swapped:
+            self.release()
         self.holder = wake
-        handlers = [*map(_signal.getsignal, _NUMBERS)]
+        handlers = [*map(_get_handler, _NUMBERS)]
         if handlers != self._seen:
-            pairs = zip(_NUMBERS, handlers, strict=True)
-            self._caught = {number: each for number, each in pairs if callable(each) and each is not self._note}
+            self._caught = [pair for pair in zip(_NUMBERS, handlers, strict=True) if callable(pair[1])]
             self._seen = handlers
-        self._swapped.update(self._caught)
-        for number in self._caught:
-            _signal.signal(number, self._note)
+        self._swapped = self._caught
+        for number, _ in self._caught:
+            _set_handler(number, self._note)
 
     def release(self) -> None:
         """Give the handlers back, and run them for what came meanwhile."""
         self.holder = None
-        swapped = self._swapped
-        for number in [*reversed(swapped)]:
-            if number in swapped:  # else a handler has made a call of its own meanwhile
-                _signal.signal(number, swapped[number])
-                swapped.pop(number, None)
+        for number, handler in self._swapped:
+            if _get_handler(number) is self._note:
+                _set_handler(number, handler)
+        self._swapped = []
         if self.pending:
             self._deliver()
 

@@ -18,7 +18,7 @@ Device = torch.device | str | int | None
 
 
 class Expectations:
-    __slots__ = ("shape", "dtype", "device", "out", "after")
+    __slots__ = ("shape", "dtype", "device", "out", "after", "is_empty")
 
     def __init__(self, shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens) -> None:
         self.shape = None if shape is None else _check_shape(shape)
@@ -26,6 +26,7 @@ class Expectations:
         self.device = None if device is None else check_device(device)
         self.out = out
         self.after = () if after is None else _check_tokens(after)
+        self.is_empty = shape is None and dtype is None and device is None and out is None and after is None
 
     def check(self, layout: Layout, attached: bool, key: str, sender: str) -> None:
         """`attached` is whether the value will join the autograd graph."""

@@ -19,7 +19,7 @@ T = TypeVar("T")
 H = TypeVar("H", bound="Handle[Any]")
 
 _turns = itertools.count()
-_last_turns: WeakKeyDictionary[Member, OrderedDict[object, int]] = WeakKeyDictionary()  # of the keys in `wait_any`
+_turns_of_keys: WeakKeyDictionary[Member, OrderedDict[object, int]] = WeakKeyDictionary()
 
 
 class Handle(ABC, Generic[T]):
@@ -102,14 +102,19 @@ def _choose(member: Member, handles: list[H], timeout: float) -> H:
         _take_news(member, operations)
     while not (done := [each for each in handles if each._operation.done]):
         member.wait(operations, timeout)
-    # A key's turn outlasts its handles, so that a program which makes new ones for each round starves none either.
-    last_turns = _last_turns.setdefault(member, OrderedDict())
-    chosen = min(done, key=lambda each: (last_turns.get((type(each), each._key), each._turn), each._turn))
-    line = type(chosen), chosen._key
-    chosen._turn = last_turns[line] = next(_turns)
-    last_turns.move_to_end(line)
-    if len(last_turns) > max(RECENT_KEYS, len(handles)):
-        last_turns.popitem(last=False)
+    return _next_in_turn(_turns_of_keys.setdefault(member, OrderedDict()), handles, done)
+
+
+def _next_in_turn(turns: OrderedDict[object, int], handles: list[H], done: list[H]) -> H:
+    """A key keeps its turn beyond its handles, so that a program which makes new ones each round starves none."""
+    lines = {each: (type(each), each._key) for each in handles}
+    for each, line in lines.items():
+        turns.setdefault(line, each._turn)
+        turns.move_to_end(line)
+    while len(turns) > max(RECENT_KEYS, len(handles)):
+        turns.popitem(last=False)
+    chosen = min(done, key=lambda each: (turns[lines[each]], each._turn))
+    chosen._turn = turns[lines[chosen]] = next(_turns)
     return chosen
 
 

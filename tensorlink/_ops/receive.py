@@ -15,8 +15,9 @@ from .._protocol.core import Core
 from .._protocol.gradients import OwedGradient
 from .._protocol.mailboxes import Message, Receive
 from .._runtime.member import Member
+from .._runtime.waits import MOMENT
 from .._torch import outside_graphs, span
-from .._values.decode import Decoder
+from .._values.decode import Decoder, decode_on_host
 from .._values.encode import flatten
 from .._values.expect import fill
 from .._values.layout import Layout, parse_layout
@@ -52,11 +53,13 @@ class Receiving:
 
     def run(self, timeout: float) -> Any:
         """The blocking receive."""
-        operation = self.operation
+        member, operation, began = self.member, self.operation, time.monotonic()
         try:
+            if self._expected.is_empty and (message := member.take_at_once(operation, began + min(timeout, MOMENT))):
+                return decode_on_host(message.layout, message.payload)
             self.post()
             while not operation.done:
-                self.member.wait((operation,), timeout)
+                member.wait((operation,), timeout, began)
             return self.finish()
         except BaseException:
             self.give_up()
@@ -103,7 +106,7 @@ class Receiving:
         if layout.has_cuda:
             target = member.cuda.default_target() if member.cuda else member.settings.device
             return member.unlocked(self._decode, Decoder(payload, member.cuda, None, target), layout, owed)
-        return self._decode(Decoder(payload), layout, owed)
+        return decode_on_host(layout, payload) if owed is None else self._decode(Decoder(payload), layout, owed)
 
     def _decode(self, decoder: Decoder, layout: Layout, owed: OwedGradient | None) -> Any:
         if owed is None:

@@ -78,7 +78,7 @@ def send(member: Member, key: str, value: object, grad: str, timeout: float) -> 
 
 
 def start(member: Member, key: str, value: object, grad: str, timeout: float) -> tuple[Send | None, torch.Tensor]:
-    """The operation, or None for a gradient, which never waits; and the token."""
+    """The operation, or None if there is nothing to wait for or to take back; and the token."""
     check_grad_mode(grad)
     key, is_gradient = parse_key(key)
     if is_gradient:
@@ -97,12 +97,14 @@ def start(member: Member, key: str, value: object, grad: str, timeout: float) ->
     return operation, plain_token()
 
 
-def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send, Gradient | None]:
+def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Gradient | None]:
     member.check()
-    link, leaves_at_once = member.read(Core.way_out, key)
+    link, leaves_at_once = member.way_out(key)
     if link is None and member.read(Core.expects_announcement, key):
         member.poll()
     payload = snapshot(member, flat, link, leaves_at_once)
+    if leaves_at_once and not wants and member.send_at_once(key, link, flat.layout, payload, flat.nbytes):
+        return None, None
     operation, gradient = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
     if operation.error is not None:
         raise copy.copy(member.step(Core.collect_error, operation))

@@ -6,13 +6,12 @@ are read.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlink_server.wire.protocol import VERSION, MemberInfo, Wait, printable
 from tensorlink_server.wire.protocol import Message as Notice
 
 from .._base.errors import TensorlinkError
-from .._base.settings import Settings
 from .._base.stats import KeyStats
 from .closing import Farewell, Flush
 from .departures import Departure, Departures
@@ -26,8 +25,12 @@ from .outboxes import Outboxes, Send
 from .peer import Peer, Routes
 from .recent import Traffic
 from .server import Request, Server
+from .shortcuts import Shortcuts
 from .step import Step
 from .watcher import Watcher
+
+if TYPE_CHECKING:
+    from .._base.settings import Settings
 
 R = TypeVar("R")
 
@@ -38,7 +41,7 @@ class Core:
     _own_id = b""
     _closing: Flush | Farewell | None = None
 
-    def __init__(self, settings: Settings, server_address: str, parse_layout: Callable[[bytes, Any], Any]) -> None:
+    def __init__(self, settings: "Settings", server_address: str, parse_layout: Callable[[bytes, Any], Any]) -> None:
         """`parse_layout` checks a message's layout against its payload, and may raise `ProtocolError`."""
         self._step = step = Step()
         self.effects = step.effects
@@ -55,8 +58,9 @@ class Core:
         self._mailboxes = Mailboxes(step, self._server, self._departures)
         self._gradients = Gradients(step, self._mailboxes, self._traffic)
         self._watcher = Watcher(step, self._server, self._outboxes, self._mailboxes, self._gradients)
+        self.shortcuts = Shortcuts(step, self._outboxes, self._mailboxes, self._traffic, parse_layout)
 
-    def step(self, now: float, action: Callable[Concatenate["Core", ...], R], arguments: tuple[Any, ...] = ()) -> R:
+    def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
         """Run one of the methods below, completely or not at all."""
         step = self._step
         step.now, step.log, effects_before = now, [], len(step.effects)
@@ -96,10 +100,13 @@ class Core:
             self._step.save(message)
             message.receipt_due = False
             message.peer.acknowledge(message.id, is_large=message.payload.inline is None)
-        self._watcher.unwatch(receive)
         self._count(receive, message, 1)
         receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
         return owed
+
+    def hurry(self, peer: Peer) -> None:
+        """Send a peer its receipts without waiting for their batch."""
+        peer.send_receipts()
 
     def put_back(self, receive: Receive) -> None:
         """Undo `take`, for a value that did not reach the program."""
@@ -283,7 +290,7 @@ class Core:
 
     def new_peer(self, other: MemberInfo, link: Routes) -> Peer:
         """For `on_link`."""
-        return Peer(self._step, other, link, self.peers)
+        return Peer(self._step, other, link, other.id == self._own_id, self.peers)
 
     def is_online(self) -> bool:
         return self._server.online
@@ -318,7 +325,7 @@ class Core:
         return self._watcher.describe(operation)
 
     def _count(self, receive: Receive, message: Message, sign: int) -> None:
-        if message.peer.info.id != self._own_id:  # else it was counted as it was sent
+        if not message.peer.is_self:  # else it was counted as it was sent
             layout = message.layout
             route = message.peer.route_of(layout and layout.has_cuda)
             self._traffic.count(receive.key, route, sign, sign * layout.nbytes if layout else 0)

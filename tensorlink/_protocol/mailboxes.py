@@ -65,7 +65,8 @@ class Mailbox:
 class Receive(Operation):
     """A place in a mailbox's line. It completes when a message is there for it, or none will come."""
 
-    number = 0
+    number = 0  # its place in line
+    since = 0  # the moment at which the call began
     box: Mailbox  # once it has been posted
     in_line = False
     taken: Message | None = None
@@ -91,7 +92,7 @@ class Receive(Operation):
 
 
 class Mailboxes:
-    _last_sender: Peer | None = None  # with a key for each step, it is likely to be the next
+    last_sender: Peer | None = None  # with a key for each step, it is likely to be the next
     _claims_come_first = False  # the last key that we claimed had no sender yet
 
     def __init__(self, step: Step, server: Server, departures: Departures) -> None:
@@ -103,12 +104,13 @@ class Mailboxes:
     def post(self, receive: Receive) -> None:
         step, key, announced_to = self._step, receive.key, None
         if self._claims_come_first and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
-            announced_to = self._announce(self._last_sender, key, granted=False)  # first: it races with a send
+            announced_to = self._announce(self.last_sender, key, granted=False)  # first: it races with a send
         box = self._open(key)
         if announced_to is not None:
             box.announced_to = announced_to
         step.save(receive)
         receive.number, receive.box, receive.in_line = step.next_number(), box, True
+        receive.since = receive.since or receive.number
         receive.done = len(box.receives) < len(box.messages)
         step.enqueue(box.receives, receive)
 
@@ -153,11 +155,11 @@ class Mailboxes:
         box = receive.box
         if box.senders:
             return
-        if box.lost and box.lost_reported_at >= receive.number:
+        if box.lost and box.lost_reported_at >= receive.since:
             *earlier, last = sorted(box.lost.values(), key=lambda departure: departure.happened_at)
             deaths = "".join(f": {each}; then" for each in [each for each in earlier if not each.clean][-3:])
             self.fail(receive, last.error(f"no sender of {box.key!r} is left{deaths}"), last)
-        elif (box.claimed or not self._server.online) and (death := self._departures.unreported_death(receive.number)):
+        elif (box.claimed or not self._server.online) and (death := self._departures.unreported_death(receive.since)):
             self.blame_unmatched(receive, death)
 
     def blame_unmatched(self, receive: Receive, departure: Departure) -> None:
@@ -181,9 +183,9 @@ class Mailboxes:
     def deliver(self, key: str, message: Message) -> None:
         step, peer = self._step, message.peer
         box = self._open(key)  # if we had forgotten the key, the server has kept it ours for this sender
-        if self._last_sender is not peer:
+        if self.last_sender is not peer:
             step.save(self)
-            self._last_sender = peer
+            self.last_sender = peer
         if box.announced_to is peer:
             step.save(box)
             box.announced_to = None
@@ -216,7 +218,7 @@ class Mailboxes:
         box.claimed = True
         self._claims_come_first = not box.senders
         if box.announced_to is None and box.receives and not box.senders:
-            box.announced_to = self._last_sender
+            box.announced_to = self.last_sender
         self._announce(box.announced_to, key, granted=True)
 
     def on_conflict(self, key: str, receiver: str) -> None:

@@ -92,7 +92,7 @@ class Outboxes:
         self.unrouted: OrderedDict[Outbox, None] = OrderedDict()  # those that hold unsent messages
         self._old_failures: dict[str, Failure] = {}  # of forgotten keys, for `close` to raise
         self._step = step
-        self._limit = limit
+        self.limit = limit
         self._traffic = traffic
         self._departures = departures
         self._lookups = lookups
@@ -122,7 +122,7 @@ class Outboxes:
         return send
 
     def has_credit(self, box: Outbox) -> bool:
-        return not box.blocked and box.unread_bytes <= self._limit
+        return not box.blocked and box.unread_bytes <= self.limit
 
     def cancel(self, send: Send) -> bool:
         """Take back a message that has not left."""
@@ -179,7 +179,7 @@ class Outboxes:
     def lift_limit(self) -> None:
         """At close, the receiver is to hold everything, whether or not it is reading."""
         self._step.save(self)
-        self._limit = math.inf
+        self.limit = math.inf
         for box in self.boxes.values():
             self._advance(box)
 
@@ -196,13 +196,20 @@ class Outboxes:
             self.on_route(box.key, peer.info, peer)
 
     def on_receipts(self, peer: Peer, ids: tuple[Any, ...]) -> None:
+        step = self._step
+        boxes: dict[Outbox, None] = {}
         for message_id in ids:
-            send = self._step.pop(peer.unread, message_id) if type(message_id) is int else None
+            send = step.pop(peer.unread, message_id) if type(message_id) is int else None
             if send is None:
                 raise ProtocolError("a receipt for a message that was not sent")
-            self._return_credit(send)
-            if send.box.blocked:
-                self._advance(send.box)
+            if (box := send.box) not in boxes:
+                step.save(box)
+                boxes[box] = None
+            box.unread -= 1
+            box.unread_bytes -= send.cost
+        for box in boxes:
+            if box.blocked:
+                self._advance(box)
 
     def on_link_lost(self, peer: Peer, departure: Departure) -> list[Send]:
         """Fail what the peer had not read, and the sends that were blocked behind that. Returns them all."""
@@ -243,7 +250,7 @@ class Outboxes:
             step.save(send)
             self._traffic.count(box.key, box.peer.route_of(send.payload.device), 0, 0)
             self._transmit(send, box.peer)
-        while box.blocked and box.unread_bytes <= self._limit:
+        while box.blocked and box.unread_bytes <= self.limit:
             send = box.blocked[0]
             step.dequeue(box.blocked, send)
             send.complete(step)

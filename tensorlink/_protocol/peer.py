@@ -10,7 +10,7 @@ from .effects import Transmit
 from .frames import ANSWER, GOODBYE, MESSAGE, RECEIPTS, SYNC
 from .step import Step
 
-_MAX_UNSENT_RECEIPTS = 256
+MAX_UNSENT_RECEIPTS = 256
 _RECEIPT_INTERVAL = 0.004  # each wakes the sender's background thread
 _RECEIPT_INTERVAL_FOR_EACH_PEER = 0.001  # so that a member with many senders writes no more of them
 
@@ -23,19 +23,21 @@ class Routes(Protocol):
 
 
 class Peer:
-    departure: Departure | None = None
-    sent = 0  # messages and answers
-    held = 0  # how many of them the peer is known to have
-    received = 0
-    leaving = False  # we have said goodbye
-    _synced = 0
-    _receipts: tuple[int, ...] = ()
-    _batching = False
-    _is_short_of_credit = False  # it has asked for receipts
-
-    def __init__(self, step: Step, info: MemberInfo, link: Routes, all_peers: dict["Peer", None]) -> None:
+    def __init__(
+        self, step: Step, info: MemberInfo, link: Routes, is_self: bool, all_peers: dict["Peer", None]
+    ) -> None:
         self.info = info
         self.link = link
+        self.is_self = is_self
+        self.departure: Departure | None = None
+        self.leaving = False  # we have said goodbye
+        self.sent = 0  # messages and answers
+        self.held = 0  # how many of them the peer is known to have
+        self.received = 0
+        self.receipts: tuple[int, ...] = ()  # that it is due
+        self.batching = False  # a timer will send them
+        self.is_short_of_credit = False  # it has asked for them
+        self._synced = 0
         self.unread: dict[int, Any] = {}  # our messages that it has given no receipt for, by id
         self.unanswered: dict[int, None] = {}  # the ids of those that it owes a gradient for
         self._step = step
@@ -48,23 +50,23 @@ class Peer:
         """Send a frame, with the receipts that are due."""
         step = self._step
         step.save(self)
-        step.emit(Transmit(self.link, (kind, self._receipts, *fields), payload))
-        self._receipts = ()
+        step.emit(Transmit(self.link, (kind, self.receipts, *fields), payload))
+        self.receipts = ()
         if kind in (MESSAGE, ANSWER):
             self.sent += 1
 
     def acknowledge(self, message_id: int, is_large: bool) -> None:
         """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._step.save(self)
-        self._receipts += (message_id,)
-        if not self._batching:
+        self.receipts += (message_id,)
+        if not self.batching:
             self._begin_batch()
-            self._step.later(0, self._send_receipts)
-        elif len(self._receipts) >= _MAX_UNSENT_RECEIPTS:
-            self._send_receipts()
-        elif self._is_short_of_credit or is_large:
-            self._is_short_of_credit = False
-            self._step.later(0, self._send_receipts)
+            self._step.later(0, self.send_receipts)
+        elif len(self.receipts) >= MAX_UNSENT_RECEIPTS:
+            self.send_receipts()
+        elif self.is_short_of_credit or is_large:
+            self.is_short_of_credit = False
+            self._step.later(0, self.send_receipts)
 
     def sync(self) -> None:
         """Ask the peer how much it holds, and to be quick with its next receipt."""
@@ -74,25 +76,25 @@ class Peer:
 
     def on_sync(self) -> None:
         self.say(RECEIPTS, self.received)
-        self._is_short_of_credit = True
+        self.is_short_of_credit = True
 
     def say_goodbye(self, cause: str | None) -> None:
         """The peer answers by closing the link. What it sends meanwhile is not held, and it knows."""
         self.say(GOODBYE, self.received, cause)
         self.leaving = True
 
-    def _send_receipts(self) -> None:
-        if self._receipts and self.departure is None:
+    def send_receipts(self) -> None:
+        if self.receipts and self.departure is None:
             self.say(RECEIPTS, self.received)
 
     def _begin_batch(self) -> None:
-        self._batching = True
+        self.batching = True
         pause = max(_RECEIPT_INTERVAL, _RECEIPT_INTERVAL_FOR_EACH_PEER * len(self._all_peers))
         self._step.later(pause, self._end_batch)
 
     def _end_batch(self) -> None:
         self._step.save(self)
-        self._batching = False
-        if self._receipts and self.departure is None:
+        self.batching = False
+        if self.receipts and self.departure is None:
             self._begin_batch()
-            self._send_receipts()
+            self.send_receipts()

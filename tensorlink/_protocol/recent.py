@@ -57,13 +57,13 @@ class Traffic:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._by_key: RecentKeys[Counts] = RecentKeys(step, lambda _: True, lambda _: None)
+        self.by_key: RecentKeys[Counts] = RecentKeys(step, lambda _: True, lambda _: None)
 
     def count(self, key: str, route: Route | None, messages: int, nbytes: int) -> Counts:
-        counts = self._by_key.get(key)
+        counts = self.by_key.get(key)
         if counts is None:
-            return self._by_key.add(key, Counts(route or _NO_ROUTE, max(messages, 0), max(nbytes, 0)))
-        self._by_key.move_to_end(key)
+            return self.by_key.add(key, Counts(route or _NO_ROUTE, max(messages, 0), max(nbytes, 0)))
+        self.by_key.move_to_end(key)
         self._step.save(counts)
         counts.route = route or counts.route
         counts.messages += messages
@@ -71,6 +71,4 @@ class Traffic:
         return counts
 
     def snapshot(self) -> dict[str, KeyStats]:
-        return {
-            key: KeyStats(c.route.transport, c.messages, c.bytes, c.route.reason) for key, c in self._by_key.items()
-        }
+        return {key: KeyStats(c.route.transport, c.messages, c.bytes, c.route.reason) for key, c in self.by_key.items()}

@@ -31,13 +31,10 @@ class Watcher:
             self._step.put(self._watched, operation, self._step.next_number())
             self._judge(operation)
 
-    def unwatch(self, operation: Operation) -> None:
-        self._step.pop(self._watched, operation)
-
     def judge_all(self) -> None:
         for operation in list(self._watched):
             if operation.done or not operation.callbacks:
-                self.unwatch(operation)
+                self._step.pop(self._watched, operation)
             else:
                 self._judge(operation)
 
@@ -92,5 +89,5 @@ class Watcher:
             self._mailboxes.judge(receive)
             return
         send = self._gradients.next_by_hand(receive.key)
-        if send is not None and (departure := self._outboxes.orphaned_by(send, receive.number)):
+        if send is not None and (departure := self._outboxes.orphaned_by(send, receive.since)):
             self._mailboxes.blame_unmatched(receive, departure)

@@ -5,28 +5,31 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
-from tensorlink_server.wire.protocol import MemberInfo, Message
+from tensorlink_server.wire.protocol import MemberInfo
+from tensorlink_server.wire.protocol import Message as Notice
 
 from .._base.errors import Aborted, TensorlinkError, describe_failure, log
 from .._base.settings import Settings
 from .._gpu.transport import DeviceTransport
 from .._loop.loop import TICK, Loop
-from .._memory.payload import EMPTY
+from .._memory.payload import EMPTY, Payload
 from .._protocol import effects
 from .._protocol.core import Core
 from .._protocol.gradients import OwedGradient
-from .._transports.base import CONNECTION_ENDED, Link
+from .._protocol.mailboxes import Message, Receive
+from .._protocol.peer import Peer
+from .._transports.base import CONNECTION_ENDED, Frame, Link
 from .._transports.connector import Connector
 from .._transports.table import usable
 from .._values.layout import layout_of
 from .server_link import ServerLink
 from .waits import Waits
 
-P = ParamSpec("P")
+A = TypeVarTuple("A")
 R = TypeVar("R")
 
 _HANDSHAKE_SECONDS = 2.0
@@ -43,7 +46,7 @@ class Member:
         self.settings = settings = replace(settings, transports=usable(settings.transports, self._devices.obstacle))
         self.server_address = server
         self._core = Core(settings, str(server), layout_of)
-        self._effects = self._core.effects
+        self._effects, self._shortcuts = self._core.effects, self._core.shortcuts
         self._is_carrying_out = False
         self._dropped: deque[OwedGradient] = deque()
         self._loop = loop = Loop(settings.name)
@@ -53,7 +56,7 @@ class Member:
         self.default_pool = self._connector.default_pool
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
-        self.is_inside = loop.is_inside
+        self.is_inside, self.way_out = loop.is_inside, self._core.way_out
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 
     @property
@@ -66,7 +69,7 @@ class Member:
         """Whether it belongs to the process that forked this one. Needs no lock."""
         return self._loop.forked
 
-    def step(self, action: Callable[Concatenate[Core, P], R], *arguments: P.args, **_: P.kwargs) -> R:
+    def step(self, action: Callable[[Core, *A], R], *arguments: *A) -> R:
         """Run a method of the protocol's `Core`, and carry out its effects."""
         if self._is_carrying_out:  # an effect has led here, and the new ones take their place in the queue
             return self._core.step(monotonic(), action, arguments)
@@ -79,11 +82,39 @@ class Member:
             self._recover(error)
             raise
 
-    def read(self, question: Callable[Concatenate[Core, P], R], *arguments: P.args, **options: P.kwargs) -> R:
+    def read(self, question: Callable[[Core, *A], R], *arguments: *A) -> R:
         """Ask the protocol's `Core` something that changes nothing."""
-        return question(self._core, *arguments, **options)
+        return question(self._core, *arguments)
 
-    def step_soon(self, action: Callable[Concatenate[Core, P], object], *arguments: P.args, **_: P.kwargs) -> None:
+    def send_at_once(self, key: str, link: Link, layout: bytes, payload: Payload, nbytes: int) -> bool:
+        """The fast path of a send. False if it does not apply."""
+        if self._effects:
+            return False
+        try:
+            frame = self._shortcuts.send(key, link, layout, payload, nbytes)
+            if frame is not None:
+                link.send(frame, payload)
+            return frame is not None
+        except BaseException as error:
+            link.break_off(_cut_off_by(error))
+            raise
+
+    def take_at_once(self, receive: Receive, deadline: float) -> Message | None:
+        """The fast path of a receive, which waits until `deadline` at most. None if it does not apply."""
+        loop, box = self._loop, self._shortcuts.steady_mailbox(receive)
+        if box is None or loop.halted is not None:
+            return None
+        while not box.messages:
+            loop.sleep(deadline)
+            if not box.messages and (not box.senders or monotonic() >= deadline):
+                return None
+        message = self._shortcuts.take(receive)
+        if message is not None and message.payload.inline is None:
+            peer = message.peer  # and not the message, whose block is to go back as soon as the program drops it
+            loop.defer(lambda: peer.receipts and self.step(Core.hurry, peer))
+        return message
+
+    def step_soon(self, action: Callable[[Core, *A], object], *arguments: *A) -> None:
         """For finalizers. It needs no lock, and comes before any later call."""
         self._loop.post_urgently(partial(self.step, action, *arguments))
 
@@ -140,7 +171,7 @@ class Member:
     def on_join_answered(self) -> None:
         self.step(Core.on_join_answered)
 
-    def on_notice(self, notice: Message) -> None:
+    def on_notice(self, notice: Notice) -> None:
         self.step(Core.on_notice, notice)
 
     def on_server_lost(self) -> None:
@@ -153,12 +184,15 @@ class Member:
         log.debug("%r reaches %r by %s", self.settings.name, other.name, link.route.transport)
         link = self._devices.wrap(self._loop, link, self._connector.info, other)
         peer = self._core.new_peer(other, link)
-        step: Callable[..., None] = self.step
-        link.start(partial(step, Core.on_frame, peer), partial(step, Core.on_link_broken, peer))
+        link.start(partial(self._on_frame, peer), lambda cause: self.step(Core.on_link_broken, peer, cause))
         self.step(Core.on_link, peer)
 
     def on_unreachable(self, other: MemberInfo, cause: str) -> None:
         self.step(Core.on_unreachable, other, cause)
+
+    def _on_frame(self, peer: Peer, frame: Frame, payload: Payload) -> None:
+        if not self._shortcuts.deliver(peer, frame, payload):
+            self.step(Core.on_frame, peer, frame, payload)
 
     def _links(self) -> list[Any]:
         return [peer.link for peer in self._core.peers]
@@ -218,6 +252,10 @@ class Member:
             self._loop.post(lambda: self.step(Core.on_tick))  # any step carries out what is left
             if isinstance(effect := self._effects[0], effects.Transmit):
                 if was_carrying_out:
-                    effect.link.break_off(f"was cut off, because writing to it {describe_failure(error)}")
+                    effect.link.break_off(_cut_off_by(error))
                 else:
                     self._carry_out()  # now, while the memory that a payload has borrowed is still as it was
+
+
+def _cut_off_by(error: BaseException) -> str:
+    return f"was cut off, because writing to it {describe_failure(error)}"

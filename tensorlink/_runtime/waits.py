@@ -18,6 +18,7 @@ from .._torch import span
 if TYPE_CHECKING:
     from .member import Member
 
+MOMENT = 0.01  # for this long, a wait pays for nothing but its sleep
 WARN_AFTER = 10.0
 
 _REPORT_AFTER = 0.1  # a wait that has lasted this long is shown to the server
@@ -34,13 +35,18 @@ class _Wait:
     __slots__ = ("operations", "timeout", "wake", "grace", "began", "is_over")
 
     def __init__(
-        self, operations: Sequence[Operation], timeout: float, wake: Callable[..., object], grace: Callable[[], bool]
+        self,
+        operations: Sequence[Operation],
+        timeout: float,
+        began: float,
+        wake: Callable[..., object],
+        grace: Callable[[], bool] = bool,
     ) -> None:
         self.operations = operations
         self.timeout = timeout
         self.wake = wake
         self.grace = grace
-        self.began = monotonic()
+        self.began = began
         self.is_over = False
 
     def __call__(self, _: Operation) -> None:
@@ -71,21 +77,25 @@ class Waits:
         self._long: dict[_Wait, None] = {}
         self._is_report_due = False
 
-    def wait(self, operations: Sequence[Operation], timeout: float, grace: Callable[[], bool] = bool) -> None:
+    def wait(
+        self, operations: Sequence[Operation], timeout: float, began: float = 0.0, grace: Callable[[], bool] = bool
+    ) -> None:
         """Sleep until one of them is done, or raise `LinkTimeout`. The limit stretches while `grace()` holds."""
-        loop = self._loop
-        wait = _Wait(operations, timeout, loop.changed, grace)
-        try:
-            self._begin(wait)
-            with span("wait", lambda: self._member.read(Core.describe, operations[0]).key):
-                deadline = wait.began + min(timeout, _REPORT_AFTER)
-                while not wait.is_over:
-                    loop.sleep(deadline)
-                    if not wait.is_over and monotonic() >= deadline:
-                        for deadline in self._wait_longer(wait):
-                            loop.sleep(deadline)
-        finally:
-            self._end(wait)
+        loop, first, began = self._loop, operations[0], began or monotonic()
+        with span("wait", lambda: self._member.read(Core.describe, first).key):
+            # This thread sees most completions itself, as it reads the sockets, and so needs no callback at first.
+            deadline = began + min(timeout, MOMENT)
+            while len(operations) == 1 and not first.done:
+                loop.sleep(deadline)
+                if not first.done and monotonic() >= deadline:
+                    break
+            if not first.done:
+                wait = _Wait(operations, timeout, began, loop.changed, grace)
+                try:
+                    for deadline in self._wait_longer(wait):
+                        loop.sleep(deadline)
+                finally:
+                    self._end(wait)
 
     async def wait_async(self, operation: Operation, timeout: float) -> None:
         """The same for a task, while the background thread reads the sockets. Needs no lock."""
@@ -95,16 +105,12 @@ class Waits:
             with contextlib.suppress(RuntimeError):  # the event loop has closed
                 event_loop.call_soon_threadsafe(woken.set)
 
-        def deadlines() -> Deadlines:
-            self._begin(wait)
-            yield from wait.until(wait.began + min(timeout, _REPORT_AFTER))
-            yield from self._wait_longer(wait)
-
         def advance() -> float | None:
             self._loop.check()
             return next(remaining, None)
 
-        wait, remaining = _Wait([operation], timeout, wake, bool), deadlines()
+        wait = _Wait([operation], timeout, monotonic(), wake)
+        remaining = self._wait_longer(wait)
         try:
             self._loop.on_halt[wake] = None
             while (deadline := self._loop.call(advance)) is not None:
@@ -120,7 +126,7 @@ class Waits:
 
     def briefly(self, operation: Operation, seconds: float) -> bool:
         """Wait without explanation or error, even on a member that takes no more calls. True if it is done."""
-        wait = _Wait([operation], seconds, self._loop.changed, bool)
+        wait = _Wait([operation], seconds, monotonic(), self._loop.changed)
         try:
             wait.attach()
             for deadline in wait.until(wait.began + seconds):
@@ -137,11 +143,6 @@ class Waits:
         waits = [(member.read(Core.describe, each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
         member.step(Core.report, waits)
 
-    def _begin(self, wait: _Wait) -> None:
-        self._loop.check()
-        wait.attach()
-        self._member.step(Core.watch, *wait.operations)
-
     def _end(self, wait: _Wait) -> None:
         """Needs no lock."""
         wait.detach()
@@ -157,6 +158,10 @@ class Waits:
     def _wait_longer(self, wait: _Wait) -> Deadlines:
         """The course of a wait that did not end at once. It ends when the wait is over, or raises."""
         name, timeout = self._member.settings.name, wait.timeout
+        self._loop.check()
+        wait.attach()
+        self._member.step(Core.watch, *wait.operations)
+        yield from wait.until(wait.began + min(timeout, _REPORT_AFTER))
         if timeout > _REPORT_AFTER and not wait.is_over:
             self._long[wait] = None
             self._report_soon()

@@ -32,6 +32,12 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.
     return tensor
 
 
+def decode_on_host(layout: Layout, payload: Payload) -> Any:
+    """The value of a message that holds no CUDA tensor."""
+    skeleton = layout.skeleton
+    return host_tensor(skeleton, payload) if type(skeleton) is DenseSpec else Decoder(payload).value(layout)
+
+
 class Decoder:
     """Makes the leaves of one message. On a block they are made in place, and keep it alive.
 

@@ -25,7 +25,7 @@ def test_every_promise_holds_under_faults(part):
     counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
-    assert len(counts) == 7
+    assert len(counts) == 7 + 3  # the kinds of fault, and the shortcuts
     assert min(counts.values()) > 50
 
 
@@ -66,10 +66,6 @@ BUGS = {
     ),
     "a restarted server is not told of claims": (
         (Core, "on_server_found", "self._mailboxes.claim_again()", "pass"),
-        "no wait without an end",
-    ),
-    "a receive that moves up in line is not woken": (
-        (Mailboxes, "fail", "successor.complete(step)", "successor.done = True"),
         "no wait without an end",
     ),
     "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),

@@ -45,7 +45,7 @@ class Interrupter:
         self.tries = Counter()
         self.actions = Counter()
 
-    def __call__(self, core, now, action, arguments):
+    def try_step(self, core, now, action, arguments):
         self.actions[action.__name__] += 1
         before = state_of(core, arguments)
         is_at_end = False
@@ -53,7 +53,15 @@ class Interrupter:
             is_at_end = self.cut_short(core, now, action, arguments)
             assert state_of(core, arguments) == before, action.__name__
             assert not core.effects
-        return core.step(now, action, arguments)
+
+    def run_shortcut(self, core, shortcut, arguments):
+        before = state_of(core)
+        while True:
+            try:
+                with injecting(self.is_due):
+                    return shortcut(*arguments)
+            except Injected:
+                assert state_of(core) == before, shortcut.__name__
 
     def is_due(self, *place):
         self.tries[place] += 1
@@ -75,8 +83,8 @@ class Interrupter:
 @pytest.mark.slow
 def test_a_step_that_is_cut_short_at_any_line_changes_nothing():
     interrupter = Interrupter()
-    for seed in range(2):
-        simulate(seed, run_step=interrupter)
+    counts = simulate(0, interrupter=interrupter) + simulate(1, interrupter=interrupter)
     news = {name for name, _ in inspect.getmembers(Core) if name.startswith("on_")}
     assert news - set(interrupter.actions) <= {"on_join_answered", "on_unreachable"}
     assert len(interrupter.tries) > 500
+    assert all(counts[f"fast {name}"] for name in ("send", "deliver", "take"))

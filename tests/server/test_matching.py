@@ -1,6 +1,7 @@
 """The matching core, without sockets."""
 
 import contextlib
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -17,7 +18,7 @@ def info(name):
 
 class Core:
     def __init__(self, *names):
-        self.matcher = Matcher()
+        self.matcher = Matcher(time.monotonic)
         for name in names:
             self.join(name)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from unittest import mock
 
 from tensorlink._protocol import recent
+from tensorlink._protocol.frames import NO_ANSWER
 from tensorlink._protocol.lookups import ANNOUNCEMENT_SECONDS
 from tensorlink._protocol.mailboxes import Receive
 
@@ -17,25 +18,25 @@ FAULTS_IN_A_RUN = 50
 KEYS_REMEMBERED = 6  # so that keys are forgotten all the time
 
 
-def simulate(seed, trace=None, run_step=None):
+def simulate(seed, trace=None, interrupter=None):
     """Returns the counts of what happened, or raises `Violation`."""
     with mock.patch.multiple(recent, RECENT_KEYS=KEYS_REMEMBERED, _BATCH=2):
         try:
-            return Cluster(seed, trace, run_step).run()
+            return Cluster(seed, trace, interrupter).run()
         except Exception as error:
             error.add_note(f"Replay it with: python -m tests.protocol.simulation {seed}")
             raise
 
 
 class Cluster:
-    def __init__(self, seed, trace, run_step):
+    def __init__(self, seed, trace, interrupter):
         self.world = World(seed)
         self.checker = Checker()
         self.server = Server(self.world)
         self.members = {}  # all that there have been, by id
         self._random = self.world.random
         self._trace = trace
-        self._run_step = run_step
+        self._interrupter = interrupter
         self._counts = Counter()
         self._numbers = itertools.count()
         self._names = "abcd"[: self._random.randint(2, 4)]
@@ -50,6 +51,7 @@ class Cluster:
             for _ in range(self._random.randint(0, 40)):
                 self._work()
                 self.world.run_for(self._random.random() * self._random.choice([0.001, 0.04]))
+            self._burst()
             self._strike()
         self._calm_down()
         self._check_that_state_is_flat()
@@ -62,9 +64,22 @@ class Cluster:
     def run_step(self, member, action, arguments):
         if self._trace and action.__name__ != "on_tick":
             self._trace(f"{self.world.now:8.4f} {member.label:6} {action.__name__} {_show(arguments)}")
-        if self._run_step:
-            return self._run_step(member.core, self.world.now, action, arguments)
+        if self._interrupter:
+            self._interrupter.try_step(member.core, self.world.now, action, arguments)
         return member.core.step(self.world.now, action, arguments)
+
+    def run_shortcut(self, member, name, arguments):
+        shortcut = getattr(member.core.shortcuts, name)
+        result = (
+            self._interrupter.run_shortcut(member.core, shortcut, arguments)
+            if self._interrupter
+            else shortcut(*arguments)
+        )
+        if result:
+            self._counts[f"fast {name}"] += 1
+            if self._trace:
+                self._trace(f"{self.world.now:8.4f} {member.label:6} fast {name} {_show(arguments)}")
+        return result
 
     def steady_keys(self, except_of):
         return [f"{name}/{suffix}" for name in self._names if name != except_of for suffix in "xy"]
@@ -82,7 +97,7 @@ class Cluster:
             self.world.after(self._random.random() * 0.6, self._start, program.name)
 
     def _start(self, name):
-        member = Member(self, name, next(self._numbers), self._random.choice([0, 1000, 1e9]))
+        member = Member(self, name, next(self._numbers), self._random.choice([0, 1000, 1e9, 1e9]))
         self.members[member.info.id] = member
         self._programs[name] = Program(self, member)
 
@@ -95,6 +110,17 @@ class Cluster:
             self._use_a_step_key(*self._random.sample(running, 2))
         elif running:
             self._random.choice(running).act()
+
+    def _burst(self):
+        """Now and then, a run of messages that expect no gradient, as the fast path takes them."""
+        if len(running := self._running()) >= 2 and self._random.random() < 0.3:
+            sender, receiver = self._random.sample(running, 2)
+            for _ in range(5):
+                sender.send(f"{receiver.name}/x", NO_ANSWER)
+            self.world.run_for(0.01)
+            for _ in range(5):
+                receiver.member.after(0, lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/x"))
+                self.world.run_for(0.001)
 
     def _use_a_step_key(self, sender, receiver):
         key = f"{receiver.name}/step/{next(self._numbers)}"

@@ -71,6 +71,14 @@ class Member(Host):
             self._carry_out(self.core.effects.popleft())
         return result
 
+    def shortcut(self, name, *arguments):
+        """Try the fast path, most of the time. The result is false if it has not been taken."""
+        return self.world.random.random() < 0.7 and self._cluster.run_shortcut(self, name, arguments)
+
+    def _on_frame(self, peer, frame, payload):
+        if not self.shortcut("deliver", peer, frame, payload):
+            self.step(Core.on_frame, peer, frame, payload)
+
     def _carry_out(self, effect):
         match effect:
             case effects.Transmit():
@@ -155,6 +163,6 @@ class Member(Host):
     def _on_link(self, info, end):
         self._dialling.pop(info.id, None)
         peer = self.core.new_peer(info, end)
-        end.on_data = partial(self.step, Core.on_frame, peer)
+        end.on_data = partial(self._on_frame, peer)
         end.on_end = partial(self.step, Core.on_link_broken, peer, "died, or the connection to it broke")
         self.step(Core.on_link, peer)

@@ -87,6 +87,9 @@ class End:
         self._arriving = deque()
         host.ends[self] = None
 
+    def __repr__(self):
+        return "link"
+
     def send(self, *data):
         if not self.closed and not self.other._is_cut:
             self.other._expect(data)

@@ -40,10 +40,15 @@ class Program:
             if not self.receives[key]:
                 self.receive(key)
 
-    def send(self, key):
+    def send(self, key, wants=None):
         letter = self._checker.write(self.label, key)
-        wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND])
+        wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
         payload = Payload(letter, inline=self._random.choice([b"", None]))
+        link, _ = self.member.core.way_out(key)
+        if not wants and (frame := self.member.shortcut("send", key, link, b"layout", payload, payload.nbytes)):
+            link.send(frame, payload)
+            letter.accepted, letter.link = True, link
+            return
         send, gradient = self.member.step(Core.send, key, wants, b"layout", payload, payload.nbytes)
         self._sends[send] = letter, gradient
         if gradient is not None and wants == FOR_HAND:
@@ -54,7 +59,14 @@ class Program:
             self._wait(send, self._on_sent)
 
     def receive(self, key):
-        self.member.step(Core.receive, receive := Receive(key))
+        receive = Receive(key)
+        is_steady = self.member.core.shortcuts.steady_mailbox(receive) and not self.receives[key]
+        if is_steady and (message := self.member.shortcut("take", receive)):
+            self._note_mailbox(receive)
+            self._checker.on_received(self.label, key, message.payload.content)
+            self._cluster.on_read(key)
+            return
+        self.member.step(Core.receive, receive)
         self.receives[key].append(receive)
         self._wait(receive, self._on_ready)
 
@@ -166,9 +178,7 @@ class Program:
 
     def _finish(self, receive):
         key, entry = receive.key, receive.peek()
-        if self._boxes.setdefault(key, receive.box) is not receive.box:  # it has forgotten the key's past
-            self._boxes[key] = receive.box
-            self._checker.on_receive_error(self.label, key)
+        self._note_mailbox(receive)
         if not isinstance(entry, Message):
             self._on_receive_error(key, self.member.step(Core.collect_error, receive), is_gap=entry is not None)
             return
@@ -184,6 +194,11 @@ class Program:
         self._cluster.on_read(key)
         if owed is not None:
             self.owed.append((owed, entry.payload.content))
+
+    def _note_mailbox(self, receive):
+        if self._boxes.setdefault(receive.key, receive.box) is not receive.box:  # it has forgotten the key's past
+            self._boxes[receive.key] = receive.box
+            self._checker.on_receive_error(self.label, receive.key)
 
     def _next_by_hand(self, key):
         """Sends that have had no effect are not answered."""

@@ -1,0 +1,139 @@
+"""The fast path: a message that expects no gradient, on a key that is in steady use, with nothing else going on.
+
+Each method does what a step of `Core` would, in a third of the time, or declines and changes nothing. It is not run
+through `Core.step`, so it keeps the old values itself, and restores them if an exception cuts it short. The simulation
+takes both paths at random.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .frames import MESSAGE, NO_ANSWER, Frame
+from .mailboxes import Mailbox, Mailboxes, Message, Receive
+from .outboxes import Outboxes, Send
+from .peer import MAX_UNSENT_RECEIPTS, Peer
+from .recent import Traffic
+from .step import Step
+
+
+class Shortcuts:
+    def __init__(
+        self,
+        step: Step,
+        outboxes: Outboxes,
+        mailboxes: Mailboxes,
+        traffic: Traffic,
+        parse_layout: Callable[[bytes, Any], Any],
+    ) -> None:
+        self._step = step
+        self._outboxes = outboxes
+        self._mailboxes = mailboxes
+        self._counts = traffic.by_key
+        self._parse_layout = parse_layout
+
+    def send(self, key: str, link: object, layout: bytes, payload: Any, nbytes: int) -> Frame | None:
+        """The frame, which the caller must now send on `link` with the payload, or else break the link."""
+        boxes, counts = self._outboxes.boxes, self._counts.get(key)
+        box = boxes.get(key)
+        peer = box and box.peer
+        if not box or not peer or not counts or peer.link is not link or payload.device:
+            return None
+        if box.blocked or box.failure or box.needs_lookup or box.unread_bytes > self._outboxes.limit:
+            return None
+        boxes.move_to_end(key)
+        self._counts.move_to_end(key)
+        send = Send(self._step, box, NO_ANSWER, layout, payload, nbytes)
+        send.done = send.admitted = True
+        send.peer, send.position, send.payload = peer, peer.sent + 1, None
+        receipts = peer.receipts
+        before = peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes
+        try:
+            peer.unread[send.number] = send
+            peer.sent, peer.receipts = send.position, ()
+            box.unread += 1
+            box.unread_bytes += send.cost
+            counts.route = peer.link.route
+            counts.messages += 1
+            counts.bytes += nbytes
+            return MESSAGE, receipts, key, send.number, NO_ANSWER, layout
+        except BaseException:
+            peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes = before
+            peer.receipts = receipts
+            peer.unread.pop(send.number, None)
+            raise
+
+    def deliver(self, peer: Peer, frame: Any, payload: Any) -> Message | None:
+        """Queue a message from the key's usual sender, with one receipt at most, while no receive is in line."""
+        if type(frame) is not tuple or len(frame) != 6:
+            return None
+        kind, receipts, key, message_id, wants, layout = frame
+        if kind is not MESSAGE or wants is not NO_ANSWER or type(message_id) is not int or type(layout) is not bytes:
+            return None
+        box = self._mailboxes.boxes.get(key) if type(key) is str else None
+        if not box or box.receives or box.unheard or box.announced_to or not box.asked or box.is_gradient:
+            return None
+        if peer.leaving or peer.info.id not in box.senders or type(receipts) is not tuple or len(receipts) > 1:
+            return None
+        read = peer.unread.get(receipts[0]) if receipts and type(receipts[0]) is int else None
+        if receipts and (not read or read.box.blocked):
+            return None
+        parsed = self._parse_layout(layout, payload)
+        message = Message(self._step.next_number(), peer, message_id, NO_ANSWER, parsed, payload, True)
+        before = peer.received, self._mailboxes.last_sender
+        credit = read and (read.box.unread, read.box.unread_bytes)
+        try:
+            if read:
+                del peer.unread[read.number]
+                read.box.unread -= 1
+                read.box.unread_bytes -= read.cost
+            peer.received += 1
+            self._mailboxes.last_sender = peer
+            box.messages.append(message)
+            return message
+        except BaseException:
+            peer.received, self._mailboxes.last_sender = before
+            if read and credit:
+                peer.unread[read.number] = read
+                read.box.unread, read.box.unread_bytes = credit
+            if message in box.messages:
+                box.messages.pop()
+            raise
+
+    def steady_mailbox(self, receive: Receive) -> Mailbox | None:
+        """The mailbox in which a receive may look for a moment, before it takes its place in line."""
+        box = self._mailboxes.boxes.get(receive.key)
+        receive.since = self._step.next_number()
+        return box if box and box.senders and box.asked and not box.receives else None
+
+    def take(self, receive: Receive) -> Message | None:
+        """Consume the next message, if its receipt can join a batch. For a large one, follow with `Core.hurry`."""
+        key, boxes = receive.key, self._mailboxes.boxes
+        box, counts = boxes.get(key), self._counts.get(key)
+        message = box.messages[0] if box and box.messages and not box.receives else None
+        if not box or not counts or type(message) is not Message or message.wants or not message.receipt_due:
+            return None
+        peer = message.peer
+        receipts = peer.receipts
+        if not peer.batching or peer.is_short_of_credit or len(receipts) + 1 >= MAX_UNSENT_RECEIPTS:
+            return None
+        if peer.is_self or message.layout.has_cuda:
+            return None
+        boxes.move_to_end(key)
+        self._counts.move_to_end(key)
+        receive.number, receive.box, receive.done = self._step.next_number(), box, True
+        before = counts.route, counts.messages, counts.bytes
+        try:
+            receive.taken = message
+            box.messages.popleft()
+            message.receipt_due = False
+            peer.receipts = (*receipts, message.id)
+            counts.route = peer.link.route
+            counts.messages += 1
+            counts.bytes += message.layout.nbytes
+            return message
+        except BaseException:
+            counts.route, counts.messages, counts.bytes = before
+            peer.receipts, message.receipt_due, receive.taken = receipts, True, None
+            if not box.messages or box.messages[0] is not message:
+                box.messages.appendleft(message)
+            raise
