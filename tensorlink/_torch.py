@@ -9,13 +9,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd import profiler
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 _FIRST_IN_LINE = 1 << 62
 _NO_LIMIT = 1 << 20
@@ -74,6 +76,45 @@ def version_of(tensor: torch.Tensor) -> int:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a sparse COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class handles its operators itself, and so may keep its data anywhere."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is all zeros without any memory, as some gradients are."""
+    return tensor._is_zerotensor()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it stands in for another tensor, inside `vmap`, `grad`, `jvp` or `functionalize`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    return not (is_wrapper_subclass(tensor) or is_transformed(tensor) or is_zero_tensor(tensor))
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Whether it is a dual tensor of forward-mode autograd."""
+    if forward_ad._current_level < 0 or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def plainly(function: Callable[..., T], *arguments: Any) -> T:
+    """Call it with operators that act on real memory, whatever modes and transforms the caller is in."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    if not modes and not torch._C._len_torch_function_stack():
+        return function(*arguments)
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        return function(*arguments)
 
 
 def state_dict_metadata(mapping: Any) -> Any:

@@ -1,6 +1,8 @@
 """`GroupServer`: the matching core behind a socket, on one thread."""
 
+import contextlib
 import logging
+import math
 import os
 import select
 import socket
@@ -13,13 +15,14 @@ import zmq
 from .matching import Matcher, Outgoing
 from .wire.addresses import parse_address
 from .wire.auth import SECRET_VARIABLE, server_security
+from .wire.descriptors import explained, require_spare
+from .wire.liveness import Pulse, heartbeats
 from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
-from .wire.sockets import Listener, new_context
+from .wire.sockets import Listener, Port, new_context
 
 log = logging.getLogger("tensorlink.server")
 
-_SWEEP_INTERVAL = 0.5
-_STALL = 2.0
+_SWEEP_INTERVAL = 0.25
 _MESSAGES_PER_TURN = 1024
 
 
@@ -38,19 +41,28 @@ class GroupServer:
                 f"refusing to listen on {address} without a secret: set {SECRET_VARIABLE}, or pass "
                 "insecure=True (--insecure) to admit anybody who can reach the port"
             )
-        self._context = new_context()
-        try:
-            self._listener = Listener(self._context, address, {zmq.MAXMSGSIZE: MAX_CONTROL_BYTES}, security)
-        except BaseException:
-            self._context.term()
-            raise
         self._matcher = Matcher()
         self._pid = os.getpid()
-        self._last_sweep = self._awake_since = time.monotonic()
-        self._stop_requests, self._stop_signal = socket.socketpair()
+        self._next_sweep = time.monotonic()
+        self._pulses: dict[bytes, Pulse] = {}
+        self._is_full = False
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="tensorlink-server", daemon=True)
-        self._thread.start()
+        with contextlib.ExitStack() as on_failure:
+            self._context = new_context()
+            on_failure.callback(self._context.term)
+            port = on_failure.enter_context(contextlib.closing(Port(address)))
+            # It pings too, because a client's own pings may be stuck behind its data on a slow link.
+            options = heartbeats(math.inf) | {zmq.MAXMSGSIZE: MAX_CONTROL_BYTES}
+            self._listener = on_failure.enter_context(
+                contextlib.closing(Listener(self._context, port, options, security))
+            )
+            try:
+                self._stop_requests, self._stop_signal = map(on_failure.enter_context, socket.socketpair())
+            except OSError as error:
+                raise explained(error) from None
+            self._thread.start()
+            on_failure.pop_all()
 
     @property
     def address(self) -> str:
@@ -83,7 +95,8 @@ class GroupServer:
         try:
             listener.read_events()
             while True:
-                ready = dict(poller.poll(0 if self._turn() else _SWEEP_INTERVAL * 1000))
+                pause = 0 if self._turn() else max(self._next_sweep - time.monotonic(), 0)
+                ready = dict(poller.poll(pause * 1000))
                 if stop in ready:
                     return
                 if not ready.keys().isdisjoint(listener.event_fds):
@@ -96,8 +109,10 @@ class GroupServer:
     def _turn(self) -> bool:
         """Do what there is to do. True if there may be more."""
         listener = self._listener
-        if time.monotonic() - self._last_sweep >= _SWEEP_INTERVAL:
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + _SWEEP_INTERVAL
             self._expel_the_silent()
+            self._warn_if_full()
         for _ in range(_MESSAGES_PER_TURN):
             if listener.readable():
                 connection = listener.next_connection()
@@ -118,13 +133,21 @@ class GroupServer:
             self._expel(connection, "sent the server a malformed message")
 
     def _expel_the_silent(self) -> None:
-        now = time.monotonic()
-        if now - self._last_sweep > _STALL:
-            self._awake_since = now  # if the whole job was suspended, the members need a moment too
-        self._last_sweep = now
+        earlier, self._pulses = self._pulses, {}
         for connection, allowed in list(self._matcher.allowed_silences()):
-            if min(self._listener.silence(connection), now - self._awake_since) > allowed:
+            self._pulses[connection] = pulse = earlier.get(connection) or Pulse()
+            if pulse.has_stopped(self._listener.traffic(connection), allowed):
                 self._expel(connection, f"is frozen or cut off: it was silent for {allowed:g} s")
+
+    def _warn_if_full(self) -> None:
+        try:
+            require_spare(1)
+        except OSError as error:
+            if not self._is_full:
+                log.warning("new clients must wait: %s", error.strerror)
+            self._is_full = True
+        else:
+            self._is_full = False
 
     def _expel(self, connection: bytes, cause: str) -> None:
         self._listener.hang_up(connection)

@@ -14,6 +14,7 @@ from .._base.stats import Route
 from .._loop.loop import Loop
 from .._memory.payload import EMPTY, DevicePart, Payload
 from .._transports.base import Frame, Link
+from .._transports.progress import Transfer
 from .._transports.table import DEVICE_TRANSPORT
 from .cuda import Cuda
 from .jobs import Jobs
@@ -68,6 +69,9 @@ class DeviceLink(Link):
             self._departures.append(_Departure(frame, payload))
         else:
             self._carrier.send(frame, payload)
+
+    def transfer(self) -> Transfer | None:
+        return self._carrier.transfer()
 
     def tidy(self) -> None:
         self._carrier.tidy()

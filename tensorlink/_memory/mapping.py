@@ -1,39 +1,69 @@
 """Address space, shared or private, and access to it by address."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import sys
 from typing import Any
 
+from tensorlink_server.wire.descriptors import explained
+
 # Mapped through libc, because Python's mmap holds a descriptor for each mapping.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_MAP_FAILED = ctypes.c_void_p(-1).value
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+MAP_FAILED = ctypes.c_void_p(-1).value
 
-
-def shared_memory_works() -> bool:
-    try:
-        os.close(sealed_memfd(mmap.PAGESIZE))
-    except (AttributeError, OSError):
-        return False
-    return True
+# Linux's numbers. A Python that was built against an old C library, as conda's and uv's are, lacks these names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 9, 14, 22, 23
 
 
 def sealed_memfd(size: int) -> int:
-    fd = os.memfd_create("tensorlink", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
+        raise OSError("this system has no memfd_create")
+    fd: int = libc.memfd_create(b"tensorlink", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise explained(OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}"))
     try:
         os.ftruncate(fd, size)
         # A peer that shrank the file would crash everybody else with SIGBUS.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    except OSError:
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def can_shrink(fd: int) -> bool:
+    return not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
+
+
+def is_readable(address: int) -> bool:
+    """False if reading would end the process. True also where the system does not say, as before Linux 5.14."""
+    return _fault_in(address, _MADV_POPULATE_READ) not in (errno.ENOMEM, errno.EFAULT)
+
+
+def is_writable(address: int) -> bool:
+    """Likewise, for memory that is readable."""
+    return _fault_in(address, _MADV_POPULATE_WRITE) != errno.EINVAL or _fault_in(address, _MADV_POPULATE_READ) != 0
+
+
+def _fault_in(address: int, advice: int) -> int:
+    """The error that the system gets from touching a page in our place, or 0."""
+    if sys.platform != "linux":
+        return errno.EINVAL
+    return ctypes.get_errno() if _madvise_briefly(address & -mmap.PAGESIZE, 1, advice) else 0
+
+
+_madvise_briefly = ctypes.PyDLL(None, use_errno=True).madvise  # too short to give up the GIL for
+_madvise_briefly.argtypes = libc.madvise.argtypes
 
 
 class _Bytes(ctypes.Array[ctypes.c_ubyte]):
@@ -59,27 +89,41 @@ def buffer_at(address: int, owner: object) -> Any:
 
 def trim_heap() -> None:
     """Have glibc give back the freed memory that it would keep."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Mapping:
-    """A range of address space, unmapped when nothing refers to it."""
+    """A range of address space, unmapped when nothing refers to it. It takes over `fd`, and is shared if it has one."""
 
-    _unmap = _libc.munmap
+    _unmap, _close = libc.munmap, staticmethod(os.close)  # they must outlast this module
     address = 0
+    fd = -1
 
     def __init__(self, size: int, fd: int = -1) -> None:
-        flags = mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANON
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-        if address == _MAP_FAILED:
-            raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
-        self.address = address
+        self.fd = fd
         self.size = size
+        self.shared = fd >= 0
+        flags = mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE | mmap.MAP_ANON
+        address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+        if address == MAP_FAILED:
+            reason = os.strerror(ctypes.get_errno())
+            self.close_descriptor()
+            raise MemoryError(f"cannot map {size:,} bytes: {reason}")
+        self.address = address
+        if not self.shared and sys.platform == "linux":
+            libc.madvise(address, size, _MADV_HUGEPAGE)
 
-    def advise(self, start: int, end: int, advice: int) -> None:
-        _libc.madvise(self.address + start, end - start, advice)
+    def release_pages(self, start: int, end: int) -> None:
+        """Give them back to the system. Those of a shared mapping go for every process."""
+        libc.madvise(self.address + start, end - start, _MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
+
+    def close_descriptor(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            self._close(fd)
 
     def __del__(self) -> None:
+        self.close_descriptor()
         if self.address:
             self._unmap(self.address, self.size)

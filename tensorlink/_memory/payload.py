@@ -46,13 +46,6 @@ class Payload(ABC):
         """A writable buffer on which tensors can be made in place, or None if they must be copied out."""
         return None
 
-    def place(self) -> tuple[Any, int] | None:
-        """The shared segment and the offset at which another process could find the bytes, if there is one."""
-        return None
-
-    def abandon(self) -> None:  # noqa: B027
-        """Never reuse this memory: another process may have tensors on it."""
-
 
 class Inline(Payload):
     __slots__ = ()

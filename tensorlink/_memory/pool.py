@@ -1,209 +1,160 @@
 """Pooled memory for payloads, because touching fresh pages costs more than copying into them."""
 
-import bisect
 import contextlib
-import itertools
-import mmap
-import os
 import threading
-import time
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
 
-from .mapping import Mapping, buffer_at, sealed_memfd
-from .payload import Payload
+from . import forks, holds
+from .blocks import Block, Lease, Segment, whole_pages
 
 SEGMENT_BYTES = 64 << 20
 IDLE_SECONDS = 3.0
 WORTH_RECLAIMING_BYTES = 2 << 20  # from here, reusing a block that is still in cache repays an extra frame
 
-_TOO_LARGE_TO_HOLD_TWICE = 256 << 20
-
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-# Counted on both sides of the fork, for the blocks that other threads make or free meanwhile.
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
-
-
-class Block(Payload):
-    """Part of a mapping. When the last reference goes, it reports to `returns` whether it may be reused."""
-
-    __slots__ = ("mapping", "offset", "address", "_returns", "_tag", "_forks")
-
-    def __init__(self, mapping: Mapping, offset: int, size: int, returns: deque[Any], tag: object) -> None:
-        self.mapping = mapping
-        self.offset = offset
-        self.address = mapping.address + offset
-        self.size = size
-        self.inline = self.device = None
-        self._returns = returns
-        self._tag = tag
-        self._forks = _forks
-
-    def pieces(self) -> list[memoryview]:
-        return [memoryview(self.buffer()).cast("B")[: self.size]]
-
-    def chunks(self, limit: int) -> Iterator[memoryview]:
-        """A very large block's pages go back to the system as fast as they are read."""
-        start = self.offset
-        for chunk in super().chunks(limit):
-            yield chunk
-            if self.size >= _TOO_LARGE_TO_HOLD_TWICE and isinstance(self.mapping, Segment):
-                self.mapping.release_pages(start, start + len(chunk))
-            start += len(chunk)
-
-    def buffer(self) -> Any:
-        """It keeps the block alive. Only its first `size` bytes exist."""
-        return buffer_at(self.address, self)
-
-    def place(self) -> tuple["Segment", int] | None:
-        segment = self.mapping
-        return (segment, self.offset) if isinstance(segment, Segment) and segment.fd >= 0 else None
-
-    def abandon(self) -> None:
-        self._forks = -1
-
-    def __del__(self) -> None:
-        # This may run on any thread and inside any lock, so it only enqueues.
-        self._returns.append((self._tag, self._forks == _forks))
-
-
-class Segment(Mapping):
-    """A mapping that blocks are cut from, lowest address first, so that few pages are ever touched."""
-
-    _numbers = itertools.count()
-
-    def __init__(self, size: int, shared: bool) -> None:
-        self.fd = sealed_memfd(size) if shared else -1
-        try:
-            super().__init__(size, self.fd)
-        except MemoryError:
-            self.close_descriptor()
-            raise
-        if not shared and hasattr(mmap, "MADV_HUGEPAGE"):
-            self.advise(0, size, mmap.MADV_HUGEPAGE)
-        self.number = next(self._numbers)
-        self.shared = shared
-        self.blocks = 0
-        self.retired = False  # it holds an abandoned block, so it goes once the others are back
-        self.dropped = False
-        self.used_at: float | None = None  # None while its free pages are with the system
-        self._free = [(0, size)]
-
-    def take(self, size: int) -> int | None:
-        for index, (start, end) in enumerate(self._free):
-            if end - start >= size:
-                self._free[index : index + 1] = [(start + size, end)] if end - start > size else []
-                self.blocks += 1
-                return start
-        return None
-
-    def give_back(self, start: int, end: int) -> None:
-        free = self._free
-        first = last = bisect.bisect(free, (start,))
-        if first and free[first - 1][1] == start:
-            first -= 1
-            start = free[first][0]
-        if last < len(free) and free[last][0] == end:
-            end = free[last][1]
-            last += 1
-        free[first:last] = [(start, end)]
-
-    def release_pages(self, start: int, end: int) -> None:
-        self.advise(start, end, mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
-
-    def release_free_pages(self) -> None:
-        for start, end in self._free:
-            self.release_pages(start, end)
-        self.used_at = None
-
-    def close_descriptor(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
+T = TypeVar("T")
 
 
 class Pool:
-    """Hands out blocks, to any thread. Those of a shared pool can be lent to other processes."""
+    """Hands out blocks, to any thread. Those of a shared pool can be lent to other processes.
+
+    An exception at any line may leak a block, but leaves the pool usable. A finalizer or a signal handler may call it
+    in the middle of another call.
+    """
 
     def __init__(self, shared: bool) -> None:
         self.shared = shared
         self._segments: list[Segment] = []
-        self._returns: deque[tuple[tuple[Segment, int, int], bool]] = deque()
-        self._lock = threading.Lock()
+        self._returns: deque[Lease[Segment]] = deque()
+        self._elsewhere: list[Lease[Segment]] = []  # done with here, but a former peer or a forked child may use them
+        self._lock = threading.RLock()  # which knows its owner
+        self._user: int | None = None
+        self._reviewed_at = monotonic()
         self._closed = False
 
     def allocate(self, size: int) -> Block:
-        length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        with self._lock:
-            if len(self._returns) == 1:  # steady traffic gets back just the block that it needs
-                place, reusable = self._returns[0]
-                segment, start, end = place
-                if reusable and end - start == length and not segment.retired and not self._closed:
-                    self._returns.popleft()
-                    segment.used_at = time.monotonic()
-                    return Block(segment, start, size, self._returns, place)
-            self._collect()
-            for segment in self._segments:
-                # Small blocks stay out of outsized segments, which they would keep from going idle.
-                if not segment.retired and segment.size <= max(SEGMENT_BYTES, 2 * length):
-                    offset = segment.take(length)
-                    if offset is not None:
-                        break
-            else:
-                segment = Segment(-(-length // SEGMENT_BYTES) * SEGMENT_BYTES, self.shared and not self._closed)
-                segment.take(length)
-                offset = 0
-                if not self._closed:
-                    self._segments.append(segment)
-            segment.used_at = time.monotonic()
-            return Block(segment, offset, size, self._returns, (segment, offset, offset + length))
+        length = whole_pages(size)
+        return Block(self._alone(self._lease, length) or self._lease_new_segment(length), size)
 
     def trim(self) -> None:
         """Give idle memory back to the system."""
-        with self._lock:
-            self._collect()
-            cutoff = time.monotonic() - IDLE_SECONDS
-            for segment in list(self._segments):
-                if segment.used_at is not None and (segment.used_at < cutoff or segment.retired):
-                    segment.release_free_pages()
-                    if not segment.blocks:
-                        self._drop(segment)
+        if self._segments:
+            self._alone(self._trim)
 
     def close(self) -> None:
-        """Blocks that are still in use stay valid."""
-        with self._lock:
-            self._closed = True
-            self._collect()
-            for segment in list(self._segments):
-                segment.release_free_pages()
-                self._drop(segment)
-            self._returns = deque()
+        """Blocks that are still in use stay valid, and their pages go back to the system with them."""
+        self._closed = True
+        self._alone(self._trim)
 
     def close_in_child(self) -> None:
         for segment in self._segments:
             with contextlib.suppress(OSError):
                 segment.close_descriptor()
 
+    def _alone(self, work: Callable[..., T], *arguments: int) -> T | None:
+        """Do the work under the lock, or return None if this thread is in the middle of some."""
+        thread = threading.get_ident()
+        if self._user == thread:
+            return None
+        try:
+            with self._lock:
+                try:
+                    self._user = thread
+                    return work(*arguments)
+                finally:
+                    self._user = None
+        except BaseException:  # it may have come just before either of the steps that undo
+            if self._user == thread:
+                self._user = None
+            with contextlib.suppress(RuntimeError):
+                self._lock.release()
+            raise
+
+    def _lease(self, length: int) -> Lease[Segment]:
+        if len(self._returns) == 1:  # steady traffic gets back just the block that it needs
+            lease = self._returns[0]
+            if lease.end - lease.start == length and not (lease.lane or lease.heirs or self._closed):
+                return _note_use(self._returns.popleft())
+        self._collect()
+        largest = max(SEGMENT_BYTES, 2 * length)  # small blocks would keep an outsized segment from going idle
+        for segment in self._segments:
+            if length < segment.no_room_for and segment.size <= largest:
+                start = segment.take(length)
+                if start is not None:
+                    return _note_use(Lease(segment, start, start + length))
+        return self._lease_new_segment(length)
+
+    def _lease_new_segment(self, length: int) -> Lease[Segment]:
+        segment = Segment(-(-length // SEGMENT_BYTES) * SEGMENT_BYTES, self.shared and not self._closed)
+        segment.take(length)
+        if not self._closed:
+            segment.returns = self._returns
+            self._segments.append(segment)
+        return _note_use(Lease(segment, 0, length))
+
     def _collect(self) -> None:
         while self._returns:
-            (segment, start, end), reusable = self._returns.popleft()
+            lease = self._returns.popleft()
+            segment = lease.region
             segment.blocks -= 1
             if segment.used_at is None:
-                segment.used_at = time.monotonic()
-            if reusable or not segment.shared:  # a fork copies private pages
-                segment.give_back(start, end)
+                segment.used_at = monotonic()
+            if lease.lane or lease.heirs:
+                self._elsewhere.append(lease)
             else:
-                segment.retired = True
+                segment.give_back(lease.start, lease.end)
+
+    def _trim(self) -> None:
+        self._collect()
+        now = monotonic()
+        self._reclaim()
+        if now - self._reviewed_at >= IDLE_SECONDS:  # a trickle must not keep the pages of an earlier flood
+            self._reviewed_at = now
+            for segment in self._segments:
+                if segment.used_at is not None:
+                    segment.release_free_pages(beyond=segment.reach)
+                segment.reach = 0
+        inherited = {lease.region for lease in self._elsewhere if not lease.lane}
+        for segment in list(self._segments):
+            if self._closed or (segment.used_at is not None and now - segment.used_at >= IDLE_SECONDS):
+                segment.release_free_pages()
+                if self._closed or not (segment.blocks or segment in inherited):
+                    self._drop(segment)
+                segment.used_at = None
+
+    def _reclaim(self) -> None:
+        """Take back the blocks that other processes have let go of, or have died with."""
+        if self._elsewhere:
+            forks.notice_exits()
+        leases, self._elsewhere = self._elsewhere, []
+        for lease in leases:
+            segment, start, end = lease.region, lease.start, lease.end
+            if segment.dropped:
+                continue
+            if lease.is_inherited() or (lease.lane and holds.is_held(segment.fd, lease.lane, start, end)):
+                self._elsewhere.append(lease)
+            else:
+                segment.release_pages(start, end)
+                segment.give_back(start, end)
+                segment.used_at = segment.used_at or monotonic()
 
     def _drop(self, segment: Segment) -> None:
-        segment.dropped = True
-        segment.close_descriptor()
         self._segments.remove(segment)
+        segment.dropped = True
+        segment.returns = None
+        lent = [(lease.start, lease.end) for lease in self._elsewhere if lease.region is segment and not lease.heirs]
+        self._elsewhere = [lease for lease in self._elsewhere if lease.region is not segment]
+        if segment.fd >= 0:
+            with contextlib.suppress(OSError):  # the hold then lasts as long as the mapping
+                holds.let_go(segment.fd, segment.free + lent)
+        segment.close_descriptor()
+
+
+def _note_use(lease: Lease[Segment]) -> Lease[Segment]:
+    segment = lease.region
+    segment.used_at = monotonic()
+    if lease.end > segment.reach:
+        segment.reach = lease.end
+    return lease

@@ -19,8 +19,9 @@ from .._runtime.node import Node
 from .._runtime.waits import Blocked
 from .._torch import outside_graphs, span
 from .._values.decode import Decoder, host_tensor
-from .._values.expect import check_out, check_tensor, fill
+from .._values.expect import check_tensor
 from .._values.layout import DenseSpec
+from .._values.out import check_out, fill
 from .answers import blocked_on_receiver
 from .autograd import attach_recv, is_owed, refuse_replay
 

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
-from tensorlink_server.wire.dialling import dial_server, why_refused
+from tensorlink_server.wire.dialling import ServerDialler, why_refused
 from tensorlink_server.wire.protocol import VERSION, MemberInfo, Message, pack, printable, unpack
-from tensorlink_server.wire.sockets import new_context
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
@@ -58,8 +57,7 @@ class Membership:
         self._settings = settings
         self._security = security
         self._events = events
-        # A context of its own, because a slow name lookup would stall the heartbeats of the peer links.
-        self._context = new_context()
+        self._dialler = ServerDialler(address, security, settings.peer_timeout)
         self._connection: Dialled | None = None
         self._requests: dict[int, Request] = {}
         self._request_numbers = itertools.count()
@@ -75,13 +73,22 @@ class Membership:
 
     def connect(self) -> None:
         if self._rejoin:
-            patience = self._settings.peer_timeout
-            dial = dial_server(self._context, self.address, self._security, patience, self._failures)
+            try:
+                dial = self._dialler.dial(self._failures)
+            except OSError:  # out of descriptors
+                if not self.welcomed:
+                    raise
+                self._loop.call_later(retry_delay(10), self.connect)
+                return
             self._dialled_at = monotonic()
-            self._connection = connection = Dialled(self._loop, dial)
+            self._connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
             connection.on_event = lambda: self._join(connection)
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
+
+    def tidy(self) -> None:
+        if self._connection is not None:
+            self._connection.check_pulse()
 
     def tell(self, *message: object) -> None:
         """Dropped while the server is away, so whatever matters must be part of `restore`."""
@@ -108,7 +115,7 @@ class Membership:
         self.online = False
         if self._connection is not None:
             self._connection.close()
-        self._context.term()
+        self._dialler.close()
 
     def _join(self, connection: Dialled) -> None:
         interface = connection.dial.local_host

@@ -178,6 +178,7 @@ class Node:
         for peer in self.peers:
             peer.link.tidy()
         self.connector.trim()
+        self.membership.tidy()
         self.mailboxes.boxes.trim()
         self.outboxes.boxes.trim()
         self.waits.report()

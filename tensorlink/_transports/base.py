@@ -11,6 +11,7 @@ from .._base.stats import Route
 from .._loop.loop import Loop
 from .._memory.payload import EMPTY, Payload
 from .._memory.pool import Pool
+from .progress import Transfer
 from .tcp import Connection
 
 Frame = tuple[Any, ...]
@@ -54,8 +55,12 @@ class Link(ABC):
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         """Send plain data and a payload, which the caller must not change afterwards."""
 
+    def transfer(self) -> Transfer | None:
+        """How a large payload is getting on, if one is crossing a network. It lags by up to a `tidy`."""
+        return None
+
     def tidy(self) -> None:  # noqa: B027
-        """Do the chores that no `send` has done lately."""
+        """Notice a frozen peer, and do the chores that no `send` has done lately. Call it four times a second."""
 
     def close_in_child(self) -> None:  # noqa: B027
         """After a fork, close descriptors that would hide the parent's death. Nothing may be sent."""
@@ -133,6 +138,9 @@ class Transport(ABC):
     def complete(self, handshake: Handshake) -> Link | None:
         """The dialler's end, or None if the listener has not done what it said."""
         raise NotImplementedError
+
+    def trim(self) -> None:  # noqa: B027
+        """Give back what links that have ended left behind."""
 
     def close(self) -> None:  # noqa: B027
         """Take no more links."""

@@ -17,8 +17,10 @@ import zmq
 from tensorlink_server.wire import protocol
 from tensorlink_server.wire.addresses import Address, parse_address
 from tensorlink_server.wire.auth import Curve, OneTimePassword, Options, Security, sign
+from tensorlink_server.wire.descriptors import explained, require_spare
+from tensorlink_server.wire.liveness import heartbeats
 from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, pack, printable, unpack
-from tensorlink_server.wire.sockets import Dial, Listener, heartbeats, new_context
+from tensorlink_server.wire.sockets import Context, Dial, Port, new_context
 
 from .._base.limits import MAX_FRAME_BYTES
 from .._base.settings import Settings
@@ -26,7 +28,10 @@ from .._loop.loop import Loop
 from .._memory.pool import Pool
 from .base import Handshake, Link, Transport
 from .table import CARRIERS, carriers
-from .tcp import Acceptor, Connection, Dialled, retry_delay
+from .tcp import Connection, Dialled, Doorway, retry_delay
+
+_DESCRIPTORS_TO_DIAL = 10  # with those of shared memory
+_DIALLING_SECONDS = 1.0, 60.0  # the least and the most, whatever `peer_timeout` is
 
 _is_hello = protocol.record(protocol.is_key, protocol.is_count, protocol.is_member_info, protocol.is_token)
 _is_welcome = protocol.record(
@@ -68,29 +73,27 @@ class Connector:
         self._loop = loop
         self._settings = settings
         self._events = events
-        self._context = new_context()
+        self._context: Context | None = None
         self._options: Options = heartbeats(settings.peer_timeout) | {zmq.MAXMSGSIZE: MAX_FRAME_BYTES}
-        self._acceptor: Acceptor | None = None
+        self._doorway: Doorway | None = None
         self._attempts: dict[bytes, _Attempt] = {}
 
     def listen(self, interface: str) -> MemberInfo:
         """Start listening, by default on `interface`. Later calls return the same info."""
-        if self._acceptor is None:
+        if self._doorway is None:
             settings, ticket = self._settings, os.urandom(32)
             options = self._options | {zmq.HANDSHAKE_IVL: 0}  # a busy client answers ZAP late
-            listener = Listener(
-                self._context,
-                settings.bind or Address(interface, 0),
-                options,
-                _security(ticket, settings.encrypt),
-            )
-            bound = listener.address
+            port = Port(settings.bind or Address(interface, 0))
+            bound = port.address
             shown = settings.advertise or Address(interface if bound.is_wildcard else bound.host, 0)
             address = str(Address(shown.host, shown.port or bound.port))
             self.info = MemberInfo(
                 os.urandom(16), settings.name, address, settings.transports, settings.encrypt, ticket
             )
-            self._acceptor = Acceptor(self._loop, listener, self._expect_hello)
+            security = _security(ticket, settings.encrypt)
+            self._doorway = Doorway(
+                self._loop, port, self._get_context, options, security, settings.peer_timeout, self._expect_hello
+            )
             for transport in self._transports:
                 transport.open(self.info, self._events.on_link)
         return self.info
@@ -107,6 +110,12 @@ class Connector:
         elif self._is_dialler(info, as_sender):
             self._attempts[info.id] = attempt = _Attempt(info)
             self._dial(attempt)
+        elif self._doorway is not None:
+            try:
+                self._doorway.open()
+                require_spare(1)
+            except OSError as error:
+                self._give_up(info, f"cannot connect to this client: {error}")
 
     def explain_missing_link(self, info: MemberInfo) -> str | None:
         if self._events.is_linked(info.id):
@@ -122,6 +131,14 @@ class Connector:
             self._hang_up(attempt)
 
     def trim(self) -> None:
+        """Housekeeping, four times a second."""
+        if self._doorway is not None:
+            self._doorway.tidy()
+        for attempt in self._attempts.values():
+            if attempt.connection is not None:
+                attempt.connection.check_pulse()
+        for transport in self._transports:
+            transport.trim()
         for pool in self.pools:
             pool.trim()
 
@@ -130,11 +147,17 @@ class Connector:
             self.cancel(member)
         for transport in self._transports:
             transport.close()
-        if self._acceptor is not None:
-            self._acceptor.close()
-        self._context.term()
+        if self._doorway is not None:
+            self._doorway.close()
+        if self._context is not None:
+            self._context.term()
         for pool in self.pools:
             pool.close()
+
+    def _get_context(self) -> Context:
+        if self._context is None:
+            self._context = new_context()
+        return self._context
 
     def _common_transports(self, info: MemberInfo) -> list[Transport]:
         theirs = carriers(info.transports)
@@ -165,12 +188,18 @@ class Connector:
         info = attempt.info
         if self._attempts.get(info.id) is not attempt:
             return
+        options = self._options | _security(info.ticket, info.encrypt).dialling()
+        try:
+            context = self._get_context()
+            require_spare(_DESCRIPTORS_TO_DIAL)
+            dial = Dial(context, parse_address(info.address), options, attempt.failures)
+        except OSError as error:
+            self._give_up(info, f"cannot be dialled from this client: {error}")
+            return
+        attempt.connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
         attempt.nonce = os.urandom(16)
         for transport in self._common_transports(info):
             transport.invite(attempt.nonce)
-        options = self._options | _security(info.ticket, info.encrypt).dialling()
-        dial = Dial(self._context, parse_address(info.address), options, attempt.failures)
-        attempt.connection = connection = Dialled(self._loop, dial)
         connection.on_readable = lambda: self._read_answer(attempt, connection)
         connection.on_end = lambda: self._retry(attempt)
         # Without our ticket, because this connection may be in the clear.
@@ -180,7 +209,8 @@ class Connector:
         """The peer may be gone, and then the server will say so and the key will go to its next receiver."""
         self._hang_up(attempt)
         attempt.failures += 1
-        if monotonic() - attempt.began < min(self._settings.peer_timeout, 60):
+        least, most = _DIALLING_SECONDS
+        if monotonic() - attempt.began < min(max(self._settings.peer_timeout, least), most):
             self._loop.call_later(retry_delay(attempt.failures), lambda: self._dial(attempt))
             return
         self._give_up(
@@ -240,7 +270,7 @@ class Connector:
                 link = transport.accept(Handshake(connection, nonce, token, obstacle), transport is not common[-1])
                 break
             except OSError as error:
-                obstacle = str(error)
+                obstacle = str(explained(error))
         else:
             allowed = " or ".join(transport.title for transport in common) or "nothing"
             answer("refused", f"only {allowed} is allowed at both ends, but {obstacle}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from tensorlink_server.wire.descriptors import require_spare
+
 from .base import Transport
 from .local import LocalTransport
 from .shm.transport import ShmTransport
@@ -12,6 +14,8 @@ CARRIERS: tuple[type[Transport], ...] = (LocalTransport, ShmTransport, ZmqTransp
 DEVICE_TRANSPORT = "nccl"  # carries only CUDA tensors, beside one of the others
 
 NAMES = (LocalTransport.name, DEVICE_TRANSPORT, ShmTransport.name, ZmqTransport.name)
+
+_DESCRIPTORS_TO_JOIN = 24  # a client's own, a first client's ZeroMQ context, and a margin for other threads
 
 
 def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
@@ -26,7 +30,8 @@ def check_transports(transport: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def usable(allowed: tuple[str, ...], device_obstacle: str | None) -> tuple[str, ...]:
-    """Those of the allowed transports that can work in this process."""
+    """Those of the allowed transports that can work in this process. Raises `OSError` if it is out of descriptors."""
+    require_spare(_DESCRIPTORS_TO_JOIN)
     obstacles = {carrier.name: carrier.obstacle() for carrier in CARRIERS} | {DEVICE_TRANSPORT: device_obstacle}
     names = tuple(name for name in allowed if obstacles[name] is None)
     if not names:

@@ -1,10 +1,15 @@
 """One ZeroMQ connection to a peer, dialled or accepted, as `Loop` sees it."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tensorlink_server.wire.sockets import NOBLOCK, Dial, Listener
+from tensorlink_server.wire.auth import Options, Security
+from tensorlink_server.wire.descriptors import Traffic
+from tensorlink_server.wire.liveness import Pulse
+from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Listener, Port
 
+from .._base.errors import log
 from .._loop.loop import Loop
 
 FRAMES_PER_TURN = 256  # so that a flood cannot keep a caller past its deadline
@@ -18,10 +23,25 @@ def retry_delay(failures: int) -> float:
 class Connection(ABC):
     """Its user sets `on_readable`, which must read exactly one frame and any attachment, and `on_end`."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
         self.closed = False
+        self.frames_read = 0
         self.on_readable: Callable[[], object] = self.read
         self.on_end: Callable[[], object] = self.close
+        self._patience = patience
+        self._pulse = Pulse()
+
+    def check_pulse(self) -> None:
+        """End the connection if the other end has been silent for too long. Call it four times a second."""
+        if not self.closed and self._pulse.has_stopped(self.traffic(), self._patience):
+            self._end()
+
+    @abstractmethod
+    def traffic(self) -> Traffic | None: ...
+
+    @abstractmethod
+    def _end(self) -> None:
+        """Have `on_end` called, after the frames that have arrived."""
 
     @abstractmethod
     def read(self) -> bytes: ...
@@ -46,14 +66,17 @@ class Connection(ABC):
 
 
 class Dialled(Connection):
-    def __init__(self, loop: Loop, dial: Dial) -> None:
-        super().__init__()
+    def __init__(self, loop: Loop, dial: Dial, patience: float) -> None:
+        super().__init__(patience)
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
         loop.watch(dial.data_fd, self._read_frames)
         loop.watch(dial.event_fds[0], self._read_events)
         loop.post(self._read_events)
+
+    def traffic(self) -> Traffic | None:
+        return self.dial.traffic()
 
     def read(self) -> bytes:
         return self.dial.socket.recv(NOBLOCK)
@@ -79,6 +102,10 @@ class Dialled(Connection):
                 self._loop.unwatch(fd)
             self.dial.close()
 
+    def _end(self) -> None:
+        self.dial.ended = True
+        self._loop.post(self._read_frames)
+
     def _read_events(self) -> None:
         if not self.closed:
             self.dial.read_events()
@@ -93,15 +120,73 @@ class Dialled(Connection):
                 if self.dial.ended:
                     self.on_end()
                 return
+            self.frames_read += 1
             self.on_readable()
         self._loop.post(self._read_frames)
+
+
+class Doorway:
+    """A client's port for peers. ZeroMQ takes it over only when one is expected, since most clients never need that."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        port: Port,
+        context: Callable[[], Context],
+        options: Options,
+        security: Security,
+        patience: float,
+        on_new: Callable[[Connection], None],
+    ) -> None:
+        self._loop = loop
+        self._port = port
+        self._make_acceptor: Callable[[], Acceptor] = lambda: Acceptor(
+            loop, Listener(context(), port, options, security), patience, on_new
+        )
+        self._acceptor: Acceptor | None = None
+        self._is_watching = self._has_warned = False
+        self.tidy()
+
+    def open(self) -> None:
+        """Raises `OSError` if the process is out of descriptors."""
+        if self._acceptor is None:
+            self._stop_watching()
+            self._acceptor = self._make_acceptor()
+
+    def tidy(self) -> None:
+        if self._acceptor is None and not self._is_watching and self._port.socket.fileno() >= 0:
+            self._loop.watch(self._port.socket.fileno(), self._on_knock)
+            self._is_watching = True
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._port.close()
+        if self._acceptor is not None:
+            self._acceptor.close()
+
+    def _stop_watching(self) -> None:
+        if self._is_watching:
+            self._loop.unwatch(self._port.socket.fileno())
+            self._is_watching = False
+
+    def _on_knock(self) -> None:
+        try:
+            self.open()
+        except OSError as error:
+            if not self._has_warned:
+                log.warning("a peer cannot connect to %s: %s", self._port.address, error)
+            self._has_warned = True
+            with contextlib.suppress(OSError):  # turned away, the callers try again and then report it
+                while True:
+                    self._port.socket.accept()[0].close()
 
 
 class Acceptor:
     """Sorts the frames of one listening socket into `Accepted` connections."""
 
-    def __init__(self, loop: Loop, listener: Listener, on_new: Callable[[Connection], None]) -> None:
+    def __init__(self, loop: Loop, listener: Listener, patience: float, on_new: Callable[[Connection], None]) -> None:
         self.listener = listener
+        self.patience = patience
         self._loop = loop
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
@@ -128,6 +213,16 @@ class Acceptor:
         self._read_frames()
 
     def _read_frames(self) -> None:
+        if self.listener.socket.closed:
+            return
+        try:
+            self._sort_frames()
+        except BaseException:
+            self.listener.drop_frame()
+            self._loop.post(self._read_frames)  # nothing else signals the frames that are left
+            raise
+
+    def _sort_frames(self) -> None:
         listener = self.listener
         for _ in range(FRAMES_PER_TURN):
             if listener.readable():
@@ -136,6 +231,7 @@ class Acceptor:
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
                     self._on_new(connection)
+                connection.frames_read += 1
                 try:
                     (connection.read if connection.closed else connection.on_readable)()
                 finally:
@@ -151,10 +247,16 @@ class Acceptor:
 
 class Accepted(Connection):
     def __init__(self, acceptor: Acceptor, identity: bytes) -> None:
-        super().__init__()
+        super().__init__(acceptor.patience)
         self._acceptor = acceptor
         self._listener = acceptor.listener
         self._identity = identity
+
+    def traffic(self) -> Traffic | None:
+        return self._listener.traffic(self._identity)
+
+    def _end(self) -> None:
+        self._acceptor.hang_up(self._identity)
 
     def read(self) -> bytes:
         return self._listener.read(self._identity)

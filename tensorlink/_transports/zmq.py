@@ -12,13 +12,15 @@ from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 from .._base.limits import MAX_PAYLOAD_BYTES
 from .._base.stats import Route
 from .._loop.loop import Loop
+from .._memory.blocks import Block
 from .._memory.mapping import MEMORY, trim_heap
 from .._memory.payload import EMPTY, Inline, Payload
-from .._memory.pool import IDLE_SECONDS, Block, Pool
+from .._memory.pool import IDLE_SECONDS, Pool
 from .base import Frame, Handshake, Link, Transport
+from .progress import Progress, Transfer
 from .tcp import Connection
 
-# Small enough to stay in cache between the copies, and for heartbeats to pass between two on a slow network.
+# Small enough to stay in cache between the copies.
 CHUNK_BYTES = 1 << 20
 _WORTH_TRIMMING = 16 << 20
 
@@ -41,6 +43,7 @@ class ZmqLink(Link):
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
+        self._progress = Progress(connection)
         connection.on_readable = self._read
         connection.on_end = self.break_off
         loop.links += 1
@@ -51,12 +54,18 @@ class ZmqLink(Link):
 
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if payload.inline is None:
+            self._progress.note_sent(payload.size)
             self._send_chunks(frame, payload.size, payload.chunks(CHUNK_BYTES))
         else:
             self._connection.send(pack((frame, payload.inline)))
         self._connection.after_sending()
 
+    def transfer(self) -> Transfer | None:
+        return self._progress.transfer(len(self._unfilled))
+
     def tidy(self) -> None:
+        self._connection.check_pulse()
+        self._progress.sample()
         if self._chunked_bytes >= _WORTH_TRIMMING and monotonic() - self._chunked_at > IDLE_SECONDS:
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._memory.mapping import MEMORY
 from .._memory.payload import Borrowed, DevicePart, Inline, Payload
 from .._memory.pool import Pool
+from .._torch import plainly
 from .device import Gpu
 from .layout import align, dense_strides
 
@@ -69,7 +71,7 @@ class Flattened:
         return Borrowed(pieces)
 
     def _gather(self) -> bytes:
-        scratch = torch.zeros(self.host_size, dtype=torch.uint8, device="cpu").numpy()
+        scratch = np.zeros(self.host_size, np.uint8)
         self._write(scratch.ctypes.data, lambda: scratch)
         return scratch.tobytes()
 
@@ -78,7 +80,7 @@ class Flattened:
         for owner, address, offset, nbytes, channels_last in self.parts:
             start = destination + offset
             if not address:
-                _copy(owner, torch.frombuffer(buffer(), dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
+                _put_in_order(owner, buffer(), offset, nbytes, channels_last)
             elif nbytes <= BRIEF_BYTES:
                 MEMORY[start : start + nbytes] = MEMORY[address : address + nbytes]
             elif self.host_size < TWO_CORES_FROM_BYTES:
@@ -92,6 +94,18 @@ class Flattened:
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits, for `copy_`, which has no kernel for some dtypes."""
     return tensor.view(_SAME_WIDTH_INTEGER.get(tensor.element_size(), tensor.dtype))
+
+
+def _put_in_order(source: Any, buffer: Any, offset: int, nbytes: int, channels_last: bool) -> None:
+    if isinstance(source, torch.Tensor):
+        plainly(_copy, source, torch.frombuffer(buffer, dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
+        return
+    raw = np.frombuffer(buffer, np.uint8, nbytes, offset)
+    if isinstance(source, str):
+        raw.data[:] = source.encode(errors="surrogatepass")
+    else:
+        opaque = np.dtype((np.void, source.itemsize))  # so that the padding between fields is written too
+        raw.view(opaque).reshape(source.shape)[...] = source.view(opaque)
 
 
 def _capture_on_device(start: int, cuda: Gpu, parts: list[Part], size: int) -> DevicePart:

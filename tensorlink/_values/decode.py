@@ -8,6 +8,7 @@ import torch
 from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._memory.mapping import MEMORY
 from .._memory.payload import DevicePart, Payload
+from .._torch import plainly
 from .capture import as_integers
 from .device import Gpu
 from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
@@ -18,18 +19,30 @@ CPU = torch.device("cpu")
 def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.Tensor:
     """A tensor on a block, whose `buffer` may be at hand, or a copy out of an inline payload."""
     if not spec.nbytes:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
+        return _empty(spec)
     if payload.inline is None:
         # A storage of its own exact size, so that torch.save of one tensor does not write the others.
         buffer = payload.buffer() if buffer is None else buffer
         flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
         return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
-    if spec.template is None:
-        spec.template = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
-    tensor = torch.empty_like(spec.template)  # half the cost of spelling it out
-    address, start, size = tensor.data_ptr(), spec.offset, spec.nbytes
+    template = spec.template
+    if template is None:
+        template = spec.template = plainly(_empty, spec)
+    tensor = torch.empty_like(template)  # half the cost of spelling it out
+    try:
+        address = tensor.data_ptr() if type(tensor) is torch.Tensor else 0
+    except RuntimeError:
+        address = 0
+    if not address:  # the caller is in a mode or a transform whose tensors have no memory
+        tensor = plainly(_empty, spec)
+        address = tensor.data_ptr()
+    start, size = spec.offset, spec.nbytes
     MEMORY[address : address + size] = payload.inline[start : start + size]
     return tensor
+
+
+def _empty(spec: DenseSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
 
 
 class Decoder:
@@ -74,14 +87,13 @@ class Decoder:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
 
-    def copy_into(self, spec: TensorSpec, out: torch.Tensor) -> None:
-        source = self.tensor(spec, None)
+    def copy_into(self, source: torch.Tensor, out: torch.Tensor) -> None:
         if _needs_a_second_core(source, out):
             copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
             torch.autograd.graph.increment_version(out)
             return
         with torch.no_grad():
-            if out.is_sparse or out.is_floating_point() or out.is_complex():
+            if out.is_sparse or out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
                 out.copy_(source)
             else:
                 as_integers(out).copy_(as_integers(source))
@@ -112,9 +124,10 @@ class Decoder:
         array: np.ndarray[Any, Any]
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
-            array = host_tensor(raw, self._payload, self._buffer).numpy().view(spec.dtype).reshape(spec.shape)
+            data = plainly(lambda: host_tensor(raw, self._payload, self._buffer).numpy())
+            array = data.view(spec.dtype).reshape(spec.shape)
         else:
-            array = np.zeros(spec.shape, spec.dtype)
+            array = np.ndarray(spec.shape, spec.dtype)
         return array[()] if spec.is_scalar else array
 
     def _blob(self, spec: BlobSpec) -> str | bytes:

@@ -1,25 +1,31 @@
 """Takes a value apart, into a layout and a list of buffers."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensorlink_server.wire.protocol import pack
+from tensorlink_server.wire.protocol import pack, unpack
 
 from .._base import limits
-from .._torch import sparse_parts, state_dict_metadata
+from .._memory.mapping import is_readable
+from .._torch import has_tangent, is_transformed, is_zero_tensor, plainly, sparse_parts, state_dict_metadata
 from . import layout as fmt
 from .capture import DeviceParts, Flattened, Part
+from .cures import cure_for
 from .device import Gpu
+from .extent import array_fault, tensor_fault
+from .measure import LONGEST_PLAIN, check_limits, check_size, encoded_length
 
-_LONGEST_PLAIN = 4096  # longer strings go in the payload
+_UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the whole value's size
+_ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
 _LONE_LAYOUTS_KEPT = 1024
 
 _TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
-_lone_layouts: dict[_TensorKind, tuple[bytes, int]] = {}  # each with its payload's size
+_lone_layouts: dict[_TensorKind, tuple[bytes, int, int]] = {}  # each with its payload's size and item size
 
 
 class _Refusal(Exception):
@@ -32,33 +38,40 @@ class _Refusal(Exception):
 
 
 def flatten(value: object, track_gradients: bool = False, cuda: Gpu | None = None) -> Flattened:
-    if (  # the common case, whose layout is cached
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.is_nested or value.is_conj() or value.is_neg() or (cuda is not None and cuda.holds(value)))
-        and value.is_contiguous()
-    ):
-        trains = track_gradients and value.requires_grad
-        kind = value.dtype, value.shape, trains
-        layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
-        if size:
-            return Flattened(layout, size, [value] if trains else [], [(value, value.data_ptr(), 0, size, False)], size)
-    return _Walk(track_gradients, cuda).flatten(value)
+    """Raises `TypeError` or `ValueError`, before any copy, for whatever a receiver could not build again."""
+    if type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
+        # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
+        try:
+            address, storage = value.data_ptr(), value.untyped_storage()
+            trains = track_gradients and value.requires_grad
+            kind = value.dtype, value.shape, trains
+        except RuntimeError:  # it is sparse, nested or transformed
+            address = 0
+        if address and value.is_contiguous() and not (value.is_conj() or value.is_neg() or has_tangent(value)):
+            layout, size, itemsize = _lone_layouts.get(kind) or _learn_layout(value, kind)
+            start = value.storage_offset() * itemsize
+            is_there = address != start and start + size <= storage.nbytes()
+            if size and is_there and (storage.resizable() or is_readable(address + size - 1)):
+                return Flattened(layout, size, [value] if trains else [], [(value, address, 0, size, False)], size)
+    return _Walk(value, track_gradients, cuda).flatten()
 
 
-def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
-    flat = _Walk(kind[2], None).flatten(tensor)
+def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int, int]:
+    flat = _Walk(tensor, kind[2], None).flatten()
     if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
         _lone_layouts.clear()
-    _lone_layouts[kind] = known = flat.layout, flat.nbytes
+    _lone_layouts[kind] = known = flat.layout, flat.nbytes, tensor.element_size()
     return known
 
 
 class _Walk:
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
-    def __init__(self, track_gradients: bool, cuda: Gpu | None) -> None:
+    def __init__(self, value: object, track_gradients: bool, cuda: Gpu | None) -> None:
+        self._value = value
+        self._unmeasured: float = _UNMEASURED
+        self._text_lengths: dict[int, int] = {}
+        self._sound: set[int] = set()  # the sparse tensors that have been checked
         self._track_gradients = track_gradients
         self._cuda = cuda
         self._nbytes = self._host_size = self._device_size = self._buffers = 0
@@ -66,22 +79,12 @@ class _Walk:
         self._parts: list[Part] = []
         self._device_parts: list[Part] = []
 
-    def flatten(self, value: object) -> Flattened:
+    def flatten(self) -> Flattened:
         try:
-            layout = pack(self._node(value, 0))
+            layout = pack(self._node(self._value, 0))
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
-        size = self._host_size + self._device_size
-        if (
-            size > limits.MAX_PAYLOAD_BYTES
-            or self._buffers > limits.MAX_BUFFERS
-            or len(layout) > limits.MAX_LAYOUT_BYTES
-        ):
-            raise ValueError(
-                f"the value has {self._buffers:,} tensors, {size:,} bytes in them and {len(layout):,} "
-                f"bytes of structure and plain data; the limits of one message are {limits.MAX_BUFFERS:,}, "
-                f"{limits.MAX_PAYLOAD_BYTES:,} and {limits.MAX_LAYOUT_BYTES:,}. Send it in parts"
-            )
+        check_limits(self._buffers, self._host_size + self._device_size, len(layout))
         flat = Flattened(layout, self._nbytes, self._trainable, self._parts, self._host_size)
         if self._cuda is not None and self._device_parts:
             flat.device = DeviceParts(self._cuda, self._device_parts, self._device_size)
@@ -90,6 +93,12 @@ class _Walk:
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in fmt.TENSOR_TYPES:
+            if is_transformed(value):
+                raise _Refusal(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
+            if has_tangent(value):
+                raise _Refusal(
+                    TypeError, "has a forward-mode tangent; send tuple(torch.autograd.forward_ad.unpack_dual(value))"
+                )
             flags = 0
             if self._track_gradients and value.requires_grad:
                 flags = fmt.REQUIRES_GRAD
@@ -102,19 +111,32 @@ class _Walk:
         if kind is int:
             if -(1 << 63) <= value < 1 << 64:
                 return value
+            self._spend(value.bit_length() // 8)
             return fmt.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
         if kind is str or kind is bytes:
-            return value if len(value) <= _LONGEST_PLAIN else self._blob(value)
+            if len(value) > LONGEST_PLAIN:
+                return self._blob(value)
+            self._spend(len(value))
+            return value
         if kind is list or kind is tuple:
+            self._spend(_ITEM_WORK * len(value))
             return fmt.LIST if kind is list else fmt.TUPLE, self._children(enumerate(value), depth)
         if kind is dict or kind is OrderedDict:
+            self._spend(_ITEM_WORK * (len(value) + 1))
             items, keys = self._children(value.items(), depth), [self._key(key) for key in value]
             if kind is dict:
                 return fmt.DICT, items, keys
             return fmt.ORDERED_DICT, items, keys, self._node(state_dict_metadata(value), depth + 1)
         if kind is np.ndarray or kind is np.memmap or isinstance(value, np.generic):
             return self._array(np.asarray(value), isinstance(value, np.generic))
-        raise _Refusal(TypeError, f"is a {kind.__qualname__}, which cannot be sent; {_cure(value)}")
+        raise _Refusal(TypeError, f"is a {kind.__qualname__}, which cannot be sent; {cure_for(value)}")
+
+    def _spend(self, work: int) -> None:
+        """A small value may unfold into an endless one, if its parts are shared."""
+        self._unmeasured -= work
+        if self._unmeasured < 0:
+            self._unmeasured = math.inf
+            check_size(self._value)
 
     def _children(self, children: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         if depth >= limits.MAX_DEPTH:
@@ -130,6 +152,7 @@ class _Walk:
 
     def _key(self, key: object) -> Any:
         if type(key) is str:
+            self._spend(len(key))
             return key
         if type(key) is int:
             return self._node(key, 0)
@@ -138,10 +161,8 @@ class _Walk:
     def _dense(self, tensor: torch.Tensor, flags: int) -> Any:
         dtype_name = fmt.DTYPE_NAMES.get(tensor.dtype)
         if dtype_name is None:
-            raise _Refusal(TypeError, "is a quantized tensor; send .dequantize() or .int_repr()")
-        shape = tuple(tensor.shape)
-        if len(shape) > limits.MAX_DIMENSIONS:
-            raise _Refusal(ValueError, f"has more than {limits.MAX_DIMENSIONS} dimensions")
+            raise _Refusal(TypeError, "is a quantized tensor; send value.dequantize()")
+        shape, nbytes = _shape_of(tensor), tensor.numel() * tensor.element_size()
         in_order = tensor.is_contiguous()
         if not in_order and (channels_last := fmt.CHANNELS_LAST_FORMATS.get(len(shape))):
             in_order = tensor.is_contiguous(memory_format=channels_last)
@@ -153,37 +174,55 @@ class _Walk:
         if self._cuda is not None and self._cuda.holds(tensor):
             flags |= fmt.ON_CUDA
         elif not tensor.is_cpu:
-            raise _Refusal(TypeError, f"is on the {tensor.device.type} device; send a CPU or CUDA tensor")
+            cure = "it has no data" if tensor.is_meta else "send value.cpu()"
+            raise _Refusal(TypeError, f"is on the {tensor.device.type} device; {cure}")
         elif in_order and not tensor.is_conj() and not tensor.is_neg():
             address = tensor.data_ptr()
-        self._add(tensor, address, tensor.nbytes, flags)
+        if is_zero_tensor(tensor):
+            tensor, address = plainly(_zeros_like, tensor, tensor.device), 0
+        elif nbytes and (fault := tensor_fault(tensor)):
+            raise _Refusal(ValueError, fault)
+        self._add(tensor, address, nbytes, flags)
         return fmt.TENSOR, dtype_name, shape, flags
 
     def _sparse(self, tensor: torch.Tensor, flags: int) -> Any:
         if tensor.is_nested:
-            raise _Refusal(TypeError, "is a nested tensor; send list(tensor.unbind())")
+            raise _Refusal(TypeError, "is a nested tensor; send list(value.unbind())")
         if tensor.layout is not torch.sparse_coo:
-            raise _Refusal(TypeError, f"has the layout {tensor.layout}; send .to_sparse_coo() or .to_dense()")
+            cure = "value.to_sparse_coo() or " * (not tensor.is_mkldnn) + "value.to_dense()"
+            raise _Refusal(TypeError, f"has the layout {tensor.layout}; send {cure}")
         flags |= fmt.COALESCED if tensor.is_coalesced() else 0
-        indices, values = (self._dense(part, 0) for part in sparse_parts(tensor))
-        return fmt.SPARSE, tuple(tensor.shape), flags, indices, values
+        indices, values = (self._dense(part, 0) for part in plainly(sparse_parts, tensor))
+        node = fmt.SPARSE, _shape_of(tensor), flags, indices, values
+        if id(tensor) not in self._sound:
+            plainly(_check_sparse, tensor)
+            self._sound.add(id(tensor))
+        return node
 
     def _array(self, array: np.ndarray[Any, Any], is_scalar: bool) -> Any:
         try:
-            descr = array.dtype.descr if array.dtype.names is not None else array.dtype.str
+            descr = array.dtype.str
+            if array.dtype.names is not None:
+                descr = unpack(pack(array.dtype.descr))  # as the receiver will see it
             sendable = not array.dtype.hasobject and fmt.dtype_from_descr(descr) == array.dtype
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError, RecursionError):
             sendable = False
         if not sendable:
-            raise _Refusal(TypeError, f"is an array of dtype {array.dtype}; send .tolist() or .astype(...)")
-        ordered = array if array.flags.c_contiguous else array.copy(order="C")
-        self._add(ordered, ordered.ctypes.data, ordered.nbytes)
-        return fmt.ARRAY, descr, array.shape, is_scalar
+            raise _Refusal(TypeError, f"is an array of dtype {array.dtype!s:.200}; send value.tolist()")
+        if array.nbytes and (fault := array_fault(array)):
+            raise _Refusal(ValueError, fault)
+        self._add(array, array.ctypes.data if array.flags.c_contiguous else 0, array.nbytes)
+        return fmt.ARRAY, descr, _shape_of(array), is_scalar
 
     def _blob(self, value: str | bytes) -> Any:
-        data = np.frombuffer(value.encode(errors="surrogatepass") if isinstance(value, str) else value, np.uint8)
-        self._add(data, data.ctypes.data, data.nbytes)
-        return fmt.TEXT if isinstance(value, str) else fmt.BYTES, data.nbytes
+        if isinstance(value, bytes):
+            self._add(value, np.frombuffer(value, np.uint8).ctypes.data, len(value))
+            return fmt.BYTES, len(value)
+        if id(value) not in self._text_lengths:
+            self._text_lengths[id(value)] = encoded_length(value)
+        nbytes = self._text_lengths[id(value)]
+        self._add(value, 0, nbytes)
+        return fmt.TEXT, nbytes
 
     def _add(self, owner: object, address: int, nbytes: int, flags: int = 0) -> None:
         self._buffers += 1
@@ -196,30 +235,45 @@ class _Walk:
             offset = fmt.align(self._host_size)
             self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
             self._host_size = offset + nbytes
+        if self._nbytes > limits.MAX_PAYLOAD_BYTES:
+            check_limits(self._buffers, self._nbytes, 0)
 
 
 def subscript(key: object) -> str:
     """One step of a place in a value, as Python would spell it."""
+    if type(key) is int and key.bit_length() > 1024:  # Python refuses to print the longest
+        return "[...]"
     text = repr(key)
     return f'["{text[1:-1]}"]' if isinstance(key, str) and '"' not in key else f"[{text}]"
 
 
-def _cure(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return "send a plain tensor, such as value.as_subclass(torch.Tensor) or value.to_local()"
-    if isinstance(value, Mapping):
-        return "convert it first, as in dict(batch)"
-    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-        return "send its state_dict()"
-    if hasattr(value, "__dataclass_fields__"):
-        return "send dict(vars(value))"
-    if isinstance(value, bytearray | memoryview):
-        return "send bytes(value)"
-    if isinstance(value, np.ndarray):
-        return "send np.asarray(value)"
-    for plain in (tuple, str, int, float):
-        if isinstance(value, plain):
-            return f"send {plain.__name__}(value)"
-    if isinstance(value, Iterable):
-        return "send list(value)"
-    return "convert it to tensors, arrays, numbers, str, bytes or None, in dicts, lists and tuples"
+def _shape_of(value: torch.Tensor | np.ndarray[Any, Any]) -> tuple[int, ...]:
+    shape = tuple(value.shape)
+    if len(shape) > limits.MAX_DIMENSIONS:
+        raise _Refusal(ValueError, f"has more than {limits.MAX_DIMENSIONS} dimensions")
+    if not fmt.has_strides(shape):
+        raise _Refusal(ValueError, f"has the shape {shape}, which is too large to index")
+    return shape
+
+
+def _zeros_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """In the memory of one element."""
+    return (
+        torch.zeros(tensor.element_size(), dtype=torch.uint8, device=device).view(tensor.dtype)[0].expand(tensor.shape)
+    )
+
+
+def _check_sparse(tensor: torch.Tensor) -> None:
+    """As the receiver will, but on the CPU, where a failure does not spoil the device."""
+    indices, values = sparse_parts(tensor)
+    try:
+        torch.sparse_coo_tensor(
+            indices.cpu().contiguous(),
+            _zeros_like(values, "cpu"),
+            tensor.shape,
+            device="cpu",
+            is_coalesced=tensor.is_coalesced(),
+            check_invariants=True,
+        )
+    except RuntimeError as error:
+        raise _Refusal(ValueError, f"is not a valid sparse tensor: {error!s:.200}") from None

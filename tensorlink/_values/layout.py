@@ -228,10 +228,15 @@ def dtype_from_descr(descr: Any) -> np.dtype[Any]:
     return dtype
 
 
+def has_strides(shape: tuple[int, ...]) -> bool:
+    """Whether dense strides fit in 64 bits, which a sparse or an empty tensor's need not."""
+    return math.prod(filter(None, shape)) < 1 << 63
+
+
 def _element_count(shape: tuple[int, ...]) -> int:
     _require(type(shape) is tuple and len(shape) <= limits.MAX_DIMENSIONS)
     _require(all(type(length) is int and length >= 0 for length in shape))
-    _require(math.prod(filter(None, shape)) < 1 << 63)
+    _require(has_strides(shape))
     return math.prod(shape)
 
 

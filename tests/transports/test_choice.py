@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import types
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def test_processes_on_one_host_share_memory(join, spawn):
 
 def test_without_memfd_zeromq_serves(join, spawn, monkeypatch):
     b = spawn("b")
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("tensorlink._memory.mapping.libc.memfd_create", lambda *arguments: -1)
     a = join()
     a.send("k", torch.ones(100_000))
     assert b.call("recv", "k").sum() == 100_000
@@ -69,7 +70,8 @@ def test_without_descriptors_for_pipes_it_falls_back_and_says_why(join, monkeypa
 
 
 def test_with_half_the_descriptors_used_new_peers_take_zeromq_if_they_may(join, monkeypatch):
-    monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
+    eight_files = types.SimpleNamespace(RLIMIT_NOFILE=None, getrlimit=lambda _: (8, 8))
+    monkeypatch.setattr("tensorlink._transports.shm.meeting.resource", eight_files)
     stats = transport_between(join(transport=["shm", "zmq"]), join())
     assert stats.transport == "zmq" and "ulimit" in stats.reason
     assert transport_between(join(transport="shm", group="strict"), join(group="strict")).transport == "shm"

@@ -90,7 +90,7 @@ def test_a_send_captures_several_large_tensors_and_the_gaps_between_them(pair, s
 
 
 def test_a_very_large_snapshot_is_not_held_beside_zeromqs_copy(join, monkeypatch):
-    monkeypatch.setattr("tensorlink._memory.pool._TOO_LARGE_TO_HOLD_TWICE", 4 * MIB)
+    monkeypatch.setattr("tensorlink._memory.blocks._TOO_LARGE_TO_HOLD_TWICE", 4 * MIB)
     a, b = join(transport=["shm", "zmq"]), join(transport="zmq")
     a.send("k", pattern(8 * MIB + 1)), a.send("k", pattern(MIB, 1))  # unmatched, so they lie side by side
     [segment] = a._node.connector.default_pool._segments

@@ -92,7 +92,9 @@ def find_secret(given: str | bytes | None) -> bytes | None:
     if not isinstance(given, str | bytes):
         raise TypeError(f"secret must be a str or bytes, not {type(given).__name__}")
     if not given:
-        raise ValueError("secret is empty; pass None to run without one")
+        raise ValueError(
+            f"secret is empty; to have none, pass None and unset {SECRET_VARIABLE} and {SECRET_FILE_VARIABLE}"
+        )
     return given.encode() if isinstance(given, str) else given
 
 

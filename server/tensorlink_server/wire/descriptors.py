@@ -1,12 +1,17 @@
-"""What ZeroMQ's API leaves out, done on the TCP descriptors underneath its sockets."""
+"""What ZeroMQ's API leaves out, done on the TCP descriptors underneath its sockets; and their limit."""
 
 import contextlib
+import errno
+import fcntl
+import functools
 import os
+import resource
 import socket
 import stat
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from .addresses import Address, from_sockaddr
 
@@ -15,7 +20,39 @@ Ends = tuple[Address, Address | None]
 # The (local, remote) ends of our connections, and (local, None) for each listening socket.
 owned: set[Ends] = set()
 
-_LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's struct tcp_info
+_TCP_INFO = struct.Struct("52xI64xQQ4xI")  # Linux's tcpi_last_data_recv, bytes_acked, bytes_received and segs_in
+
+
+class Traffic(NamedTuple):
+    """What the system has seen on a connection, heartbeats included."""
+
+    silence: float  # seconds since anything arrived
+    delivered: int
+    received: int
+
+
+def out_of_descriptors() -> OSError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return OSError(errno.EMFILE, f"too many open files for this process's limit of {limit}; raise it with ulimit -n")
+
+
+def explained(error: OSError) -> OSError:
+    return out_of_descriptors() if error.errno == errno.EMFILE else error
+
+
+def require_spare(count: int) -> None:
+    """Raise unless that many more can be opened. It opens none itself, which could starve another thread."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if not 0 <= limit < 1 << 31:
+        return
+    for fd in reversed(range(limit)):  # the highest are the last to be used
+        try:
+            fcntl.fcntl(fd, fcntl.F_GETFD)
+        except OSError:
+            count -= 1
+            if count <= 0:
+                return
+    raise out_of_descriptors()
 
 
 @contextlib.contextmanager
@@ -53,13 +90,32 @@ def shut_down(fd: int) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def silence(fd: int) -> float:
-    """Seconds since anything arrived, heartbeats included. 0 where the system does not say."""
-    if sys.platform == "linux":
+def traffic(fd: int) -> Traffic | None:
+    """None where the system does not say."""
+    if reports_traffic():
         with contextlib.suppress(OSError, struct.error), _borrow(fd) as sock:
-            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
-            return float(_LAST_DATA_RECEIVED.unpack(info)[0] / 1000)
-    return 0.0
+            milliseconds, delivered, received, _ = _tcp_info(sock)
+            return Traffic(milliseconds / 1000, delivered, received)
+    return None
+
+
+@functools.cache
+def reports_traffic() -> bool:
+    """Tried out, because a sandbox that passes for Linux may answer with zeros."""
+    if sys.platform != "linux":
+        return False
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as sock:
+            sock.connect(listener.getsockname())
+            return _tcp_info(sock)[-1] > 0
+    except struct.error:
+        return False
+    except OSError as error:
+        return error.errno != errno.ENOPROTOOPT
+
+
+def _tcp_info(sock: socket.socket) -> tuple[int, ...]:
+    return _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
 
 
 def _is_owned(ends: Ends) -> bool:
@@ -72,12 +128,18 @@ def _let_go_in_child() -> None:
     """A forked worker that kept our connections open would hide its parent's death from the peers."""
     if not owned:
         return
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in map(int, os.listdir("/dev/fd")):
+    try:
+        fds: Iterable[int] = map(int, os.listdir("/dev/fd"))
+    except OSError:  # out of descriptors
+        fds = range(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    for fd in fds:
         ends = ends_of(fd)
         if ends is not None and _is_owned(ends):
-            os.dup2(null, fd, inheritable=False)
-    os.close(null)
+            os.close(fd)
+            # The number stays taken, because its owner may yet close it.
+            if (null := os.open(os.devnull, os.O_RDWR)) != fd:
+                os.dup2(null, fd, inheritable=False)
+                os.close(null)
     owned.clear()
 
 

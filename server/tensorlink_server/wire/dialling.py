@@ -1,27 +1,88 @@
 """Dialling a server, asking for its state, and finding out why it would not have us."""
 
+import os
 import select
 import socket
+import threading
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
 
 from .addresses import Address
 from .auth import SECRET_VARIABLE, Curve, Options
+from .descriptors import require_spare
+from .liveness import heartbeats, time_to_live
 from .protocol import VERSION, pack, printable, unpack
-from .sockets import Context, Dial, heartbeats, new_context, time_to_live
+from .sockets import Context, Dial, new_context
 
 _ATTEMPTS = 2  # one for each address family
+_DESCRIPTORS_TO_DIAL = 4
 _PROBE_TIMEOUT = 0.5
 _GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"
 _MECHANISM = slice(12, 32)
 
 
+@dataclass(eq=False)
+class _Shared:
+    context: Context
+    dials: dict["ServerDialler", Dial | None] = field(default_factory=dict)  # each user's latest
+
+
+_shared: dict[Address, _Shared] = {}
+_sharing = threading.RLock()  # re-entrant, because a finalizer may close a client
+_inherited: list[_Shared] = []  # kept, so that a parent's contexts are never finalized in its child
+
+
+def _start_afresh_in_child() -> None:
+    global _sharing
+    _sharing = threading.RLock()
+    _inherited.extend(_shared.values())
+    _shared.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)
+
+
+class ServerDialler:
+    """Makes one client's connections to its server. Close them before this.
+
+    A process's clients of one server share a context, which has five descriptors and two threads. Nothing else uses
+    it, because a slow name lookup stalls all of a context's heartbeats.
+    """
+
+    def __init__(self, address: Address, security: Curve | None, patience: float) -> None:
+        self._address, self._security, self._patience = address, security, patience
+
+    def dial(self, attempt: int) -> Dial:
+        """Raises `OSError` if the process is out of descriptors."""
+        require_spare(_DESCRIPTORS_TO_DIAL)
+        with _sharing:
+            shared = _shared.get(self._address) or _shared.setdefault(self._address, _Shared(new_context()))
+            shared.dials[self] = None
+            # While a neighbour is connected, no name is looked up.
+            known = (dial.remote for dial in list(shared.dials.values()) if dial is not None)
+            address = next(filter(None, known), self._address) if self._address.is_name else self._address
+            shared.dials[self] = dial = dial_server(shared.context, address, self._security, self._patience, attempt)
+        return dial
+
+    def close(self) -> None:
+        with _sharing:
+            shared = _shared.get(self._address)
+            if shared is None or self not in shared.dials:
+                return
+            del shared.dials[self]
+            if shared.dials:
+                return
+            del _shared[self._address]
+        shared.context.term()
+
+
 def dial_server(context: Context, address: Address, security: Curve | None, patience: float, attempt: int) -> Dial:
     options: Options = heartbeats(patience) | time_to_live(patience)
     # A server that accepts and then says nothing is given up on, as one that falls silent later is.
-    options[zmq.HANDSHAKE_IVL] = max(int(options[zmq.HEARTBEAT_TIMEOUT]), 5000)
+    options[zmq.HANDSHAKE_IVL] = max(int(options[zmq.CONNECT_TIMEOUT]), 5000)
     return Dial(context, address, options | ({} if security is None else security.dialling()), attempt)
 
 

@@ -6,15 +6,18 @@ Neither class is thread-safe. Their descriptors signal edges, so read until noth
 
 import contextlib
 import itertools
-import math
+import os
+import socket
 import struct
+import threading
 from collections.abc import Iterator
 
 import zmq
 
 from . import descriptors
-from .addresses import Address, parse_address
+from .addresses import Address
 from .auth import Options, Security
+from .liveness import NEVER_MS
 
 Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
@@ -24,38 +27,47 @@ _EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 NOBLOCK, _NOBLOCK_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _send = zmq.backend.Socket.send  # without the wrapper that handles draft options
 
-# Switching reconnection off would discard what arrived just before the break, so put it off instead.
-_NEVER_MS = 1 << 29
-_MAX_TTL_MS = 6_553_500
 _MONITOR_EVENT = struct.Struct("=HI")
 _monitor_numbers = itertools.count()
+_BACKLOG = 1024
+_DESCRIPTORS_FOR_A_CONTEXT = 16  # it takes 5, and the rest are a margin for other threads
+_starting = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _starting
+    _starting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def new_context() -> Context:
-    context = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, 16384)
+    """A context whose threads are running. ZeroMQ aborts the process if it finds no descriptors for them."""
+    with _starting:
+        descriptors.require_spare(_DESCRIPTORS_FOR_A_CONTEXT)
+        try:
+            context = zmq.Context()
+        except zmq.ZMQError as error:
+            raise _as_os_error(error) from None
+        try:
+            context.set(zmq.MAX_SOCKETS, 16384)
+            _open(context, zmq.PAIR, {}).close()
+        except BaseException:
+            context.destroy(linger=0)
+            raise
     return context
 
 
-def heartbeat_interval(patience: float) -> float:
-    return min(0.5, patience / 4)
-
-
-def heartbeats(patience: float) -> Options:
-    """Options that end a connection after `patience` seconds of silence. They work without the GIL."""
-    interval: Options = {zmq.HEARTBEAT_IVL: math.ceil(heartbeat_interval(patience) * 1000)}
-    limit = math.ceil(min(patience * 1000, _NEVER_MS))
-    # TCP_MAXRT covers a frozen peer whose full window keeps our ping from being sent at all.
-    return interval | {zmq.HEARTBEAT_TIMEOUT: limit, zmq.TCP_MAXRT: limit, zmq.CONNECT_TIMEOUT: limit}
-
-
-def time_to_live(patience: float) -> Options:
-    """An option that asks the other end to hang up on us if our heartbeats stop."""
-    return {zmq.HEARTBEAT_TTL: math.ceil(patience * 10) * 100} if patience * 1000 <= _MAX_TTL_MS else {}
+def _as_os_error(error: zmq.ZMQError) -> OSError:
+    return descriptors.explained(OSError(error.errno, zmq.strerror(error.errno or 0)))
 
 
 def _open(context: Context, kind: int, options: Options) -> Socket:
-    sock = context.socket(kind)
+    try:
+        sock = context.socket(kind)
+    except zmq.ZMQError as error:
+        raise _as_os_error(error) from None
     # No high-water marks: they drop messages and starve heartbeats. Credits bound the traffic.
     for option, value in {zmq.LINGER: 0, zmq.SNDHWM: 0, zmq.RCVHWM: 0, **options}.items():
         sock.set(option, value)
@@ -75,11 +87,16 @@ def _source_of(frame: zmq.Frame) -> int:
 
 class _Monitored:
     def __init__(self, context: Context, kind: int, options: Options, events: int) -> None:
-        self.socket = _open(context, kind, options)
         endpoint = f"inproc://monitor-{next(_monitor_numbers)}"
-        self.socket.monitor(endpoint, events)
-        self._monitor = _open(context, zmq.PAIR, {})
-        self._monitor.connect(endpoint)
+        with contextlib.ExitStack() as on_failure:  # a socket left open would keep its context from ending
+            self._monitor = on_failure.enter_context(_open(context, zmq.PAIR, {}))
+            self.socket = on_failure.enter_context(_open(context, kind, options))
+            try:
+                self.socket.monitor(endpoint, events)
+            except zmq.ZMQError as error:
+                raise _as_os_error(error) from None
+            self._monitor.connect(endpoint)
+            on_failure.pop_all()
         self._ends: descriptors.Ends | None = None
         self.data_fd: int = self.socket.fileno()
         self.event_fds: list[int] = [self._monitor.fileno()]
@@ -121,7 +138,8 @@ class Dial(_Monitored):
     def __init__(self, context: Context, address: Address, options: Options, attempt: int = 0) -> None:
         # ZeroMQ resolves a name in one family only, so successive attempts take turns.
         ipv6 = address.is_ipv6 or (address.is_name and attempt % 2 == 1)
-        fixed: Options = {zmq.RECONNECT_IVL: _NEVER_MS, zmq.HANDSHAKE_IVL: 0, zmq.IPV6: ipv6}
+        # Switching reconnection off would discard what arrived just before the break, so put it off instead.
+        fixed: Options = {zmq.RECONNECT_IVL: NEVER_MS, zmq.HANDSHAKE_IVL: 0, zmq.IPV6: ipv6}
         events = (
             zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
         )
@@ -129,6 +147,7 @@ class Dial(_Monitored):
         self.connected = False
         self.established = False
         self.ended = False
+        self._fd = -1
         try:
             self.socket.connect(f"tcp://{address}")
         except zmq.ZMQError:
@@ -138,10 +157,20 @@ class Dial(_Monitored):
     def local_host(self) -> str | None:
         return None if self._ends is None else self._ends[0].host
 
+    @property
+    def remote(self) -> Address | None:
+        """The numeric address of the other end, while the connection works."""
+        works = self.established and not self.ended and not self.socket.closed
+        return self._ends[1] if works and self._ends is not None else None
+
+    def traffic(self) -> descriptors.Traffic | None:
+        """None before the handshake, during which a busy peer is silent."""
+        return descriptors.traffic(self._fd) if self.established and not self.ended else None
+
     def read_events(self) -> None:
         for event, value in self._events():
             if event == zmq.EVENT_CONNECTED:
-                self.connected = True
+                self.connected, self._fd = True, value
                 ends = descriptors.ends_of(value)
                 self._own(ends if ends is not None and ends[1] is not None else None)
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -156,28 +185,54 @@ class Dial(_Monitored):
             pass  # the connection has ended, and `read_events` says so
 
 
-class Listener(_Monitored):
-    """Incoming connections, each known by an id that is never used again."""
+class Port:
+    """A listening socket, on which callers wait until a `Listener` takes it over. It costs one descriptor."""
 
-    def __init__(self, context: Context, bind: Address, options: Options, security: Security | None) -> None:
+    def __init__(self, bind: Address) -> None:
         bind = bind.resolved()
-        fixed: Options = {zmq.ROUTER_MANDATORY: 1, zmq.IPV6: bind.is_ipv6, zmq.BACKLOG: 1024}
+        try:
+            family = socket.AF_INET6 if bind.is_ipv6 else socket.AF_INET
+            where = socket.getaddrinfo(*bind, family, socket.SOCK_STREAM)[0][4]  # with the scope of a link-local one
+            self.socket = socket.create_server(where, family=family, backlog=_BACKLOG, dualstack_ipv6=bind.is_ipv6)
+        except ValueError:
+            raise OSError(f"cannot listen on {bind}: IPv6 is not available") from None
+        except OSError as error:
+            error = descriptors.explained(error)
+            reason = str(error.strerror).partition(" (while")[0]
+            raise OSError(error.errno, f"cannot listen on {bind}: {reason}") from None
+        self.socket.setblocking(False)
+        self.address = bind._replace(port=self.socket.getsockname()[1])
+        descriptors.owned.add((self.address, None))
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            descriptors.owned.discard((self.address, None))
+            self.socket.close()
+
+
+class Listener(_Monitored):
+    """Incoming connections, each known by an id that is never used again. It needs a context of its own."""
+
+    def __init__(self, context: Context, port: Port, options: Options, security: Security | None) -> None:
+        """If this raises, the port is as it was."""
+        fixed: Options = {zmq.ROUTER_MANDATORY: 1, zmq.IPV6: port.address.is_ipv6, zmq.USE_FD: port.socket.fileno()}
         # With a ZAP domain, ZeroMQ also turns away its first protocol, which random bytes can pass for.
         secured: Options = {zmq.ZAP_DOMAIN: b"tensorlink"} if security is None else security.listening()
         super().__init__(context, zmq.ROUTER, fixed | secured | options, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._security = security
-        self._zap = _open(context, zmq.REP, {})
+        try:
+            self._zap = _open(context, zmq.REP, {})
+        except BaseException:
+            super().close()
+            raise
         self._zap.bind("inproc://zeromq.zap.01")
         self.event_fds.append(self._zap.fileno())
         self._open_fds: dict[int, list[bytes]] = {}
         self._fd_of: dict[bytes, int] = {}
         self._ended: list[bytes] = []
-        try:
-            self.socket.bind(f"tcp://{bind}")
-        except zmq.ZMQError as error:
-            self.close()
-            raise OSError(error.errno, f"cannot listen on {bind}: {zmq.strerror(error.errno or 0)}") from None
-        self.address = bind._replace(port=parse_address(self.socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
+        self.address = port.address
+        port.socket.detach()
+        self.socket.bind(f"tcp://{self.address}")
         self._own((self.address, None))
 
     def read_events(self) -> None:
@@ -210,6 +265,14 @@ class Listener(_Monitored):
         self.hang_up(connection)
         return False
 
+    def drop_frame(self) -> None:
+        """After an exception, hang up on the sender of a frame that is half read. The others share this socket."""
+        if self.has_attachment():
+            fd = _source_of(self.socket.recv_multipart(copy=False)[0])
+            self.read_events()
+            if fd in self._open_fds:
+                descriptors.shut_down(fd)
+
     def has_ended(self) -> bool:
         return bool(self._ended)
 
@@ -222,19 +285,27 @@ class Listener(_Monitored):
 
     def send(self, connection: bytes, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         try:
-            _send(self.socket, connection, _NOBLOCK_MORE)
-        except zmq.ZMQError:
-            return  # the connection has ended, and `take_ended` says so
-        self._send_parts(data, attachment)
+            try:
+                _send(self.socket, connection, _NOBLOCK_MORE)
+            except zmq.ZMQError as error:
+                if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                    return  # the connection has ended, and `take_ended` says so
+                raise
+            self._send_parts(data, attachment)
+        except BaseException:
+            # The next frame, to whomever, would go on where this one stopped. A lone last part is ignored.
+            self.hang_up(connection)
+            _send(self.socket, b"", NOBLOCK)
+            raise
 
     def hang_up(self, connection: bytes) -> None:
         self.read_events()  # the descriptor may have passed to somebody else
         if (fd := self._live_fd(connection)) is not None:
             descriptors.shut_down(fd)
 
-    def silence(self, connection: bytes) -> float:
+    def traffic(self, connection: bytes) -> descriptors.Traffic | None:
         fd = self._live_fd(connection)
-        return 0.0 if fd is None else descriptors.silence(fd)
+        return None if fd is None else descriptors.traffic(fd)
 
     def close(self) -> None:
         with contextlib.suppress(zmq.ZMQError):

@@ -7,12 +7,14 @@ import array
 import contextlib
 import fcntl
 import io
+import os
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorlink_server.wire.descriptors import out_of_descriptors
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
 from ..._base.limits import MAX_FRAME_BYTES
@@ -51,10 +53,17 @@ class Pipes:
         self._partial = bytearray()
         self._loop: Loop | None = None
         self._on_packet: Callable[[Any], None]
+        self._on_failure: Callable[[BaseException], None]
 
-    def start(self, loop: Loop, on_readable: Callable[[], object], on_packet: Callable[[Any], None]) -> None:
-        """`on_readable` is to call `read`, which calls `on_packet`."""
-        self._loop, self._on_packet = loop, on_packet
+    def start(
+        self,
+        loop: Loop,
+        on_readable: Callable[[], object],
+        on_packet: Callable[[Any], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        """`on_readable` is to call `read`, which calls `on_packet`. `on_failure` hears why sending failed."""
+        self._loop, self._on_packet, self._on_failure = loop, on_packet, on_failure
         loop.watch(self._incoming.fileno(), on_readable)
 
     def send(self, packet: object) -> None:
@@ -69,7 +78,7 @@ class Pipes:
             self._flush()
 
     def send_descriptor(self, fd: int) -> None:
-        """It is there for the next packet's reader to take. Keep it open until that packet has been answered."""
+        """It is there for the next packet's reader to take. It is closed here once it has gone."""
         self._backlog.append(fd)
         if len(self._backlog) == 1:
             self._flush()
@@ -80,7 +89,7 @@ class Pipes:
         except BlockingIOError:
             raise ProtocolError("a descriptor is missing") from None
         if not fds:
-            raise OSError("too many open files to take a shared memory segment")
+            raise out_of_descriptors()
         return fds[0]
 
     def read(self) -> int | None:
@@ -97,9 +106,14 @@ class Pipes:
     def close(self) -> None:
         if self._loop is not None:
             self._loop.unwatch(self._incoming.fileno())
-        self._await_room(None)
-        self._backlog.clear()
+        self.drop_backlog()
         self.close_descriptors()
+
+    def drop_backlog(self) -> None:
+        self._await_room(None)
+        while self._backlog:
+            if isinstance(item := self._backlog.popleft(), int):
+                os.close(item)
 
     def close_descriptors(self) -> None:
         for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
@@ -120,7 +134,10 @@ class Pipes:
         del data[:start]
 
     def _flush(self) -> None:
-        self._await_room(self._send_backlog())
+        try:
+            self._await_room(self._send_backlog())
+        except BaseException as error:
+            self._on_failure(error)
 
     def _send_backlog(self) -> int | None:
         """The descriptor of what is full, if anything is."""
@@ -132,15 +149,15 @@ class Pipes:
                     send_descriptors(self._socket, b"\0", [item])
                 except BlockingIOError:
                     return self._socket.fileno()
-                except OSError:
-                    # The backlog now holds everything back. The peer finds the end of the stream, and hangs up.
-                    self._await_room(None)
-                    self._outgoing.close()
-                    return None
+                except ConnectionError:
+                    return None  # the peer has gone, and reading tells why, after its last packets
+                backlog.popleft()
+                os.close(item)
             elif (sent := self._write(item) or 0) < len(item):
                 backlog[0] = memoryview(item)[sent:]
                 return self._outgoing.fileno()
-            backlog.popleft()
+            else:
+                backlog.popleft()
         return None
 
     def _await_room(self, fd: int | None) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 
 from ..._loop.loop import Loop
-from ..._memory.mapping import shared_memory_works
+from ..._memory.holds import shared_memory_obstacle
 from ..._memory.pool import Pool
 from ..base import Handshake, Link, Transport
 from .link import NAME, ShmLink
+from .loans import Leftovers
 from .meeting import UnixListener, descriptors_are_scarce, visit
 
 
@@ -17,10 +18,11 @@ class ShmTransport(Transport):
     def __init__(self, loop: Loop, private_pool: Pool) -> None:
         super().__init__(loop, Pool(shared=True))
         self._listeners: dict[bytes, UnixListener] = {}  # by nonce
+        self._leftovers = Leftovers()
 
     @staticmethod
     def obstacle() -> str | None:
-        return None if shared_memory_works() else "this system has no memfd_create"
+        return shared_memory_obstacle()
 
     def invite(self, nonce: bytes) -> None:
         with contextlib.suppress(OSError):  # the other end then finds nobody, and takes the next transport
@@ -33,9 +35,16 @@ class ShmTransport(Transport):
     def accept(self, handshake: Handshake, has_fallback: bool) -> Link:
         if has_fallback and descriptors_are_scarce():
             raise OSError("one of the peers has used half of its file descriptors; raise ulimit -n")
-        return ShmLink(self._loop, self.pool, visit(handshake.nonce, handshake.token), handshake.connection)
+        pipes = visit(handshake.nonce, handshake.token)
+        return ShmLink(self._loop, self.pool, pipes, handshake.connection, self._leftovers)
 
     def complete(self, handshake: Handshake) -> Link | None:
         listener = self._listeners.get(handshake.nonce)
         pipes = listener and listener.admit(handshake.token)
-        return ShmLink(self._loop, self.pool, pipes, handshake.connection) if pipes else None
+        return ShmLink(self._loop, self.pool, pipes, handshake.connection, self._leftovers) if pipes else None
+
+    def trim(self) -> None:
+        self._leftovers.sweep()
+
+    def close(self) -> None:
+        self._leftovers.close()

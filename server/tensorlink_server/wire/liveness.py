@@ -1,0 +1,69 @@
+"""Telling a frozen or cut-off peer from one that is busy, slow, or was suspended together with this process.
+
+ZeroMQ's threads send the heartbeats, so they need no GIL. Its own timeouts wait for a whole frame and run on through a
+suspension, so where the system says when a connection's last byte arrived, we judge the silence ourselves.
+"""
+
+import math
+from time import monotonic
+
+import zmq
+
+from .auth import Options
+from .descriptors import Traffic, reports_traffic
+
+NEVER_MS = 1 << 29
+
+_LONGEST_INTERVAL = 0.5
+_LEAST_PATIENCE = 0.7  # the other end may ping at the longest interval
+_STALL = 0.6  # a longer time between two looks means that this process was suspended, or busy
+_MAX_TTL_MS = 65_500  # ZeroMQ's receiving end keeps it in 16 bits
+
+
+def heartbeat_interval(patience: float) -> float:
+    return min(_LONGEST_INTERVAL, max(patience, _LEAST_PATIENCE) / 4)
+
+
+def heartbeats(patience: float) -> Options:
+    """Options for a connection that is to end after `patience` seconds of silence."""
+    limit = _milliseconds(patience)
+    options: Options = {zmq.HEARTBEAT_IVL: math.ceil(heartbeat_interval(patience) * 1000), zmq.CONNECT_TIMEOUT: limit}
+    if reports_traffic() or limit == NEVER_MS:
+        return options | {zmq.HEARTBEAT_TIMEOUT: 0}
+    # TCP_MAXRT covers a frozen peer whose full window keeps our ping from being sent at all.
+    return options | {zmq.HEARTBEAT_TIMEOUT: limit, zmq.TCP_MAXRT: limit}
+
+
+def time_to_live(patience: float) -> Options:
+    """An option that asks a server on a system like this one to hang up on us if our heartbeats stop."""
+    limit = -(-_milliseconds(patience) // 100) * 100
+    return {} if reports_traffic() or limit > _MAX_TTL_MS else {zmq.HEARTBEAT_TTL: limit}
+
+
+def _milliseconds(patience: float) -> int:
+    return math.ceil(min(max(patience, _LEAST_PATIENCE) * 1000, NEVER_MS))
+
+
+class Pulse:
+    """Judges one connection's silence, from a look at it four times a second.
+
+    One stall of this process in each silence is excused, since the whole job may have been suspended. Excusing every
+    one would blind a program that often holds the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._looked_at = self._woke_at = monotonic()
+        self._stall = 0.0
+
+    def has_stopped(self, traffic: Traffic | None, patience: float) -> bool:
+        now, patience = monotonic(), max(patience, _LEAST_PATIENCE)
+        gap, self._looked_at = now - self._looked_at, now
+        if traffic is None:
+            return False
+        if traffic.silence < gap:
+            self._stall = 0.0
+        if gap > max(_STALL, 2 * self._stall):
+            self._stall, self._woke_at = gap, now
+        if self._stall > patience:  # the other end gets all its time again, to be resumed in
+            return min(traffic.silence, now - self._woke_at) > patience
+        return traffic.silence - self._stall > patience

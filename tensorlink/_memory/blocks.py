@@ -1,0 +1,182 @@
+"""Blocks, and the segments that they lie in: this process's own, and those that a peer lends from."""
+
+import bisect
+import itertools
+import mmap
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from . import forks, holds
+from .mapping import Mapping, buffer_at, can_shrink, sealed_memfd
+from .payload import Payload
+
+_TOO_LARGE_TO_HOLD_TWICE = 256 << 20
+
+R = TypeVar("R", bound="Region")
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class Lease(Generic[R]):
+    """The pages of a block, from when they are handed out until nobody uses them."""
+
+    __slots__ = ("region", "start", "end", "loan", "lane", "heirs")
+
+    def __init__(self, region: R, start: int, end: int, loan: int = -1) -> None:
+        self.region = region
+        self.start = start
+        self.end = end
+        self.loan = loan  # its number, if a peer has lent it to us
+        self.lane = 0  # that of the peer to whom we have lent it, until it is returned
+        self.heirs: tuple[forks.Relative, ...] = ()
+
+    def is_inherited(self) -> bool:
+        """Whether a forked process may still have tensors on it."""
+        return not all(heir.gone for heir in self.heirs)
+
+
+class Region(Mapping):
+    """A mapping with blocks in it."""
+
+    returns: deque[Lease[Any]] | None = None  # where their leases go, while a pool or a link looks after it
+
+    def discard(self, lease: Lease[Any]) -> None:
+        """Nobody will hand these pages out again."""
+        if lease.heirs:
+            forks.notice_exits()
+        if not lease.lane and not lease.is_inherited():
+            self.release_pages(lease.start, lease.end)
+
+
+class Block(Payload):
+    """Part of a region, which gets it back when the last reference goes."""
+
+    __slots__ = ("mapping", "offset", "address", "lease", "_born")
+
+    def __init__(self, lease: Lease[Any], size: int) -> None:
+        self.mapping = region = lease.region
+        self.offset = lease.start
+        self.address = region.address + lease.start
+        self.size = size
+        self.inline = self.device = None
+        self._born = forks.count
+        self.lease = lease
+
+    def pieces(self) -> list[memoryview]:
+        return [memoryview(self.buffer()).cast("B")[: self.size]]
+
+    def chunks(self, limit: int) -> Iterator[memoryview]:
+        """A very large block's pages go back to the system as fast as they are read."""
+        start = self.offset
+        for chunk in super().chunks(limit):
+            yield chunk
+            if self.size >= _TOO_LARGE_TO_HOLD_TWICE and isinstance(self.mapping, Segment):
+                self.mapping.release_pages(start, start + len(chunk))
+            start += len(chunk)
+
+    def buffer(self) -> Any:
+        """It keeps the block alive. Only its first `size` bytes exist."""
+        return buffer_at(self.address, self)
+
+    def __del__(self) -> None:
+        # This may run on any thread and inside any lock, so it takes none.
+        try:
+            lease = self.lease
+            if forks.relatives and lease.region.shared:  # a fork copies private pages
+                lease.heirs = forks.heirs(self._born)
+            if (returns := lease.region.returns) is not None:
+                returns.append(lease)
+            else:
+                lease.region.discard(lease)
+        except (AttributeError, TypeError):
+            pass  # it was never finished, or the interpreter is ending
+
+
+class Segment(Region):
+    """A region that blocks are cut from, lowest address first, so that few pages are ever touched.
+
+    Its methods may be interrupted at any line. Each change then loses free space, and never invents any.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, size: int, shared: bool) -> None:
+        super().__init__(size, sealed_memfd(size) if shared else -1)
+        if shared:
+            forks.expect_shared_memory()
+            holds.hold_all(self.fd, size)
+        self.number = next(self._numbers)
+        self.blocks = 0
+        self.dropped = False
+        self.used_at: float | None = None  # None while its free pages are with the system
+        self.reach = 0  # the end of the furthest block that was handed out lately
+        self.no_room_for = size + 1
+        self.free = [(0, size)]
+        self._lanes = itertools.count(size, size)
+
+    def take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self.free):
+            if end - start >= size:
+                self.free[index : index + 1] = [(start + size, end)] if end - start > size else []
+                self.blocks += 1
+                return start
+        self.no_room_for = size
+        return None
+
+    def give_back(self, start: int, end: int) -> None:
+        free = self.free
+        first = last = bisect.bisect(free, (start,))
+        if first and free[first - 1][1] == start:
+            first -= 1
+            start = free[first][0]
+        if last < len(free) and free[last][0] == end:
+            end = free[last][1]
+            last += 1
+        self.no_room_for = max(self.no_room_for, end - start + 1)
+        free[first:last] = [(start, end)]
+
+    def release_free_pages(self, beyond: int = 0) -> None:
+        for start, end in self.free:
+            if end > beyond:
+                self.release_pages(max(start, beyond), end)
+
+    def open_for_peer(self) -> tuple[int, int]:
+        """A descriptor to pass to a peer, and the lane in which that peer holds pages."""
+        lane = next(self._lanes)
+        return holds.open_lane(self.fd, lane, self.size), lane
+
+
+class PeerSegment(Region):
+    """A segment that a peer lends us blocks from. It takes over `fd`."""
+
+    def __init__(self, fd: int, returns: deque[Lease["PeerSegment"]]) -> None:
+        self.fd = fd
+        if can_shrink(fd):
+            raise ValueError("a segment that can shrink")
+        forks.expect_shared_memory()
+        super().__init__(os.fstat(fd).st_size, fd)
+        self.returns = returns
+        self.loans: dict[int, holds.Range] = {}  # those that have not been returned
+
+    def borrow(self, loan: int, offset: int, size: int) -> Block:
+        if type(offset) is not int or type(size) is not int or not 0 <= offset < offset + size <= self.size:
+            raise ValueError("a block outside its segment")
+        end = offset + whole_pages(size)
+        self.loans[loan] = offset, end
+        return Block(Lease(self, offset, end, loan), size)
+
+    def leave(self) -> None:
+        """The link has ended, so hold only the blocks that are still in use, and release each as it goes."""
+        self.returns = None
+        holds.let_go(self.fd, holds.gaps(list(self.loans.values()), self.size))
+
+    def sweep(self) -> bool:
+        """After `leave`, release what nobody holds. False if somebody still holds it all, and may yet let go."""
+        held = holds.held_by_others(self.fd, self.size)
+        for start, end in holds.gaps([*held, *self.loans.values()], self.size):
+            self.release_pages(start, end)
+        return (0, self.size) not in held

@@ -1,0 +1,102 @@
+"""The blocks that a peer has lent us, during the link and after it."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from ..._memory import forks
+from ..._memory.blocks import Block, Lease, PeerSegment
+
+
+class Leftovers:
+    """Segments of former peers in which we keep blocks, while pages of theirs may yet need releasing.
+
+    A killed lender leaves its free pages and its other loans behind, and our mapping would keep them all.
+    """
+
+    def __init__(self) -> None:
+        self._segments: weakref.WeakSet[PeerSegment] = weakref.WeakSet()
+        self._inherited: list[Lease[PeerSegment]] = []
+
+    def adopt(self, segment: PeerSegment) -> None:
+        self._segments.add(segment)
+        with contextlib.suppress(OSError):  # we then hold all of it
+            segment.leave()
+        self._sweep(segment)
+
+    def discard(self, lease: Lease[PeerSegment]) -> None:
+        if lease.is_inherited():
+            self._inherited.append(lease)
+        else:
+            lease.region.discard(lease)
+
+    def sweep(self) -> None:
+        for segment in list(self._segments):
+            self._sweep(segment)
+        if self._inherited:
+            forks.notice_exits()
+            leases, self._inherited = self._inherited, []
+            for lease in leases:
+                self.discard(lease)
+
+    def close(self) -> None:
+        self.sweep()
+        for segment in list(self._segments):
+            segment.close_descriptor()
+        self._segments.clear()
+        self._inherited.clear()
+
+    def _sweep(self, segment: PeerSegment) -> None:
+        with contextlib.suppress(OSError):
+            if segment.sweep():
+                self._segments.discard(segment)
+                segment.close_descriptor()
+
+
+class Borrowings:
+    def __init__(self, take_descriptor: Callable[[], int], leftovers: Leftovers) -> None:
+        self.returns: deque[Lease[PeerSegment]] = deque()
+        self._take_descriptor = take_descriptor
+        self._leftovers = leftovers
+        self._segments: dict[int, PeerSegment] = {}
+        self._inherited: list[Lease[PeerSegment]] = []  # returned only when our forked children have gone
+        self._loans_taken = 0
+
+    def borrow(self, number: int, offset: int, size: int) -> Block:
+        segment = self._segments.get(number)
+        if segment is None:
+            segment = self._segments[number] = PeerSegment(self._take_descriptor(), self.returns)
+        self._loans_taken += 1
+        return segment.borrow(self._loans_taken - 1, offset, size)
+
+    def unmap(self, number: int | None) -> None:
+        if number in self._segments:
+            self._leftovers.adopt(self._segments.pop(number))
+
+    def take_returns(self) -> list[int]:
+        """The loans that are over."""
+        returned = []
+        while self.returns:
+            lease = self.returns.popleft()
+            if lease.heirs and lease.is_inherited():
+                self._inherited.append(lease)
+            else:
+                del lease.region.loans[lease.loan]
+                returned.append(lease.loan)
+        return returned
+
+    def notice_exits(self) -> None:
+        if self._inherited:
+            forks.notice_exits()
+            leases, self._inherited = self._inherited, []
+            for lease in leases:
+                (self._inherited if lease.is_inherited() else self.returns).append(lease)
+
+    def close(self) -> None:
+        for number in list(self._segments):
+            self.unmap(number)
+        self.returns.extend(self._inherited)
+        self._inherited.clear()
+        while self.returns:
+            self._leftovers.discard(self.returns.popleft())

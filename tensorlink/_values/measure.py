@@ -1,0 +1,75 @@
+"""Finds that a value is past a limit without taking it apart, however often its parts repeat."""
+
+from collections import OrderedDict
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._base import limits
+from .._torch import state_dict_metadata
+
+LONGEST_PLAIN = 4096  # longer strings go in the payload
+
+_SMALLEST_BUFFER_NODE = 4
+_TEXT_PIECE = 1 << 18
+
+
+def check_limits(buffers: int, payload_bytes: int, layout_bytes: int) -> None:
+    if (
+        buffers > limits.MAX_BUFFERS
+        or payload_bytes > limits.MAX_PAYLOAD_BYTES
+        or layout_bytes > limits.MAX_LAYOUT_BYTES
+    ):
+        raise ValueError(
+            f"the value has at least {buffers:,} tensors, {payload_bytes:,} bytes in them and {layout_bytes:,} "
+            f"bytes of structure and plain data; the limits of one message are {limits.MAX_BUFFERS:,}, "
+            f"{limits.MAX_PAYLOAD_BYTES:,} and {limits.MAX_LAYOUT_BYTES:,}. Send it in parts"
+        )
+
+
+def check_size(value: object) -> None:
+    """Raise if even a low estimate of the layout is too much. Each container is visited once."""
+    _measure((value,), -1, {})
+
+
+def encoded_length(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    starts = range(0, len(text), _TEXT_PIECE)
+    return sum(len(text[start : start + _TEXT_PIECE].encode(errors="surrogatepass")) for start in starts)
+
+
+def _measure(container: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """The container's buffers, and its bytes of layout."""
+    buffers, size, items = 0, 2 + len(container), container
+    if isinstance(container, dict):
+        items = chain(container.values(), [state_dict_metadata(container)])
+        size += sum(encoded_length(key) if type(key) is str else _int_length(key) for key in container)
+    check_limits(buffers, 0, size)
+    for item in items:
+        kind = type(item)
+        if kind is float:
+            size += 8
+        elif kind is int:
+            size += item.bit_length() // 8
+        elif (kind is str or kind is bytes) and len(item) <= LONGEST_PLAIN:
+            size += len(item) if kind is bytes else encoded_length(item)
+        elif kind is list or kind is tuple or kind is dict or kind is OrderedDict:
+            if id(item) not in known:
+                known[id(item)] = 0, 0  # the walk refuses what contains itself or lies too deep
+                if depth < limits.MAX_DEPTH:
+                    known[id(item)] = _measure(item, depth + 1, known)
+            buffers += known[id(item)][0]
+            size += known[id(item)][1]
+        elif isinstance(item, (torch.Tensor, np.ndarray, np.generic, str, bytes)):
+            buffers += 1
+            size += _SMALLEST_BUFFER_NODE - 1
+        if size > limits.MAX_LAYOUT_BYTES or buffers > limits.MAX_BUFFERS:
+            check_limits(buffers, 0, size)
+    return buffers, size
+
+
+def _int_length(key: object) -> int:
+    return key.bit_length() // 8 if type(key) is int else 0
