@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensorlink
 from tensorlink import _torch
@@ -98,6 +99,30 @@ def test_the_version_counts_changes_in_place():
 def test_an_uncoalesced_sparse_tensor_shows_its_parts():
     sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
     assert [part.tolist() for part in _torch.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+def test_tensors_without_memory_of_their_own_are_told_apart():
+    plain = torch.ones(2)
+    fake = FakeTensorMode().from_tensor(plain)
+    zero = torch._efficientzerotensor(2)
+    kinds = [_torch.is_fake, _torch.is_wrapper_subclass, _torch.is_zero_tensor, _torch.is_transformed]
+    assert [is_kind(fake) for is_kind in kinds] == [True, True, False, False]
+    assert [is_kind(zero) for is_kind in kinds] == [False, False, True, False]
+    assert _torch.has_own_memory(nn.Parameter(plain))
+    assert torch.vmap(lambda x: x * _torch.is_transformed(x))(plain).all()
+
+
+def test_a_tangent_is_seen():
+    plain = torch.ones(2)
+    with torch.autograd.forward_ad.dual_level():
+        assert _torch.has_tangent(torch.autograd.forward_ad.make_dual(plain, plain))
+        assert not _torch.has_tangent(plain)
+
+
+def test_a_plain_call_escapes_modes():
+    with FakeTensorMode():
+        assert type(_torch.plainly(torch.ones, 2)) is torch.Tensor
+        assert _torch.is_fake(torch.ones(2))
 
 
 def test_a_state_dict_carries_its_versions():

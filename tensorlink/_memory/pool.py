@@ -60,12 +60,11 @@ class Pool:
             return None
         try:
             with self._lock:
-                try:
-                    self._user = thread
-                    return work(*arguments)
-                finally:
-                    self._user = None
-        except BaseException:  # it may have come just before either of the steps that undo
+                self._user = thread
+                result = work(*arguments)
+                self._user = None
+            return result
+        except BaseException:  # it may have come just as the lock was to be released
             if self._user == thread:
                 self._user = None
             with contextlib.suppress(RuntimeError):

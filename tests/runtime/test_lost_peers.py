@@ -274,6 +274,8 @@ def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
             return set(os.listdir("/dev/shm")), len(held), len(os.listdir("/dev/fd")), listed
 
     client = join(transport="shm")
+    client.send("own", None)  # a first link starts ZeroMQ's threads, which stay
+    client.recv("own")
     before = litter()
     for _ in range(20):
         worker = spawn("worker")
@@ -282,7 +284,7 @@ def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
         worker.kill()
         with pytest.raises(tl.PeerLost):
             client.recv("k")
-    assert len(names) == 20
+    assert len(names) == 21
     eventually(lambda: litter()[0] <= before[0] and litter()[1] <= before[1] and litter()[2:] == before[2:])
 
 
