@@ -161,6 +161,7 @@ class PeerSegment(Region):
         super().__init__(os.fstat(fd).st_size, fd)
         self.returns = returns
         self.loans: dict[int, holds.Range] = {}  # those that have not been returned
+        self.held_by_others = [(0, self.size)]  # as of the last sweep
 
     def borrow(self, loan: int, offset: int, size: int) -> Block:
         if type(offset) is not int or type(size) is not int or not 0 <= offset < offset + size <= self.size:
@@ -174,9 +175,10 @@ class PeerSegment(Region):
         self.returns = None
         holds.let_go(self.fd, holds.gaps(list(self.loans.values()), self.size))
 
-    def sweep(self) -> bool:
-        """After `leave`, release what nobody holds. False if somebody still holds it all, and may yet let go."""
+    def sweep(self) -> None:
+        """After `leave`, release what nobody holds."""
         held = holds.held_by_others(self.fd, self.size)
-        for start, end in holds.gaps([*held, *self.loans.values()], self.size):
-            self.release_pages(start, end)
-        return (0, self.size) not in held
+        if held != self.held_by_others:
+            for start, end in holds.gaps([*held, *self.loans.values()], self.size):
+                self.release_pages(start, end)
+            self.held_by_others = held

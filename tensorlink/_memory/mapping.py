@@ -16,6 +16,8 @@ libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_madvise_briefly = ctypes.PyDLL(None, use_errno=True).madvise  # keeps the GIL
+_madvise_briefly.argtypes = libc.madvise.argtypes
 MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Linux's numbers. A Python that was built against an old C library, as conda's and uv's are, lacks these names.
@@ -23,6 +25,9 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 9, 14, 22, 23
+
+_GRANULE_BITS = 21
+_ours: dict[int, tuple[int, int]] = {}  # the bounds of a `Mapping` in each granule, which spares a call to the system
 
 
 def sealed_memfd(size: int) -> int:
@@ -47,7 +52,8 @@ def can_shrink(fd: int) -> bool:
 
 def is_readable(address: int) -> bool:
     """False if reading would end the process. True also where the system does not say, as before Linux 5.14."""
-    return _fault_in(address, _MADV_POPULATE_READ) not in (errno.ENOMEM, errno.EFAULT)
+    start, end = _ours.get(address >> _GRANULE_BITS, (0, 0))
+    return start <= address < end or _fault_in(address, _MADV_POPULATE_READ) not in (errno.ENOMEM, errno.EFAULT)
 
 
 def is_writable(address: int) -> bool:
@@ -60,10 +66,6 @@ def _fault_in(address: int, advice: int) -> int:
     if sys.platform != "linux":
         return errno.EINVAL
     return ctypes.get_errno() if _madvise_briefly(address & -mmap.PAGESIZE, 1, advice) else 0
-
-
-_madvise_briefly = ctypes.PyDLL(None, use_errno=True).madvise  # too short to give up the GIL for
-_madvise_briefly.argtypes = libc.madvise.argtypes
 
 
 class _Bytes(ctypes.Array[ctypes.c_ubyte]):
@@ -97,6 +99,8 @@ class Mapping:
     """A range of address space, unmapped when nothing refers to it. It takes over `fd`, and is shared if it has one."""
 
     _unmap, _close = libc.munmap, staticmethod(os.close)  # they must outlast this module
+    _forget = _ours.pop
+    _granules = range(0)
     address = 0
     fd = -1
 
@@ -111,6 +115,8 @@ class Mapping:
             self.close_descriptor()
             raise MemoryError(f"cannot map {size:,} bytes: {reason}")
         self.address = address
+        self._granules = range(address >> _GRANULE_BITS, (address + size - 1 >> _GRANULE_BITS) + 1)
+        _ours.update(dict.fromkeys(self._granules, (address, address + size)))
         if not self.shared and sys.platform == "linux":
             libc.madvise(address, size, _MADV_HUGEPAGE)
 
@@ -125,5 +131,7 @@ class Mapping:
 
     def __del__(self) -> None:
         self.close_descriptor()
+        for granule in self._granules:
+            self._forget(granule, None)
         if self.address:
             self._unmap(self.address, self.size)

@@ -11,13 +11,12 @@ import torch
 from tensorlink_server.wire.protocol import pack, unpack
 
 from .._base import limits
-from .._memory.mapping import is_readable
 from .._torch import has_tangent, is_transformed, is_zero_tensor, plainly, sparse_parts, state_dict_metadata
 from . import layout as fmt
 from .capture import DeviceParts, Flattened, Part
 from .cures import cure_for
 from .device import Gpu
-from .extent import array_fault, tensor_fault
+from .extent import array_fault, is_backed, tensor_fault
 from .measure import LONGEST_PLAIN, check_limits, check_size, encoded_length
 
 _UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the whole value's size
@@ -25,7 +24,7 @@ _ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
 _LONE_LAYOUTS_KEPT = 1024
 
 _TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
-_lone_layouts: dict[_TensorKind, tuple[bytes, int, int]] = {}  # each with its payload's size and item size
+_lone_layouts: dict[_TensorKind, tuple[bytes, int]] = {}  # each with its payload's size
 
 
 class _Refusal(Exception):
@@ -42,25 +41,23 @@ def flatten(value: object, track_gradients: bool = False, cuda: Gpu | None = Non
     if type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
         # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
         try:
-            address, storage = value.data_ptr(), value.untyped_storage()
+            address = value.data_ptr()
             trains = track_gradients and value.requires_grad
             kind = value.dtype, value.shape, trains
         except RuntimeError:  # it is sparse, nested or transformed
             address = 0
         if address and value.is_contiguous() and not (value.is_conj() or value.is_neg() or has_tangent(value)):
-            layout, size, itemsize = _lone_layouts.get(kind) or _learn_layout(value, kind)
-            start = value.storage_offset() * itemsize
-            is_there = address != start and start + size <= storage.nbytes()
-            if size and is_there and (storage.resizable() or is_readable(address + size - 1)):
+            layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
+            if size and is_backed(value, address, size):
                 return Flattened(layout, size, [value] if trains else [], [(value, address, 0, size, False)], size)
     return _Walk(value, track_gradients, cuda).flatten()
 
 
-def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int, int]:
+def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
     flat = _Walk(tensor, kind[2], None).flatten()
     if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
         _lone_layouts.clear()
-    _lone_layouts[kind] = known = flat.layout, flat.nbytes, tensor.element_size()
+    _lone_layouts[kind] = known = flat.layout, flat.nbytes
     return known
 
 
@@ -162,7 +159,10 @@ class _Walk:
         dtype_name = fmt.DTYPE_NAMES.get(tensor.dtype)
         if dtype_name is None:
             raise _Refusal(TypeError, "is a quantized tensor; send value.dequantize()")
-        shape, nbytes = _shape_of(tensor), tensor.numel() * tensor.element_size()
+        shape = tuple(tensor.shape)
+        nbytes = math.prod(shape) * tensor.itemsize  # torch's own count can overflow
+        if not nbytes or len(shape) > limits.MAX_DIMENSIONS:
+            _check_shape(shape)
         in_order = tensor.is_contiguous()
         if not in_order and (channels_last := fmt.CHANNELS_LAST_FORMATS.get(len(shape))):
             in_order = tensor.is_contiguous(memory_format=channels_last)
@@ -178,10 +178,11 @@ class _Walk:
             raise _Refusal(TypeError, f"is on the {tensor.device.type} device; {cure}")
         elif in_order and not tensor.is_conj() and not tensor.is_neg():
             address = tensor.data_ptr()
-        if is_zero_tensor(tensor):
-            tensor, address = plainly(_zeros_like, tensor, tensor.device), 0
-        elif nbytes and (fault := tensor_fault(tensor)):
-            raise _Refusal(ValueError, fault)
+        if nbytes and not (address and is_backed(tensor, address, nbytes)):
+            if is_zero_tensor(tensor):
+                tensor, address = plainly(_zeros_like, tensor, tensor.device), 0
+            elif fault := tensor_fault(tensor):
+                raise _Refusal(ValueError, fault)
         self._add(tensor, address, nbytes, flags)
         return fmt.TENSOR, dtype_name, shape, flags
 
@@ -193,7 +194,7 @@ class _Walk:
             raise _Refusal(TypeError, f"has the layout {tensor.layout}; send {cure}")
         flags |= fmt.COALESCED if tensor.is_coalesced() else 0
         indices, values = (self._dense(part, 0) for part in plainly(sparse_parts, tensor))
-        node = fmt.SPARSE, _shape_of(tensor), flags, indices, values
+        node = fmt.SPARSE, _check_shape(tuple(tensor.shape)), flags, indices, values
         if id(tensor) not in self._sound:
             plainly(_check_sparse, tensor)
             self._sound.add(id(tensor))
@@ -212,7 +213,7 @@ class _Walk:
         if array.nbytes and (fault := array_fault(array)):
             raise _Refusal(ValueError, fault)
         self._add(array, array.ctypes.data if array.flags.c_contiguous else 0, array.nbytes)
-        return fmt.ARRAY, descr, _shape_of(array), is_scalar
+        return fmt.ARRAY, descr, _check_shape(array.shape), is_scalar
 
     def _blob(self, value: str | bytes) -> Any:
         if isinstance(value, bytes):
@@ -247,8 +248,7 @@ def subscript(key: object) -> str:
     return f'["{text[1:-1]}"]' if isinstance(key, str) and '"' not in key else f"[{text}]"
 
 
-def _shape_of(value: torch.Tensor | np.ndarray[Any, Any]) -> tuple[int, ...]:
-    shape = tuple(value.shape)
+def _check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) > limits.MAX_DIMENSIONS:
         raise _Refusal(ValueError, f"has more than {limits.MAX_DIMENSIONS} dimensions")
     if not fmt.has_strides(shape):

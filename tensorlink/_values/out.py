@@ -14,7 +14,7 @@ from .decode import Decoder
 from .encode import subscript
 from .expect import CONTAINERS, check_alike, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
-from .layout import ArraySpec, SparseSpec, TensorSpec, rebuild
+from .layout import TENSOR_TYPES, ArraySpec, SparseSpec, TensorSpec, rebuild
 
 _PLACES_SHOWN = 5
 
@@ -64,7 +64,9 @@ class _Plan:
         elif _is_buffer(skeleton):
             decoder = self._decoder
             source = decoder.tensor(skeleton, None) if isinstance(skeleton, TensorSpec) else decoder.leaf(skeleton)
-            _require_same(self._copies.setdefault(_identity(out), (source, out))[0], source, place)
+            is_subclass = isinstance(out, torch.Tensor) and type(out) not in TENSOR_TYPES and not out.is_sparse
+            target = torch.Tensor.as_subclass(out, torch.Tensor) if is_subclass else out  # whose copy_ cannot refuse
+            _require_same(self._copies.setdefault(_identity(target), (source, target))[0], source, place)
         else:
             value = rebuild(skeleton, self._decoder.leaf)
             return out if _is_same(value, out) else value

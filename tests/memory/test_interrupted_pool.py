@@ -52,15 +52,18 @@ def churn(pool, live):
     pool.trim()
 
 
+def segment_files():
+    return {int(fd) for fd in os.listdir("/dev/fd") if "memfd:tensorlink" in os.path.realpath(f"/dev/fd/{fd}")}
+
+
 @pytest.fixture
 def lost_files():
     """An exception just after a segment's file is made, or just before it is closed, leaks it."""
-    before = set(os.listdir("/dev/fd"))
+    before = segment_files()
     yield
     gc.collect()
-    for fd in set(os.listdir("/dev/fd")) - before:
-        if "memfd:tensorlink" in os.path.realpath(f"/dev/fd/{fd}"):
-            os.close(int(fd))
+    for fd in segment_files() - before:
+        os.close(fd)
 
 
 @pytest.mark.parametrize("intrusion", ["exception", "allocation"])

@@ -23,6 +23,10 @@ def resident_mib(tensor):
     with open("/proc/self/maps") as maps:
         spans = [[int(x, 16) for x in line.split()[0].split("-")] for line in maps if "memfd:tensorlink" in line]
     [(start, end)] = [span for span in spans if span[0] <= tensor.data_ptr() < span[1]]
+    return resident_between(start, end)
+
+
+def resident_between(start, end):
     pages = np.zeros((end - start) // mmap.PAGESIZE, np.uint8)
     assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), pages.ctypes)
     return (pages & 1).sum() * mmap.PAGESIZE / (1 << 20)
@@ -90,7 +94,8 @@ def test_after_another_receiver_has_gone(join, spawn, how):
     assert small.all()
 
 
-def test_a_killed_senders_other_receivers_keep_what_they_have(join, spawn):
+@pytest.mark.parametrize("how", ["drop", "kill"])
+def test_a_killed_senders_other_receivers_keep_what_they_have(join, spawn, how):
     client, sender, other = join(), spawn("sender"), spawn("other")
     sender.call(send_ones, unsent=LARGE, theirs=LARGE // 4, small=SMALL)
     small = client.recv("small")
@@ -98,7 +103,10 @@ def test_a_killed_senders_other_receivers_keep_what_they_have(join, spawn):
     sender.kill()
     eventually(lambda: resident_mib(small) < 5)
     assert other.call(is_intact)
-    other.call(drop_all)
+    if how == "drop":
+        other.call(drop_all)
+    else:
+        other.kill()
     eventually(lambda: resident_mib(small) < 1)
     assert small.all()
 
@@ -135,6 +143,19 @@ def test_after_a_forked_child_has_gone(join, spawn, sender_stays):
                 client.recv("small")
         assert resident_mib(small) > 16
     eventually(lambda: resident_mib(small) < 1)
+    assert small.all()
+
+
+def test_after_both_clients_have_closed(pair):
+    sender, client = pair
+    send_ones(sender, large=LARGE, small=SMALL)
+    large, small = client.recv("large"), client.recv("small")
+    start, end = large.data_ptr(), large.data_ptr() + large.nbytes
+    sender.close()
+    client.close()
+    assert large.all()
+    del large
+    eventually(lambda: resident_between(start, end) < 1)
     assert small.all()
 
 

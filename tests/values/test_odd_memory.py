@@ -94,7 +94,8 @@ def test_views_that_stay_inside_their_memory_travel(join, tmp_path):
 
 
 class Subclass(torch.Tensor):
-    pass
+    def copy_(self, *arguments):
+        raise NotImplementedError
 
 
 def fake():

@@ -61,9 +61,10 @@ class ServerDialler:
         with _sharing:
             shared = _shared.get(self._address) or _shared.setdefault(self._address, _Shared(new_context()))
             shared.dials[self] = None
-            # While a neighbour is connected, no name is looked up.
-            known = (dial.remote for dial in list(shared.dials.values()) if dial is not None)
-            address = next(filter(None, known), self._address) if self._address.is_name else self._address
+            address = self._address
+            if address.is_name:  # while a neighbour is connected, it is not looked up
+                known = (dial.remote for dial in list(shared.dials.values()) if dial is not None)
+                address = next(filter(None, known), address)
             shared.dials[self] = dial = dial_server(shared.context, address, self._security, self._patience, attempt)
         return dial
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from ..._memory import forks
 from ..._memory.blocks import Block, Lease, PeerSegment
 
+_WATCHED = 32  # segments in which others keep blocks too, and may die with them. Each costs a descriptor.
+
 
 class Leftovers:
     """Segments of former peers in which we keep blocks, while pages of theirs may yet need releasing.
@@ -16,11 +18,11 @@ class Leftovers:
     """
 
     def __init__(self) -> None:
-        self._segments: weakref.WeakSet[PeerSegment] = weakref.WeakSet()
+        self._segments: weakref.WeakKeyDictionary[PeerSegment, None] = weakref.WeakKeyDictionary()
         self._inherited: list[Lease[PeerSegment]] = []
 
     def adopt(self, segment: PeerSegment) -> None:
-        self._segments.add(segment)
+        self._segments[segment] = None
         with contextlib.suppress(OSError):  # we then hold all of it
             segment.leave()
         self._sweep(segment)
@@ -34,6 +36,9 @@ class Leftovers:
     def sweep(self) -> None:
         for segment in list(self._segments):
             self._sweep(segment)
+        settled = [segment for segment in self._segments if (0, segment.size) not in segment.held_by_others]
+        for segment in settled[:-_WATCHED]:
+            self._forget(segment)
         if self._inherited:
             forks.notice_exits()
             leases, self._inherited = self._inherited, []
@@ -43,15 +48,18 @@ class Leftovers:
     def close(self) -> None:
         self.sweep()
         for segment in list(self._segments):
-            segment.close_descriptor()
-        self._segments.clear()
+            self._forget(segment)
         self._inherited.clear()
 
     def _sweep(self, segment: PeerSegment) -> None:
         with contextlib.suppress(OSError):
-            if segment.sweep():
-                self._segments.discard(segment)
-                segment.close_descriptor()
+            segment.sweep()
+        if not segment.held_by_others:
+            self._forget(segment)
+
+    def _forget(self, segment: PeerSegment) -> None:
+        del self._segments[segment]
+        segment.close_descriptor()
 
 
 class Borrowings:
