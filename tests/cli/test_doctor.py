@@ -1,4 +1,3 @@
-import os
 import re
 
 import torch
@@ -20,7 +19,7 @@ def test_doctor_reports_versions_transports_and_the_server(server, join, capsys)
 
 
 def test_doctor_says_what_does_not_work_and_why(monkeypatch, capsys):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("tensorlink._memory.mapping.libc.memfd_create", lambda *arguments: -1)
     assert main(["doctor", f"127.0.0.1:{free_port()}"]) == 1
     output = capsys.readouterr()
     assert re.search(r"shm +does not work.*memfd", output.out) and "no tensorlink server answers" in output.err

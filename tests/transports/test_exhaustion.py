@@ -6,7 +6,6 @@ import os
 import resource
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import torch
 import tensorlink as tl
 from tensorlink._memory import blocks
 from tensorlink._memory.pool import Pool
+from tensorlink._transports import tcp
 from tensorlink._transports.shm import pipes
 from tensorlink_server.wire import sockets
 
@@ -167,7 +167,7 @@ def linked(join, transport):
     ("transport", "owner", "name"),
     [
         ("zmq", Pool, "allocate"),
-        ("zmq", sockets.Listener, "read"),
+        ("zmq", tcp.Accepted, "read_into"),
         ("shm", blocks.PeerSegment, "borrow"),
         ("shm", blocks.Segment, "open_for_peer"),
         ("shm", pipes, "send_descriptors"),
@@ -175,7 +175,7 @@ def linked(join, transport):
 )
 def test_a_failed_allocation_in_a_link_breaks_only_that_link(join, monkeypatch, transport, owner, name):
     hub, a, b = linked(join, transport)
-    fail_once(monkeypatch, owner, name, lambda *_: threading.current_thread().name != "tensorlink-server")
+    fail_once(monkeypatch, owner, name)
     a.send("a", torch.ones(1 << 16))
     with pytest.raises(tl.PeerLost, match="'a'"):
         hub.recv("a")

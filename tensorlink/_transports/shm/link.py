@@ -131,8 +131,10 @@ class ShmLink(Link):
     def _release(self) -> None:
         self._can_send = False
         self._loop.links -= 1
-        self._borrowed.close()  # first, so that a peer that sees the break also sees what we have kept
-        self._pipes.close()
-        self._watch.close()
+        try:
+            self._borrowed.close()  # first, so that a peer that sees the break also sees what we have kept
+        finally:
+            self._pipes.close()
+            self._watch.close()
         self._lent.clear()
         self._lanes.clear()
