@@ -9,8 +9,9 @@ import torch
 
 from .._base.errors import GradientError, MismatchError
 from .._base.settings import check_device
-from .._values.expect import check_out, check_tensor
+from .._values.expect import check_tensor
 from .._values.layout import Layout
+from .._values.out import check_out
 from .autograd import is_owed
 
 Tokens = torch.Tensor | Sequence[torch.Tensor] | None

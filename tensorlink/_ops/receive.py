@@ -19,8 +19,8 @@ from .._runtime.waits import MOMENT
 from .._torch import outside_graphs, span
 from .._values.decode import Decoder, decode_on_host
 from .._values.encode import flatten
-from .._values.expect import fill
 from .._values.layout import Layout, parse_layout
+from .._values.out import fill
 from .autograd import attach_recv, refuse_replay
 from .expectations import Expectations
 from .handles import Handle

@@ -50,8 +50,13 @@ class Member:
         self._is_carrying_out = False
         self._dropped: deque[OwedGradient] = deque()
         self._loop = loop = Loop(settings.name)
-        self._connector = Connector(loop, settings, self)
-        self._server = ServerLink(loop, settings, server, security, self)
+        try:
+            self._connector = Connector(loop, settings, self)
+            self._server = ServerLink(loop, settings, server, security, self)
+        except BaseException:
+            loop.call(loop.stop)
+            loop.close()
+            raise
         self._waits = Waits(self, loop, self._connector.explain_missing_link)
         self.default_pool = self._connector.default_pool
         # Bound directly, to save a call each.
@@ -204,6 +209,7 @@ class Member:
                 self.step(Core.on_link_broken, peer, CONNECTION_ENDED)
             else:
                 link.tidy()
+        self._server.tidy()
         self._connector.trim()
         self.step(Core.on_tick)
         self._waits.report()

@@ -5,9 +5,8 @@ from typing import Protocol
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
-from tensorlink_server.wire.dialling import dial_server, why_refused
+from tensorlink_server.wire.dialling import ServerDialler, why_refused
 from tensorlink_server.wire.protocol import Message, pack, printable, unpack
-from tensorlink_server.wire.sockets import new_context
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
@@ -45,8 +44,8 @@ class ServerLink:
         self._settings = settings
         self._security = security
         self._events = events
-        # A context of its own, because a slow name lookup would stall the heartbeats of the peer links.
-        self._context = new_context()
+        self._dialler = ServerDialler(address, security, settings.peer_timeout)
+        self._notice: bytes | None = None  # kept until it has been acted on
         self._connection: Dialled | None = None
         self._failures = 0
         self._dialled_at = 0.0
@@ -59,11 +58,16 @@ class ServerLink:
         return not self._failures or (self._connection is not None and self._connection.dial.connected)
 
     def connect(self) -> None:
-        if self._rejoin:
-            patience = self._settings.peer_timeout
-            dial = dial_server(self._context, self.address, self._security, patience, self._failures)
+        if self._rejoin and self._connection is None:
+            try:
+                dial = self._dialler.dial(self._failures)
+            except OSError:  # out of descriptors
+                if not self._welcomed:
+                    raise
+                self._loop.call_later(retry_delay(10), self.connect)
+                return
             self._dialled_at = monotonic()
-            self._connection = connection = Dialled(self._loop, dial)
+            self._connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
             connection.on_event = lambda: self._join(connection)
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
@@ -73,6 +77,11 @@ class ServerLink:
             self._connection.send(pack(message))
             self._connection.after_sending()
 
+    def tidy(self) -> None:
+        if self._connection is not None:
+            self._connection.check_pulse()
+            self._act_on_notice(self._connection)
+
     def stop_rejoining(self) -> None:
         self._rejoin = False
 
@@ -80,7 +89,7 @@ class ServerLink:
         self.stop_rejoining()
         if self._connection is not None:
             self._connection.close()
-        self._context.term()
+        self._dialler.close()
 
     def _join(self, connection: Dialled) -> None:
         interface = connection.dial.local_host
@@ -93,14 +102,20 @@ class ServerLink:
             self._refused(error)
 
     def _read(self, connection: Dialled) -> None:
-        try:
-            self._act_on(unpack(connection.read()))
-        except (TypeError, ValueError, LookupError) as error:
-            log.warning("the server at %s sent a malformed message: %r", self.address, error)
-            self._reconnect(connection)
-        except BaseException:
-            self._reconnect(connection)  # the notice may be lost, and joining again repeats it
-            raise
+        self._act_on_notice(connection)
+        if not connection.closed:
+            self._notice = connection.read()
+            self._act_on_notice(connection)
+
+    def _act_on_notice(self, connection: Dialled) -> None:
+        """After an exception it is acted on again, which any notice can bear."""
+        if self._notice is not None:
+            try:
+                self._act_on(unpack(self._notice))
+            except (TypeError, ValueError, LookupError) as error:
+                log.warning("the server at %s sent a malformed message: %r", self.address, error)
+                self._reconnect(connection)
+            self._notice = None
 
     def _act_on(self, notice: Message) -> None:
         if notice[0] == "welcome":
@@ -130,8 +145,8 @@ class ServerLink:
                 self._settings.name,
                 self.address,
             )
-        self._joined, self._connection = False, None
         self._events.on_server_lost()
+        self._joined, self._connection, self._notice = False, None, None
         self._failures += 1
         turned_away = dial.connected and not dial.established
         if turned_away and not self._welcomed and monotonic() - self._dialled_at < _REFUSAL_SECONDS:

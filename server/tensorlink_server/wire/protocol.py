@@ -49,6 +49,7 @@ WAIT_PHRASES = {
     "gradient": "the gradient of {}",
     "barrier": "barrier {}",
     "close": "{} to be delivered before it closes",
+    "transfer": "a transfer on {}",
     "server": "the server at {}",
 }
 
