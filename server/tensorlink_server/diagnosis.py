@@ -78,7 +78,8 @@ def _deadlock(member: Member, waits: list[Wait]) -> dict[Member, list[Wait]]:
         current = unexplored.pop()
         for each in stuck[current]:
             awaited = _awaited(current, each)
-            if not awaited or (each.kind == "recv" and any(each.key in other.backlogs for other in awaited)):
+            has_mail = each.kind == "recv" and any(each.key in other.backlogs for other in awaited)
+            if not awaited or has_mail or each.kind == "transfer":
                 return {}  # nobody is to blame, or a message is on its way
             for other in awaited:
                 if other not in stuck:

@@ -121,7 +121,7 @@ class GroupServer:
                 data = listener.read(connection)
                 self._handle(connection, data if listener.end_frame(connection) else b"")
             elif listener.has_ended():
-                for connection in listener.take_ended():
+                for connection in listener.ended():
                     self._send(self._matcher.disconnect(connection, "died, or lost its connection"))
             else:
                 return False

@@ -8,7 +8,7 @@ from .launcher import WATCHING, Job, Launcher, Steps
 
 
 class Jobs:
-    def __init__(self, launcher: Launcher, loop: Loop, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, launcher: Launcher, loop: Loop, on_error: Callable[[BaseException], None]) -> None:
         self._launcher = launcher
         self._loop = loop
         self._on_error = on_error
@@ -24,13 +24,21 @@ class Jobs:
             self._launcher.retain()
             self._retained = True
 
+        is_reported = False
+
         def report(error: Exception | None) -> None:
-            if self._closed:
+            nonlocal is_reported
+            if self._closed or is_reported:
                 return
-            if error is None:
-                on_success()
-            else:
-                (on_error or self._on_error)(error)
+            try:
+                if error is None:
+                    on_success()
+                else:
+                    (on_error or self._on_error)(error)
+                is_reported = True
+            except BaseException as interruption:  # half of it may have been done, so it cannot be done again
+                self._on_error(interruption)
+                raise
 
         return Job(steps, lambda error: self._loop.post(lambda: report(error)))
 
@@ -44,5 +52,6 @@ class Jobs:
 
     def close(self) -> None:
         self._closed = True
-        if self._retained:
+        was_retained, self._retained = self._retained, False
+        if was_retained:
             self._launcher.release()

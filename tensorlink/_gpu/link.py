@@ -70,6 +70,9 @@ class DeviceLink(Link):
         else:
             self._carrier.send(frame, payload)
 
+    def send_more(self) -> bool:
+        return self._carrier.send_more()
+
     def transfer(self) -> Transfer | None:
         return self._carrier.transfer()
 
@@ -147,7 +150,7 @@ class DeviceLink(Link):
         refused = not self._may_stage and self._pairing is not None and self._pairing.obstacle is not None
         self.break_off(self._refusal() if refused else cause)
 
-    def _on_gpu_error(self, error: Exception) -> None:
+    def _on_gpu_error(self, error: BaseException) -> None:
         self.break_off(f"was cut off, because moving a CUDA tensor {describe_failure(error)}")
 
     def _release(self) -> None:

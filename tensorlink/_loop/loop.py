@@ -36,18 +36,20 @@ TICK = 0.25  # the longest sleep, and the period of housekeeping
 _STEP_ASIDE, _STEP_WELL_ASIDE = 0.002, 0.008
 _TIGHT_LOOP_WAITS = 2000  # in a second
 _LINGER = 2.0
+_LOCK_HANDOVER = 100e-6  # for a thread that is blocked on the lock to wake up
 
 
 class Loop:
     def __init__(self, name: str) -> None:
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
         self.on_halt: dict[Task, None] = {}
-        self.links = 0  # to other processes, whose answers can come sooner than a sleeper would wake
+        self.links: set[object] = set()  # to other processes, whose answers can come sooner than a sleeper would wake
         self.stopped = False
         self.forked = False
         self.spinner = Spinner() if usable_cores() > 1 else None
         self._lock = threading.RLock()  # never taken twice, but it knows its owner
         self._callers: set[int] = set()  # the threads that are inside `call`, with or without the lock
+        self._is_wanted = False  # a thread is blocked on the lock
         self._driver: int | None = None
         self._drives = 0
         self._followers: list[threading.Lock] = []
@@ -97,7 +99,14 @@ class Loop:
         try:
             return work(*arguments)
         finally:
-            self._lock.acquire()
+            if not self._lock.acquire(False):
+                self._wait_for_lock()
+
+    def give_way(self) -> None:
+        """Between two slices of long work, let in a thread that is blocked on the lock."""
+        if self._is_wanted:
+            self._is_wanted = False
+            self.unlocked(time.sleep, _LOCK_HANDOVER)
 
     def is_inside(self) -> bool:
         """Whether this thread is in the middle of a call. Needs no lock."""
@@ -209,7 +218,13 @@ class Loop:
         if thread == signals.main_thread and signals.holder is None:
             signals.hold(self._wake_driver)
         self._callers.add(thread)
-        self._lock.acquire()
+        if not self._lock.acquire(False):
+            self._wait_for_lock()
+
+    def _wait_for_lock(self) -> None:
+        self._is_wanted = True
+        while not self._lock.acquire(timeout=_STEP_ASIDE):
+            self._is_wanted = True
 
     def _leave(self, thread: int) -> None:
         """Undoes as much of `_enter` and `_drive` as has been done."""
@@ -300,6 +315,8 @@ class Loop:
             heapq.heappop(timers)
         if self._posted:
             _run_all(self._posted)
+            if self._posted:
+                self.give_way()
 
     def _run(self) -> None:
         self._callers.add(get_ident())
@@ -319,20 +336,23 @@ class Loop:
         self._callers.discard(get_ident())
 
     def _background_turn(self, seen: int, timeout: float) -> None:
-        with self._lock:
+        if not self._lock.acquire(False):
+            self._wait_for_lock()
+        try:
             if self._driver is not None:
                 self._parked = self._drives == seen and not self.stopped  # the driver calls us when it has slept
                 return
-            try:
-                self._doze(timeout if self._drives == seen else 0)
-                if self._driver is None and not self.stopped:
-                    self._handle(self._poller.poll(0))
-            except Exception as error:
-                log.exception("the background thread failed")
-                text = f"tensorlink's background thread failed: {error!r}"
-                self._posted.clear()
-                self._deferred.clear()
-                self.halt(lambda: TensorlinkError(text))
+            self._doze(timeout if self._drives == seen else 0)
+            if self._driver is None and not self.stopped:
+                self._handle(self._poller.poll(0))
+        except Exception as error:
+            log.exception("the background thread failed")
+            text = f"tensorlink's background thread failed: {error!r}"
+            self._posted.clear()
+            self._deferred.clear()
+            self.halt(lambda: TensorlinkError(text))
+        finally:
+            self._lock.release()
 
     def _doze(self, timeout: float) -> None:
         if not self.stopped:

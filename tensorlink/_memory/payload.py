@@ -26,6 +26,7 @@ class Payload(ABC):
     size: int
     inline: bytes | None  # the bytes themselves, if they are few enough to travel inside a frame
     device: DevicePart | None
+    is_borrowed = False
 
     @abstractmethod
     def pieces(self) -> list[memoryview]:
@@ -64,12 +65,15 @@ class Inline(Payload):
 class Borrowed(Payload):
     """Pieces of the caller's own memory, which are valid only until its call returns."""
 
-    __slots__ = ("_pieces",)
+    __slots__ = ("_pieces", "_owner")
 
-    def __init__(self, pieces: list[memoryview]) -> None:
+    is_borrowed = True
+
+    def __init__(self, pieces: list[memoryview], owner: object) -> None:
         self.size = sum(map(len, pieces))
         self.inline = self.device = None
         self._pieces = pieces
+        self._owner = owner
 
     def pieces(self) -> list[memoryview]:
         return self._pieces

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from .._base.errors import GradientError, MismatchError, warn
 from .._base.keys import GRAD_SUFFIX
+from .._memory.payload import EMPTY
 from .._protocol.core import Core
 from .._protocol.frames import FOR_HAND
 from .._protocol.gradients import Gradient, OwedGradient
@@ -16,7 +18,7 @@ from .._values.capture import Flattened
 from .._values.encode import flatten
 from .._values.expect import gradients_in, mirror
 from .._values.layout import TensorSpec
-from .snapshot import snapshot
+from .snapshot import lending, snapshot
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -89,11 +91,12 @@ def _answer(member: Member, owed: OwedGradient, answer: object) -> bool:
 
 def _send(member: Member, owed: OwedGradient, answer: Flattened | None) -> bool:
     member.check()
-    payload = answer and snapshot(member, answer, owed.peer.link, True)  # type: ignore[arg-type]
+    link: Any = owed.peer.link
+    payload = EMPTY if answer is None else snapshot(member, answer, link, leaves_at_once=True)
     if not owed.is_open:
         return False
     if answer is None:
         member.step(Core.decline, owed)
     else:
-        member.step(Core.answer, owed, answer.layout, payload, answer.nbytes)
+        lending(member, link, lambda: member.step(Core.answer, owed, answer.layout, payload, answer.nbytes))
     return True

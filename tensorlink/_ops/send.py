@@ -7,6 +7,7 @@ import torch
 from .._base.errors import TensorlinkError
 from .._base.keys import parse_key
 from .._base.settings import check_grad_mode
+from .._memory.payload import Payload
 from .._protocol.core import Core
 from .._protocol.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from .._protocol.gradients import Gradient
@@ -14,12 +15,13 @@ from .._protocol.operation import Operation
 from .._protocol.outboxes import Send
 from .._runtime.member import Member
 from .._torch import outside_graphs
+from .._transports.base import Link
 from .._values.capture import Flattened
 from .._values.encode import flatten
 from .answers import answer_by_hand
 from .autograd import attach_send, plain_token, refuse_replay
 from .handles import Handle
-from .snapshot import snapshot
+from .snapshot import lending, snapshot
 
 _ALREADY_DONE = Operation()
 _ALREADY_DONE.done = True
@@ -103,7 +105,15 @@ def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send
     if link is None and member.read(Core.expects_announcement, key):
         member.poll()
     payload = snapshot(member, flat, link, leaves_at_once)
-    if leaves_at_once and not wants and member.send_at_once(key, link, flat.layout, payload, flat.nbytes):
+    if payload.is_borrowed:
+        return lending(member, link, lambda: _send(member, key, flat, wants, payload, link))
+    return _send(member, key, flat, wants, payload, link)
+
+
+def _send(
+    member: Member, key: str, flat: Flattened, wants: int, payload: Payload, link: Link | None
+) -> tuple[Send | None, Gradient | None]:
+    if link is not None and not wants and member.send_at_once(key, link, flat.layout, payload, flat.nbytes):
         return None, None
     operation, gradient = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
     if operation.error is not None:

@@ -1,11 +1,16 @@
 """The copy that a send owes its caller."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from .._memory.copying import BRIEF_BYTES
 from .._memory.payload import Payload
 from .._memory.pool import WORTH_RECLAIMING_BYTES
 from .._runtime.member import Member
 from .._transports.base import Link
 from .._values.capture import Flattened
+
+R = TypeVar("R")
 
 
 def snapshot(member: Member, value: Flattened, link: Link | None, leaves_at_once: bool) -> Payload:
@@ -23,3 +28,14 @@ def snapshot(member: Member, value: Flattened, link: Link | None, leaves_at_once
     payload = member.unlocked(value.capture, pool)  # if the route changes meanwhile, a link copes with any block
     member.check()
     return payload
+
+
+def lending(member: Member, link: Link, send: Callable[[], R]) -> R:
+    """Run `send`. However that ends, the link has copied any borrowed payload when this returns."""
+    try:
+        result = send()
+        member.finish_sending(link)
+    except BaseException:
+        member.finish_sending(link)
+        raise
+    return result

@@ -278,6 +278,10 @@ class Core:
         """Is to be called a few times a second."""
         self._mailboxes.boxes.trim()
         self._outboxes.boxes.trim()
+        # An exception may have ended an attempt to connect, and no new notice would start another.
+        for receiver in {box.receiver: None for box in self._outboxes.unrouted}:
+            if receiver is not None:
+                self._connect(receiver, as_sender=True)
         self._watcher.judge_all()
 
     def release(self) -> None:
@@ -297,6 +301,10 @@ class Core:
 
     def is_linked(self, member: bytes) -> bool:
         return member in self._peer_of
+
+    def link_to(self, member: bytes) -> Any:
+        peer = self._peer_of.get(member)
+        return peer and peer.link
 
     def way_out(self, key: str) -> tuple[Any, bool]:
         """The key's link or None, and whether a message sent now would be handed to it at once."""

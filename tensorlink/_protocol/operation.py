@@ -23,16 +23,18 @@ class Blocked:
     key: str
     peers: Sequence[MemberInfo] = ()
     notes: Sequence[str] = ()
+    is_transferring: bool = False
 
     @property
     def wait(self) -> Wait:
-        return Wait(self.kind, self.key, tuple(info.id for info in self.peers[:ENTRIES_REPORTED]))
+        kind = "transfer" if self.is_transferring else self.kind
+        return Wait(kind, self.key, tuple(info.id for info in self.peers[:ENTRIES_REPORTED]))
 
     def __str__(self) -> str:
         names = ", ".join(repr(info.name) for info in self.peers[:PEERS_NAMED])
         names += ", ..." * (len(self.peers) > PEERS_NAMED)
         preposition = "from" if self.kind in ("recv", "gradient") else "by"
-        return describe_wait(self.wait) + (f" {preposition} {names}" if names else "")
+        return describe_wait(Wait(self.kind, self.key)) + (f" {preposition} {names}" if names else "")
 
 
 class Operation:

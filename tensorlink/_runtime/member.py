@@ -119,6 +119,11 @@ class Member:
             loop.defer(lambda: peer.receipts and self.step(Core.hurry, peer))
         return message
 
+    def finish_sending(self, link: Link) -> None:
+        """Return only when the link no longer reads the memory that a payload has borrowed."""
+        while link.send_more():
+            self._loop.give_way()
+
     def step_soon(self, action: Callable[[Core, *A], object], *arguments: *A) -> None:
         """For finalizers. It needs no lock, and comes before any later call."""
         self._loop.post_urgently(partial(self.step, action, *arguments))
@@ -186,11 +191,17 @@ class Member:
         return self._core.is_linked(member)
 
     def on_link(self, other: MemberInfo, link: Link) -> None:
-        log.debug("%r reaches %r by %s", self.settings.name, other.name, link.route.transport)
-        link = self._devices.wrap(self._loop, link, self._connector.info, other)
-        peer = self._core.new_peer(other, link)
-        link.start(partial(self._on_frame, peer), lambda cause: self.step(Core.on_link_broken, peer, cause))
-        self.step(Core.on_link, peer)
+        if link.started or link.closed:
+            return
+        try:
+            log.debug("%r reaches %r by %s", self.settings.name, other.name, link.route.transport)
+            link = self._devices.wrap(self._loop, link, self._connector.info, other)
+            peer = self._core.new_peer(other, link)
+            link.start(partial(self._on_frame, peer), lambda cause: self.step(Core.on_link_broken, peer, cause))
+            self.step(Core.on_link, peer)
+        except BaseException:
+            link.break_off()
+            raise
 
     def on_unreachable(self, other: MemberInfo, cause: str) -> None:
         self.step(Core.on_unreachable, other, cause)
@@ -206,6 +217,7 @@ class Member:
         for peer in list(self._core.peers):
             link: Any = peer.link
             if link.closed:  # an exception came between its break and the news of it
+                link.close()
                 self.step(Core.on_link_broken, peer, CONNECTION_ENDED)
             else:
                 link.tidy()

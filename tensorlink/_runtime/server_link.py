@@ -68,6 +68,7 @@ class ServerLink:
                 return
             self._dialled_at = monotonic()
             self._connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
+            connection.on_interrupted = lambda: None
             connection.on_event = lambda: self._join(connection)
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)

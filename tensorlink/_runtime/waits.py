@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from tensorlink_server.wire.protocol import MemberInfo, printable
 from .._base.errors import LinkTimeout, log
 from .._loop.loop import Loop
 from .._protocol.core import Core
-from .._protocol.operation import ENTRIES_REPORTED, PEERS_NAMED, Operation
+from .._protocol.operation import ENTRIES_REPORTED, PEERS_NAMED, Blocked, Operation
 from .._torch import span
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ class Waits:
         self._is_report_due = False
         entries = ((operation, wait.began) for wait in list(self._long) for operation in wait.operations)
         member = self._member
-        waits = [(member.read(Core.describe, each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
+        waits = [(self._describe(each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
         member.step(Core.report, waits)
 
     def _end(self, wait: _Wait) -> None:
@@ -185,7 +186,7 @@ class Waits:
         if wait.is_over:
             return ""
         member = self._member
-        blocks = [member.read(Core.describe, each) for each in wait.operations[:ENTRIES_REPORTED]]
+        blocks = [self._describe(each) for each in wait.operations[:ENTRIES_REPORTED]]
         named = blocks[:PEERS_NAMED]
         notes = [note for blocked in named for note in blocked.notes]
         notes += self._missing_links([peer for blocked in named for peer in blocked.peers][:PEERS_NAMED])
@@ -201,6 +202,20 @@ class Waits:
         more = len(wait.operations) - len(named)
         subject = ", or ".join(map(str, named)) + (f", or any of {more} more" if more else "")
         return " ".join([f"{subject}.", *dict.fromkeys(notes)])
+
+    def _describe(self, operation: Operation) -> Blocked:
+        """As the protocol has it, unless the wait is behind bytes that are still crossing a network."""
+        blocked = self._member.read(Core.describe, operation)
+        for peer in blocked.peers[:PEERS_NAMED]:
+            link = self._member.read(Core.link_to, peer.id)
+            if transfer := link and link.transfer():
+                left = "" if transfer.left is None else f", with {transfer.left:,} bytes to go"
+                note = (
+                    f"Data is still transferring {'from' if transfer.incoming else 'to'} {peer.name!r} "
+                    f"at {transfer.rate / 1000:,.0f} kB/s{left}."
+                )
+                return replace(blocked, notes=[*blocked.notes, note], is_transferring=True)
+        return blocked
 
     def _missing_links(self, peers: list[MemberInfo]) -> Iterator[str]:
         return filter(None, map(self._explain_missing_link, peers))

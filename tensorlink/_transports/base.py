@@ -36,24 +36,33 @@ class Link(ABC):
         self.pool = pool  # a payload captured here is not copied again by this end
         self.route = route
         self.device_route = route  # that of messages with CUDA tensors
-        self.closed = False
+        self.started = self.closed = False
+        self._is_released = False
         self._loop = loop
         self._on_frame: Callable[[Frame, Payload], None]
         self._on_break: Callable[[str], None]
 
     @property
     def streams(self) -> bool:
-        """Whether `send` would now copy a payload before it returns, and so takes a borrowed one."""
+        """Whether `send` would now begin to copy a payload, and so takes a borrowed one."""
         return False
 
     def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
         """`on_frame` may raise `ProtocolError`, which breaks the link."""
         self._on_frame = on_frame
         self._on_break = on_break
+        self.started = True
 
     @abstractmethod
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         """Send plain data and a payload, which the caller must not change afterwards."""
+
+    def send_more(self) -> bool:
+        """Send the next slice of what `send` has queued. True if more is left.
+
+        The link also does this by itself, but whoever lends it memory must do it until nothing is left.
+        """
+        return False
 
     def transfer(self) -> Transfer | None:
         """How a large payload is getting on, if one is crossing a network. It lags by up to a `tidy`."""
@@ -66,9 +75,11 @@ class Link(ABC):
         """After a fork, close descriptors that would hide the parent's death. Nothing may be sent."""
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
+        """After an exception in here, call it again."""
+        self.closed = True
+        if not self._is_released:
             self._release()
+            self._is_released = True
 
     @abstractmethod
     def _release(self) -> None:
@@ -77,7 +88,8 @@ class Link(ABC):
     def break_off(self, cause: str = CONNECTION_ENDED) -> None:
         if not self.closed:
             self.close()
-            self._on_break(cause)
+            if self.started:
+                self._on_break(cause)
 
     def _break_on(self, error: BaseException) -> None:
         """An exception between two frames may have lost one, so the stream cannot go on."""

@@ -28,7 +28,7 @@ from .._loop.loop import Loop
 from .._memory.pool import Pool
 from .base import Handshake, Link, Transport
 from .table import CARRIERS, carriers
-from .tcp import Connection, Dialled, Doorway, retry_delay
+from .tcp import Connection, Dialled, PeerPort, retry_delay
 
 _DESCRIPTORS_TO_DIAL = 10  # with those of shared memory
 _DIALLING_SECONDS = 1.0, 60.0  # the least and the most, whatever `peer_timeout` is
@@ -75,12 +75,12 @@ class Connector:
         self._events = events
         self._context: Context | None = None
         self._options: Options = heartbeats(settings.peer_timeout) | {zmq.MAXMSGSIZE: MAX_FRAME_BYTES}
-        self._doorway: Doorway | None = None
+        self._port: PeerPort | None = None
         self._attempts: dict[bytes, _Attempt] = {}
 
     def listen(self, interface: str) -> MemberInfo:
         """Start listening, by default on `interface`. Later calls return the same info."""
-        if self._doorway is None:
+        if self._port is None:
             settings, ticket = self._settings, os.urandom(32)
             options = self._options | {zmq.HANDSHAKE_IVL: 0}  # a busy client answers ZAP late
             port = Port(settings.bind or Address(interface, 0))
@@ -91,7 +91,7 @@ class Connector:
                 os.urandom(16), settings.name, address, settings.transports, settings.encrypt, ticket
             )
             security = _security(ticket, settings.encrypt)
-            self._doorway = Doorway(
+            self._port = PeerPort(
                 self._loop, port, self._get_context, options, security, settings.peer_timeout, self._expect_hello
             )
             for transport in self._transports:
@@ -108,11 +108,15 @@ class Connector:
         if not any(transport.meets_over_tcp for transport in common):
             self._give_up(info, self._no_transport(info, "it is in another process" if common else None))
         elif self._is_dialler(info, as_sender):
-            self._attempts[info.id] = attempt = _Attempt(info)
-            self._dial(attempt)
-        elif self._doorway is not None:
             try:
-                self._doorway.open()
+                self._attempts[info.id] = attempt = _Attempt(info)
+                self._dial(attempt)
+            except BaseException:
+                self.cancel(info.id)
+                raise
+        elif self._port is not None:
+            try:
+                self._port.open()
                 require_spare(1)
             except OSError as error:
                 self._give_up(info, f"cannot connect to this client: {error}")
@@ -132,8 +136,8 @@ class Connector:
 
     def trim(self) -> None:
         """Housekeeping, four times a second."""
-        if self._doorway is not None:
-            self._doorway.tidy()
+        if self._port is not None:
+            self._port.tidy()
         for attempt in self._attempts.values():
             if attempt.connection is not None:
                 attempt.connection.check_pulse()
@@ -147,8 +151,8 @@ class Connector:
             self.cancel(member)
         for transport in self._transports:
             transport.close()
-        if self._doorway is not None:
-            self._doorway.close()
+        if self._port is not None:
+            self._port.close()
         if self._context is not None:
             self._context.term()
         for pool in self.pools:
@@ -188,6 +192,7 @@ class Connector:
         info = attempt.info
         if self._attempts.get(info.id) is not attempt:
             return
+        self._hang_up(attempt)  # a try that an exception cut short
         options = self._options | _security(info.ticket, info.encrypt).dialling()
         try:
             context = self._get_context()

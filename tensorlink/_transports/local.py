@@ -34,8 +34,12 @@ class LocalTransport(Transport):
         if own.id <= other.id and not neighbour._loop.stopped:
             ours, theirs = LocalLink(self._loop, self.pool), LocalLink(neighbour._loop, neighbour.pool)
             LocalLink.join(ours, theirs)
-            neighbour._loop.post(lambda: neighbour._on_link(own, theirs))
-            self._on_link(other, ours)
+            try:
+                neighbour._loop.post(lambda: neighbour._on_link(own, theirs))
+                self._on_link(other, ours)
+            except BaseException:
+                ours.close()
+                raise
         return True
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from time import monotonic
 
 from tensorlink_server.wire.auth import Options, Security
 from tensorlink_server.wire.descriptors import Traffic
@@ -12,7 +13,7 @@ from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Listener, Por
 from .._base.errors import log
 from .._loop.loop import Loop
 
-FRAMES_PER_TURN = 256  # so that a flood cannot keep a caller past its deadline
+_TURN_SECONDS = 0.002  # so that a flood cannot keep a caller past its deadline, or other threads out
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
 
 
@@ -28,6 +29,7 @@ class Connection(ABC):
         self.frames_read = 0
         self.on_readable: Callable[[], object] = self.read
         self.on_end: Callable[[], object] = self.close
+        self.on_interrupted: Callable[[], object] = self._give_up  # an exception may have lost a frame
         self._patience = patience
         self._pulse = Pulse()
 
@@ -35,6 +37,11 @@ class Connection(ABC):
         """End the connection if the other end has been silent for too long. Call it four times a second."""
         if not self.closed and self._pulse.has_stopped(self.traffic(), self._patience):
             self._end()
+
+    def _give_up(self) -> None:
+        if not self.closed:
+            self.on_end()
+            self.close()
 
     @abstractmethod
     def traffic(self) -> Traffic | None: ...
@@ -96,8 +103,8 @@ class Dialled(Connection):
             self._loop.post(self._read_frames)
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
+        self.closed = True
+        if not self.dial.socket.closed:
             for fd in (self.dial.data_fd, *self.dial.event_fds):
                 self._loop.unwatch(fd)
             self.dial.close()
@@ -113,7 +120,8 @@ class Dialled(Connection):
             self._read_frames()
 
     def _read_frames(self) -> None:
-        for _ in range(FRAMES_PER_TURN):
+        deadline = monotonic() + _TURN_SECONDS
+        while monotonic() < deadline:
             if self.closed:
                 return
             if not self.dial.readable():
@@ -121,11 +129,15 @@ class Dialled(Connection):
                     self.on_end()
                 return
             self.frames_read += 1
-            self.on_readable()
+            try:
+                self.on_readable()
+            except BaseException:
+                self.on_interrupted()
+                raise
         self._loop.post(self._read_frames)
 
 
-class Doorway:
+class PeerPort:
     """A client's port for peers. ZeroMQ takes it over only when one is expected, since most clients never need that."""
 
     def __init__(
@@ -155,7 +167,7 @@ class Doorway:
 
     def tidy(self) -> None:
         if self._acceptor is None and not self._is_watching and self._port.socket.fileno() >= 0:
-            self._loop.watch(self._port.socket.fileno(), self._on_knock)
+            self._loop.watch(self._port.socket.fileno(), self._on_first_call)
             self._is_watching = True
 
     def close(self) -> None:
@@ -169,7 +181,7 @@ class Doorway:
             self._loop.unwatch(self._port.socket.fileno())
             self._is_watching = False
 
-    def _on_knock(self) -> None:
+    def _on_first_call(self) -> None:
         try:
             self.open()
         except OSError as error:
@@ -190,6 +202,7 @@ class Acceptor:
         self._loop = loop
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
+        self._reading: bytes | None = None  # the connection whose frame is being read
         loop.watch(listener.data_fd, self._read_frames)
         for fd in listener.event_fds:
             loop.watch(fd, self._read_events)
@@ -219,14 +232,17 @@ class Acceptor:
             self._sort_frames()
         except BaseException:
             self.listener.drop_frame()
+            if connection := self._connections.get(self._reading or b""):
+                connection.on_interrupted()
             self._loop.post(self._read_frames)  # nothing else signals the frames that are left
             raise
 
     def _sort_frames(self) -> None:
         listener = self.listener
-        for _ in range(FRAMES_PER_TURN):
+        deadline = monotonic() + _TURN_SECONDS
+        while monotonic() < deadline:
             if listener.readable():
-                identity = listener.next_connection()
+                identity = self._reading = listener.next_connection()
                 connection = self._connections.get(identity)
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
@@ -236,10 +252,12 @@ class Acceptor:
                     (connection.read if connection.closed else connection.on_readable)()
                 finally:
                     listener.end_frame(identity)
+                self._reading = None
             elif listener.has_ended():
-                for identity in listener.take_ended():
-                    if not (connection := self._connections.pop(identity)).closed:
+                for identity in listener.ended():
+                    if (connection := self._connections.get(identity)) and not connection.closed:
                         connection.on_end()
+                    self._connections.pop(identity, None)
             else:
                 return
         self._loop.post(self._read_frames)
@@ -277,5 +295,5 @@ class Accepted(Connection):
 
     def close(self) -> None:
         if not self.closed:
-            self.closed = True
             self._acceptor.hang_up(self._identity)
+            self.closed = True

@@ -4,11 +4,13 @@ A frame is `[frame, payload]` for a small payload. For a large one it is `[frame
 The first is attached to the frame, which saves ZeroMQ's threads a wake-up at each end.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from time import monotonic
 
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
+from .._base.errors import describe_failure
 from .._base.limits import MAX_PAYLOAD_BYTES
 from .._base.stats import Route
 from .._loop.loop import Loop
@@ -22,6 +24,7 @@ from .tcp import Connection
 
 # Small enough to stay in cache between the copies.
 CHUNK_BYTES = 1 << 20
+_CHUNKS_IN_A_SLICE = 8  # other threads get their turn between two slices
 _WORTH_TRIMMING = 16 << 20
 
 
@@ -40,25 +43,41 @@ class ZmqLink(Link):
     def __init__(self, loop: Loop, pool: Pool, connection: Connection, reason: str | None) -> None:
         super().__init__(loop, pool, Route(ZmqTransport.name, reason))
         self._connection = connection
+        self._unsent: deque[Iterator[bool]] = deque()  # each sends one ZeroMQ message at every step
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
         self._progress = Progress(connection)
         connection.on_readable = self._read
         connection.on_end = self.break_off
-        loop.links += 1
+        loop.links.add(self)
 
     @property
     def streams(self) -> bool:
-        return True
+        return not self._unsent
 
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
-        if payload.inline is None:
-            self._progress.note_sent(payload.size)
-            self._send_chunks(frame, payload.size, payload.chunks(CHUNK_BYTES))
-        else:
+        if payload.inline is not None and not self._unsent:
             self._connection.send(pack((frame, payload.inline)))
-        self._connection.after_sending()
+            self._connection.after_sending()
+        elif not self.closed:
+            self._unsent.append(self._messages(frame, payload))
+            if len(self._unsent) == 1:
+                self._keep_sending()
+
+    def send_more(self) -> bool:
+        if not self._unsent:
+            return False
+        try:
+            for _ in range(_CHUNKS_IN_A_SLICE):
+                if self._unsent and not next(self._unsent[0], False):
+                    self._unsent.popleft()
+            self._connection.after_sending()
+        except BaseException as error:
+            self._unsent.clear()
+            self.break_off(f"was cut off, because writing to it {describe_failure(error)}")
+            raise
+        return bool(self._unsent)
 
     def transfer(self) -> Transfer | None:
         return self._progress.transfer(len(self._unfilled))
@@ -70,14 +89,24 @@ class ZmqLink(Link):
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it
 
-    def _send_chunks(self, frame: Frame, size: int, chunks: Iterator[memoryview]) -> None:
+    def _keep_sending(self) -> None:
+        if self.send_more():
+            self._loop.post(self._keep_sending)
+
+    def _messages(self, frame: Frame, payload: Payload) -> Iterator[bool]:
         send = self._connection.send
-        send(pack((frame, size)), next(chunks))
+        if payload.inline is not None:
+            send(pack((frame, payload.inline)))
+            return
+        self._progress.note_sent(payload.size)
+        chunks = payload.chunks(CHUNK_BYTES)
+        send(pack((frame, payload.size)), next(chunks))
         for chunk in chunks:
+            yield True
             send(chunk)
-        if size >= CHUNK_BYTES and self._loop.spinner:
+        if payload.size >= CHUNK_BYTES and self._loop.spinner:
             self._loop.spinner.skip_next()  # ZeroMQ's threads need the cores now
-        self._note_chunks(size)
+        self._note_chunks(payload.size)
 
     def _note_chunks(self, size: int) -> None:
         self._chunked_bytes += size
@@ -115,6 +144,7 @@ class ZmqLink(Link):
             self._on_frame(frame, block)
 
     def _release(self) -> None:
-        self._loop.links -= 1
+        self._loop.links.discard(self)
+        self._unsent.clear()
         self._arriving, self._unfilled = None, memoryview(b"")
         self._connection.close()

@@ -68,7 +68,7 @@ class Flattened:
                 pieces.append(memoryview(bytes(offset - end)))
             pieces.append(MEMORY[address : address + nbytes])
             end = offset + nbytes
-        return Borrowed(pieces)
+        return Borrowed(pieces, self)
 
     def _gather(self) -> bytes:
         scratch = np.zeros(self.host_size, np.uint8)

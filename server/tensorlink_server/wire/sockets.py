@@ -276,12 +276,15 @@ class Listener(_Monitored):
     def has_ended(self) -> bool:
         return bool(self._ended)
 
-    def take_ended(self) -> list[bytes]:
-        """The connections that have ended. Call it when nothing is readable, so that no frame is left behind."""
-        ended, self._ended = self._ended, []
-        for connection in ended:
-            del self._fd_of[connection]
-        return ended
+    def ended(self) -> Iterator[bytes]:
+        """The connections that have ended. Call it when nothing is readable, so that no frame is left behind.
+
+        Each is forgotten when the next is asked for, so an exception loses none.
+        """
+        for connection in list(self._ended):
+            yield connection
+            self._fd_of.pop(connection, None)
+            self._ended.remove(connection)
 
     def send(self, connection: bytes, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
         try:
@@ -289,7 +292,7 @@ class Listener(_Monitored):
                 _send(self.socket, connection, _NOBLOCK_MORE)
             except zmq.ZMQError as error:
                 if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                    return  # the connection has ended, and `take_ended` says so
+                    return  # the connection has ended, and `ended` says so
                 raise
             self._send_parts(data, attachment)
         except BaseException:

@@ -42,7 +42,7 @@ class ShmLink(Link):
         self._watch.on_readable = self._watch.read
         self._watch.on_end = self._finish_reading
         self._pipes.start(self._loop, self._read, self._take, self._fail_to_send)
-        self._loop.links += 1
+        self._loop.links.add(self)
 
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         try:
@@ -130,7 +130,7 @@ class ShmLink(Link):
 
     def _release(self) -> None:
         self._can_send = False
-        self._loop.links -= 1
+        self._loop.links.discard(self)
         try:
             self._borrowed.close()  # first, so that a peer that sees the break also sees what we have kept
         finally:

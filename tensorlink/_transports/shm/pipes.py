@@ -104,7 +104,7 @@ class Pipes:
         return size
 
     def close(self) -> None:
-        if self._loop is not None:
+        if self._loop is not None and not self._incoming.closed:
             self._loop.unwatch(self._incoming.fileno())
         self.drop_backlog()
         self.close_descriptors()
