@@ -46,8 +46,8 @@ def test_a_stages_traffic_appears_under_its_keys(join):
         first.step(*batches(3))
         loss.result()
     found = spans(trace)
-    assert found["tensorlink.send pipeline/0->1"] == 3 + 3  # the micro-batches, a greeting, the step's start and end
-    assert found["tensorlink.recv pipeline/1->0"] == 3 + 1
+    assert found["tensorlink.send pipeline/0->1"] == 3 + 2  # the micro-batches, and the step's start and end
+    assert found["tensorlink.recv pipeline/1->0"] == 3
 
 
 def test_nothing_is_recorded_while_the_profiler_is_off(pair, monkeypatch):

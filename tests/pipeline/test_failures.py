@@ -266,3 +266,28 @@ def test_only_step_needs_a_loss_fn(join):
     with pytest.raises(ValueError, match="needs a loss_fn"):
         stage.step(X, Y)
     torch.testing.assert_close(stage.forward(X), X)
+
+
+def test_a_bystanders_death_does_not_count_against_a_neighbour_that_is_slow_to_call(join):
+    clients, modules = [join(), join()], layers(2)
+    stages = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]
+    fail(join(), *clients)
+    steps = [in_background(late_step, stage, 0 if stage.index else 1.3) for stage in stages]
+    torch.testing.assert_close([each.result() for each in steps], [None, unsplit_step(modules, *batches(2))])
+
+
+def test_steps_ask_the_server_nothing_and_go_on_without_it(server, join, monkeypatch):
+    clients, modules = [join(), join()], layers(2)
+    stages = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]
+    expected = [None, unsplit_step(modules, *batches(2))]
+
+    def losses():
+        return [each.result() for each in [in_background(late_step, stage, 0) for stage in stages]]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(tl.GroupClient, "status")
+        torch.testing.assert_close(losses(), expected)
+        server.close()
+        torch.testing.assert_close(losses(), expected)
+    stages[:] = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]
+    torch.testing.assert_close(losses(), expected)
