@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import bulk, growth, pingpong, resources, server, training
+from . import bulk, growth, pingpong, resources, schedules, server, training
 from .pair import Pair
 from .report import Report
 
@@ -17,6 +17,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "stream": bulk.stream,
         "pipeline-gpt2": training.pipeline_gpt2,
         "pipeline-activations": training.pipeline_activations,
+        "schedules": schedules.sleeping_stages,
         "fresh-keys": pingpong.fresh_keys,
         "one-core": pingpong.one_core,
     },

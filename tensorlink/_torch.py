@@ -5,13 +5,14 @@ A new torch may change any of it. tests/test_torch.py checks each name here, and
 
 import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import profiler
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -112,3 +113,61 @@ def _unscale_even_nothing(
 ) -> Any:
     found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
     return found or {found_inf.device: found_inf}
+
+
+def active_dispatch_modes() -> list[Any]:
+    """This thread's modes, the innermost last."""
+    return _get_current_dispatch_mode_stack()
+
+
+def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    """Run one built-in autograd node, without its hooks. Inside a pass, it computes only what that pass wants."""
+    results = node(*gradients)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def backward_from_edges(edges: Sequence[Any], gradients: Sequence[torch.Tensor]) -> None:
+    """Go on from a node's results, which unlike those that `backward` takes may have a broadcast shape."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(edges), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind the pending result of a collective, without its history. Any other is left as it is."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    collectives: Any = sys.modules.get("torch.distributed._functional_collectives")
+    if not isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
+        return tensor
+    plain: torch.Tensor = collectives.AsyncCollectiveTensor.wait(tensor)
+    return plain
+
+
+@contextlib.contextmanager
+def fsdp_held_back(modules: Sequence[Any]) -> Iterator[None]:
+    """These FSDP2 modules neither reduce their gradients nor free the parameters that they have gathered."""
+    groups = dict.fromkeys(group for module in modules for group in _fsdp_groups(module._get_fsdp_state()))
+    reducing = [group.reduce_grads for group in groups]
+    for group in groups:
+        group.reduce_grads = False
+        group.reshard = lambda: None
+    try:
+        yield
+    finally:
+        for group, reduces in zip(groups, reducing, strict=True):
+            group.reduce_grads = reduces
+            del group.reshard
+
+
+def finish_fsdp_backward(modules: Sequence[Any]) -> None:
+    """Do what FSDP2 does at the end of a backward pass, which is to reduce all that it has not."""
+    for state in dict.fromkeys(module._get_fsdp_state() for module in modules):
+        if state._is_root:
+            state._root_post_backward_final_callback()
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # older torch has one at most

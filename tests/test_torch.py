@@ -1,15 +1,19 @@
 """torch's private API does what `tensorlink._torch` relies on, and no other module uses any."""
 
 import ast
+import os
 import types
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import tensorlink
 from tensorlink import _torch
+
+from .support.helpers import in_processes
 
 PACKAGE = Path(tensorlink.__file__).parent
 NAMEDTUPLE_METHODS = {"_replace", "_asdict", "_fields", "_make"}
@@ -137,7 +141,45 @@ def test_pytrees_and_dispatch_modes():
             return func(*args, **kwargs or {})
 
     value = {"a": [torch.ones(1), 2]}
-    with Mode():
+    with Mode() as mode:
+        assert _torch.active_dispatch_modes() == [mode]
         negated = _torch.pytree.tree_map_only(torch.Tensor, torch.neg, value)
     assert negated == {"a": [-1, 2]}
     assert seen == [torch.ops.aten.neg.default]
+
+
+def test_a_node_can_be_run_by_hand_and_the_pass_taken_up_below_it():
+    bias = torch.zeros(2, requires_grad=True)
+    node = (torch.ones(3, 2) + bias).grad_fn
+    _, broadcast = _torch.run_node(node, [torch.ones(3, 2)])
+    _torch.backward_from_edges([torch.autograd.graph.get_gradient_edge(bias)], [broadcast])
+    assert bias.grad.tolist() == [3, 3]
+    assert _torch.run_node((-bias).grad_fn, [torch.ones(())]) == (-1,)
+
+
+def collectives_of_one_rank(client):
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed.fsdp import fully_shard
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    pending = collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD)
+    assert type(pending) is not torch.Tensor
+    assert type(_torch.awaited(pending)) is torch.Tensor
+
+    module = fully_shard(nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    sharded = module.bias
+    with _torch.fsdp_held_back([module]):
+        for _ in range(2):
+            module(torch.ones(1, 1)).sum().backward()
+        assert module.bias is not sharded
+    assert sharded.grad is None
+    _torch.finish_fsdp_backward([module])
+    assert module.bias is sharded
+    assert sharded.grad.to_local() == 2
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_collective_can_be_awaited_and_fsdp_held_back():
+    in_processes(collectives_of_one_rank)

@@ -1,59 +1,13 @@
-"""Where a stage's autograd graph begins. Tensors of a nested value are named by their places among its leaves."""
+"""Where a stage's autograd graph begins: at the caller's inputs, or at what the stage before has sent."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._torch import pytree, version_of
-
-Gradients = Sequence[torch.Tensor | None]
-Watch = Callable[[list[torch.Tensor]], None] | None  # is shown the roots before a backward pass
-
-
-def trainable(value: Any) -> dict[int, torch.Tensor]:
-    """The tensors of `value` that a backward pass can start from, by place."""
-    leaves = enumerate(pytree.tree_leaves(value) if torch.is_grad_enabled() else ())
-    return {place: leaf for place, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
-
-
-def copy_of(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
-
-
-class InputCopier:
-    """Chunks of one tensor share a version counter, so autograd takes a change to one for a change to all.
-
-    Copies avoid that. They stop after a step in which the module has left them all alone.
-    """
-
-    def __init__(self, always: bool) -> None:
-        self._copying = True
-        self._seen_change = always
-
-    def take(self, value: Any) -> Any:
-        return copy_of(value) if self._copying else value
-
-    def inspect(self, taken: Any) -> None:
-        if torch.compiler.is_compiling():  # where versions cannot be read
-            self._seen_change = True
-        elif self._copying and not self._seen_change:
-            self._seen_change = any(
-                version_of(leaf) for leaf in pytree.tree_leaves(taken) if isinstance(leaf, torch.Tensor)
-            )
-
-    def end_step(self) -> None:
-        self._copying = self._seen_change
-
-
-def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor], watch: Watch) -> None:
-    if watch:
-        watch(roots)
-    with contextlib.ExitStack() as stack:
-        for kind in {root.device.type for root in roots}:  # the caller's autocast is meant for forward passes
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        torch.autograd.backward(roots, seeds)
+from ._backward import Watch, run_backward
+from ._parcels import Gradients, at
+from ._trees import Path, Tree
 
 
 class CallersGraph:
@@ -62,33 +16,38 @@ class CallersGraph:
     def __init__(self) -> None:
         self._cuts: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._cuts)
+
     def cut(self, value: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, self._cut, value)
+        tree = Tree(value, into_objects=False)
+        leaves = {path: each.detach().requires_grad_() for path, each in tree.tensors.items() if not each.is_leaf}
+        self._cuts += [(tree.tensors[path], leaf) for path, leaf in leaves.items()]
+        return tree.replace(leaves) if leaves else value
 
     def backward(self, watch: Watch) -> None:
         reached = [(tensor, leaf.grad) for tensor, leaf in self._cuts if leaf.grad is not None]
         if reached:
-            run_backward([tensor for tensor, _ in reached], [gradient for _, gradient in reached], watch)
-
-    def _cut(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_leaf:
-            return tensor
-        leaf = tensor.detach().requires_grad_()
-        self._cuts.append((tensor, leaf))
-        return leaf
+            roots = [tensor for tensor, _ in reached]
+            watch(roots)
+            run_backward(roots, [gradient for _, gradient in reached])
 
 
-def enter(value: Any, places: Sequence[int]) -> tuple[Any, Gradients]:
-    """`value`, requiring grad at `places`, and the list into which a backward pass will put those gradients."""
-    gradients: list[torch.Tensor | None] = [None] * len(places)
-    if not places:
-        return value, gradients
-    leaves, structure = pytree.tree_flatten(value)
-    anchor = torch.zeros((), requires_grad=True)
-    entered = _Enter.apply(anchor, [leaves[place].detach() for place in places], gradients)  # type: ignore[no-untyped-call]
-    for place, tensor in zip(places, entered, strict=True):
-        leaves[place] = tensor
-    return pytree.tree_unflatten(leaves, structure), gradients
+class Entry:
+    """Makes a received value require grad at `places`. A backward pass then leaves those gradients here."""
+
+    def __init__(self, places: Sequence[Path]) -> None:
+        self._places = places
+        self.gradients: list[torch.Tensor | None] = [None] * len(places)
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)  # the leaf that those tensors come from
+
+    def admit(self, value: Any) -> Any:
+        if not self._places:
+            return value
+        tree = Tree(value)
+        tensors = [at(tree, place).detach() for place in self._places]
+        entered = _Enter.apply(self.anchor, tensors, self.gradients)  # type: ignore[no-untyped-call]
+        return tree.replace(dict(zip(self._places, entered, strict=True)))
 
 
 class _Enter(torch.autograd.Function):

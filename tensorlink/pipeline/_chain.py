@@ -9,22 +9,40 @@ from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any
 
-from .. import GroupClient, LinkTimeout, PeerLost
+from .. import GroupClient, LinkTimeout, MismatchError, PeerLost
 from ._neighbour import Deaths, Failure, Neighbour, NeighbourFailed
+from ._schedules import Position
 
 _ECHO_SECONDS = 1.0
 _LOOKUP_SECONDS = 0.05  # for a notice that is the first message on its key to find the receiver
 
 
 class Chain:
-    def __init__(self, client: GroupClient, name: str, index: int, length: int) -> None:
-        self._deaths = deaths = Deaths(client, ask=length > 1)
-        self.before = Neighbour(client, name, index, index - 1, deaths) if index > 0 else None
-        self.after = Neighbour(client, name, index, index + 1, deaths) if index < length - 1 else None
-        self._neighbours = [each for each in (self.before, self.after) if each]
+    """`before` and `after` end at the first stage and the last. `upstream` and `downstream` follow the model."""
+
+    def __init__(self, client: GroupClient, name: str, position: Position) -> None:
+        index, length = position.stage, position.num_stages
+        self.index = index
+        self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
+        sides = [each % length for each in (index - 1, index + 1) if self.is_ring or 0 <= each < length]
+        self._deaths = Deaths(client, ask=length > 1)
+        links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
+        self._neighbours = list(links.values())
+        self._links, self._length = links, length
+        self.before = links[index - 1] if index > 0 else None
+        self.after = links[index + 1] if index < length - 1 else None
         self._label = f"stage {index} of {name!r} on {client.name!r}"
+        self._is_closed = False
         self._own_name = client.name
         self._failure: Failure | None = None
+
+    @property
+    def upstream(self) -> Neighbour:
+        return self._links[(self.index - 1) % self._length]
+
+    @property
+    def downstream(self) -> Neighbour:
+        return self._links[(self.index + 1) % self._length]
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -36,6 +54,8 @@ class Chain:
             )
         try:
             yield
+            for neighbour in self._neighbours:
+                neighbour.flush()
         except NeighbourFailed as news:
             failure: Failure = news.args[0]
             self._stop(failure, _ECHO_SECONDS)
@@ -49,6 +69,12 @@ class Chain:
             self._stop(Failure(text, culprit), _ECHO_SECONDS if may_linger else 0)
             raise
 
+    def close_ring(self, call: str) -> None:
+        """Before the ring's first use, wait until all have agreed to it. A last stage without one would not tell."""
+        if self.is_ring and not self._is_closed:
+            self.confirm(call, self.after, self.before)
+            self._is_closed = True
+
     def fold(self, call: str, own: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine one value from each stage, first to last, and give every stage the same result."""
         result = combine(self.before.recv(call), own) if self.before else own
@@ -58,6 +84,26 @@ class Chain:
         if self.before:
             self.before.send(call, result)
         return result
+
+    def gather(self, call: str, own: Any) -> list[Any]:
+        """Every stage's value, on every stage. None returns before all have called."""
+        values: list[Any] = self.fold(call, [own], list.__add__)
+        return values
+
+    def broadcast(self, call: str, value: Any, source: int) -> Any:
+        """Word goes down the chain and back, so that a failure reaches all. The value crosses each link once."""
+        if self.before:
+            its_source, passed = self.before.recv(call)
+            if its_source != source:
+                raise MismatchError(f"the source of {call}() is {source} here but {its_source} on the first stage")
+            value = passed if source < self.index else value
+        if self.after:
+            self.after.send(call, (source, value if source <= self.index else None))
+            passed = self.after.recv(call)
+            value = passed if source > self.index else value
+        if self.before:
+            self.before.send(call, value if source >= self.index else None)
+        return value
 
     def confirm(self, call: str, source: Neighbour | None, onward: Neighbour | None) -> None:
         """Pass on word from the stage that finishes last, so that a failure in a call fails that call everywhere."""

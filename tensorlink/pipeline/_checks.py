@@ -1,11 +1,15 @@
 """Checks of the arguments. They come before any traffic, so a refused call can be made again."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from .. import GradientError
-from ._boundary import trainable
+from ._schedules import SCHEDULES
+from ._trees import Tree
 
 MicroBatches = Sequence[Any] | None
 
@@ -35,14 +39,50 @@ def check_data(index: int, num_stages: int, inputs: MicroBatches, targets: Micro
         if value is not None and not value:
             raise ValueError(f"{what} must hold at least one micro-batch")
     if inputs is not None and targets is not None:
-        check_one_target_each(len(inputs), targets)
-    if index < num_stages - 1 and trainable(targets):
+        check_one_each(len(inputs), "targets", targets)
+    if index < num_stages - 1 and Tree(targets).trainable():
         raise GradientError(
             "these targets require grad, but no gradient comes back for targets passed on the first stage. "
             "Detach them, pass them on the last stage, or make them part of the inputs and of each stage's output"
         )
 
 
-def check_one_target_each(count: int, targets: Sequence[Any]) -> None:
-    if len(targets) != count:
-        raise ValueError(f"there are {count} micro-batches of inputs but {len(targets)} of targets")
+def check_one_each(count: int, what: str, values: Sequence[Any]) -> None:
+    if len(values) != count:
+        raise ValueError(f"there are {count} micro-batches of inputs but {len(values)} of {what}")
+
+
+def check_weights(index: int, num_stages: int, weights: Any, known: MicroBatches) -> list[float] | None:
+    """`known` is this stage's inputs or targets, if it has any."""
+    if weights is None:
+        return None
+    if 0 < index < num_stages - 1:
+        raise ValueError(f"only the first or the last stage passes weights, and this is stage {index}")
+    try:
+        numbers = [float(weight) for weight in weights if not isinstance(weight, str)]
+        if len(numbers) != len(weights):
+            raise TypeError
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"weights must be a list with a number for each micro-batch, not {weights!r:.80}") from None
+    if known is not None:
+        check_one_each(len(known), "weights", numbers)
+    if not (all(weight >= 0 for weight in numbers) and 0 < sum(numbers) < math.inf):
+        raise ValueError(f"weights must be finite and at least 0, and not all 0, but they are {numbers!r:.200}")
+    return numbers
+
+
+def check_chunks(module: Any, schedule: str) -> list[nn.Module]:
+    if not isinstance(schedule, str) or schedule not in SCHEDULES:
+        raise ValueError(f"schedule must be '1f1b' or 'gpipe', or 'interleaved' or 'zero-bubble', not {schedule!r}")
+    if schedule != "interleaved":
+        if isinstance(module, list | tuple):
+            raise TypeError(f"module must be a Module under {schedule!r}; only schedule='interleaved' takes chunks")
+        check_type("module", module, nn.Module)
+        return [module]
+    if not isinstance(module, list | tuple | nn.ModuleList):
+        raise TypeError(f"schedule='interleaved' takes a list of this stage's chunks, not a {type(module).__name__}")
+    if not module:
+        raise ValueError("the list of chunks must hold at least one module")
+    for chunk in module:
+        check_type("each chunk", chunk, nn.Module)
+    return list(module)

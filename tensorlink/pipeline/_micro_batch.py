@@ -1,107 +1,71 @@
-"""One micro-batch on one stage, from its forward pass to its backward pass."""
+"""One micro-batch in one chunk, from its forward pass to its backward pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._torch import buffer_slots
-from ._boundary import Gradients, Watch, copy_of, enter, run_backward, trainable
+from ._boundary import Entry
+from ._parcels import Parcel, seeds_for
 from ._randomness import Stream
-from ._replicas import arm
-
-_Buffers = dict[tuple[nn.Module, str], torch.Tensor]
+from ._replay import Replay
+from ._trees import Path, Tree
+from ._views import Views
 
 
 class MicroBatch:
-    """Holds the activations, or with `replayed` only what it takes to compute them again.
+    """Holds the activations, or only what it takes to compute them again.
 
     Args:
-        compute: the stage's work, from its input to its output or loss.
-        value: the input.
-        places: where the previous stage expects gradients for the input.
+        compute: the chunk's work, from a value and its target to the next such pair, or to the loss.
         stream: the random numbers, if they are seeded or will be replayed.
-        replayed: the modules that `compute` runs, if it is to run them twice.
     """
 
-    def __init__(
-        self,
-        compute: Callable[[Any], Any],
-        value: Any,
-        places: Sequence[int],
-        stream: Stream | None,
-        replayed: Sequence[nn.Module],
-    ) -> None:
+    entry: Entry
+
+    def __init__(self, compute: Callable[[Any, Any], Any], stream: Stream | None) -> None:
         self._compute = compute
-        self._value = value
-        self._places = places
         self._stream = stream
-        self._replayed = replayed
-        self._buffers: _Buffers = {}
+        self._places: Sequence[Path] = ()
+        self._replay: Replay | None = None
         self._outputs: list[torch.Tensor] = []
         self._output_count = 0
-        self._input_gradients: Gradients = ()
 
-    def forward(self) -> Any:
-        if self._replayed:
-            before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._replayed).items()}
-            # With grad mode on, so that it picks the replay's kernels and shows which outputs require grad.
-            # On a copy, because the module may change its input in place, and loss_fn its target.
-            output = self._run(copy_of(self._value))
-            after = _buffers_of(self._replayed)
-            self._buffers = {slot: old for slot, old in before.items() if not _is_unchanged(old, after.get(slot))}
-            self._output_count, self._outputs = len(self._outputs), []
+    def forward(self, parcel: Parcel, replayed: Sequence[nn.Module]) -> tuple[Tree, Views]:
+        """The result, and the inputs that shared memory. `replayed` are the modules to run again later."""
+        self._places = parcel.places
+        self._replay = Replay(parcel.pair, replayed) if replayed else None
+        pair = self._admit(parcel.pair)
+        views = Views(parcel.views, Tree(pair).tensors if parcel.views else {})
+        # Before a replay too, grad mode stays on. That picks the same kernels, and shows which outputs require grad.
+        result = self._run(pair)
+        views.check()
+        outputs = list(result.trainable().values())
+        self._output_count = len(outputs)
+        if self._replay:
+            self._replay.remember(outputs)
         else:
-            output = self._run(self._value)
-            self._output_count, self._value = len(self._outputs), None
-        return output
+            self._outputs = outputs
+        return result, views
 
-    def backward(self, gradients: Gradients, to_reduce: list[Any], watch: Watch) -> Gradients:
-        """Takes the gradients of the outputs that require grad, and returns those of the input.
-
-        The `DistributedDataParallel` wrappers in `to_reduce` reduce during this pass.
-        """
+    def roots_and_seeds(self, gradients: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Where the backward pass starts, given the packed gradients of the outputs that require grad."""
         given = {i: gradient for i, gradient in enumerate(gradients[: self._output_count]) if gradient is not None}
-        if self._replayed and given:
-            with _swapped_in(self._buffers):
-                self._run(self._value)
-            if len(self._outputs) != self._output_count:
-                raise RuntimeError("recompute=True needs a module that gives the same outputs when it is run again")
+        if self._replay and given:
+            self._outputs = self._replay.run(lambda pair: list(self._run(self._admit(pair)).trainable().values()))
         roots = [self._outputs[i] for i in given]
-        seeds = [gradient.to(root.device) for gradient, root in zip(given.values(), roots, strict=True)]
-        extra = arm(to_reduce)
-        with self._stream.in_backward() if self._stream else contextlib.nullcontext():
-            run_backward(roots + extra, [*seeds, *map(torch.ones_like, extra)], watch)
-        return self._input_gradients
+        self._outputs, self._replay = [], None
+        return roots, seeds_for(roots, given.values())
 
-    def _run(self, value: Any) -> Any:
-        value, self._input_gradients = enter(value, self._places)
+    def in_backward(self) -> contextlib.AbstractContextManager[Any]:
+        return self._stream.in_backward() if self._stream else contextlib.nullcontext()
+
+    def _admit(self, pair: Any) -> Any:
+        self.entry = Entry(self._places)
+        return self.entry.admit(pair)
+
+    def _run(self, pair: Any) -> Tree:
         with self._stream.from_the_start() if self._stream else contextlib.nullcontext():
-            output = self._compute(value)
-        self._outputs = list(trainable(output).values())
-        return output
-
-
-def _buffers_of(modules: Sequence[nn.Module]) -> _Buffers:
-    owners = (owner for module in modules for owner in module.modules())
-    slots = ((owner, name, buffer) for owner in owners for name, buffer in owner.named_buffers(recurse=False))
-    return {(owner, name): buffer for owner, name, buffer in slots if not nn.parameter.is_lazy(buffer)}
-
-
-def _is_unchanged(old: torch.Tensor, new: torch.Tensor | None) -> bool:
-    return new is not None and old.layout is torch.strided and torch.equal(old, new)
-
-
-@contextlib.contextmanager
-def _swapped_in(buffers: _Buffers) -> Iterator[None]:
-    """The replay sees the buffers as the first pass did, and batch statistics are not counted twice."""
-    current = {(owner, name): buffer_slots(owner)[name] for owner, name in buffers}
-    for (owner, name), buffer in buffers.items():
-        buffer_slots(owner)[name] = buffer
-    try:
-        yield
-    finally:
-        for (owner, name), kept in current.items():
-            buffer_slots(owner)[name] = kept
+            return Tree(self._compute(*pair))

@@ -5,11 +5,12 @@ the neighbour's. Its first message says who the neighbour is. Before that, the s
 """
 
 import contextlib
-from collections import deque
+import itertools
 from time import monotonic
 from typing import Any, NamedTuple
 
 from .. import GroupClient, LinkTimeout, MismatchError, PeerLost, TensorlinkError
+from ._trees import copy_of
 
 _FAILURE = "failure"
 _GRACE_SECONDS = 1.0
@@ -46,21 +47,26 @@ class Neighbour:
         self._label = f"stage {index} of {name!r}"
         self._outward = f"{name}/{own_index}->{index}"
         self._inward = f"{name}/{index}->{own_index}"
-        self._read_ahead: deque[tuple[str, Any]] = deque()
+        self._read_ahead: list[tuple[str, str, Any]] = []  # each with its call and its lane
         self._stopped = False  # it has failed or gone
         self._name: str | None = None  # of its client
         self._has_spoken = False  # from then on, the client tells its loss from that of others
         self._deaths = deaths
         self._notice: Any = None
+        self._posted: list[Any] = []  # the handles of sends that had to wait for room
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
             client.irecv(self._inward).cancel()  # claims the key, so that the server can say who this stage is
 
-    def send(self, call: str, content: Any) -> None:
+    def send(self, call: str, content: Any, lane: str = "", may_block: bool = True) -> None:
+        """Messages keep their order within a lane, and `recv` may take one lane ahead of another."""
         self._read_what_has_come()  # a neighbour that has failed would never make room for this
         while True:
             self._rule_out_its_death()
             try:
-                self._client.send(self._outward, (call, content), grad="off")
+                if may_block:
+                    self._client.send(self._outward, (call, lane, content), grad="off")
+                else:
+                    self._post((call, lane, content))
                 return
             except (PeerLost, LinkTimeout) as error:
                 self._read_what_has_come()  # its last words say more
@@ -68,22 +74,30 @@ class Neighbour:
                     raise
                 self._judge(error)
 
-    def recv(self, call: str) -> Any:
-        while not self._read_ahead:
-            self._rule_out_its_death()
-            if not self._read_ahead:
-                self._read()
-        its_call, content = self._read_ahead.popleft()
-        if its_call != call:
-            raise MismatchError(
-                f"{self._label} is in {its_call}() while this one is in {call}(). "
-                "All stages must make the same calls in the same order"
-            )
-        return content
+    def recv(self, call: str, lane: str = "") -> Any:
+        for position in itertools.count():
+            while position == len(self._read_ahead):
+                self._rule_out_its_death()
+                if position == len(self._read_ahead):
+                    self._read()
+            its_call, its_lane, _ = self._read_ahead[position]
+            if its_call != call:
+                raise MismatchError(
+                    f"{self._label} is in {its_call}() while this one is in {call}(). "
+                    "All stages must make the same calls in the same order"
+                )
+            if its_lane == lane:
+                return self._read_ahead.pop(position)[2]
+
+    def flush(self) -> None:
+        while self._posted:
+            self._posted.pop(0).wait()
 
     def announce(self, failure: Failure) -> None:
         with contextlib.suppress(TensorlinkError):
-            self._notice = self._client.isend(self._outward, (_FAILURE, tuple(failure)), grad="off")
+            while self._posted:
+                self._posted.pop().cancel()
+            self._notice = self._client.isend(self._outward, (_FAILURE, "", tuple(failure)), grad="off")
 
     def await_echo(self, deadline: float) -> None:
         """Discard what it sends until it stops too, so that it is not left blocked in a send."""
@@ -96,6 +110,17 @@ class Neighbour:
         """If a neighbour that has stopped has not got it by now, it may have left, and `close()` would wait."""
         if self._stopped and self._notice:
             self._notice.cancel()
+
+    def _post(self, message: Any) -> None:
+        handle = self._client.isend(self._outward, message, grad="off")
+        if not handle.done() and handle.cancel():  # a copy waits in its place, so the module may reuse its memory
+            self._posted.append(self._client.isend(self._outward, copy_of(message), grad="off"))
+            return
+        try:
+            handle.wait()
+        except BaseException:
+            handle.cancel()
+            raise
 
     def _judge(self, loss: PeerLost) -> None:
         if loss.peer == self._name:
@@ -129,16 +154,16 @@ class Neighbour:
     def _read(self, timeout: float | None = None, handle: Any = None) -> None:
         try:
             if handle is None and self._has_spoken:
-                call, content = self._client.recv(self._inward, timeout=timeout)
+                call, lane, content = self._client.recv(self._inward, timeout=timeout)
             else:
-                call, content = self._take(handle or self._client.irecv(self._inward), timeout)
+                call, lane, content = self._take(handle or self._client.irecv(self._inward), timeout)
         except PeerLost as loss:
             self._judge(loss)
             return
         if call == _FAILURE:
             self._stopped = True
             raise NeighbourFailed(Failure(*content))
-        self._read_ahead.append((call, content))
+        self._read_ahead.append((call, lane, content))
 
     def _take(self, handle: Any, timeout: float | None) -> Any:
         try:

@@ -1,103 +1,111 @@
 """Sums and norms over all stages."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .. import MismatchError
 from ._chain import Chain
+from ._sharded import local, norms, spread_like, whole
+from ._ties import Ties, add, identity_of
+
+
+class _Sum(NamedTuple):
+    number: int
+    norm_before: float
+    norm_after: float
 
 
 class Reductions:
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, ties: Ties) -> None:
         self._chain = chain
+        self._ties = ties
         self._sums = 0
-        # Which sum a parameter's gradient went into, and which sum a result came from. Either marks a tied weight.
-        self._ties = WeakTensorKeyDictionary()
+        self._results = WeakTensorKeyDictionary()  # the number of the sum that each is the result of
+        self._summed = WeakTensorKeyDictionary()  # the sum that each parameter's gradient went into
+
+    def forget(self) -> None:
+        """A sum says nothing about the gradients of a later step."""
+        self._results.clear()
+        self._summed.clear()
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1
-        own = None if tensor is None else tensor.detach()
-        total = self._chain.fold("all_reduce", own, _add)
-        if own is not None:
-            total = total.to(own.device, copy=total is own)
-        for marked in [total, *_owners(tensor, parameters)]:
-            if marked is not None:
-                self._ties[marked] = self._sums
+        own = None if tensor is None else whole(tensor.detach())
+        total = self._chain.fold("all_reduce", own, add)
+        if tensor is not None:
+            for owner in _owners(tensor, parameters):
+                self._summed[owner] = _Sum(self._sums, *norms([own, total]))
+            total = spread_like(total.clone() if total is own else total, tensor)
+        if total is not None:
+            self._results[total] = self._sums
         return total
 
     def clip(self, max_norm: float, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
         gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
-        norms = [(self._ties.get(grad, self._ties.get(each)), _norm(grad)) for each, grad in gradients.items()]
-        own: list[tuple[int | None, torch.Tensor]] = [(tie, norm.cpu()) for tie, norm in norms if tie is not None]
-        own.append((None, _norm_of_norms([norm for tie, norm in norms if tie is None])))
-        parts = _without_copies(self._chain.fold("clip_grad_norm_", own, list.__add__))
-        total = _norm_of_norms(parts)
+        own = [
+            (identity_of(parameter), self._ties.name_of(parameter), self._sum_held_by(parameter, norm), norm)
+            for parameter, norm in zip(gradients, norms(list(gradients.values())), strict=True)
+        ]
+        is_double = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients.values())
+        stages, are_double = zip(*self._chain.gather("clip_grad_norm_", (own, is_double)), strict=True)
+        squares = sum(norm * norm for norm in _without_copies(stages))
+        total = torch.tensor(
+            math.sqrt(squares), dtype=torch.float64 if any(are_double) else torch.float32, device="cpu"
+        )
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)  # as in torch.nn.utils.clip_grad_norm_
-        for gradient in gradients.values():
-            gradient.mul_(factor)
+        # Stages on threads may hold one parameter. The first of them scales it, and the others wait for that.
+        earlier = {entry[0] for stage in stages[: self._chain.index] for entry in stage}
+        for (identity, *_), gradient in zip(own, gradients.values(), strict=True):
+            if identity not in earlier:
+                local(gradient).mul_(factor)
+        if len({entry[0] for stage in stages for entry in stage}) < sum(map(len, stages)):
+            self._chain.gather("clip_grad_norm_", None)
         return total
 
+    def _sum_held_by(self, parameter: torch.Tensor, norm: float) -> int | None:
+        """Which `all_reduce` has given the parameter its gradient, if any has."""
+        number: int | None = self._results.get(parameter.grad) if self._results else None
+        if number is None and self._summed and (went_into := self._summed.get(parameter)):
+            if _are_close(norm, went_into.norm_before) and not _are_close(norm, went_into.norm_after):
+                del self._summed[parameter]  # the sum was not kept
+            else:
+                number = went_into.number
+        return number
 
-def _owners(tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The parameters whose gradient `tensor` is, or else the only one of whose gradient it is a copy."""
-    if owners := [each for each in parameters if _are_one(each.grad, tensor)]:
-        return owners
-    owners = [each for each in parameters if _is_copy(each.grad, tensor)]
-    return owners if len(owners) == 1 else []
+
+def _owners(tensor: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The parameters whose gradient `tensor` is, or else is a copy of."""
+    gradients = {each: each.grad for each in parameters if each.grad is not None and each.shape == tensor.shape}
+    owners = [each for each, gradient in gradients.items() if gradient is tensor]
+    return owners or [each for each, gradient in gradients.items() if _is_copy(local(gradient), local(tensor))]
 
 
-def _is_copy(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> bool:
-    if gradient is None or tensor is None or gradient.is_sparse or tensor.is_sparse:
-        return False
-    is_alike = gradient.shape == tensor.shape and tensor.is_floating_point() and gradient.is_floating_point()
+def _is_copy(gradient: torch.Tensor, tensor: torch.Tensor) -> bool:
+    is_dense = not (gradient.is_sparse or tensor.is_sparse)
+    is_alike = is_dense and (
+        tensor.dtype == gradient.dtype or (tensor.is_floating_point() and gradient.is_floating_point())
+    )
     return is_alike and torch.equal(gradient.to(tensor), tensor)
 
 
-def _are_one(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> bool:
-    if gradient is None or tensor is None:
-        return False
-    is_dense = not (gradient.is_sparse or tensor.is_sparse)
-    return gradient is tensor or (is_dense and gradient.device == tensor.device and gradient.is_set_to(tensor))
-
-
-def _without_copies(norms: list[tuple[int | None, torch.Tensor]]) -> list[torch.Tensor]:
-    """Gradients that met in one sum and have one norm are copies of a tied weight, which the model has once."""
-    seen: dict[int, float] = {}
-    parts = []
-    for tie, norm in norms:
-        if tie not in seen or not math.isclose(seen[tie], norm, rel_tol=1e-4):  # devices round differently
-            parts.append(norm)
-        if tie is not None:
-            seen.setdefault(tie, float(norm))
+def _without_copies(stages: Sequence[Sequence[Any]]) -> list[float]:
+    """One norm for each weight of the unsplit model."""
+    objects, names, parts = set(), set(), []
+    sums: list[tuple[int, float]] = []
+    for stage in stages:
+        for identity, name, held, norm in stage:
+            holds_an_earlier_sum = any(held == number and _are_close(norm, other) for number, other in sums)
+            if not (identity in objects or name in names or holds_an_earlier_sum):
+                parts.append(norm)
+            objects.add(identity)
+            if name is not None:
+                names.add(name)
+        sums += [(held, norm) for _, _, held, norm in stage if held is not None]
     return parts
 
 
-def _add(earlier: torch.Tensor | None, own: torch.Tensor | None) -> torch.Tensor | None:
-    if earlier is None or own is None:
-        return own if earlier is None else earlier
-    if (earlier.shape, earlier.dtype) != (own.shape, own.dtype):
-        raise MismatchError(
-            f"all_reduce() was given {own.dtype} of shape {tuple(own.shape)} here, "
-            f"but {earlier.dtype} of shape {tuple(earlier.shape)} on an earlier stage"
-        )
-    earlier = earlier.to(own.device)
-    return own + earlier if earlier.is_sparse else earlier.add_(own)
-
-
-def _norm(gradient: torch.Tensor) -> torch.Tensor:
-    elements = gradient.coalesce().values() if gradient.is_sparse else gradient.detach()
-    norm: torch.Tensor = torch.linalg.vector_norm(elements, dtype=torch.promote_types(elements.dtype, torch.float32))
-    return norm
-
-
-def _norm_of_norms(norms: list[torch.Tensor]) -> torch.Tensor:
-    if not norms:
-        return torch.zeros((), dtype=torch.float32, device="cpu")
-    dtype = functools.reduce(torch.promote_types, (norm.dtype for norm in norms))
-    total: torch.Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device, dtype) for norm in norms]))
-    return total.cpu()
+def _are_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-4)  # devices round differently

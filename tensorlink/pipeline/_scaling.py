@@ -9,6 +9,8 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from .._torch import allow_steps_without_gradients, check_for_overflow, sparse_parts
+from ._backward import nodes_below
+from ._sharded import is_sharded, local, norms
 
 
 class Scaling:
@@ -47,26 +49,26 @@ class ReachedLeaves:
         self._counts = dict.fromkeys(parameters, True)
 
     def add_from(self, roots: list[torch.Tensor]) -> None:
-        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
+        for node in nodes_below(roots):
             leaf = getattr(node, "variable", None)
             if isinstance(leaf, torch.Tensor) and leaf not in self._counts:
                 # An old overflow in a gradient that nobody clears must not make every later step skip.
-                self._counts[leaf] = leaf.grad is None or not has_overflowed([leaf.grad])
-            new = {each for each, _ in node.next_functions if each is not None} - seen
-            seen |= new
-            pending += new
+                self._counts[leaf] = leaf.grad is None or _is_finite([leaf.grad])
 
     def gradients(self) -> list[torch.Tensor]:
         return [leaf.grad for leaf, counts in self._counts.items() if counts and leaf.grad is not None]
 
 
 def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:
+    """For a sharded gradient, whether any shard has."""
+    sharded = norms([each for each in gradients if is_sharded(each)], math.inf)
+    return not (all(map(math.isfinite, sharded)) and _is_finite([each for each in gradients if not is_sharded(each)]))
+
+
+def _is_finite(gradients: Sequence[torch.Tensor]) -> bool:
     checks = [_elements(gradient).isfinite().all() for gradient in gradients]
-    return bool(checks) and not torch.stack([check.to(checks[0].device) for check in checks]).all()
+    return not checks or bool(torch.stack([check.to(checks[0].device) for check in checks]).all())
 
 
 def _elements(gradient: torch.Tensor) -> torch.Tensor:
-    return sparse_parts(gradient)[1] if gradient.is_sparse else gradient
+    return sparse_parts(gradient)[1] if gradient.is_sparse else local(gradient.detach())

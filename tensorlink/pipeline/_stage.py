@@ -1,32 +1,32 @@
-"""`Stage`: the public front, and the two schedules."""
+"""`Stage`: the public front."""
 
+import contextlib
+import functools
 import operator
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from .. import GroupClient, MismatchError
-from ._boundary import CallersGraph, Gradients, InputCopier, Watch, copy_of, trainable
+from .. import GroupClient
+from ._boundary import CallersGraph
 from ._chain import Chain
-from ._checks import MicroBatches, check_data, check_int, check_one_target_each, check_type
-from ._micro_batch import MicroBatch
+from ._checks import MicroBatches, check_chunks, check_data, check_int, check_type, check_weights
+from ._plan import Plan
 from ._randomness import Stream, derive_seed
 from ._reductions import Reductions
 from ._replicas import Replicas
+from ._runner import Runner, StepRunner
 from ._scaling import ReachedLeaves, Scaling, has_overflowed
-
-_SCHEDULES = ("1f1b", "gpipe")
-
-
-class _Arrival(NamedTuple):
-    value: Any
-    places: list[int]  # where the value requires grad
-    target: Any
-    stream: Stream | None
+from ._schedules import SCHEDULES, Action, Position, forward_only
+from ._sharded import is_sharded
+from ._state import read_state, write_state
+from ._ties import Ties
+from ._trace import Tracer
 
 
 class Stage:
@@ -36,22 +36,27 @@ class Stage:
 
     Args:
         module: this stage's part of the model. A tuple is spread over its arguments; other values are passed whole.
+            Under `"interleaved"` it is a list, whose chunk `c` is part `c * num_stages + index` of the model.
         client: carries the traffic, on keys that start with `name`.
         index: this stage's place, from 0.
         num_stages: how many stages there are.
         loss_fn: `loss_fn(output, target)` gives a micro-batch's loss. Only the last stage uses it.
-        schedule: `"1f1b"` holds the activations of `num_stages - index` micro-batches at most, `"gpipe"` of all.
+        schedule: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero-bubble"`.
         name: separates pipelines in one group.
         seed: gives each step, stage and micro-batch random numbers of its own, apart from the caller's.
         recompute: drop the activations after the forward pass, and compute them again for the backward pass.
         scaler: this stage's `GradScaler`. All stages then hold one scale and skip the same steps.
+        tied: this stage's copies of weights that other stages hold too, under names that those stages use.
+
+    Attributes:
+        losses: on the last stage, the last step's loss for each micro-batch. None elsewhere.
     """
 
     __module__ = "tensorlink.pipeline"
 
     def __init__(
         self,
-        module: nn.Module,
+        module: nn.Module | Sequence[nn.Module],
         client: GroupClient,
         index: int,
         num_stages: int,
@@ -62,15 +67,14 @@ class Stage:
         seed: int | None = None,
         recompute: bool = False,
         scaler: GradScaler | None = None,
+        tied: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        check_type("module", module, nn.Module)
+        self._chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
         check_type("name", name, str)
         index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
         if not 0 <= index < num_stages:
             raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
-        if schedule not in _SCHEDULES:
-            raise ValueError(f"schedule must be '1f1b' or 'gpipe', not {schedule!r}")
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of an output and a target, not {type(loss_fn).__name__}")
         if scaler is not None:
@@ -78,173 +82,222 @@ class Stage:
         self.module = module
         self.index = index
         self.num_stages = num_stages
+        self.losses: list[torch.Tensor] | None = None
+        self._position = Position(index, num_stages, len(self._chunks))
         self._loss_fn = loss_fn if index == num_stages - 1 else None
-        self._modules = [module, self._loss_fn] if isinstance(self._loss_fn, nn.Module) else [module]
+        self._loss_modules = [self._loss_fn] if isinstance(self._loss_fn, nn.Module) else []
         self._schedule = schedule
         self._name = name
         self._seed = None if seed is None else check_int("seed", seed)
         self._recompute = bool(recompute)
-        self._copier = InputCopier(always=self._recompute)  # a replay changes its input after the inspection
-        self._calls: Counter[str] = Counter()
-        self._chain = Chain(client, name, index, num_stages)
-        self._reductions = Reductions(self._chain)
-        self._replicas = Replicas(module)
+        self._calls = {"step": 0, "forward": 0}
+        self._replicas = Replicas([*self._chunks, *self._loss_modules])
+        self._ties = Ties()
+        self._ties.declare({} if tied is None else tied, list(self.parameters()))
         self._scaling = Scaling(scaler, self._devices()[0]) if scaler is not None and scaler.is_enabled() else None
+        self._chain = Chain(client, name, self._position)
+        self._reductions = Reductions(self._chain, self._ties)
+        self._tracer = Tracer(self._chain)
 
-    def step(self, inputs: MicroBatches = None, targets: MicroBatches = None) -> torch.Tensor | None:
+    def step(
+        self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
+    ) -> torch.Tensor | None:
         """Add the gradient of the mean micro-batch loss to `.grad`. Returns that mean on the last stage.
 
-        The first stage passes a list of micro-batches as `inputs`. The first or the last passes their `targets`.
+        The first stage passes a list of micro-batches as `inputs`. The first or the last passes their `targets`,
+        and may pass `weights` for the mean. Under `no_grad` or `inference_mode`, it only computes the loss.
         """
         check_data(self.index, self.num_stages, inputs, targets)
+        weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
         if not self._chain.after and self._loss_fn is None:
             raise ValueError("the last stage needs a loss_fn for step(); pass one to Stage(), or use forward()")
-        with self._chain.call():
-            callers_graph, reached = CallersGraph(), ReachedLeaves(self._parameters() if self._scaling else ())
-            watch = reached.add_from if self._scaling else None
-            losses = self._run_schedule(*self._begin("step", *callers_graph.cut((inputs, targets))), watch)
-            callers_graph.backward(watch)
-            self._copier.end_step()
-            if self._scaling:
-                gradients = reached.gradients()
-                self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
-            else:
-                self._chain.confirm("step", self._chain.before, self._chain.after)
-        return torch.stack(losses).mean() if losses else None
+        is_training = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        self.losses = None
+        # Inference mode would mark what a scaler, FSDP or the module keeps, and spoil it for training.
+        with self._chain.call(), torch.inference_mode(False), torch.set_grad_enabled(is_training):
+            plan, losses = self._step(inputs, targets, weights)
+        if not losses:
+            return None
+        self.losses = losses
+        if plan.weights is None:
+            return torch.stack(losses).mean()
+        return torch.stack([loss * share for loss, share in zip(losses, plan.shares(), strict=True) if share]).sum()
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of their outputs on the last stage."""
         check_data(self.index, self.num_stages, inputs, None)
-        outputs = []
-        with self._chain.call(), torch.no_grad():
-            _, arrivals = self._begin("forward", inputs, None)
-            for arrival in arrivals:
-                output = MicroBatch(self._run_module, arrival.value, (), arrival.stream, ()).forward()
-                if self._chain.after:
-                    self._chain.after.send("forward", _message(output, None))
-                else:
-                    outputs.append(output)
-            self._chain.confirm("forward", self._chain.after, self._chain.before)
-        return None if self._chain.after else outputs
+        # FSDP keeps the memory that it gathers into, and could not train with an inference tensor.
+        mode = torch.inference_mode(False) if self._replicas.sharded else contextlib.nullcontext()
+        with self._chain.call(), mode, torch.no_grad():
+            plan = self._receive_plan("forward", inputs)
+            self._pass_on("forward", plan)
+            runner = Runner(*self._runner_arguments("forward", self._compute_output), inputs)
+            with self._replicas.held_back():
+                runner.run(forward_only(self._position, plan.count))
+            with self._tracer.span("wait", "wait for the end of the call"):
+                self._chain.confirm("forward", self._chain.after, self._chain.before)
+        return None if self._chain.after else runner.results
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """What this stage's optimizer takes: the parameters of its chunks, and of a `loss_fn` that is a module."""
+        modules = [*self._chunks, *self._loss_modules]
+        return iter(dict.fromkeys(parameter for module in modules for parameter in module.parameters()))
+
+    def broadcast(self, value: Any = None, source: int = -1) -> Any:
+        """The value of stage `source`, on every stage. By default that is the last. It carries no gradient."""
+        if not -self.num_stages <= (source := check_int("source", source)) < self.num_stages:
+            raise ValueError(f"source must be the index of one of the {self.num_stages} stages, not {source}")
+        with self._chain.call(), self._tracer.span("transfer", "broadcast"):
+            return self._chain.broadcast("broadcast", value, source % self.num_stages)
 
     def all_reduce(self, tensor: torch.Tensor | None) -> torch.Tensor:
         """The sum of the stages' tensors, as a new tensor with the same bits on each. `None` adds nothing.
 
-        Tie a weight with `weight.grad = stage.all_reduce(weight.grad)`. `clip_grad_norm_` then counts it once.
+        After `weight.grad = stage.all_reduce(weight.grad)`, `clip_grad_norm_` counts that weight once.
         """
         if tensor is not None:
             check_type("all_reduce()'s argument", tensor, torch.Tensor)
-        with self._chain.call():
-            total: torch.Tensor = self._reductions.sum(tensor, self._parameters())
+        with self._chain.call(), self._tracer.span("transfer", "all_reduce"), torch.no_grad():
+            total: torch.Tensor = self._reductions.sum(tensor, list(self.parameters()))
         return total
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Scale the gradients so that the whole model's 2-norm is at most `max_norm`. Returns the norm before."""
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm}")
-        with self._chain.call(), torch.no_grad():
-            return self._reductions.clip(float(max_norm), self._parameters())
+        with self._chain.call(), self._tracer.span("transfer", "clip_grad_norm_"), torch.no_grad():
+            return self._reductions.clip(float(max_norm), list(self.parameters()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a seeded run needs to go on exactly, apart from the weights, the optimizer and the scaler."""
+        return write_state(self._position, self._seed, self._calls)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from this stage's `state_dict()`, with the seed that is in it."""
+        self._seed, self._calls = read_state(self._position, state)
+
+    def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Enter this on every stage. At its end, the first writes a Chrome trace with a row for each stage."""
+        return self._tracer.recording(Path(path))
 
     def __repr__(self) -> str:
         return f"Stage({self.index} of {self.num_stages}, name={self._name!r}, schedule={self._schedule!r})"
 
-    def _begin(self, call: str, inputs: MicroBatches, targets: MicroBatches) -> tuple[int, Iterator[_Arrival]]:
-        """Pass the call's plan down the chain. Returns the number of micro-batches, and them as they come."""
-        before, after = self._chain.before, self._chain.after
-        settings = {"num_stages": self.num_stages, "schedule": self._schedule, "use of a scaler": bool(self._scaling)}
-        if before:
-            plan = before.recv(call)
-        else:
-            plan = {**settings, "count": len(inputs or ()), "has_targets": targets is not None, "scale": None}
-        for setting, own in settings.items():
-            if plan[setting] != own:
-                raise MismatchError(f"the {setting} is {own!r} here but {plan[setting]!r} on the first stage")
-        if self._scaling and call == "step":
-            plan["scale"] = self._scaling.settle(plan["scale"], any(p.requires_grad for p in self._parameters()))
-        if after:
-            after.send(call, plan)
-        elif call == "step" and targets is None and not plan["has_targets"]:
+    def _step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
+    ) -> tuple[Plan, list[torch.Tensor]]:
+        callers_graph = CallersGraph()
+        inputs, targets = callers_graph.cut((inputs, targets))
+        # DDP can reduce during the last backward pass only if that pass completes all gradients.
+        has_late_gradients = bool(callers_graph) or self._schedule == "zero-bubble"
+        plan = self._plan_step(inputs, targets, weights, has_late_gradients)
+        reached = ReachedLeaves(list(self.parameters()) if self._scaling else ())
+        runner = StepRunner(
+            *self._runner_arguments("step", self._compute_loss),
+            inputs,
+            targets,
+            replayed=self._replayed,
+            loss_gradient=functools.partial(self._loss_gradient, plan.shares()),
+            watch=reached.add_from if self._scaling else lambda roots: None,
+            last_roots=None if has_late_gradients or self._chain.is_ring else self._replicas.overlap_with,
+            has_epilogue=plan.has_epilogue,
+        )
+        if torch.is_grad_enabled():
+            self._reductions.forget()
+        torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
+        with self._replicas.held_back():
+            runner.run(SCHEDULES[self._schedule](self._position, plan.count))
+            callers_graph.backward(runner.watch)
+        with self._tracer.span("wait", "wait for the end of the step"):
+            if runner.has_epilogue:
+                self._ties.end_step(self._chain)
+            if self._scaling:
+                gradients = reached.gradients()
+                self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
+            elif not runner.has_epilogue:
+                self._chain.confirm("step", self._chain.before, self._chain.after)
+        return plan, runner.results
+
+    def _plan_step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None, has_late_gradients: bool
+    ) -> Plan:
+        plan = self._receive_plan("step", inputs)
+        plan.add_data(targets, weights)
+        if not self._chain.after and not plan.has_targets:
             raise ValueError("neither the first stage nor the last passed targets to step()")
-        elif before and targets is not None:
-            if plan["has_targets"]:
-                raise ValueError("both the first stage and the last passed targets to step(); only one may")
-            check_one_target_each(plan["count"], targets)
-        self._calls[call] += 1
-        return plan["count"], (self._arrival(call, number, inputs, targets) for number in range(plan["count"]))
+        if self._scaling:
+            plan.scale = self._scaling.settle(plan.scale, any(each.requires_grad for each in self.parameters()))
+        self._ties.begin_step(plan.tied)
+        plan.has_epilogue |= has_late_gradients or bool(self._ties or self._replicas)
+        self._pass_on("step", plan)
+        return plan
 
-    def _arrival(self, call: str, number: int, inputs: MicroBatches, targets: MicroBatches) -> _Arrival:
-        if self._chain.before:
-            message = self._chain.before.recv(call)
-            value, places, target = message["output"], message["places"], message["target"]
-        else:
-            assert inputs is not None
-            value, places, target = self._copier.take(inputs[number]) if call == "step" else inputs[number], [], None
-        if targets is not None:
-            target = targets[number] if self._chain.after else copy_of(targets[number])
-        stream = None
-        if self._seed is not None:
-            stream = Stream(derive_seed(self._seed, call, self._calls[call], self.index, number), self._devices())
-        elif self._recompute and call == "step":
-            stream = Stream(None, self._devices())
-        return _Arrival(value, places, target, stream)
-
-    def _run_schedule(self, count: int, arrivals: Iterator[_Arrival], watch: Watch) -> list[torch.Tensor]:
-        """The schedules differ only in how many micro-batches go forward before the oldest must go backward."""
-        most_held = count if self._schedule == "gpipe" else self.num_stages - self.index
-        held: deque[MicroBatch] = deque()
-        losses: list[torch.Tensor] = []
-        with self._replicas.held_back() as wrappers:
-            for done in range(count):
-                while len(held) < min(most_held, count - done):
-                    held.append(self._take_forward(next(arrivals), losses))
-                gradients = self._chain.after.recv("step") if self._chain.after else self._share(losses[done], count)
-                gradients = held.popleft().backward(gradients, wrappers if done == count - 1 else [], watch)
-                if self._chain.before:
-                    self._chain.before.send("step", gradients)
-        return losses
-
-    def _take_forward(self, arrival: _Arrival, losses: list[torch.Tensor]) -> MicroBatch:
-        replayed = self._modules if self._recompute else ()
-        if self._chain.after:
-            batch = MicroBatch(self._run_module, arrival.value, arrival.places, arrival.stream, replayed)
-        else:  # with the value first, so that its places stay the same
-            pair = (arrival.value, arrival.target)
-            batch = MicroBatch(self._compute_loss, pair, arrival.places, arrival.stream, replayed)
-        output = batch.forward()
+    def _receive_plan(self, call: str, inputs: MicroBatches) -> Plan:
+        settings = {
+            "num_stages": self.num_stages,
+            "schedule": self._schedule,
+            "number of chunks": len(self._chunks),
+            "use of a scaler": bool(self._scaling),
+            # A stage that has not loaded its state would draw the numbers of the first steps again.
+            f"number of earlier {call}() calls": None if self._seed is None else self._calls[call],
+        }
         if not self._chain.before:
-            self._copier.inspect(arrival.value)
+            return Plan(settings, len(inputs or ()))
+        with self._tracer.span("wait", "wait for the first stage"):
+            plan = Plan(**self._chain.before.recv(call))
+        plan.check(settings)
+        return plan
+
+    def _pass_on(self, call: str, plan: Plan) -> None:
         if self._chain.after:
-            self._chain.after.send("step", _message(output, arrival.target))
-        else:
-            losses.append(output.detach())
-        return batch
+            self._chain.after.send(call, vars(plan))
+        self._chain.close_ring(call)
+        self._calls[call] += 1
 
-    def _share(self, loss: torch.Tensor, count: int) -> Gradients:
-        """The gradient of the scaled mean with respect to one micro-batch's loss."""
-        share = torch.full_like(loss, 1 / count, dtype=torch.promote_types(loss.dtype, torch.float32))
-        return [self._scaling.scale(share) if self._scaling else share]
+    def _runner_arguments(self, call: str, finish: Callable[[Any, Any], Any]) -> Any:
+        """`finish` makes the call's result of the model's output and its target."""
+        is_replayed = call == "step" and self._recompute and torch.is_grad_enabled()
+        devices = self._devices() if is_replayed or self._seed is not None else []
 
-    def _run_module(self, value: Any) -> Any:
-        return self.module(*value) if isinstance(value, tuple) else self.module(value)
+        def compute(chunk: int, value: Any, target: Any) -> Any:
+            module = self._chunks[chunk]
+            output = module(*value) if isinstance(value, tuple) else module(value)
+            return finish(output, target) if self._position.ends_model(chunk) else (output, target)
 
-    def _compute_loss(self, pair: tuple[Any, Any]) -> torch.Tensor:
+        def stream_for(action: Action) -> Stream | None:
+            if self._seed is None:
+                return Stream(None, devices) if is_replayed else None
+            part = self._position.part(action.chunk)
+            return Stream(derive_seed(self._seed, call, self._calls[call], part, action.micro_batch), devices)
+
+        return call, self._position, self._chain, self._tracer, compute, stream_for, list(self.parameters())
+
+    def _replayed(self, chunk: int) -> list[nn.Module]:
+        if not (self._recompute and torch.is_grad_enabled()):
+            return []
+        return [self._chunks[chunk], *(self._loss_modules if self._position.ends_model(chunk) else ())]
+
+    def _compute_output(self, output: Any, target: None) -> Any:
+        return output
+
+    def _compute_loss(self, output: Any, target: Any) -> torch.Tensor:
         assert self._loss_fn is not None
-        value, target = pair
-        loss = self._loss_fn(self._run_module(value), target)
+        loss = self._loss_fn(output, target)
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
-        return loss.reshape(())
+        return (loss.full_tensor() if is_sharded(loss) else loss).reshape(())  # type: ignore[attr-defined]
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys(parameter for module in self._modules for parameter in module.parameters()))
+    def _loss_gradient(self, shares: list[float], number: int, loss: torch.Tensor) -> torch.Tensor | None:
+        """The gradient of the scaled mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""
+        if not shares[number]:
+            return None
+        share = torch.full_like(loss, shares[number], dtype=torch.promote_types(loss.dtype, torch.float32))
+        return self._scaling.scale(share) if self._scaling else share
 
     def _devices(self) -> list[torch.device]:
-        devices = [tensor.device for tensor in (*self._parameters(), *self.module.buffers())]
+        buffers = (buffer for chunk in self._chunks for buffer in chunk.buffers())
+        devices = [tensor.device for tensor in (*self.parameters(), *buffers)]
         if torch.cuda.is_initialized():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
-
-
-def _message(output: Any, target: Any) -> dict[str, Any]:
-    return {"output": output, "places": list(trainable(output)), "target": target}

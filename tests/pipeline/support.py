@@ -11,6 +11,7 @@ from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 WIDTH = 6
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 
 def layers(count):
@@ -44,9 +45,17 @@ def step(stage, inputs, targets):
     return stage.step(inputs, targets) if stage.index == 0 else stage.step()
 
 
-def on_stages(modules, work, run=run_peers, **options):
-    """The results of `work(stage)`, with a stage for each of the modules."""
-    options = {"loss_fn": mse_loss, **options}
+def dealt(modules, schedule, chunks=2):
+    """Each stage's share of the modules. An interleaved pipeline gets `chunks` times fewer stages, where it can."""
+    if schedule != "interleaved":
+        return modules
+    count = len(modules) // chunks if len(modules) % chunks == 0 else len(modules)
+    return [nn.ModuleList(modules[i::count]) for i in range(count)]
+
+
+def on_stages(modules, work, run=run_peers, chunks=2, **options):
+    """The results of `work(stage)`, with the modules dealt to stages."""
+    options, modules = {"loss_fn": mse_loss, **options}, dealt(modules, options.get("schedule"), chunks)
     return run(*(functools.partial(_work, work, each, i, len(modules), options) for i, each in enumerate(modules)))
 
 
@@ -64,6 +73,20 @@ def assert_trains_as_unsplit(modules, inputs, targets, loss_fn=mse_loss, **optio
     loss = unsplit_step(whole, copy.deepcopy(inputs), targets, loss_fn)
     work = functools.partial(_step_and_report, inputs, targets)
     losses, got = zip(*on_stages(modules, work, loss_fn=loss_fn, **options), strict=True)
-    torch.testing.assert_close(list(losses), [None] * (len(modules) - 1) + [loss])
+    torch.testing.assert_close(list(losses), [None] * (len(losses) - 1) + [loss])
+    whole = dealt(whole, options.get("schedule"), options.get("chunks", 2))
     torch.testing.assert_close(list(got), [gradients(module) for module in whole])
     return got
+
+
+class Then(nn.Module):
+    """A linear layer and a function, which comes after it or `first`."""
+
+    def __init__(self, function, first=False):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.function = function
+        self.first = first
+
+    def forward(self, *values):
+        return self.linear(self.function(*values)) if self.first else self.function(self.linear(*values))

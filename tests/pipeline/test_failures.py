@@ -12,7 +12,7 @@ from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes
-from .support import batches, layers, on_stages, step, unsplit_step
+from .support import batches, dealt, layers, on_stages, step, unsplit_step
 
 
 def outcome(call, *args):
@@ -59,6 +59,36 @@ def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, directi
         assert f"stage {culprit} of 'pipeline' on 'c{culprit}' failed with ZeroDivisionError: the real cause" in str(
             error
         )
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize(("direction", "at"), [("forward", 1), ("forward", 5), ("backward", 5)])
+@pytest.mark.parametrize("part", [0, 1, 3])
+def test_an_exception_reaches_every_stage_of_a_ring(join, count, direction, at, part):
+    clients, modules = [join(max_pending_bytes=1) for _ in range(count)], layers(2 * count)
+    modules[part].append(Failing(direction, at))
+    errors = outcomes(clients, dealt(modules, "interleaved"), _step_of_five, lambda i: {"schedule": "interleaved"})
+    assert isinstance(errors.pop(part % count), ZeroDivisionError)
+    assert all(isinstance(error, tl.PeerLost) and "the real cause" in str(error) for error in errors)
+    for client in clients:
+        client.close(timeout=5)
+
+
+def _step_of_five(stage):
+    step(stage, *batches(5))
+
+
+def test_a_last_stage_with_fewer_chunks_fails_all(join):
+    chunks = [layers(2), layers(2), layers(1)]
+    errors = outcomes([join() for _ in chunks], chunks, _step, lambda i: {"schedule": "interleaved"})
+    assert all("number of chunks is 1 here but 2" in str(error) for error in errors)
+
+
+def test_a_failure_in_a_weight_gradient_that_was_put_off_reaches_the_first_stage(join):
+    modules = layers(3)
+    modules[2][0].weight.register_hook(Failing("backward", 3).count_down)
+    errors = outcomes([join() for _ in modules], modules, _step, lambda i: {"schedule": "zero-bubble"})
+    assert [type(error) for error in errors] == [tl.PeerLost, tl.PeerLost, ZeroDivisionError]
 
 
 def test_after_a_failure_the_stages_refuse_and_the_clients_work(join):
@@ -190,6 +220,9 @@ X, Y = batches(2)
         (lambda s: s.step(X), Stage.step, {}, ValueError, "neither the first stage nor the last"),
         (lambda s: s.step(X, Y), lambda s: s.step(targets=Y), {}, ValueError, "only one may"),
         (lambda s: s.step(X), lambda s: s.step(targets=Y[:1]), {}, ValueError, "2 micro-batches of inputs but 1"),
+        (lambda s: s.step(X, Y, [1, 2]), lambda s: s.step(weights=[1, 2]), {}, ValueError, "passed weights to"),
+        (lambda s: s.step(X, Y), lambda s: s.step(weights=[1]), {}, ValueError, "but 1 of weights"),
+        (lambda s: s.broadcast(source=0), Stage.broadcast, {}, tl.MismatchError, "broadcast() is 1 here but 0"),
         (lambda s: s.step(X, Y), Stage.forward, {}, tl.MismatchError, "in step() while this one is in forward()"),
         (lambda s: s.clip_grad_norm_(1), Stage.step, {}, tl.MismatchError, "in clip_grad_norm_() while"),
         (lambda s: s.all_reduce(X[0]), lambda s: s.all_reduce(X[1]), {}, tl.MismatchError, "(3, 6) here"),
@@ -223,6 +256,12 @@ def test_an_output_that_cannot_be_sent(join):
         ({"index": -1}, ValueError, "not -1 of 2"),
         ({"num_stages": 2.0}, TypeError, "num_stages must be an int"),
         ({"schedule": "GPipe"}, ValueError, "'1f1b' or 'gpipe'"),
+        ({"module": [nn.Identity()]}, TypeError, "only schedule='interleaved' takes chunks"),
+        ({"schedule": "interleaved"}, TypeError, "takes a list of this stage's chunks"),
+        ({"schedule": "interleaved", "module": []}, ValueError, "at least one module"),
+        ({"schedule": "interleaved", "module": [torch.relu]}, TypeError, "each chunk must be a Module"),
+        ({"tied": [1]}, TypeError, "tied must be a Mapping"),
+        ({"tied": {"w": torch.ones(1)}}, ValueError, "not a parameter of this stage"),
         ({"seed": "7"}, TypeError, "seed must be an int"),
         ({"name": None}, TypeError, "name must be a str"),
         ({"loss_fn": "mse"}, TypeError, "loss_fn must be a function"),
@@ -239,12 +278,20 @@ def test_a_refused_call_can_be_made_again(join):
         [
             (lambda s: s.step(), "needs inputs"),
             (lambda s: s.step(X[0], Y), "a list of micro-batches"),
+            (lambda s: s.step(X, Y, [1]), "but 1 of weights"),
+            (lambda s: s.step(X, Y, 2), "a number for each"),
+            (lambda s: s.step(X, Y, ["1", "2"]), "a number for each"),
+            (lambda s: s.step(X, Y, [2, -1]), "at least 0"),
+            (lambda s: s.step(X, Y, [0, 0]), "not all 0"),
+            (lambda s: s.step(X, Y, [1, torch.nan]), "finite"),
+            (lambda s: s.broadcast(source=3), "one of the 3 stages"),
             (lambda s: s.forward([]), "at least one"),
             (lambda s: s.step(X, Y[:1]), "but 1 of targets"),
             (lambda s: s.step(X, [y.clone().requires_grad_() for y in Y]), "Detach them, pass them on the last"),
         ],
         [
             (lambda s: s.step(targets=Y), "only the first or the last"),
+            (lambda s: s.step(weights=[1, 1]), "the last stage passes weights"),
             (lambda s: s.all_reduce(1.0), "must be a Tensor"),
             (lambda s: s.clip_grad_norm_(-1), "at least 0"),
         ],

@@ -10,11 +10,13 @@ from torch import nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+import tensorlink as tl
+from tensorlink._torch import active_dispatch_modes
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes
-from .support import WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
+from .support import SCHEDULES, WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
 
 STAGES, STEPS, COUNT, CALLS = 3, 2, 3, 3
 SETTINGS = {
@@ -164,25 +166,67 @@ def test_another_thread_may_draw_and_reseed_during_a_seeded_pass(join):
     torch.testing.assert_close(ours, [torch.rand(4), torch.rand(4)], rtol=0, atol=0)
 
 
-class Checkpointing(Masking):
+class Checkpointing(nn.Sequential):
+    def __init__(self, **options):
+        super().__init__(nn.Dropout(), *layers(1), nn.Dropout(0.25))
+        self.options = options
+
     def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
+        x = dropout(x, 0.1) + self[1][0].bias
+        for _ in range(2):
+            x = checkpoint(super().forward, x, **self.options) if self.options else super().forward(x)
+        return dropout(x, 0.1)
 
 
-def step_with_checkpointing(client):
-    stage = Stage(Checkpointing(), client, 0, 1, loss_fn=total, seed=1)
-    stage.step([torch.ones(100)], [None])
-    return stage.module.masks
+def seeded_gradients(client, schedule="1f1b", recompute=False, **options):
+    stage = Stage(Checkpointing(**options), client, 0, 1, loss_fn=total, seed=0, schedule=schedule, recompute=recompute)
+    stage.step(*batches(3))
+    return gradients(stage.module)
 
 
-def test_a_modules_own_checkpointing_is_right_in_a_process_and_refused_among_threads():
-    (masks,) = in_processes(step_with_checkpointing)
-    assert masks[:CALLS] == masks[CALLS:]
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize(("schedule", "recompute"), [("gpipe", False), ("1f1b", True), ("zero-bubble", False)])
+def test_a_module_may_checkpoint_its_dropout_beside_other_threads(schedule, recompute, use_reentrant):
+    work = functools.partial(seeded_gradients, schedule=schedule, recompute=recompute, use_reentrant=use_reentrant)
+    calls = torch.get_rng_state, torch.set_rng_state
+    (expected,) = run_peers(seeded_gradients)
+    torch.testing.assert_close([*run_peers(work), *in_processes(work)], [expected] * 2)
+    assert (torch.get_rng_state, torch.set_rng_state) == calls
+
+
+def test_a_checkpoint_that_does_not_restore_the_random_state_is_refused_among_threads():
     with pytest.raises(RuntimeError, match=r"Use Stage\(recompute=True\)"):
-        run_peers(step_with_checkpointing)
+        run_peers(functools.partial(seeded_gradients, use_reentrant=False, preserve_rng_state=False))
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+def is_intercepted(client):
+    seen = []
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: seen.append(bool(active_dispatch_modes())))
+    stage, stop = Stage(module, client, 0, 1, seed=0), threading.Event()
+    with tl.GroupServer():
+        stage.forward([None])
+    threading.Thread(target=stop.wait, name="tensorlink-of-the-users").start()
+    stage.forward([None])
+    stop.set()
+    return seen
+
+
+def test_operators_are_intercepted_only_beside_a_thread_of_the_programs_whatever_its_name():
+    assert in_processes(is_intercepted) == [[False, True]]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_seed_gives_the_same_gradients_under_every_schedule(recompute):
+    def run(schedule, recompute):
+        modules = [nn.Sequential(nn.Dropout(0.2), layer) for layer in layers(4)]
+        on_stages(modules, lambda stage: step(stage, *batches(5)), seed=0, schedule=schedule, recompute=recompute)
+        return list(map(gradients, modules))
+
+    torch.testing.assert_close([run(each, recompute) for each in SCHEDULES], [run("1f1b", False)] * len(SCHEDULES))
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zero-bubble"])
 def test_recomputation_sees_and_leaves_the_buffers_as_one_pass_would(schedule):
     modules, data = layers(2), batches(4)
     for module in modules:

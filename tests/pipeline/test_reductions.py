@@ -101,6 +101,33 @@ def test_summing_gradients_without_keeping_the_sum_ties_nothing():
     assert norms == [5, 5]
 
 
+def test_equal_gradients_of_separate_weights_are_not_taken_for_a_tie():
+    modules = [nn.Linear(1, 1, bias=False) for _ in range(4)]
+    for module in modules:
+        module.weight.grad = torch.ones(1, 1)
+
+    def work(stage):
+        stage.all_reduce(torch.ones(1, 1))
+        stage.all_reduce(stage.module.weight.grad)
+        return stage.clip_grad_norm_(9)
+
+    assert on_stages(modules, work) == [2] * 4
+
+
+def test_a_sum_ties_nothing_after_the_next_step():
+    def work(stage):
+        stage.module.weight.grad = torch.ones(1, 1)
+        copy_into(stage, stage.module.weight)
+        stage.module.zero_grad()
+        step(stage, [torch.full((1, 1), 3.0)], [None])
+        return stage.clip_grad_norm_(9)
+
+    modules = [nn.Linear(1, 1, bias=False) for _ in range(4)]
+    for module in modules:
+        nn.init.ones_(module.weight)
+    assert on_stages(modules, work, loss_fn=lambda output, _: output.sum()) == [6] * 4
+
+
 class WeightedLoss(nn.Linear):
     def forward(self, output, target):
         return super().forward(output - target).square().mean()

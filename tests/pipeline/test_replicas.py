@@ -1,5 +1,6 @@
 """Two stages by two replicas, in four processes, against one process."""
 
+import contextlib
 import datetime
 import functools
 import itertools
@@ -12,31 +13,39 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from tensorlink.pipeline import Stage
 
 from ..support.helpers import in_processes
-from .support import WIDTH, batches, gradients, layers, step, unsplit_step
+from .support import SCHEDULES, WIDTH, batches, layers, step, unsplit_step
 
-CASES = list(itertools.product(["gpipe", "1f1b"], ["plain", "recompute", "find_unused", "no_sync"]))
+CASES = list(itertools.product(SCHEDULES, ["plain", "recompute", "find_unused", "no_sync", "reentrant", "tied"]))
 STEPS = 3
 
 
 class Branching(nn.Module):
     """Uses `sometimes` on the first micro-batch only, and so never in the pass that reduces."""
 
-    def __init__(self, always, has_spare):
+    def __init__(self, always, has_spare, is_checkpointed):
         super().__init__()
         self.always, self.sometimes = always, nn.Linear(WIDTH, WIDTH)
         self.never = nn.Linear(WIDTH, WIDTH) if has_spare else None
+        self.is_checkpointed = is_checkpointed
         self.register_buffer("marker", torch.zeros(()))
 
     def forward(self, x):
-        return self.always(self.sometimes(x) if len(x) == 2 else x)
+        x = self.sometimes(x) if len(x) == 2 else x
+        return (
+            checkpoint(self.always, x.requires_grad_(), use_reentrant=True) if self.is_checkpointed else self.always(x)
+        )
 
 
 def model(variant):
-    return [Branching(layer, has_spare=variant == "find_unused") for layer in layers(2)]
+    parts = [Branching(layer, variant == "find_unused", variant == "reentrant") for layer in layers(4)]
+    if variant == "tied":
+        parts[3].always[0].weight = parts[0].always[0].weight
+    return parts
 
 
 def data(number, replica):
@@ -48,26 +57,35 @@ def train(module, backward):
     for number in range(STEPS):
         optimizer.zero_grad()
         backward(number)
-        history.append(gradients(module))
+        history.append({name: each.grad for name, each in module.named_parameters(remove_duplicate=False)})
         optimizer.step()
     return history
 
 
 def run_case(client, index, replica, schedule, variant):
-    module, reductions = model(variant)[index], []
-    wrapper = DistributedDataParallel(module, find_unused_parameters=variant == "find_unused")
-    wrapper.register_comm_hook(None, lambda _, bucket: (reductions.append(1), allreduce_hook(None, bucket))[1])
+    parts, reductions = model(variant), []
+    numbers = [index, index + 2] if schedule == "interleaved" else [2 * index, 2 * index + 1]
+    own = nn.ModuleDict({str(number): parts[number] for number in numbers})
+    chunks = own.values() if schedule == "interleaved" else [nn.Sequential(*own.values())]
+    wrappers = [DistributedDataParallel(each, find_unused_parameters=variant == "find_unused") for each in chunks]
+    for wrapper in wrappers:
+        wrapper.register_comm_hook(None, lambda _, bucket: reductions.append(1) or allreduce_hook(None, bucket))
     options = {"schedule": schedule, "name": f"replica{replica}", "recompute": variant == "recompute"}
-    stage = Stage(wrapper, client, index, 2, loss_fn=mse_loss, **options)
+    if variant == "tied":
+        options["tied"] = {"weight": parts[0].always[0].weight}
+    stage = Stage(wrappers if schedule == "interleaved" else wrappers[0], client, index, 2, loss_fn=mse_loss, **options)
+    marker = parts[numbers[0]].marker
 
     def backward(number):
-        module.marker.fill_(10 * number + replica)
-        if variant == "no_sync":
-            with wrapper.no_sync():
+        marker.fill_(10 * number + replica)
+        if variant in ("no_sync", "tied"):
+            with contextlib.ExitStack() as stack:
+                for wrapper in wrappers:
+                    stack.enter_context(wrapper.no_sync())
                 step(stage, *data(number, replica))
         step(stage, *data(number, replica))
 
-    return train(module, backward), len(reductions), module.marker.item()
+    return train(own, backward), len(reductions), marker.item()
 
 
 def member(folder, index, replica, client):
@@ -91,16 +109,16 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(("schedule", "variant"), CASES)
 def test_replicated_stages_train_as_one_process(results, schedule, variant):
     whole = nn.ModuleList(model(variant))
-    weight = 1.0 if variant == "no_sync" else 0.5
+    weight = 1.0 if variant in ("no_sync", "tied") else 0.5
 
     def backward(number):
         for replica in range(2):
             unsplit_step(whole, *data(number, replica), lambda x, y: weight * mse_loss(x, y))
 
     expected = train(whole, backward)
-    for (index, _), by_case in results.items():
+    for by_case in results.values():
         history, reductions, marker = by_case[schedule, variant]
-        assert reductions == STEPS
+        assert reductions == STEPS * (2 if schedule == "interleaved" else 1)
         assert marker == 10 * (STEPS - 1)  # the first replica's buffers are broadcast at every step
         for got, all_gradients in zip(history, expected, strict=True):
-            torch.testing.assert_close(got, {name: all_gradients[f"{index}.{name}"] for name in got})
+            torch.testing.assert_close(got, {name: all_gradients[name] for name in got})

@@ -11,7 +11,7 @@ from torch.nn.functional import mse_loss
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
-from .support import assert_trains_as_unsplit, batches, chained, layers, on_stages, step, unsplit_step
+from .support import assert_trains_as_unsplit, batches, chained, dealt, layers, on_stages, step, unsplit_step
 
 STEPS = [batches(3, seed) for seed in range(5)]
 
@@ -36,11 +36,11 @@ def train(module, scaler, backward, clip, overflowing=None, fused=False):
     return history
 
 
-def train_split(modules, scalers, overflow_on, clip=False, fused=False):
+def train_split(modules, scalers, overflow_on, clip=False, fused=False, schedule="1f1b"):
     def work(index, client):
         module, scaler = modules[index], scalers[index]
-        stage = Stage(module, client, index, len(modules), loss_fn=mse_loss, scaler=scaler)
-        overflowing = module[0].bias if index == overflow_on else None
+        stage = Stage(module, client, index, len(modules), loss_fn=mse_loss, scaler=scaler, schedule=schedule)
+        overflowing = list(module.parameters())[1] if index == overflow_on else None
         return train(module, scaler, functools.partial(step, stage), clip and stage.clip_grad_norm_, overflowing, fused)
 
     return run_peers(*(functools.partial(work, index) for index in range(len(modules))))
@@ -71,6 +71,15 @@ def test_an_overflow_on_one_stage_makes_all_skip(overflow_on, clip, fused):
     whole = nn.ModuleList(copy.deepcopy(modules))
     assert train_whole(whole, overflow_on, clip) == EXPECTED
     assert train_split(modules, [new_scaler() for _ in modules], overflow_on, clip, fused) == [EXPECTED] * 3
+    torch.testing.assert_close(nn.ModuleList(modules).state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+def test_an_overflow_makes_all_skip_under_the_other_schedules(schedule):
+    modules = layers(4)
+    whole, parts = nn.ModuleList(copy.deepcopy(modules)), dealt(modules, schedule)
+    train_whole(whole, overflow_on=1, clip=True)
+    assert train_split(parts, [new_scaler() for _ in parts], 1, clip=True, schedule=schedule) == [EXPECTED] * len(parts)
     torch.testing.assert_close(nn.ModuleList(modules).state_dict(), whole.state_dict())
 
 

@@ -11,10 +11,12 @@ from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 from .support import (
+    SCHEDULES,
     WIDTH,
     assert_trains_as_unsplit,
     batches,
     chained,
+    dealt,
     gradients,
     layers,
     on_stages,
@@ -22,7 +24,7 @@ from .support import (
     unsplit_step,
 )
 
-schedules = pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+schedules = pytest.mark.parametrize("schedule", SCHEDULES)
 with_and_without_recompute = pytest.mark.parametrize("recompute", [False, True])
 
 
@@ -32,8 +34,20 @@ def test_gradients_equal_the_unsplit_models(schedule, stages, count):
     assert_trains_as_unsplit(layers(stages), *batches(count), schedule=schedule)
 
 
-def test_on_every_kind_of_link(run):
-    assert_trains_as_unsplit(layers(3), *batches(5), run=run)
+@pytest.mark.parametrize(("stages", "chunks", "count"), [(1, 3, 2), (2, 3, 5), (3, 2, 1), (3, 2, 7), (4, 2, 8)])
+def test_any_number_of_chunks_and_micro_batches(stages, chunks, count):
+    modules, data = layers(stages * chunks), batches(count)
+    run = functools.partial(run_peers, max_pending_bytes=1, timeout=20)
+    assert_trains_as_unsplit(modules, *data, schedule="interleaved", chunks=chunks, run=run)
+    *_, outputs = on_stages(
+        modules, lambda s: s.forward(None if s.index else data[0]), run, chunks, schedule="interleaved"
+    )
+    torch.testing.assert_close(outputs, [chained(modules, x) for x in data[0]])
+
+
+@pytest.mark.parametrize(("schedule", "parts"), [("1f1b", 3), ("interleaved", 6)])
+def test_on_every_kind_of_link(run, schedule, parts):
+    assert_trains_as_unsplit(layers(parts), *batches(5), run=run, schedule=schedule)
 
 
 @schedules
@@ -89,7 +103,7 @@ def test_nested_values_and_unused_outputs(schedule, recompute):
     inputs = [(x, (x > 0).float()) for x in inputs]
     modules = [Fork(), Merge(WIDTH, WIDTH), Total()]
     got = assert_trains_as_unsplit(modules, inputs, targets, schedule=schedule, recompute=recompute)
-    assert got[0]["unused.0.weight"] is None
+    assert [gradient for name, gradient in got[0].items() if name.endswith("unused.0.weight")] == [None]
 
 
 class Ignore(nn.Linear):
@@ -118,12 +132,17 @@ def test_a_module_may_change_its_input_in_place(recompute):
     assert_trains_as_unsplit(modules, *batches(3), recompute=recompute)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_inputs_are_copied_only_for_a_module_that_changes_them(in_place):
-    module, (inputs, targets), seen = nn.Sequential(nn.ReLU(inplace=in_place), layers(1)[0]), batches(1), []
-    module.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0] is inputs[0]))
-    on_stages([module], lambda stage: [stage.step(inputs, targets) for _ in range(3)])
-    assert seen == [False, not in_place, not in_place]
+def test_validating_first_does_not_expose_the_inputs_to_a_module_that_changes_them_in_training():
+    module, (x, y) = nn.Sequential(nn.Dropout(inplace=True), *layers(1)), torch.randn(2, 8, WIDTH)
+    original = x.clone()
+
+    def work(stage):
+        for is_training in (False, True, True):
+            stage.module.train(is_training)
+            step(stage, x.chunk(4), y.chunk(4))
+
+    on_stages([module, *layers(1)], work)
+    assert torch.equal(x, original)
 
 
 @with_and_without_recompute
@@ -149,7 +168,7 @@ def test_chunks_of_inputs_and_targets_may_be_changed_in_place(schedule, recomput
     def work(stage):
         stage.step(None if stage.index else x.chunk(4), y.chunk(4) if stage.index == targets_on else None)
 
-    on_stages(modules, work, loss_fn=loss_fn, schedule=schedule, recompute=recompute)
+    on_stages(modules, work, chunks=1, loss_fn=loss_fn, schedule=schedule, recompute=recompute)
     torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
 
 
@@ -169,11 +188,28 @@ def test_inputs_and_targets_with_a_history(recompute, count):
     torch.testing.assert_close(list(map(gradients, everything)), list(map(gradients, whole)))
 
 
-def test_under_no_grad_a_step_only_gives_the_loss():
-    modules, data = layers(2), batches(3)
-    _, loss = on_stages(modules, torch.no_grad()(lambda stage: step(stage, *data)))
-    assert all(parameter.grad is None for module in modules for parameter in module.parameters())
-    torch.testing.assert_close(loss, unsplit_step(modules, *data))
+@schedules
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_validation_step_only_gives_the_loss_and_training_goes_on(schedule, mode, recompute):
+    modules, data = layers(4), batches(3)
+    whole = copy.deepcopy(modules)
+
+    def work(index, count, part, client):
+        scaler = torch.amp.GradScaler("cpu", init_scale=1)
+        options = {"schedule": schedule, "recompute": recompute, "scaler": scaler, "seed": 0}
+        stage = Stage(part, client, index, count, loss_fn=mse_loss, **options)
+        with mode():
+            loss = step(stage, *copy.deepcopy(data))
+        assert all(parameter.grad is None for parameter in stage.parameters())
+        step(stage, *data)
+        scaler.update()
+        return loss
+
+    parts = dealt(modules, schedule)
+    *_, loss = run_peers(*(functools.partial(work, i, len(parts), part) for i, part in enumerate(parts)))
+    torch.testing.assert_close(loss, unsplit_step(whole, *data))
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
 
 
 class Watched(nn.Linear):
@@ -195,6 +231,8 @@ class Watched(nn.Linear):
     [
         ({"schedule": "1f1b"}, [4, 3, 2, 1]),
         ({"schedule": "gpipe"}, [10] * 4),
+        ({"schedule": "zero-bubble"}, [4] * 4),
+        ({"schedule": "interleaved"}, [4, 3, 2, 1]),
         ({"schedule": "gpipe", "recompute": True}, [1] * 4),
     ],
 )

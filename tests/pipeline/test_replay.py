@@ -1,0 +1,79 @@
+"""`recompute=True` gives the right gradients or refuses."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import tensorlink as tl
+from tensorlink.pipeline import Stage
+
+from .support import WIDTH, Then, assert_trains_as_unsplit, batches, layers, on_stages, step
+
+
+@pytest.mark.parametrize("call", ["send", "isend", "recv"])
+def test_a_replay_never_moves_a_message_twice(join, call):
+    client, other = join(), join()
+    for number in range(2 * (call == "recv")):
+        other.send("mask", number)
+
+    def talk(h):
+        if call == "recv":
+            client.recv("mask")
+        else:
+            getattr(client, call)("mask", 0)
+        return h
+
+    with pytest.raises(tl.GradientError, match="'mask' is being replayed"):
+        Stage(Then(talk), client, 0, 1, loss_fn=mse_loss, recompute=True).step(*batches(1))
+    reader = client if call == "recv" else other
+    assert reader.recv("mask") == (call == "recv")
+    with pytest.raises(tl.LinkTimeout):
+        reader.recv("mask", timeout=0.1)
+
+
+class Cache:
+    def __init__(self):
+        self.keys = [torch.ones(1, WIDTH)]
+        self.length = torch.ones(())
+        self.array = np.ones(1)
+        self.random = random.Random(0)
+
+
+class Caching(nn.Linear):
+    def forward(self, x, cache):
+        cache.keys.append(super().forward(x))
+        cache.length += 1
+        cache.array += cache.random.random()
+        return x * torch.cat(cache.keys).mean(0) / cache.length.item() * cache.array.item()
+
+
+def test_an_input_that_the_module_changes_is_changed_once_and_replayed_as_it_was():
+    inputs, targets = batches(3)
+    inputs = [(x, Cache()) for x in inputs]
+    assert_trains_as_unsplit([Caching(WIDTH, WIDTH), *layers(1)], inputs, targets, recompute=True)
+    assert [(len(cache.keys), cache.length) for _, cache in inputs] == [(2, 2)] * 3
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("state", ["a counter", "python's random numbers", "an order"])
+def test_a_module_whose_replay_differs_is_refused(state, place):
+    counter, generator, modules = itertools.count(1), random.Random(0), layers(2)
+    functions = {
+        "a counter": lambda h: h * next(counter),
+        "python's random numbers": lambda h: h * generator.random(),
+        "an order": lambda h: h.roll(next(counter), 1),
+    }
+    modules[place] = Then(functions[state])
+    with pytest.raises(tl.GradientError, match="the same outputs when it is run again"):
+        on_stages(modules, lambda stage: step(stage, *batches(1)), recompute=True)
+
+
+def test_a_replay_of_outputs_that_are_not_finite_is_left_to_the_scaler():
+    modules = [Then(lambda h: h * torch.tensor([torch.nan, torch.inf, 1, 1, 1, 1])), *layers(1)]
+    _, loss = on_stages(modules, lambda stage: step(stage, *batches(2)), recompute=True)
+    assert loss.isnan()

@@ -1,0 +1,176 @@
+"""Two stages, each over two ranks with FSDP2 or tensor parallelism, against one process."""
+
+import copy
+import datetime
+import functools
+import itertools
+import os
+import pkgutil
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.checkpoint import checkpoint
+
+from tensorlink.pipeline import Stage
+
+from ..support.helpers import in_processes
+from .support import SCHEDULES, batches, chained, layers, step
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+
+FSDP = ["fsdp", "fsdp, recompute", "fsdp, checkpoint", "fsdp, all_reduce", "fsdp, no sync"]
+TENSOR_PARALLEL = ["tp", "tp, recompute", "tp, all_reduce", "tp, replicated output", "tp, sharded output"]
+CASES = [
+    *itertools.product(SCHEDULES, ["fsdp", "tp"]),
+    *itertools.product(["zero-bubble"], ["fsdp, recompute", "fsdp, checkpoint", "tp, recompute", "tp, sharded output"]),
+    *itertools.product(["1f1b"], ["fsdp, all_reduce", "fsdp, no sync", "tp, all_reduce", "tp, replicated output"]),
+]
+STEPS = 2
+REDUCE = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
+
+
+class Block(nn.Module):
+    is_checkpointed = False
+
+    def __init__(self, up, down):
+        super().__init__()
+        self.up, self.down = up, down
+
+    def forward(self, x):
+        hidden = checkpoint(self.up, x, use_reentrant=False) if self.is_checkpointed else self.up(x)
+        return self.down(hidden.tanh())
+
+
+def model():
+    """The tied weight is split by rows in one block, and by columns in the other."""
+    linears = [layer[0] for layer in layers(8)]
+    linears[-1].weight = linears[0].weight
+    return nn.ModuleList(Block(*linears[i : i + 2]) for i in range(0, 8, 2))
+
+
+def data(number, rank, variant):
+    """Under FSDP, the ranks have different numbers of micro-batches, and only one of them skips its last."""
+    rank *= variant in FSDP
+    return *batches(3 + rank, seed=2 * number + rank), [1, 2, 3, 0][: 3 + rank]
+
+
+def shard(blocks, numbers, mesh, variant):
+    from torch.distributed.fsdp import fully_shard  # slow to import
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    for block, number in zip(blocks, numbers, strict=True):
+        block.is_checkpointed = "checkpoint" in variant
+        if variant in FSDP:
+            fully_shard(block.up, mesh=mesh)
+            fully_shard(block, mesh=mesh)
+        else:
+            between = Shard(0) if "sharded" in variant else Replicate()
+            down = RowwiseParallel(output_layouts=between, use_local_output=False)
+            is_plain = number == 3 or "output" not in variant
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel() if is_plain else down})
+
+
+def run_case(client, index, rank, mesh, schedule, variant):
+    numbers = [index, index + 2] if schedule == "interleaved" else [2 * index, 2 * index + 1]
+    blocks = [copy.deepcopy(model()[number]) for number in numbers]
+    shard(blocks, numbers, mesh, variant)
+    weight = blocks[1].down.weight if index else blocks[0].up.weight
+    options = {"schedule": schedule, "name": f"{schedule}/{variant}/{rank}", "recompute": "recompute" in variant}
+    options |= {"tied": {} if "all_reduce" in variant else {"weight": weight}}
+    stage = Stage(
+        blocks if schedule == "interleaved" else nn.Sequential(*blocks), client, index, 2, loss_fn=mse_loss, **options
+    )
+    optimizer, history = torch.optim.SGD(stage.parameters(), lr=5.0), []
+
+    def take_step(number):
+        return stage.step() if index else stage.step(*data(number, rank, variant))
+
+    with torch.inference_mode():
+        stage.forward(None if index else data(0, rank, variant)[0][:1])
+        take_step(0)
+    for number in range(STEPS):
+        optimizer.zero_grad()
+        for syncs in [False, True] if "no sync" in variant else []:
+            for block in blocks:
+                block.set_requires_gradient_sync(syncs)
+            if not syncs:
+                take_step(number)
+        with mock.patch(REDUCE, wraps=pkgutil.resolve_name(REDUCE)) as reduce:
+            take_step(number)
+        if "all_reduce" in variant:
+            weight.grad = stage.all_reduce(weight.grad)
+        norm = stage.clip_grad_norm_(0.05)
+        found = {
+            f"{n}.{name}": each.grad.full_tensor()
+            for n, block in zip(numbers, blocks, strict=True)
+            for name, each in block.named_parameters()
+        }
+        history.append((norm, found, reduce.call_count))
+        optimizer.step()
+    return history
+
+
+def overflow_in_one_shard(client, index, rank, mesh):
+    blocks = [copy.deepcopy(model()[index])]
+    shard(blocks, [index], mesh, "fsdp")
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    stage = Stage(blocks[0], client, index, 2, loss_fn=mse_loss, scaler=scaler, name=f"overflow/{rank}")
+    optimizer, outcomes = torch.optim.SGD(stage.parameters(), lr=1.0), []
+    for overflows in (False, True):
+        step(stage, *batches(2))
+        if overflows and (index, rank) == (1, 1):
+            blocks[0].up.bias.grad.to_local().fill_(torch.inf)
+        step(stage, *batches(2))
+        before = blocks[0].down.weight.to_local().clone()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        outcomes.append((scaler.get_scale(), torch.equal(before, blocks[0].down.weight.to_local())))
+    return outcomes
+
+
+def member(folder, index, rank, client):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), 4)
+    timeout = datetime.timedelta(seconds=40)
+    dist.init_process_group("gloo", store=store, rank=2 * index + rank, world_size=4, timeout=timeout)
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))["shard"]
+    results = {case: run_case(client, index, rank, mesh, *case) for case in CASES}
+    results["overflow"] = overflow_in_one_shard(client, index, rank, mesh)
+    dist.destroy_process_group()
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder, places = tmp_path_factory.mktemp("store"), itertools.product(range(2), range(2))
+    return in_processes(*(functools.partial(member, folder, *place) for place in places), time_limit=170)
+
+
+@pytest.mark.parametrize(("schedule", "variant"), CASES)
+def test_gradients_clipping_and_ties_equal_those_of_one_process(results, schedule, variant):
+    whole = model()
+    optimizer = torch.optim.SGD(whole.parameters(), lr=5.0)
+    for number in range(STEPS):
+        optimizer.zero_grad()
+        for rank in [0, 1] * (2 if "no sync" in variant else 1):
+            for x, y, weight in zip(*data(number, rank, variant), strict=True):
+                (mse_loss(chained(whole, x), y) * weight / 12).backward()
+        expected_norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.05)
+        for by_case in results:
+            norm, found, reductions = by_case[schedule, variant][number]
+            torch.testing.assert_close(norm, expected_norm)
+            expected = {name: whole.get_parameter(name).grad for name in found}
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+            assert reductions == (4 if variant in FSDP else 0)  # one for each call of fully_shard
+        optimizer.step()
+
+
+def test_an_overflow_in_one_shard_makes_every_rank_skip(results):
+    assert [by_case["overflow"] for by_case in results] == [[(4, False), (2, True)]] * 4
