@@ -2,7 +2,7 @@
 
 import torch
 
-from ._sharded import local, norms
+from ._sharded import local
 
 _SAMPLES = 251
 
@@ -12,14 +12,16 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     elements = local(tensor.detach())
     if elements.layout is not torch.strided or elements.is_nested:
         elements = (elements.coalesce() if elements.is_sparse else elements).values()
-    flat = elements.reshape(-1)
-    sample = flat[:: len(flat) // _SAMPLES | 1].cpu()
-    sample = torch.view_as_real(sample.resolve_conj()).flatten() if sample.is_complex() else sample
-    return torch.cat([torch.tensor(norms([flat]), dtype=torch.float64, device="cpu"), sample.double()])
+    flat = (torch.view_as_real(elements.resolve_conj()) if elements.is_complex() else elements).reshape(-1)
+    wide = torch.float64 if flat.dtype is torch.float64 else torch.float32
+    norm = torch.linalg.vector_norm(flat.float() if flat.element_size() == 1 else flat, dtype=wide)
+    return torch.cat([norm[None], flat[:: len(flat) // _SAMPLES | 1].to(norm.dtype)])
 
 
 def are_alike(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
     """Whether two fingerprints differ by no more than rounding."""
+    if torch.equal(one, other):
+        return True
     if one.shape != other.shape or not torch.equal(one.isfinite(), other.isfinite()):
         return False
     one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)

@@ -6,6 +6,7 @@ the neighbour's. Its first message says who the neighbour is. Before that, the s
 
 import contextlib
 import itertools
+import math
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ._trees import copy_of
 _FAILURE = "failure"
 _GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.04
+_DEAF_SECONDS = 0.1  # how long a stage may only send, without looking for news of a failure
 
 
 class Failure(NamedTuple):
@@ -52,6 +54,7 @@ class Neighbour:
         self._name: str | None = None  # of its client
         self._has_spoken = False  # from then on, the client tells its loss from that of others
         self._deaths = deaths
+        self._listened_at = -math.inf
         self._notice: Any = None
         self._posted: list[Any] = []  # the handles of sends that had to wait for room
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
@@ -59,14 +62,12 @@ class Neighbour:
 
     def send(self, call: str, content: Any, lane: str = "", may_block: bool = True) -> None:
         """Messages keep their order within a lane, and `recv` may take one lane ahead of another."""
-        self._read_what_has_come()  # a neighbour that has failed would never make room for this
+        if monotonic() - self._listened_at > _DEAF_SECONDS:
+            self._read_what_has_come()  # it may have failed
         while True:
             self._rule_out_its_death()
             try:
-                if may_block:
-                    self._client.send(self._outward, (call, lane, content), grad="off")
-                else:
-                    self._post((call, lane, content))
+                self._post((call, lane, content), may_block)
                 return
             except (PeerLost, LinkTimeout) as error:
                 self._read_what_has_come()  # its last words say more
@@ -111,12 +112,16 @@ class Neighbour:
         if self._stopped and self._notice:
             self._notice.cancel()
 
-    def _post(self, message: Any) -> None:
+    def _post(self, message: Any, may_block: bool) -> None:
         handle = self._client.isend(self._outward, message, grad="off")
-        if not handle.done() and handle.cancel():  # a copy waits in its place, so the module may reuse its memory
-            self._posted.append(self._client.isend(self._outward, copy_of(message), grad="off"))
-            return
         try:
+            if not handle.done():
+                self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
+                if not may_block and handle.cancel():  # a copy waits in its place, so the module may reuse its memory
+                    self._posted.append(
+                        self._client.isend(self._outward, copy_of(message, into_objects=True), grad="off")
+                    )
+                    return
             handle.wait()
         except BaseException:
             handle.cancel()
@@ -150,6 +155,7 @@ class Neighbour:
         while (handle := self._client.irecv(self._inward)).done():
             self._read(handle=handle)
         handle.cancel()
+        self._listened_at = monotonic()
 
     def _read(self, timeout: float | None = None, handle: Any = None) -> None:
         try:

@@ -1,6 +1,6 @@
 """A micro-batch and its gradients as they cross a link, with notes on all that `send` alone would lose."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,13 +34,14 @@ def pack(pair: Tree, views: Mapping[Path, View]) -> dict[str, Any]:
     return {"output": output, "target": target} | {name: note for name, note in notes.items() if note}
 
 
-def unpack(message: dict[str, Any], parameters: Sequence[torch.Tensor]) -> Parcel:
+def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tensor]]) -> Parcel:
+    """A DTensor is rebuilt on the mesh of the stage's `parameters`."""
     pair = message["output"], message["target"]
     if "repeats" in message or "layouts" in message:
         tree = Tree(pair)
         tree.repeats.update(message.get("repeats", ()))
         layouts = message.get("layouts", ())
-        pair = tree.replace({path: put_together(at(tree, path), layout, parameters) for path, layout in layouts})
+        pair = tree.replace({path: put_together(at(tree, path), layout, parameters()) for path, layout in layouts})
     return Parcel(pair, message.get("places", ()), {path: View(*view) for path, view in message.get("views", ())})
 
 

@@ -33,12 +33,14 @@ class Reductions:
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1
-        own = None if tensor is None else whole(tensor.detach())
-        total = self._chain.fold("all_reduce", own, add)
-        if tensor is not None:
+        if tensor is None:
+            total = self._chain.fold("all_reduce", None, add)
+        else:
+            own = whole(tensor.detach())
+            total = self._chain.fold("all_reduce", own, add)
             for owner in _owners(tensor, parameters):
                 self._summed[owner] = _Sum(self._sums, *norms([own, total]))
-            total = spread_like(total.clone() if total is own else total, tensor)
+            total = spread_like(own.clone() if total is own else total, tensor)
         if total is not None:
             self._results[total] = self._sums
         return total

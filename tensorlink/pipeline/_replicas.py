@@ -35,14 +35,18 @@ class Replicas:
     def __bool__(self) -> bool:
         return bool(self._wrappers or self.sharded)
 
+    def reshard(self) -> None:
+        """Make FSDP's modules show the parameters that an optimizer holds, and not gathered ones."""
+        for module in self.sharded:
+            module.reshard()
+
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
         """Encloses a call's passes, and then reduces whatever the caller has not held back itself."""
         is_training = torch.is_grad_enabled()
         self._due = [each for each in self._wrappers if each.require_backward_grad_sync and is_training]
         with contextlib.ExitStack() as stack:
-            for module in self.sharded:
-                stack.callback(module.reshard)
+            stack.callback(self.reshard)
             with fsdp_held_back(self.sharded):
                 for wrapper in self._due:
                     stack.enter_context(wrapper.no_sync())

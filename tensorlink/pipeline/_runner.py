@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from ._backward import SplitBackward, Watch, run_backward
 from ._chain import Chain
@@ -17,67 +15,100 @@ from ._parcels import Parcel, pack, pack_gradients, unpack
 from ._randomness import Stream
 from ._schedules import BACKWARD, FORWARD, INPUT_GRADIENT, Action, Position
 from ._sharded import local
+from ._share import Share
 from ._trace import Tracer
 from ._trees import copy_of
 
 
-@dataclass
+class Context(NamedTuple):
+    call: str
+    position: Position
+    share: Share
+    chain: Chain
+    tracer: Tracer
+    stream_for: Callable[[Action], Stream | None]
+    is_replayed: bool
+
+
 class Runner:
     """The forward passes, which is all that `Stage.forward` needs."""
 
-    call: str
-    position: Position
-    chain: Chain
-    tracer: Tracer
-    compute: Callable[[int, Any, Any], Any]  # from a chunk, a value and a target to the next such pair, or the result
-    stream_for: Callable[[Action], Stream | None]
-    parameters: Sequence[torch.Tensor]
-    inputs: MicroBatches
-    results: list[Any] = field(default_factory=list, init=False)  # of the model's last part, for each micro-batch
+    def __init__(self, context: Context, inputs: MicroBatches) -> None:
+        self.results: list[Any] = []  # of the model's last part, for each micro-batch
+        self._context = context
+        self._position = context.position
+        self._chain = context.chain
+        self._tracer = context.tracer
+        self._inputs = inputs
 
     def run(self, actions: Sequence[Action]) -> None:
         for action in actions:
-            self._forward(action, self._fetch(action))
+            self._forward(action)
 
     def _fetch(self, action: Action) -> Parcel:
-        if self.position.begins_model(action.chunk):
-            assert self.inputs is not None
-            return Parcel((self.inputs[action.micro_batch], None))
-        return unpack(self._recv(self.chain.upstream, "activations", action), self.parameters)
+        if self._position.begins_model(action.chunk):
+            assert self._inputs is not None
+            return Parcel((self._inputs[action.micro_batch], None))
+        return unpack(self._recv(self._chain.upstream, "activations", action), self._context.share.parameters)
 
-    def _forward(self, action: Action, parcel: Parcel, replayed: Sequence[nn.Module] = ()) -> MicroBatch:
-        batch = MicroBatch(functools.partial(self.compute, action.chunk), self.stream_for(action))
-        with self.tracer.span("pass", *action):
+    def _forward(self, action: Action) -> MicroBatch:
+        parcel = self._fetch(action)
+        replayed = self._context.share.modules(action.chunk) if self._context.is_replayed else []
+        batch = MicroBatch(functools.partial(self._compute, action.chunk), self._context.stream_for(action))
+        with self._tracer.span("pass", *action):
             result, views = batch.forward(parcel, replayed)
-        if self.position.ends_model(action.chunk):
+        if self._position.ends_model(action.chunk):
             self.results.append(result.value)
         else:
-            self._send(self.chain.downstream, "activations", action, pack(result, views.among(result.tensors)))
+            self._send(self._chain.downstream, "activations", action, pack(result, views.among(result.tensors)))
         return batch
 
+    def _compute(self, chunk: int, value: Any, target: Any) -> Any:
+        output = self._context.share.run(chunk, value)
+        return self._finish(output, target) if self._position.ends_model(chunk) else (output, target)
+
+    def _finish(self, output: Any, target: Any) -> Any:
+        return output
+
     def _recv(self, source: Neighbour, lane: str, action: Action) -> Any:
-        with self.tracer.span("wait", f"wait for {lane}", action.chunk, action.micro_batch):
-            return source.recv(self.call, lane)
+        with self._tracer.span("wait", f"wait for {lane}", action.chunk, action.micro_batch):
+            return source.recv(self._context.call, lane)
 
     def _send(self, destination: Neighbour, lane: str, action: Action, content: Any) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
-        with self.tracer.span("transfer", f"send {lane}", action.chunk, action.micro_batch):
-            destination.send(self.call, content, lane, may_block=not self.chain.is_ring)
+        with self._tracer.span("transfer", f"send {lane}", action.chunk, action.micro_batch):
+            destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring)
 
 
-@dataclass
 class StepRunner(Runner):
-    """Forward and backward passes. Its results are the losses."""
+    """Forward and backward passes. Its results are the losses.
 
-    targets: MicroBatches
-    replayed: Callable[[int], Sequence[nn.Module]]  # the modules to run twice for a chunk
-    loss_gradient: Callable[[int, torch.Tensor], torch.Tensor | None]
-    watch: Watch
-    last_roots: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None  # to add to the last backward pass
-    # Whether any stage has work after its last gradient has left. The later stages say so with their gradients.
-    has_epilogue: bool
-    _held: dict[tuple[int, int], MicroBatch] = field(default_factory=dict, init=False)
-    _put_off: dict[int, tuple[MicroBatch, SplitBackward]] = field(default_factory=dict, init=False)
+    Args:
+        loss_gradient: from a micro-batch's number and its loss to where its backward pass starts, if it has one.
+        last_roots: from the roots of the last backward pass to more roots for it.
+        has_epilogue: whether any stage has work after its last gradient has left. This is known at first of the
+            stages so far, and the later ones add their word to their gradients.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        inputs: MicroBatches,
+        targets: MicroBatches,
+        *,
+        loss_gradient: Callable[[int, torch.Tensor], torch.Tensor | None],
+        watch: Watch,
+        last_roots: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None,
+        has_epilogue: bool,
+    ) -> None:
+        super().__init__(context, inputs)
+        self.has_epilogue = has_epilogue
+        self._targets = targets
+        self._loss_gradient = loss_gradient
+        self._watch = watch
+        self._last_roots = last_roots
+        self._held: dict[tuple[int, int], MicroBatch] = {}
+        self._put_off: dict[int, tuple[MicroBatch, SplitBackward]] = {}
 
     def run(self, actions: Sequence[Action]) -> None:
         for action in actions:
@@ -92,43 +123,46 @@ class StepRunner(Runner):
         """What the caller passed is copied, because chunks of one tensor count a change to one as a change to all."""
         parcel = super()._fetch(action)
         value, target = parcel.pair
-        if self.position.begins_model(action.chunk):
+        if self._position.begins_model(action.chunk):
             value = copy_of(value)
-            if self.targets is not None and self.chain.after:
-                target = self.targets[action.micro_batch]
-        if self.position.ends_model(action.chunk) and self.targets is not None:
-            target = copy_of(self.targets[action.micro_batch])
+            if self._targets is not None and self._chain.after:
+                target = self._targets[action.micro_batch]
+        if self._position.ends_model(action.chunk) and self._targets is not None:
+            target = copy_of(self._targets[action.micro_batch])
         return parcel._replace(pair=(value, target))
 
+    def _finish(self, output: Any, target: Any) -> Any:
+        return self._context.share.loss(output, target)
+
     def _take_forward(self, action: Action) -> None:
-        batch = self._forward(action, self._fetch(action), self.replayed(action.chunk))
+        batch = self._forward(action)
         self._held[action.chunk, action.micro_batch] = batch
-        if self.position.ends_model(action.chunk):
+        if self._position.ends_model(action.chunk):
             self.results[-1] = local(self.results[-1].detach())
 
     def _take_backward(self, action: Action, is_last: bool) -> None:
         batch = self._held.pop((action.chunk, action.micro_batch))
-        if self.position.ends_model(action.chunk):
-            gradients = [self.loss_gradient(action.micro_batch, self.results[action.micro_batch])]
+        if self._position.ends_model(action.chunk):
+            gradients = [self._loss_gradient(action.micro_batch, self.results[action.micro_batch])]
         else:
-            gradients, has_epilogue = self._recv(self.chain.downstream, "gradients", action)
+            gradients, has_epilogue = self._recv(self._chain.downstream, "gradients", action)
             self.has_epilogue |= has_epilogue
-        with self.tracer.span("pass", *action):
+        with self._tracer.span("pass", *action):
             roots, seeds = batch.roots_and_seeds(gradients)
-            self.watch(roots)
+            self._watch(roots)
             with batch.in_backward():
                 if action.kind == INPUT_GRADIENT:
                     split = SplitBackward(roots, seeds, batch.entry.anchor)
                     split.input_gradient()
                     self._put_off[action.micro_batch] = batch, split
                 else:
-                    extra = self.last_roots(roots) if is_last and self.last_roots else []
+                    extra = self._last_roots(roots) if is_last and self._last_roots else []
                     run_backward(roots + extra, [*seeds, *map(torch.ones_like, extra)])
-        if not self.position.begins_model(action.chunk):
+        if not self._position.begins_model(action.chunk):
             message = pack_gradients(batch.entry.gradients), self.has_epilogue
-            self._send(self.chain.upstream, "gradients", action, message)
+            self._send(self._chain.upstream, "gradients", action, message)
 
     def _take_weight_gradient(self, action: Action) -> None:
         batch, split = self._put_off.pop(action.micro_batch)
-        with self.tracer.span("pass", *action), batch.in_backward():
+        with self._tracer.span("pass", *action), batch.in_backward():
             split.weight_gradient()

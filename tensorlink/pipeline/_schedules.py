@@ -50,7 +50,9 @@ def gpipe(position: Position, count: int) -> list[Action]:
 def one_forward_one_backward(position: Position, count: int) -> list[Action]:
     """With several chunks, this is the interleaved schedule of Narayanan et al. (2021)."""
     forwards, backwards = _in_rounds(FORWARD, position, count), _in_rounds(BACKWARD, position, count)
-    held = position.chunks * position.num_stages - position.stage
+    later = position.num_stages - position.stage - 1
+    # With chunks, running twice as far ahead of the later stages keeps the links' delays off the critical path.
+    held = 1 + (later if position.chunks == 1 else 2 * later + (position.chunks - 1) * position.num_stages)
     actions = forwards[:held]
     for done, backward in enumerate(backwards):
         actions += [backward, *forwards[held + done : held + done + 1]]
@@ -59,10 +61,10 @@ def one_forward_one_backward(position: Position, count: int) -> list[Action]:
 
 
 def zero_bubble(position: Position, count: int) -> list[Action]:
-    """ZB-H1 of Qi et al. (2024): 1F1B in which stage `i` lets `i` weight gradients wait."""
+    """ZB-H1 of Qi et al. (2024): 1F1B in which stage `i` lets `i` weight gradients wait. The first splits nothing."""
     actions = []
     for action in one_forward_one_backward(position, count):
-        if action.kind == FORWARD:
+        if action.kind == FORWARD or position.stage == 0:
             actions.append(action)
             continue
         actions.append(action._replace(kind=INPUT_GRADIENT))

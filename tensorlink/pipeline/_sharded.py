@@ -82,7 +82,7 @@ def norms(tensors: Sequence[Any], order: float = 2) -> list[float]:
     """The norm of each whole tensor, for an `order` of 2 or infinity. It takes one collective for each layout."""
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     for number, tensor in enumerate(tensors):
-        key = tensor.device, None, ()
+        key: tuple[Any, ...] = tensor.device, None, ()
         if is_sharded(tensor):
             placements = _settled(tensor)
             key = tensor.device, tensor.device_mesh, tuple(not each.is_replicate() for each in placements)

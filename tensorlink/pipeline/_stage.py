@@ -20,10 +20,10 @@ from ._plan import Plan
 from ._randomness import Stream, derive_seed
 from ._reductions import Reductions
 from ._replicas import Replicas
-from ._runner import Runner, StepRunner
+from ._runner import Context, Runner, StepRunner
 from ._scaling import ReachedLeaves, Scaling, has_overflowed
 from ._schedules import SCHEDULES, Action, Position, forward_only
-from ._sharded import is_sharded
+from ._share import Share
 from ._state import read_state, write_state
 from ._ties import Ties
 from ._trace import Tracer
@@ -69,7 +69,7 @@ class Stage:
         scaler: GradScaler | None = None,
         tied: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        self._chunks = check_chunks(module, schedule)
+        chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
         check_type("name", name, str)
         index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
@@ -83,18 +83,19 @@ class Stage:
         self.index = index
         self.num_stages = num_stages
         self.losses: list[torch.Tensor] | None = None
-        self._position = Position(index, num_stages, len(self._chunks))
-        self._loss_fn = loss_fn if index == num_stages - 1 else None
-        self._loss_modules = [self._loss_fn] if isinstance(self._loss_fn, nn.Module) else []
+        self._position = Position(index, num_stages, len(chunks))
+        self._share = Share(chunks, loss_fn if index == num_stages - 1 else None)
         self._schedule = schedule
         self._name = name
         self._seed = None if seed is None else check_int("seed", seed)
         self._recompute = bool(recompute)
         self._calls = {"step": 0, "forward": 0}
-        self._replicas = Replicas([*self._chunks, *self._loss_modules])
+        self._replicas = Replicas(self._share.modules())
         self._ties = Ties()
-        self._ties.declare({} if tied is None else tied, list(self.parameters()))
-        self._scaling = Scaling(scaler, self._devices()[0]) if scaler is not None and scaler.is_enabled() else None
+        self._ties.declare({} if tied is None else tied, self._share.parameters())
+        self._scaling = (
+            Scaling(scaler, self._share.devices()[0]) if scaler is not None and scaler.is_enabled() else None
+        )
         self._chain = Chain(client, name, self._position)
         self._reductions = Reductions(self._chain, self._ties)
         self._tracer = Tracer(self._chain)
@@ -109,7 +110,7 @@ class Stage:
         """
         check_data(self.index, self.num_stages, inputs, targets)
         weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
-        if not self._chain.after and self._loss_fn is None:
+        if not self._chain.after and self._share.loss_fn is None:
             raise ValueError("the last stage needs a loss_fn for step(); pass one to Stage(), or use forward()")
         is_training = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         self.losses = None
@@ -131,7 +132,7 @@ class Stage:
         with self._chain.call(), mode, torch.no_grad():
             plan = self._receive_plan("forward", inputs)
             self._pass_on("forward", plan)
-            runner = Runner(*self._runner_arguments("forward", self._compute_output), inputs)
+            runner = Runner(self._context("forward"), inputs)
             with self._replicas.held_back():
                 runner.run(forward_only(self._position, plan.count))
             with self._tracer.span("wait", "wait for the end of the call"):
@@ -140,8 +141,7 @@ class Stage:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """What this stage's optimizer takes: the parameters of its chunks, and of a `loss_fn` that is a module."""
-        modules = [*self._chunks, *self._loss_modules]
-        return iter(dict.fromkeys(parameter for module in modules for parameter in module.parameters()))
+        return iter(self._share.parameters())
 
     def broadcast(self, value: Any = None, source: int = -1) -> Any:
         """The value of stage `source`, on every stage. By default that is the last. It carries no gradient."""
@@ -158,7 +158,7 @@ class Stage:
         if tensor is not None:
             check_type("all_reduce()'s argument", tensor, torch.Tensor)
         with self._chain.call(), self._tracer.span("transfer", "all_reduce"), torch.no_grad():
-            total: torch.Tensor = self._reductions.sum(tensor, list(self.parameters()))
+            total: torch.Tensor = self._reductions.sum(tensor, self._share.parameters())
         return total
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
@@ -166,7 +166,7 @@ class Stage:
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm}")
         with self._chain.call(), self._tracer.span("transfer", "clip_grad_norm_"), torch.no_grad():
-            return self._reductions.clip(float(max_norm), list(self.parameters()))
+            return self._reductions.clip(float(max_norm), self._share.parameters())
 
     def state_dict(self) -> dict[str, Any]:
         """What a seeded run needs to go on exactly, apart from the weights, the optimizer and the scaler."""
@@ -186,19 +186,20 @@ class Stage:
     def _step(
         self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
     ) -> tuple[Plan, list[torch.Tensor]]:
+        self._replicas.reshard()  # the caller may have run the module since
         callers_graph = CallersGraph()
         inputs, targets = callers_graph.cut((inputs, targets))
         # DDP can reduce during the last backward pass only if that pass completes all gradients.
         has_late_gradients = bool(callers_graph) or self._schedule == "zero-bubble"
         plan = self._plan_step(inputs, targets, weights, has_late_gradients)
-        reached = ReachedLeaves(list(self.parameters()) if self._scaling else ())
+        reached = ReachedLeaves(self._share.parameters() if self._scaling else ())
+        watch = reached.add_from if self._scaling else lambda roots: None
         runner = StepRunner(
-            *self._runner_arguments("step", self._compute_loss),
+            self._context("step", is_replayed=self._recompute and torch.is_grad_enabled()),
             inputs,
             targets,
-            replayed=self._replayed,
             loss_gradient=functools.partial(self._loss_gradient, plan.shares()),
-            watch=reached.add_from if self._scaling else lambda roots: None,
+            watch=watch,
             last_roots=None if has_late_gradients or self._chain.is_ring else self._replicas.overlap_with,
             has_epilogue=plan.has_epilogue,
         )
@@ -207,7 +208,7 @@ class Stage:
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
         with self._replicas.held_back():
             runner.run(SCHEDULES[self._schedule](self._position, plan.count))
-            callers_graph.backward(runner.watch)
+            callers_graph.backward(watch)
         with self._tracer.span("wait", "wait for the end of the step"):
             if runner.has_epilogue:
                 self._ties.end_step(self._chain)
@@ -227,7 +228,8 @@ class Stage:
             raise ValueError("neither the first stage nor the last passed targets to step()")
         if self._scaling:
             plan.scale = self._scaling.settle(plan.scale, any(each.requires_grad for each in self.parameters()))
-        self._ties.begin_step(plan.tied)
+        if self._ties:
+            self._ties.begin_step(plan.tied, self._share.parameters())
         plan.has_epilogue |= has_late_gradients or bool(self._ties or self._replicas)
         self._pass_on("step", plan)
         return plan
@@ -236,7 +238,7 @@ class Stage:
         settings = {
             "num_stages": self.num_stages,
             "schedule": self._schedule,
-            "number of chunks": len(self._chunks),
+            "number of chunks": self._position.chunks,
             "use of a scaler": bool(self._scaling),
             # A stage that has not loaded its state would draw the numbers of the first steps again.
             f"number of earlier {call}() calls": None if self._seed is None else self._calls[call],
@@ -254,15 +256,8 @@ class Stage:
         self._chain.close_ring(call)
         self._calls[call] += 1
 
-    def _runner_arguments(self, call: str, finish: Callable[[Any, Any], Any]) -> Any:
-        """`finish` makes the call's result of the model's output and its target."""
-        is_replayed = call == "step" and self._recompute and torch.is_grad_enabled()
-        devices = self._devices() if is_replayed or self._seed is not None else []
-
-        def compute(chunk: int, value: Any, target: Any) -> Any:
-            module = self._chunks[chunk]
-            output = module(*value) if isinstance(value, tuple) else module(value)
-            return finish(output, target) if self._position.ends_model(chunk) else (output, target)
+    def _context(self, call: str, is_replayed: bool = False) -> Context:
+        devices = self._share.devices() if is_replayed or self._seed is not None else []
 
         def stream_for(action: Action) -> Stream | None:
             if self._seed is None:
@@ -270,23 +265,7 @@ class Stage:
             part = self._position.part(action.chunk)
             return Stream(derive_seed(self._seed, call, self._calls[call], part, action.micro_batch), devices)
 
-        return call, self._position, self._chain, self._tracer, compute, stream_for, list(self.parameters())
-
-    def _replayed(self, chunk: int) -> list[nn.Module]:
-        if not (self._recompute and torch.is_grad_enabled()):
-            return []
-        return [self._chunks[chunk], *(self._loss_modules if self._position.ends_model(chunk) else ())]
-
-    def _compute_output(self, output: Any, target: None) -> Any:
-        return output
-
-    def _compute_loss(self, output: Any, target: Any) -> torch.Tensor:
-        assert self._loss_fn is not None
-        loss = self._loss_fn(output, target)
-        check_type("the result of loss_fn", loss, torch.Tensor)
-        if loss.numel() != 1:
-            raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
-        return (loss.full_tensor() if is_sharded(loss) else loss).reshape(())  # type: ignore[attr-defined]
+        return Context(call, self._position, self._share, self._chain, self._tracer, stream_for, is_replayed)
 
     def _loss_gradient(self, shares: list[float], number: int, loss: torch.Tensor) -> torch.Tensor | None:
         """The gradient of the scaled mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""
@@ -294,10 +273,3 @@ class Stage:
             return None
         share = torch.full_like(loss, shares[number], dtype=torch.promote_types(loss.dtype, torch.float32))
         return self._scaling.scale(share) if self._scaling else share
-
-    def _devices(self) -> list[torch.device]:
-        buffers = (buffer for chunk in self._chunks for buffer in chunk.buffers())
-        devices = [tensor.device for tensor in (*self.parameters(), *buffers)]
-        if torch.cuda.is_initialized():
-            devices.append(torch.device("cuda", torch.cuda.current_device()))
-        return list(dict.fromkeys(devices)) or [torch.device("cpu")]

@@ -59,11 +59,7 @@ class Ties:
         for name, parameter in tied.items():
             check_type("each name in tied", name, str)
             check_type(f"tied[{name!r}]", parameter, torch.Tensor)
-            if not any(parameter is each for each in parameters):
-                raise ValueError(
-                    f"tied[{name!r}] is not a parameter of this stage's module or loss_fn. "
-                    "If the module is sharded, take the parameter from it afterwards"
-                )
+            _check_held(name, parameter, parameters)
             if self._names.setdefault(parameter, name) != name:
                 raise ValueError(f"tied has one parameter under two names, {self._names[parameter]!r} and {name!r}")
             self._declared[name] = parameter
@@ -71,16 +67,18 @@ class Ties:
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(parameter)
 
-    def begin_step(self, holders: Holders) -> None:
+    def begin_step(self, holders: Holders, parameters: Sequence[torch.Tensor]) -> None:
         """Takes the copies of the earlier stages, and adds this one's."""
         self._tended, self._set_aside, self._reports = {}, {}, dict.fromkeys(self._declared)
         for name, parameter in self._declared.items():
+            _check_held(name, parameter, parameters)
             earlier = holders.setdefault(name, [])
             if identity_of(parameter) in earlier:
                 continue
             self._tended[name] = parameter
+            frozen = "" if parameter.requires_grad else " and frozen"
             self._reports[name] = {
-                "kind": f"{parameter.dtype} of shape {tuple(parameter.shape)}",
+                "kind": f"{parameter.dtype} of shape {tuple(parameter.shape)}{frozen}",
                 "weight": None if name in self._compared else _summary(parameter),
                 "gradient": _summary(parameter.grad),
             }
@@ -114,9 +112,17 @@ class Ties:
                 parameter.grad = spread_like(totals[name], parameter)
 
 
+def _check_held(name: str, parameter: torch.Tensor, parameters: Sequence[torch.Tensor]) -> None:
+    if not any(parameter is each for each in parameters):
+        raise ValueError(
+            f"tied[{name!r}] is not a parameter of this stage's module or loss_fn. Sharding a module, or loading it "
+            "with assign=True, replaces its parameters: do that before making the stage"
+        )
+
+
 def _summary(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """None for zeros too, so that either way of clearing a gradient will do."""
-    summary = None if tensor is None else fingerprint(whole(tensor.detach()))
+    summary = None if tensor is None else fingerprint(whole(tensor.detach())).cpu()
     return summary if summary is not None and summary.any() else None
 
 

@@ -10,6 +10,6 @@ def test_the_timeline_is_drawn_from_a_run_of_every_schedule(tmp_path):
     gpipe, alternating, interleaved, zero_bubble = lines
     assert gpipe.endswith("F0 F1 F2 F3 F4 F5 F6 F7 B0 B1 B2 B3 B4 B5 B6 B7")
     assert alternating.endswith("F0 F1 F2 F3 B0 F4 B1 F5 B2 F6 B3 F7 B4 B5 B6 B7")
-    assert "ran F0 F1 F2 F3 F0 F1 F2 F3 B0 F4 " in interleaved
-    assert "ran F0 F1 F2 F3 I0 W0 F4 " in zero_bubble
+    assert "ran F0 F1 F2 F3 F0 F1 F2 F3 F4 F5 F6 B0 F7 " in interleaved
+    assert zero_bubble.partition(";")[2] == alternating.partition(";")[2]  # the first stage splits no pass
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")

@@ -55,11 +55,12 @@ def most_held(actions):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_pass_runs_once_and_in_order_without_a_deadlock(name):
-    kinds = [FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT] if name == "zero-bubble" else [FORWARD, BACKWARD]
     for stages, chunks, count in sizes(name):
         lists = lists_of(SCHEDULES[name], stages, chunks, count)
         assert duration(lists, chunks) >= 3 * count
-        for actions in lists:
+        for stage, actions in enumerate(lists):
+            is_split = name == "zero-bubble" and stage > 0
+            kinds = [FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT] if is_split else [FORWARD, BACKWARD]
             assert len(actions) == len(kinds) * chunks * count
             for kind, chunk in itertools.product(kinds, range(chunks)):
                 assert [each.micro_batch for each in actions if each[:2] == (kind, chunk)] == list(range(count))
@@ -69,9 +70,9 @@ def test_every_pass_runs_once_and_in_order_without_a_deadlock(name):
 def test_each_link_is_read_in_the_order_in_which_it_is_written(name):
     for stages, chunks, count in sizes(name):
         lists = lists_of(SCHEDULES[name], stages, chunks, count)
-        for stage, kind in itertools.product(range(stages), [FORWARD, BACKWARD, INPUT_GRADIENT]):
+        for stage, kinds in itertools.product(range(stages), [[FORWARD], [BACKWARD, INPUT_GRADIENT]]):
             one, other = (
-                [(each.chunk * stages + index + shift, each.micro_batch) for each in lists[index] if each.kind == kind]
+                [(each.chunk * stages + index + shift, each.micro_batch) for each in lists[index] if each.kind in kinds]
                 for index, shift in [(stage, 1), ((stage + 1) % stages, 0)]
             )
             assert [each for each in one if each[0] < stages * chunks] == [each for each in other if each[0] > 0]
@@ -81,7 +82,9 @@ def test_each_link_is_read_in_the_order_in_which_it_is_written(name):
 def test_how_many_activations_are_held(name):
     for stages, chunks, count in sizes(name):
         for stage, actions in enumerate(lists_of(SCHEDULES[name], stages, chunks, count)):
-            limit = {"gpipe": count, "zero-bubble": stages}.get(name, stages * chunks - stage)
+            limit = {"gpipe": count, "zero-bubble": stages}.get(name, stages - stage)
+            if chunks > 1:
+                limit = (chunks + 1) * stages - 2 * stage - 1
             assert most_held(actions) <= limit
 
 

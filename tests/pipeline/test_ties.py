@@ -100,6 +100,7 @@ def test_a_sparse_embedding_may_be_tied_to_a_head():
     [
         ("name", tl.MismatchError, "only stage 0 has 'w' in tied="),
         ("shape", tl.MismatchError, r"stages 0 and 1 differ: one is torch.float32 of shape \(6, 6\)"),
+        ("frozen", tl.MismatchError, "and frozen"),
         ("values", tl.MismatchError, "hold different values"),
         ("gradient", tl.GradientError, "different gradients before this step"),
     ],
@@ -107,10 +108,19 @@ def test_a_sparse_embedding_may_be_tied_to_a_head():
 def test_copies_that_are_not_one_weight_are_refused(fault, kind, text):
     parts = layers(2) if fault == "values" else [*layers(1), *layers(1)]
     last = {"w2" if fault == "name" else "w": parts[1][0].bias if fault == "shape" else parts[1][0].weight}
+    parts[0].requires_grad_(fault != "frozen")
     if fault == "gradient":
         parts[1][0].weight.grad = torch.ones(WIDTH, WIDTH)
     with pytest.raises(kind, match=text):
         with_ties(parts, [{"w": parts[0][0].weight}, last], lambda stage: step(stage, *batches(1)))
+
+
+def test_a_tie_to_a_parameter_that_has_been_replaced_is_refused(join):
+    (module,) = layers(1)
+    stage = Stage(module, join(), 0, 1, loss_fn=mse_loss, tied={"w": module[0].weight})
+    module.load_state_dict(module.state_dict(), assign=True)
+    with pytest.raises(ValueError, match="not a parameter of this stage"):
+        stage.step(*batches(1))
 
 
 def test_one_stage_alone_may_declare_a_tie():
