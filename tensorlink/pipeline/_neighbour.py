@@ -114,18 +114,18 @@ class Neighbour:
 
     def _post(self, message: Any, may_block: bool) -> None:
         handle = self._client.isend(self._outward, message, grad="off")
-        try:
-            if not handle.done():
-                self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
-                if not may_block and handle.cancel():  # a copy waits in its place, so the module may reuse its memory
-                    self._posted.append(
-                        self._client.isend(self._outward, copy_of(message, into_objects=True), grad="off")
-                    )
-                    return
-            handle.wait()
-        except BaseException:
-            handle.cancel()
-            raise
+        if handle.done() or not handle.cancel():
+            try:
+                handle.wait()
+            except BaseException:
+                handle.cancel()
+                raise
+            return
+        self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
+        if may_block:
+            self._client.send(self._outward, message, grad="off")
+        else:  # a copy, since the module may reuse its memory
+            self._posted.append(self._client.isend(self._outward, copy_of(message, into_objects=True), grad="off"))
 
     def _judge(self, loss: PeerLost) -> None:
         if loss.peer == self._name:
