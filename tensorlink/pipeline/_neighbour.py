@@ -16,7 +16,7 @@ from ._trees import copy_of
 _FAILURE = "failure"
 _GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.04
-_DEAF_SECONDS = 0.1  # how long a stage may only send, without looking for news of a failure
+_DEAF_SECONDS = 0.1  # how long a stage may send micro-batches without looking for news of a failure
 
 
 class Failure(NamedTuple):
@@ -62,8 +62,8 @@ class Neighbour:
 
     def send(self, call: str, content: Any, lane: str = "", may_block: bool = True) -> None:
         """Messages keep their order within a lane, and `recv` may take one lane ahead of another."""
-        if monotonic() - self._listened_at > _DEAF_SECONDS:
-            self._read_what_has_come()  # it may have failed
+        if not lane or monotonic() - self._listened_at > _DEAF_SECONDS:
+            self._read_what_has_come()  # it may have failed, or left between two calls
         while True:
             self._rule_out_its_death()
             try:
