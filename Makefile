@@ -5,14 +5,33 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench soak clean
+OLDEST_TORCH := torch==2.8.0
+NEWEST_TORCH := torch==2.14.1
+# One torch thread for each process, or the workers' threads would spin against each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+
+.PHONY: demo test test-slow test-all test-versions test-oldest test-newest test-gpu lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-# One torch thread for each process, or the workers' threads would spin against each other.
-test: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+# The quick tier. It downloads nothing, and needs no root.
+test: $(VENV)/.dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
+
+# The ends of the supported range, each in an environment of its own. On Linux each torch takes gigabytes.
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(MAKE) test-all VENV=$(VENV)-oldest TORCH=$(OLDEST_TORCH)
+
+test-newest:
+	$(MAKE) test-all VENV=$(VENV)-newest TORCH=$(NEWEST_TORCH)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.device_count() else 'this torch sees no GPU')"
@@ -32,7 +51,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,15 +1,18 @@
 """The arguments of `tensorlink status` and `tensorlink doctor`."""
 
 import argparse
+import functools
 import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensorlink_server.wire.addresses import parse_address
 from tensorlink_server.wire.auth import add_secret_option, secret_from, server_security
 from tensorlink_server.wire.dialling import fetch_status
+from tensorlink_server.wire.relay import fetch_relayed_status
 from tensorlink_server.wire.version import __version__
 
 from .._runtime.discovery import ADDRESS_VARIABLE
@@ -31,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "status", help="show a server's groups, members, keys, backlogs and waits", allow_abbrev=False
     )
     status.add_argument("address", nargs="?", metavar="ADDRESS", help=f"default: ${ADDRESS_VARIABLE}")
+    status.add_argument(
+        "--pid", type=int, help="ask through this process of the job, in place of an address and a secret"
+    )
     status.add_argument("--watch", action="store_true", help="repeat every second, until Ctrl-C")
     status.add_argument("--json", action="store_true", help="print one line of JSON")
     status.add_argument(
@@ -65,17 +71,26 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _status(arguments: argparse.Namespace) -> int:
+def _source_of_status(arguments: argparse.Namespace) -> Callable[[], dict[str, Any]]:
+    if not arguments.timeout > 0:
+        raise ValueError("--timeout must be above 0")
+    if arguments.pid is not None:
+        if arguments.address:
+            raise ValueError("give the server's address or --pid, not both")
+        return functools.partial(fetch_relayed_status, arguments.pid, arguments.timeout)
     given = arguments.address or os.environ.get(ADDRESS_VARIABLE)
     if not given:
         raise ValueError(f"give the server's address, or set {ADDRESS_VARIABLE}")
-    if not arguments.timeout > 0:
-        raise ValueError("--timeout must be above 0")
-    address, security = parse_address(given), server_security(secret_from(arguments))
+    security = server_security(secret_from(arguments))
+    return functools.partial(fetch_status, parse_address(given), security, arguments.timeout)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    fetch = _source_of_status(arguments)
     redraw = _CLEAR_SCREEN if arguments.watch and not arguments.json and sys.stdout.isatty() else ""
     while True:
         try:
-            status = fetch_status(address, security, arguments.timeout)
+            status = fetch()
             print(redraw + (json.dumps(status) if arguments.json else render_status(status)), flush=True)
         except ConnectionError as error:
             if not arguments.watch or isinstance(error, BrokenPipeError):

@@ -6,7 +6,7 @@ changes. The background thread steps aside while callers are active. Unless it s
 in the layers above needs the lock.
 
 Signals are held back during a call, but an allocation can still fail, or a debugger raise. So a task that is cut
-short is run again, and must either bear that or break its link.
+short is run again, and must bear that, break its link, or be `shielded`.
 """
 
 import heapq
@@ -15,11 +15,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
-from tensorlink_server.wire.threads import ServiceThread
+from tensorlink_server.wire.threads import ServiceThread, on_service_thread
 
 from .._base.errors import TensorlinkError, log
 from .._memory.copying import usable_cores
@@ -37,6 +38,10 @@ _STEP_ASIDE, _STEP_WELL_ASIDE = 0.002, 0.008
 _TIGHT_LOOP_WAITS = 2000  # in a second
 _LINGER = 2.0
 _LOCK_HANDOVER = 100e-6  # for a thread that is blocked on the lock to wake up
+_FROM_A_FINALIZER = (
+    "a finalizer called a client in the middle of that client's own work. "
+    "Only close() may be called there; for anything else, set a flag or start a thread"
+)
 
 
 class Loop:
@@ -56,7 +61,7 @@ class Loop:
         self._poller = Poller()
         self._front, self._back = self._poller.front, self._poller.back
         self._wake_driver = self._ring_front
-        self._handlers: dict[int, Task] = {}
+        self._handlers: dict[int, Task] = {self._front.fd: self._front.silence}
         self._urgent: deque[Task] = deque()
         self._posted: deque[Task] = deque()
         self._deferred: deque[Task] = deque()
@@ -77,10 +82,7 @@ class Loop:
         thread = get_ident()
         if thread in self._callers or self.forked:
             self.check()
-            raise TensorlinkError(
-                "a finalizer called a client in the middle of another call on the same thread. "
-                "Only close() may be called there; for anything else, set a flag or start a thread"
-            )
+            raise TensorlinkError(_FROM_A_FINALIZER)
         try:
             try:
                 self._enter(thread)
@@ -219,6 +221,8 @@ class Loop:
             signals.hold(self._wake_driver)
         self._callers.add(thread)
         if not self._lock.acquire(False):
+            if on_service_thread():  # it may be working for the very thread that holds the lock
+                raise TensorlinkError(_FROM_A_FINALIZER)
             self._wait_for_lock()
 
     def _wait_for_lock(self) -> None:
@@ -302,12 +306,9 @@ class Loop:
     def _handle(self, events: Events) -> None:
         for fd, _ in events:
             try:
-                if (handler := self._handlers.get(fd)) is not None:
-                    handler()
-                elif fd == self._front.fd:
-                    self._front.silence()
+                self._handlers.get(fd, _ignore)()
             except BaseException:
-                self.post(lambda fd=fd: self._handle([(fd, 0)]))  # type: ignore[misc]  # it may not be signalled again
+                self.post(partial(self._handle_again, fd))  # it may not be signalled again
                 raise
         timers = self._timers
         while timers and timers[0][0] <= monotonic():
@@ -317,6 +318,9 @@ class Loop:
             _run_all(self._posted)
             if self._posted:
                 self.give_way()
+
+    def _handle_again(self, fd: int) -> None:
+        self._handlers.get(fd, _ignore)()
 
     def _run(self) -> None:
         self._callers.add(get_ident())
@@ -360,6 +364,10 @@ class Loop:
             self._back.asleep = True
             self.unlocked(self._poller.doze, self._time_to_sleep(timeout))
             self._back.asleep = False
+
+
+def _ignore() -> None:
+    pass
 
 
 def _run_all(tasks: deque[Task]) -> None:

@@ -1,12 +1,12 @@
 """The descriptors that a client's threads sleep on, and the bells that wake them."""
 
 import contextlib
-import io
 import os
 import select
-import threading
 from collections.abc import Callable
 from typing import Any
+
+from .._base.descriptor import Descriptor
 
 Events = list[tuple[int, int]]
 
@@ -18,28 +18,27 @@ class Bell:
 
     def __init__(self) -> None:
         self.asleep = False
+        self._ends: tuple[Descriptor, Descriptor] | None
         if hasattr(os, "eventfd"):
-            self._reader = self._writer = io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
+            both = Descriptor(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
+            self._ends = both, both
         else:
-            ends = os.pipe()
-            for fd in ends:
+            reader, writer = os.pipe()
+            self._ends = Descriptor(reader), Descriptor(writer, "w")
+            for fd in (reader, writer):
                 os.set_blocking(fd, False)
-            self._reader, self._writer = io.FileIO(ends[0]), io.FileIO(ends[1], "w")
-        self.fd = self._reader.fileno()
-        self._ringing = threading.RLock()  # so that a closed descriptor's number is not written to
+        self.fd = self._ends[0].fileno()
 
     def ring(self) -> None:
-        with self._ringing:
-            if not self._writer.closed:
-                self._writer.write(_ONE)
+        if (ends := self._ends) is not None:
+            ends[1].write(_ONE)
 
     def silence(self) -> None:
-        self._reader.read(4096)
+        if (ends := self._ends) is not None:
+            ends[0].read(4096)
 
     def close(self) -> None:
-        with self._ringing:
-            self._reader.close()
-            self._writer.close()
+        self._ends = None  # closed with their last user, who must not write to a number that has been used again
 
 
 class Poller:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
+from .._base.descriptor import Descriptor
 from . import forks, holds
 from .mapping import Mapping, buffer_at, can_shrink, sealed_memfd
 from .payload import Payload
@@ -105,7 +106,7 @@ class Segment(Region):
     _numbers = itertools.count()
 
     def __init__(self, size: int, shared: bool) -> None:
-        super().__init__(size, sealed_memfd(size) if shared else -1)
+        super().__init__(size, sealed_memfd(size) if shared else None)
         if shared:
             forks.expect_shared_memory()
             holds.hold_all(self.fd, size)
@@ -144,21 +145,20 @@ class Segment(Region):
             if end > beyond:
                 self.release_pages(max(start, beyond), end)
 
-    def open_for_peer(self) -> tuple[int, int]:
+    def open_for_peer(self) -> tuple[Descriptor, int]:
         """A descriptor to pass to a peer, and the lane in which that peer holds pages."""
         lane = next(self._lanes)
         return holds.open_lane(self.fd, lane, self.size), lane
 
 
 class PeerSegment(Region):
-    """A segment that a peer lends us blocks from. It takes over `fd`."""
+    """A segment that a peer lends us blocks from. It takes over `file`."""
 
-    def __init__(self, fd: int, returns: deque[Lease["PeerSegment"]]) -> None:
-        self.fd = fd
-        if can_shrink(fd):
+    def __init__(self, file: Descriptor, returns: deque[Lease["PeerSegment"]]) -> None:
+        if can_shrink(file.fileno()):
             raise ValueError("a segment that can shrink")
         forks.expect_shared_memory()
-        super().__init__(os.fstat(fd).st_size, fd)
+        super().__init__(os.fstat(file.fileno()).st_size, file)
         self.returns = returns
         self.loans: dict[int, holds.Range] = {}  # those that have not been returned
         self.held_by_others = [(0, self.size)]  # as of the last sweep

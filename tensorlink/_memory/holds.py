@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorlink_server.wire.descriptors import explained
 
+from .._base.descriptor import Descriptor
 from .mapping import sealed_memfd
 
 Range = tuple[int, int]
@@ -26,11 +27,8 @@ _END = 1 << 62
 
 def shared_memory_obstacle() -> str | None:
     try:
-        fd = sealed_memfd(mmap.PAGESIZE)
-        try:
-            os.close(open_lane(fd, mmap.PAGESIZE, mmap.PAGESIZE))
-        finally:
-            os.close(fd)
+        with sealed_memfd(mmap.PAGESIZE) as file:
+            open_lane(file.fileno(), mmap.PAGESIZE, mmap.PAGESIZE).close()
     except OSError as error:
         return str(error)
     return None
@@ -40,18 +38,14 @@ def hold_all(fd: int, size: int) -> None:
     _lock(fd, fcntl.F_RDLCK, 0, size)
 
 
-def open_lane(fd: int, lane: int, size: int) -> int:
+def open_lane(fd: int, lane: int, size: int) -> Descriptor:
     """A descriptor for another process, which holds the whole segment from now on."""
     try:
-        theirs = os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+        theirs = Descriptor(f"/proc/self/fd/{fd}", "r+")
     except OSError as error:
         raise explained(error) from None
-    try:
-        os.lseek(theirs, lane, os.SEEK_SET)
-        hold_all(theirs, size)
-    except BaseException:
-        os.close(theirs)
-        raise
+    theirs.seek(lane)
+    hold_all(theirs.fileno(), size)
     return theirs
 
 

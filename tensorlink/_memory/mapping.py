@@ -10,6 +10,8 @@ from typing import Any
 
 from tensorlink_server.wire.descriptors import explained
 
+from .._base.descriptor import Descriptor
+
 # Mapped through libc, because Python's mmap holds a descriptor for each mapping.
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -30,20 +32,19 @@ _GRANULE_BITS = 21
 _ours: dict[int, tuple[int, int]] = {}  # the bounds of a `Mapping` in each granule, which spares a call to the system
 
 
-def sealed_memfd(size: int) -> int:
+def sealed_memfd(size: int) -> Descriptor:
     if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
         raise OSError("this system has no memfd_create")
-    fd: int = libc.memfd_create(b"tensorlink", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-    if fd < 0:
-        raise explained(OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}"))
     try:
-        os.ftruncate(fd, size)
-        # A peer that shrank the file would crash everybody else with SIGBUS.
-        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
+        file = Descriptor(libc.memfd_create(b"tensorlink", _MFD_CLOEXEC | _MFD_ALLOW_SEALING), "r+")
+    except ValueError:  # it has returned -1
+        raise explained(
+            OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+        ) from None
+    file.truncate(size)
+    # A peer that shrank the file would crash everybody else with SIGBUS.
+    fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    return file
 
 
 def can_shrink(fd: int) -> bool:
@@ -96,16 +97,16 @@ def trim_heap() -> None:
 
 
 class Mapping:
-    """A range of address space, unmapped when nothing refers to it. It takes over `fd`, and is shared if it has one."""
+    """A range of address space, unmapped when nothing refers to it. With a `file`, it is shared."""
 
-    _unmap, _close = libc.munmap, staticmethod(os.close)  # they must outlast this module
+    _unmap = libc.munmap  # it must outlast this module
     _forget = _ours.pop
     _granules = range(0)
     address = 0
-    fd = -1
 
-    def __init__(self, size: int, fd: int = -1) -> None:
-        self.fd = fd
+    def __init__(self, size: int, file: Descriptor | None = None) -> None:
+        self._file = file
+        self.fd = fd = -1 if file is None else file.fileno()
         self.size = size
         self.shared = fd >= 0
         flags = mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE | mmap.MAP_ANON
@@ -125,12 +126,11 @@ class Mapping:
         libc.madvise(self.address + start, end - start, _MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
 
     def close_descriptor(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            self._close(fd)
+        self.fd = -1
+        if self._file is not None:
+            self._file.close()
 
     def __del__(self) -> None:
-        self.close_descriptor()
         for granule in self._granules:
             self._forget(granule, None)
         if self.address:

@@ -2,7 +2,9 @@
 
 import copy
 import time
+import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,13 +29,14 @@ from .handles import Handle
 from .owners import current_owner, current_task
 
 _FILLING_PAUSE = 0.001
+_PUT_BACK_SECONDS = 0.2  # after `wait` has made a value, an interrupt may still put its message back
 _NOTHING = parse_layout(flatten(None).layout)
 
 
 class Receiving:
     """A receive, and the making of its value. Unless they say otherwise, its methods need the lock."""
 
-    __slots__ = ("member", "operation", "poster", "_expected", "_grad")
+    __slots__ = ("member", "operation", "poster", "_expected", "_grad", "_value")
 
     def __init__(self, member: Member, key: str, expected: Expectations, grad: str) -> None:
         key, is_gradient = parse_key(key)
@@ -46,6 +49,11 @@ class Receiving:
         refuse_replay(self.operation.key)
         if member.cuda is not None:
             member.cuda.note_caller()
+
+    @property
+    def shares_payload(self) -> bool:
+        """Whether the value lies in the message's memory, and so would keep it in any case."""
+        return self._expected.out is None and self._expected.device is None
 
     def post(self) -> None:
         self.member.check()
@@ -75,7 +83,8 @@ class Receiving:
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
         self._expected.check(layout, attached, operation.key, message.peer.info.name)
         owed = member.step(Core.take, operation, self._owner() if message.wants else None)
-        value = self._build(layout, message.payload or EMPTY, owed if attached else None)
+        # Kept, or an interrupt would drop it, and decline its gradient, before the message has been put back.
+        value = self._value = self._build(layout, message.payload or EMPTY, owed if attached else None)
         if owed is not None and not attached and grad != "manual":
             member.step(Core.decline, owed)
         return value
@@ -92,7 +101,7 @@ class Receiving:
     def abandon(self) -> None:
         """`give_up`, without the lock. It takes effect before any later call, even if no more code runs here."""
         if self.operation.in_line or self.operation.taken is not None:
-            self.member.step_soon(Core.abandon, self.operation)
+            self.member.step_soon(lambda core: core.abandon(self.operation))
 
     def _owner(self) -> Hashable:
         return self.operation.key if self._grad == "manual" else current_owner(self.poster)
@@ -186,16 +195,18 @@ class RecvHandle(Handle[Any]):
             raise
         assert self._operation.taken is not None
         self._result = value, self._operation.taken.peer.info.name
+        if not self._receiving.shares_payload:
+            self._member.call_later(_PUT_BACK_SECONDS, partial(_release_payload, weakref.ref(self._operation)))
         return value
 
     def _put_back(self, attempt: object) -> None:
         """An exception has kept the value from the program, so the receive is pending again."""
-        if self._taker is attempt:
-            self._result = None
+        if self._taker is attempt and (self._result is None or self._operation.taken is not None):
             self._receiving.put_back()
+            self._result = None
 
     def _cancel(self) -> bool:
-        if self._operation.taken is None and self._failure is None:
+        if self._operation.taken is None and self._result is None and self._failure is None:
             self._receiving.give_up()
             self._is_cancelled = True
             self._failure = TensorlinkError(f"the receive on {self._key!r} was cancelled")
@@ -203,3 +214,9 @@ class RecvHandle(Handle[Any]):
 
     def _still_pending(self, error: LinkTimeout) -> LinkTimeout:
         return LinkTimeout(f"{error} The handle keeps its place: wait() again, or cancel().")
+
+
+def _release_payload(reference: weakref.ref[Receive]) -> None:
+    """A handle that is kept must not keep a message that has been copied out."""
+    if (receive := reference()) is not None and not receive.in_line:
+        receive.taken = None

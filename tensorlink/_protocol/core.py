@@ -5,6 +5,7 @@ caller then carries out `core.effects`. Layouts, payloads and links pass through
 are read.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from .._base.settings import Settings
 
 R = TypeVar("R")
+
+_RETURN_SECONDS = 1.0  # for a sender whose link has broken to make another
 
 
 class Core:
@@ -100,6 +103,7 @@ class Core:
             self._step.save(message)
             message.receipt_due = False
             message.peer.acknowledge(message.id, is_large=message.payload.inline is None)
+        self._watcher.unwatch(receive)  # now, since it holds the payload
         self._count(receive, message, 1)
         receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
         return owed
@@ -278,10 +282,7 @@ class Core:
         """Is to be called a few times a second."""
         self._mailboxes.boxes.trim()
         self._outboxes.boxes.trim()
-        # An exception may have ended an attempt to connect, and no new notice would start another.
-        for receiver in {box.receiver: None for box in self._outboxes.unrouted}:
-            if receiver is not None:
-                self._connect(receiver, as_sender=True)
+        self._outboxes.ask_for_missing_links()
         self._watcher.judge_all()
 
     def release(self) -> None:
@@ -360,6 +361,14 @@ class Core:
         if not self._departures.is_final(sender.id):
             self._mailboxes.on_sender(key, sender)
             self._connect(sender, as_sender=False)
+            if departure := self._departures.of(sender.id):
+                self._step.later(_RETURN_SECONDS, lambda: self._check_return(departure))
+
+    def _check_return(self, departure: Departure) -> None:
+        """The news of this sender may be older than the break of its link, which then took its messages along."""
+        if self._departures.of(departure.member) is departure and departure.reported_at == math.inf:
+            self._mailboxes.on_departure(departure)
+            self._watcher.judge_all()
 
     def _on_claimed(self, key: str, senders: list[MemberInfo]) -> None:
         for sender in senders:

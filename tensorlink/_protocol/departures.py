@@ -57,6 +57,10 @@ class Departures:
             self._step.put(self._deaths, departure.member, departure)
         return departure
 
+    def of(self, member: bytes) -> Departure | None:
+        """None once the member has a link again."""
+        return self._by_member.get(member)
+
     def is_final(self, member: bytes) -> bool:
         departure = self._by_member.get(member)
         return departure is not None and departure.final

@@ -176,6 +176,12 @@ class Outboxes:
     def backlogs(self) -> Iterator[tuple[str, int, int]]:
         return ((box.key, box.unread, box.unread_bytes) for box in self.boxes.values() if box.unread)
 
+    def ask_for_missing_links(self) -> None:
+        """A lookup makes both ends connect. One may have ignored the last, while it still had a dying link to us."""
+        stuck = [box for box in self.unrouted if self._step.now - box.unsent[0].began > _LOOKUP_SECONDS]
+        for key in {box.receiver.id: box.key for box in stuck if box.receiver is not None}.values():
+            self._lookups.ask(key)
+
     def lift_limit(self) -> None:
         """At close, the receiver is to hold everything, whether or not it is reading."""
         self._step.save(self)

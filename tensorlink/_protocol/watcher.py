@@ -31,10 +31,14 @@ class Watcher:
             self._step.put(self._watched, operation, self._step.next_number())
             self._judge(operation)
 
+    def unwatch(self, operation: Operation) -> None:
+        if operation in self._watched:
+            self._step.pop(self._watched, operation)
+
     def judge_all(self) -> None:
         for operation in list(self._watched):
             if operation.done or not operation.callbacks:
-                self._step.pop(self._watched, operation)
+                self.unwatch(operation)
             else:
                 self._judge(operation)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar, TypeVarTuple
+from weakref import WeakSet
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
@@ -16,17 +17,19 @@ from .._base.errors import Aborted, TensorlinkError, describe_failure, log
 from .._base.settings import Settings
 from .._gpu.transport import DeviceTransport
 from .._loop.loop import TICK, Loop
+from .._loop.shield import shielded
 from .._memory.payload import EMPTY, Payload
 from .._protocol import effects
 from .._protocol.core import Core
 from .._protocol.gradients import OwedGradient
 from .._protocol.mailboxes import Message, Receive
 from .._protocol.peer import Peer
-from .._transports.base import CONNECTION_ENDED, Frame, Link
+from .._transports.base import Frame, Link
 from .._transports.connector import Connector
 from .._transports.table import usable
 from .._values.layout import layout_of
 from .server_link import ServerLink
+from .status_relay import status_relay
 from .waits import Waits
 
 A = TypeVarTuple("A")
@@ -44,10 +47,11 @@ class Member:
         self._devices = DeviceTransport(settings)
         self.cuda = self._devices.cuda
         self.settings = settings = replace(settings, transports=usable(settings.transports, self._devices.obstacle))
-        self.server_address = server
+        self.server_address, self._security = server, security
         self._core = Core(settings, str(server), layout_of)
         self._effects, self._shortcuts = self._core.effects, self._core.shortcuts
         self._is_carrying_out = False
+        self._adopted: WeakSet[Link] = WeakSet()
         self._dropped: deque[OwedGradient] = deque()
         self._loop = loop = Loop(settings.name)
         try:
@@ -61,7 +65,7 @@ class Member:
         self.default_pool = self._connector.default_pool
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
-        self.is_inside, self.way_out = loop.is_inside, self._core.way_out
+        self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 
     @property
@@ -151,6 +155,9 @@ class Member:
             raise server.refusal
         self._tick()
 
+    def status_command(self) -> str:
+        return status_relay.command(self, self.server_address, self._security)
+
     def refuse_calls(self) -> None:
         self._loop.halt(lambda: TensorlinkError(f"the client {self.settings.name!r} is closed"))
         self._connector.accepting = False
@@ -158,6 +165,7 @@ class Member:
 
     def shut_down(self) -> None:
         self.refuse_calls()
+        status_relay.withdraw(self)
         self._loop.stop()
         for link in self._links():
             link.close()
@@ -190,18 +198,15 @@ class Member:
     def is_linked(self, member: bytes) -> bool:
         return self._core.is_linked(member)
 
+    @shielded
     def on_link(self, other: MemberInfo, link: Link) -> None:
-        if link.started or link.closed:
-            return
-        try:
+        if link not in self._adopted:  # a task that is interrupted as it ends is run again
+            self._adopted.add(link)
             log.debug("%r reaches %r by %s", self.settings.name, other.name, link.route.transport)
             link = self._devices.wrap(self._loop, link, self._connector.info, other)
             peer = self._core.new_peer(other, link)
             link.start(partial(self._on_frame, peer), lambda cause: self.step(Core.on_link_broken, peer, cause))
             self.step(Core.on_link, peer)
-        except BaseException:
-            link.break_off()
-            raise
 
     def on_unreachable(self, other: MemberInfo, cause: str) -> None:
         self.step(Core.on_unreachable, other, cause)
@@ -213,14 +218,10 @@ class Member:
     def _links(self) -> list[Any]:
         return [peer.link for peer in self._core.peers]
 
+    @shielded
     def _tick(self) -> None:
-        for peer in list(self._core.peers):
-            link: Any = peer.link
-            if link.closed:  # an exception came between its break and the news of it
-                link.close()
-                self.step(Core.on_link_broken, peer, CONNECTION_ENDED)
-            else:
-                link.tidy()
+        for link in self._links():
+            link.tidy()
         self._server.tidy()
         self._connector.trim()
         self.step(Core.on_tick)

@@ -11,6 +11,7 @@ from tensorlink_server.wire.protocol import Message, pack, printable, unpack
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
 from .._loop.loop import Loop
+from .._loop.shield import shielded
 from .._transports.tcp import Dialled, retry_delay
 
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
@@ -57,6 +58,7 @@ class ServerLink:
         """Whether something has picked up, or nothing has failed yet."""
         return not self._failures or (self._connection is not None and self._connection.dial.connected)
 
+    @shielded
     def connect(self) -> None:
         if self._rejoin and self._connection is None:
             try:
@@ -137,6 +139,7 @@ class ServerLink:
         self._events.on_server_lost()
         self._events.on_join_answered()
 
+    @shielded
     def _reconnect(self, connection: Dialled) -> None:
         dial = connection.dial
         connection.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -170,6 +171,8 @@ class Waits:
                 yield from wait.until(wait.began + WARN_AFTER)
                 text = yield from self._explain(wait, ask_server=True)
                 if not wait.is_over:
+                    if self._member.read(Core.is_online):
+                        text += f" To see the whole job, run on {socket.gethostname()}: {self._member.status_command()}"
                     log.warning("%r has waited %g s for %s", name, WARN_AFTER, text)
             yield from wait.until(wait.began + timeout)
         while not wait.is_over and self._has_grace(wait):

@@ -9,6 +9,7 @@ from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 from .._base.errors import describe_failure
 from .._base.stats import Route
 from .._loop.loop import Loop
+from .._loop.shield import shielded
 from .._memory.payload import EMPTY, Payload
 from .._memory.pool import Pool
 from .progress import Transfer
@@ -36,8 +37,7 @@ class Link(ABC):
         self.pool = pool  # a payload captured here is not copied again by this end
         self.route = route
         self.device_route = route  # that of messages with CUDA tensors
-        self.started = self.closed = False
-        self._is_released = False
+        self.closed = False
         self._loop = loop
         self._on_frame: Callable[[Frame, Payload], None]
         self._on_break: Callable[[str], None]
@@ -51,7 +51,6 @@ class Link(ABC):
         """`on_frame` may raise `ProtocolError`, which breaks the link."""
         self._on_frame = on_frame
         self._on_break = on_break
-        self.started = True
 
     @abstractmethod
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
@@ -74,22 +73,21 @@ class Link(ABC):
     def close_in_child(self) -> None:  # noqa: B027
         """After a fork, close descriptors that would hide the parent's death. Nothing may be sent."""
 
+    @shielded
     def close(self) -> None:
-        """After an exception in here, call it again."""
-        self.closed = True
-        if not self._is_released:
+        if not self.closed:
+            self.closed = True
             self._release()
-            self._is_released = True
 
     @abstractmethod
     def _release(self) -> None:
         """Free what the link holds, so that the other end sees a break."""
 
+    @shielded
     def break_off(self, cause: str = CONNECTION_ENDED) -> None:
         if not self.closed:
             self.close()
-            if self.started:
-                self._on_break(cause)
+            self._on_break(cause)
 
     def _break_on(self, error: BaseException) -> None:
         """An exception between two frames may have lost one, so the stream cannot go on."""

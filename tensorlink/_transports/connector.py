@@ -25,6 +25,7 @@ from tensorlink_server.wire.sockets import Context, Dial, Port, new_context
 from .._base.limits import MAX_FRAME_BYTES
 from .._base.settings import Settings
 from .._loop.loop import Loop
+from .._loop.shield import shielded
 from .._memory.pool import Pool
 from .base import Handshake, Link, Transport
 from .table import CARRIERS, carriers
@@ -98,6 +99,7 @@ class Connector:
                 transport.open(self.info, self._events.on_link)
         return self.info
 
+    @shielded
     def connect(self, info: MemberInfo, as_sender: bool) -> None:
         """Both ends of a matched key call this, and one of them acts."""
         if not self.accepting or info.id in self._attempts or self._events.is_linked(info.id):
@@ -108,12 +110,8 @@ class Connector:
         if not any(transport.meets_over_tcp for transport in common):
             self._give_up(info, self._no_transport(info, "it is in another process" if common else None))
         elif self._is_dialler(info, as_sender):
-            try:
-                self._attempts[info.id] = attempt = _Attempt(info)
-                self._dial(attempt)
-            except BaseException:
-                self.cancel(info.id)
-                raise
+            self._attempts[info.id] = attempt = _Attempt(info)
+            self._dial(attempt)
         elif self._port is not None:
             try:
                 self._port.open()
@@ -130,6 +128,7 @@ class Connector:
             "GroupClient(bind=..., advertise=...)."
         )
 
+    @shielded
     def cancel(self, member: bytes) -> None:
         if attempt := self._attempts.pop(member, None):
             self._hang_up(attempt)
@@ -188,11 +187,11 @@ class Connector:
         for transport in self._transports:
             transport.withdraw(attempt.nonce)
 
+    @shielded
     def _dial(self, attempt: _Attempt) -> None:
         info = attempt.info
-        if self._attempts.get(info.id) is not attempt:
+        if self._attempts.get(info.id) is not attempt or attempt.connection is not None:
             return
-        self._hang_up(attempt)  # a try that an exception cut short
         options = self._options | _security(info.ticket, info.encrypt).dialling()
         try:
             context = self._get_context()
@@ -210,6 +209,7 @@ class Connector:
         # Without our ticket, because this connection may be in the clear.
         connection.send(pack(("hello", VERSION, self.info._replace(ticket=b"-"), attempt.nonce)))
 
+    @shielded
     def _retry(self, attempt: _Attempt) -> None:
         """The peer may be gone, and then the server will say so and the key will go to its next receiver."""
         self._hang_up(attempt)
@@ -224,6 +224,7 @@ class Connector:
             "give it an address that works from here, with GroupClient(bind=..., advertise=...)",
         )
 
+    @shielded
     def _read_answer(self, attempt: _Attempt, connection: Connection) -> None:
         info, answer = attempt.info, _read_greeting(connection)
         if answer[:1] == ("refused",) and len(answer) == 2 and protocol.is_text(answer[1]):
@@ -245,6 +246,7 @@ class Connector:
     def _expect_hello(self, connection: Connection) -> None:
         connection.on_readable = functools.partial(self._read_hello, connection)
 
+    @shielded
     def _read_hello(self, connection: Connection) -> None:
         hello = _read_greeting(connection)
         connection.on_readable = connection.read

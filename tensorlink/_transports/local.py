@@ -34,12 +34,8 @@ class LocalTransport(Transport):
         if own.id <= other.id and not neighbour._loop.stopped:
             ours, theirs = LocalLink(self._loop, self.pool), LocalLink(neighbour._loop, neighbour.pool)
             LocalLink.join(ours, theirs)
-            try:
-                neighbour._loop.post(lambda: neighbour._on_link(own, theirs))
-                self._on_link(other, ours)
-            except BaseException:
-                ours.close()
-                raise
+            neighbour._loop.post(lambda: neighbour._on_link(own, theirs))
+            self._on_link(other, ours)
         return True
 
     def close(self) -> None:

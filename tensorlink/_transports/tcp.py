@@ -12,6 +12,7 @@ from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Listener, Por
 
 from .._base.errors import log
 from .._loop.loop import Loop
+from .._loop.shield import shielded
 
 _TURN_SECONDS = 0.002  # so that a flood cannot keep a caller past its deadline, or other threads out
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
@@ -38,6 +39,7 @@ class Connection(ABC):
         if not self.closed and self._pulse.has_stopped(self.traffic(), self._patience):
             self._end()
 
+    @shielded
     def _give_up(self) -> None:
         if not self.closed:
             self.on_end()
@@ -103,8 +105,8 @@ class Dialled(Connection):
             self._loop.post(self._read_frames)
 
     def close(self) -> None:
-        self.closed = True
-        if not self.dial.socket.closed:
+        if not self.closed:
+            self.closed = True
             for fd in (self.dial.data_fd, *self.dial.event_fds):
                 self._loop.unwatch(fd)
             self.dial.close()
@@ -113,6 +115,7 @@ class Dialled(Connection):
         self.dial.ended = True
         self._loop.post(self._read_frames)
 
+    @shielded
     def _read_events(self) -> None:
         if not self.closed:
             self.dial.read_events()
@@ -181,6 +184,7 @@ class PeerPort:
             self._loop.unwatch(self._port.socket.fileno())
             self._is_watching = False
 
+    @shielded
     def _on_first_call(self) -> None:
         try:
             self.open()
@@ -212,6 +216,7 @@ class Acceptor:
         if self.listener.readable():
             self._loop.post(self._read_frames)
 
+    @shielded
     def hang_up(self, identity: bytes) -> None:
         self.listener.hang_up(identity)
         self._loop.post(self._read_frames)  # that call may have noted other connections' ends
@@ -221,6 +226,7 @@ class Acceptor:
             self._loop.unwatch(fd)
         self.listener.close()
 
+    @shielded
     def _read_events(self) -> None:
         self.listener.read_events()
         self._read_frames()

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from ..._base.descriptor import Descriptor
 from ..._memory import forks
 from ..._memory.blocks import Block, Lease, PeerSegment
 
@@ -63,7 +64,7 @@ class Leftovers:
 
 
 class Borrowings:
-    def __init__(self, take_descriptor: Callable[[], int], leftovers: Leftovers) -> None:
+    def __init__(self, take_descriptor: Callable[[], Descriptor], leftovers: Leftovers) -> None:
         self.returns: deque[Lease[PeerSegment]] = deque()
         self._take_descriptor = take_descriptor
         self._leftovers = leftovers

@@ -10,11 +10,11 @@ import hmac
 import os
 import resource
 import socket
-import struct
 
+from tensorlink_server.wire.relay import user_of
+
+from ..._base.descriptor import Descriptor
 from .pipes import Pipes, receive_descriptors, send_descriptors
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 def _abstract_name(nonce: bytes) -> bytes:
@@ -41,11 +41,9 @@ class UnixListener:
                 return None
             visitor.setblocking(False)
             with contextlib.suppress(OSError):
-                shown, fds = receive_descriptors(visitor, len(token), 3)
-                if hmac.compare_digest(shown, token) and len(fds) == 3:
-                    return Pipes(visitor, *fds)
-                for fd in fds:
-                    os.close(fd)
+                shown, ends = receive_descriptors(visitor, ["r", "w", "r"], len(token))
+                if hmac.compare_digest(shown, token) and len(ends) == 3:
+                    return Pipes(visitor, *ends)
             visitor.close()
 
     def close(self) -> None:
@@ -66,19 +64,15 @@ def visit(nonce: bytes, token: bytes) -> Pipes:
         sock.setblocking(False)
         if sock.connect_ex(_abstract_name(nonce)):
             raise OSError("the peers are on different hosts or in different network namespaces")
-        _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-        if uid != os.geteuid():
+        if user_of(sock) != os.geteuid():
             raise OSError("the peers run as different users")
-        our_reader, their_writer = _pipe(on_failure)
-        their_reader, our_writer = _pipe(on_failure)
-        send_descriptors(sock, token, [their_reader, their_writer, our_reader])
+        our_reader, their_writer = _pipe()
+        their_reader, our_writer = _pipe()
+        send_descriptors(sock, token, [end.fileno() for end in (their_reader, their_writer, our_reader)])
         on_failure.pop_all()
-    os.close(their_writer)
+    their_writer.close()
     return Pipes(sock, our_reader, our_writer, their_reader)
 
 
-def _pipe(on_failure: contextlib.ExitStack) -> tuple[int, int]:
-    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    for fd in ends:
-        on_failure.callback(os.close, fd)
-    return ends
+def _pipe() -> list[Descriptor]:
+    return list(map(Descriptor, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), "rw"))

@@ -6,7 +6,6 @@ The socket could carry the packets too, but takes nearly twice as long over each
 import array
 import contextlib
 import fcntl
-import io
 import os
 import socket
 import struct
@@ -17,11 +16,13 @@ from typing import Any
 from tensorlink_server.wire.descriptors import out_of_descriptors
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
+from ..._base.descriptor import Descriptor
 from ..._base.limits import MAX_FRAME_BYTES
 from ..._loop.loop import Loop
 
 _LENGTH = struct.Struct("<I")
 _HEAD = _LENGTH.size
+_FD_BYTES = array.array("i").itemsize
 _READ_BYTES = 256 << 10
 _BUSY_PIPE_BYTES = 256 << 10  # given only to a pipe that has filled, because a user's pipes share an allowance
 
@@ -30,24 +31,31 @@ def send_descriptors(sock: socket.socket, data: bytes, fds: Sequence[int]) -> No
     sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))], socket.MSG_NOSIGNAL)
 
 
-def receive_descriptors(sock: socket.socket, size: int, count: int) -> tuple[bytes, Sequence[int]]:
-    """Fewer than `count` come if fewer were sent, or if this process has too many files open."""
-    fds = array.array("i")
-    data, rights, _, _ = sock.recvmsg(size, socket.CMSG_LEN(count * fds.itemsize), socket.MSG_CMSG_CLOEXEC)
-    for _, _, packed in rights:
-        fds.frombytes(packed)
-    return data, fds
+def receive_descriptors(sock: socket.socket, modes: list[str], size: int) -> tuple[bytes, list[Descriptor]]:
+    """Fewer come than there are `modes` if fewer were sent, or if this process has too many files open."""
+    rights: list[Any] = []
+    files: list[Descriptor] = []
+    try:
+        data, rights, _, _ = sock.recvmsg(size, socket.CMSG_LEN(len(modes) * _FD_BYTES), socket.MSG_CMSG_CLOEXEC)
+        files += map(Descriptor, array.array("i", rights[0][2] if rights else b""), modes)
+        return data, files
+    except BaseException:
+        for fd in array.array("i", rights[0][2] if rights else b"")[len(files) :]:
+            os.close(fd)
+        raise
 
 
 class Pipes:
     """One end. It holds its outgoing pipe's reading end too, so that a write can never raise SIGPIPE."""
 
-    def __init__(self, sock: socket.socket, incoming: int, outgoing: int, outgoing_reader: int) -> None:
+    def __init__(
+        self, sock: socket.socket, incoming: Descriptor, outgoing: Descriptor, outgoing_reader: Descriptor
+    ) -> None:
         self._socket = sock
-        self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(outgoing, "w")
-        self._outgoing_reader = io.FileIO(outgoing_reader)
+        self._incoming, self._outgoing = incoming, outgoing
+        self._outgoing_reader = outgoing_reader
         self._read_into, self._write = self._incoming.readinto, self._outgoing.write  # None where they would block
-        self._backlog: deque[bytes | memoryview | int] = deque()  # data and descriptors
+        self._backlog: deque[bytes | memoryview | Descriptor] = deque()  # data and descriptors
         self._awaited: int | None = None  # what the backlog is waiting for room in
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
@@ -77,20 +85,20 @@ class Pipes:
             self._backlog.append(memoryview(data)[sent:])
             self._flush()
 
-    def send_descriptor(self, fd: int) -> None:
+    def send_descriptor(self, file: Descriptor) -> None:
         """It is there for the next packet's reader to take. It is closed here once it has gone."""
-        self._backlog.append(fd)
+        self._backlog.append(file)
         if len(self._backlog) == 1:
             self._flush()
 
-    def take_descriptor(self) -> int:
+    def take_descriptor(self) -> Descriptor:
         try:
-            _, fds = receive_descriptors(self._socket, 1, 1)
+            _, files = receive_descriptors(self._socket, ["r+"], 1)
         except BlockingIOError:
             raise ProtocolError("a descriptor is missing") from None
-        if not fds:
+        if not files:
             raise out_of_descriptors()
-        return fds[0]
+        return files[0]
 
     def read(self) -> int | None:
         """The number of bytes read: 0 at the end of the stream, and None if nothing has come."""
@@ -104,16 +112,14 @@ class Pipes:
         return size
 
     def close(self) -> None:
-        if self._loop is not None and not self._incoming.closed:
+        if self._loop is not None:
             self._loop.unwatch(self._incoming.fileno())
         self.drop_backlog()
         self.close_descriptors()
 
     def drop_backlog(self) -> None:
         self._await_room(None)
-        while self._backlog:
-            if isinstance(item := self._backlog.popleft(), int):
-                os.close(item)
+        self._backlog.clear()
 
     def close_descriptors(self) -> None:
         for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
@@ -144,15 +150,15 @@ class Pipes:
         backlog = self._backlog
         while backlog:
             item = backlog[0]
-            if isinstance(item, int):
+            if isinstance(item, Descriptor):
                 try:
-                    send_descriptors(self._socket, b"\0", [item])
+                    send_descriptors(self._socket, b"\0", [item.fileno()])
                 except BlockingIOError:
                     return self._socket.fileno()
                 except ConnectionError:
                     return None  # the peer has gone, and reading tells why, after its last packets
                 backlog.popleft()
-                os.close(item)
+                item.close()
             elif (sent := self._write(item) or 0) < len(item):
                 backlog[0] = memoryview(item)[sent:]
                 return self._outgoing.fileno()
