@@ -17,7 +17,7 @@ from ._base.stats import KeyStats
 from ._ops import autograd
 from ._ops import group as group_calls
 from ._ops import send as sending
-from ._ops.expectations import Device, Expectations, Tokens
+from ._ops.expectations import Device, Tokens, expect
 from ._ops.receive import Receiving, RecvHandle
 from ._ops.send import SendHandle
 from ._protocol.core import Core
@@ -137,7 +137,7 @@ class GroupClient:
         value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
         declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`.
         """
-        receiving = Receiving(self._member, key, Expectations(shape, dtype, device, out, after), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after), grad)
         try:
             with span("recv", key):
                 return self._member.call(receiving.run, self._settings.limit(timeout))
@@ -159,7 +159,7 @@ class GroupClient:
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
-        receiving = Receiving(self._member, key, Expectations(shape, dtype, device, out, after), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after), grad)
         try:
             self._member.call(receiving.post)
             return RecvHandle(receiving, self._settings.limit(timeout))

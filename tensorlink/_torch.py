@@ -60,8 +60,11 @@ def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
     return patch
 
 
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
 def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def run_first(node: Any) -> None:

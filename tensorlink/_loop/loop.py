@@ -11,6 +11,7 @@ short is run again, and must bear that, break its link, or be `shielded`.
 
 import heapq
 import itertools
+import queue
 import threading
 import time
 from collections import deque
@@ -69,7 +70,7 @@ class Loop:
         self._timer_numbers = itertools.count()
         self._lingering: list[threading.Event] = []
         self._parked = False
-        self._unpark = threading.Event()
+        self._unpark: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = ServiceThread(target=self._run, name=f"tensorlink-{name}", daemon=True)
         try:
             self._thread.start()
@@ -190,7 +191,7 @@ class Loop:
     def stop(self) -> None:
         """End the background thread, and wait until no caller is polling. `halt` comes first."""
         self.stopped = True
-        self._unpark.set()
+        self._unpark.put(None)
         self._back.ring()
         self.changed()
         while self._driver is not None:
@@ -283,10 +284,8 @@ class Loop:
         front.asleep = True  # before the look at the queue: `post` appends first, and looks at this second
         is_signalled = signals.pending and thread == signals.main_thread
         timeout = 0 if is_signalled else self._time_to_sleep(timeout)
-        if timeout and self.links and self.spinner:
-            events = self.unlocked(self.spinner.poll, poll, timeout)
-        else:
-            events = self.unlocked(poll, timeout)
+        spinner = self.spinner if timeout and self.links else None
+        events = self.unlocked(spinner.poll, poll, timeout) if spinner else self.unlocked(poll, timeout)
         front.asleep = False
         self._handle(events)
         self._stop_driving()
@@ -296,7 +295,8 @@ class Loop:
         if self._followers:
             self._wake_followers()
         if self._parked:
-            self._unpark.set()
+            self._unpark.put(None)
+            self._parked = False
 
     def _time_to_sleep(self, timeout: float) -> float:
         if self._posted or timeout <= 0:
@@ -329,23 +329,21 @@ class Loop:
             waits, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
             is_tight = waits >= pause * _TIGHT_LOOP_WAITS
             pause = min(2 * pause, _STEP_WELL_ASIDE) if is_tight else _STEP_ASIDE
-            if not (is_tight or (waits and self._driver is not None)):
-                self._background_turn(seen, 0 if waits else TICK)
-            if self._parked:
-                self._unpark.wait()
-                self._parked = False
-                self._unpark.clear()
+            is_needed = not (is_tight or (waits and self._driver is not None))
+            if is_needed and not self._background_turn(seen, 0 if waits else TICK):
+                self._unpark.get()
             elif waits:
                 time.sleep(pause)
         self._callers.discard(get_ident())
 
-    def _background_turn(self, seen: int, timeout: float) -> None:
+    def _background_turn(self, seen: int, timeout: float) -> bool:
+        """False if a driver is in one long sleep. It calls us when that ends."""
         if not self._lock.acquire(False):
             self._wait_for_lock()
         try:
             if self._driver is not None:
-                self._parked = self._drives == seen and not self.stopped  # the driver calls us when it has slept
-                return
+                self._parked = self._drives == seen and not self.stopped
+                return not self._parked
             self._doze(timeout if self._drives == seen else 0)
             if self._driver is None and not self.stopped:
                 self._handle(self._poller.poll(0))
@@ -357,6 +355,7 @@ class Loop:
             self.halt(lambda: TensorlinkError(text))
         finally:
             self._lock.release()
+        return True
 
     def _doze(self, timeout: float) -> None:
         if not self.stopped:

@@ -6,16 +6,22 @@ which is why `release` can be called again at any point, and finishes the job.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
+import itertools
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import monotonic
 from types import FrameType
 from typing import Any
 
-# A Python handler cannot run for these, since the process never gets back to Python.
-_FATAL = {signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGSYS}
-_NUMBERS = tuple(map(int, signal.valid_signals() - _FATAL))
+_ALL = tuple(map(int, signal.valid_signals()))
+# Looking at every signal's handler would slow each call by a tenth. So a call looks at these, and at those that had
+# a handler lately. A new handler for any other signal is noticed within 20 ms.
+_USUAL = tuple(
+    int(signal.Signals[f"SIG{name}"]) for name in ("INT", "TERM", "HUP", "ALRM", "VTALRM", "PROF", "USR1", "USR2")
+)
+_SURVEY_INTERVAL = 0.02
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 
@@ -26,19 +32,19 @@ class Signals:
         self.main_thread = threading.main_thread().ident
         self.holder: Callable[[], None] | None = None  # wakes the call that is holding them
         self.pending: dict[int, FrameType | None] = {}
-        self._seen: list[Any] = []  # all handlers, at the last look
-        self._caught: list[tuple[int, Any]] = []  # those of them that are Python's
-        self._swapped: list[tuple[int, Any]] = []  # and those that have yet to be given back
+        self._numbers: tuple[int, ...] = _USUAL  # the signals that each call looks at
+        self._handlers: list[Any] = []  # theirs, at the last look
+        self._surveyed_at = 0.0
+        self._caught: list[tuple[int, Any]] = []  # the signals that have a Python handler, with it
+        self._swapped: Sequence[tuple[int, Any]] = ()  # those of them that have yet to be given back
         self._note = self._note_signal
 
     def hold(self, wake: Callable[[], None]) -> None:
         if self._swapped:
             self.release()
         self.holder = wake
-        handlers = [*map(_get_handler, _NUMBERS)]
-        if handlers != self._seen:
-            self._caught = [pair for pair in zip(_NUMBERS, handlers, strict=True) if callable(pair[1])]
-            self._seen = handlers
+        if [*map(_get_handler, self._numbers)] != self._handlers or monotonic() > self._surveyed_at + _SURVEY_INTERVAL:
+            self._survey()
         self._swapped = self._caught
         for number, _ in self._caught:
             _set_handler(number, self._note)
@@ -49,7 +55,7 @@ class Signals:
         for number, handler in self._swapped:
             if _get_handler(number) is self._note:
                 _set_handler(number, handler)
-        self._swapped = []
+        self._swapped = ()
         if self.pending:
             self._deliver()
 
@@ -57,6 +63,14 @@ class Signals:
         self.main_thread = threading.get_ident()
         self.pending.clear()
         self.release()
+
+    def _survey(self) -> None:
+        self._surveyed_at = 0.0
+        caught = tuple(itertools.compress(_ALL, map(callable, map(_get_handler, _ALL))))
+        self._caught = [(number, _get_handler(number)) for number in caught]
+        self._numbers = _USUAL + caught
+        self._handlers = [*map(_get_handler, self._numbers)]
+        self._surveyed_at = monotonic()
 
     def _deliver(self) -> None:
         number = next(iter(self.pending))

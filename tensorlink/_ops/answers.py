@@ -27,9 +27,8 @@ def answer_from_autograd(member: Member, owed: OwedGradient, gradients: Gradient
     """Never waits for a peer, so it is safe on a device's engine thread."""
     with span("send", owed.key + GRAD_SUFFIX):
         answer = _homeward(owed, gradients)
-        if answer is not None and owed.wants == FOR_HAND:
-            answer = mirror(answer, owed.layout)
-        if not _answer(member, owed, answer):
+        shaped = mirror(answer, owed.layout) if answer and owed.wants == FOR_HAND else _compact(answer)
+        if not _answer(member, owed, shaped):
             raise GradientError(
                 f"the message on {owed.key!r} from {owed.peer.info.name!r} has been answered already, by an "
                 "earlier backward pass or by client.backward(). Add the losses up and run one backward pass"
@@ -47,7 +46,7 @@ def answer_by_hand(member: Member, key: str, answer: object) -> None:
                 f"there is nothing to answer on {key + GRAD_SUFFIX!r}. Each such send answers one message that "
                 f"was received with recv({key!r}, grad='manual') and that expects a gradient"
             )
-        if _answer(member, owed, answer if owed.wants == FOR_HAND else _for_autograd(owed, answer)):
+        if _answer(member, owed, answer if owed.wants == FOR_HAND else _compact(_for_autograd(owed, answer))):
             break  # else another thread has answered that one meanwhile
     if (departure := owed.peer.departure) is not None:
         member.call(member.step, Core.mark_reported, departure)
@@ -75,6 +74,11 @@ def _homeward(owed: OwedGradient, gradients: Gradients) -> list[torch.Tensor | N
     if all(gradient is None for gradient in gradients):
         return None
     return [_sendable(gradient, spec) for gradient, spec in zip(gradients, owed.layout.trainable, strict=True)]
+
+
+def _compact(gradients: Gradients | None) -> object:
+    """A lone gradient travels without a list around it, which is quicker."""
+    return gradients[0] if gradients is not None and len(gradients) == 1 else gradients
 
 
 def _sendable(gradient: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor | None:

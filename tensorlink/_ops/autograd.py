@@ -203,7 +203,8 @@ class _Send(torch.autograd.Function):
         gradients: list[torch.Tensor | None] = [None] * len(message.devices)
         if answer is not None:
             decoder = Decoder(answer.payload, message.member.cuda)
-            places = zip(answer.layout.skeleton, message.devices, strict=True)
+            specs = answer.layout.skeleton
+            places = zip(specs if len(message.devices) > 1 else [specs], message.devices, strict=True)
             gradients = [None if spec is None else decoder.tensor(spec, device) for spec, device in places]
         message.is_spent, message.gradient.answer = True, None  # last, so that an interrupted pass can be repeated
         return None, *gradients

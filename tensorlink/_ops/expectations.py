@@ -19,7 +19,7 @@ Device = torch.device | str | int | None
 
 
 class Expectations:
-    __slots__ = ("shape", "dtype", "device", "out", "after", "is_empty")
+    __slots__ = ("shape", "dtype", "device", "out", "after")
 
     def __init__(self, shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens) -> None:
         self.shape = None if shape is None else _check_shape(shape)
@@ -27,7 +27,6 @@ class Expectations:
         self.device = None if device is None else check_device(device)
         self.out = out
         self.after = () if after is None else _check_tokens(after)
-        self.is_empty = shape is None and dtype is None and device is None and out is None and after is None
 
     def check(self, layout: Layout, attached: bool, key: str, sender: str) -> None:
         """`attached` is whether the value will join the autograd graph."""
@@ -49,6 +48,15 @@ class Expectations:
                 "grad, so no backward pass could reach the token. The message is still queued. Receive it without "
                 "after=, and call client.backward(loss, token)"
             )
+
+
+ANYTHING = Expectations(None, None, None, None, None)
+
+
+def expect(shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens) -> Expectations:
+    if shape is None and dtype is None and device is None and out is None and after is None:
+        return ANYTHING
+    return Expectations(shape, dtype, device, out, after)
 
 
 def _subject(key: str, sender: str) -> str:

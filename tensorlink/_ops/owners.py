@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from asyncio import _get_running_loop  # exported, and unlike its twin it raises nothing, which would be slow
 from collections.abc import Hashable
 
 
@@ -14,10 +15,7 @@ _thread = _Thread()
 
 
 def current_task() -> "asyncio.Task[object] | None":
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
+    return asyncio.current_task() if _get_running_loop() else None
 
 
 def current_owner(poster: "asyncio.Task[object] | None" = None) -> Hashable:

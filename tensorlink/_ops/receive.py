@@ -18,13 +18,14 @@ from .._protocol.gradients import OwedGradient
 from .._protocol.mailboxes import Message, Receive
 from .._runtime.member import Member
 from .._runtime.waits import MOMENT
-from .._torch import outside_graphs, span
-from .._values.decode import Decoder, decode_on_host
+from .._torch import backward_pass_id, outside_graphs, span
+from .._values.decode import Decoder
 from .._values.encode import flatten
 from .._values.layout import Layout, parse_layout
 from .._values.out import fill
+from . import fast
 from .autograd import attach_recv, refuse_replay
-from .expectations import Expectations
+from .expectations import ANYTHING, Expectations
 from .handles import Handle
 from .owners import current_owner, current_task
 
@@ -45,8 +46,10 @@ class Receiving:
         self.poster: Any = None  # the task that made the handle, if there are both
         self._expected = expected
         self._grad = grad
-        check_grad_mode(grad)
-        refuse_replay(self.operation.key)
+        if grad != "auto":
+            check_grad_mode(grad)
+        if backward_pass_id() >= 0:
+            refuse_replay(self.operation.key)
         if member.cuda is not None:
             member.cuda.note_caller()
 
@@ -63,8 +66,10 @@ class Receiving:
         """The blocking receive."""
         member, operation, began = self.member, self.operation, time.monotonic()
         try:
-            if self._expected.is_empty and (message := member.take_at_once(operation, began + min(timeout, MOMENT))):
-                return decode_on_host(message.layout, message.payload)
+            if self._expected is ANYTHING:
+                value = fast.receive(member, operation, began + (timeout if timeout < MOMENT else MOMENT))
+                if value is not fast.DECLINED:
+                    return value
             self.post()
             while not operation.done:
                 member.wait((operation,), timeout, began)
@@ -81,7 +86,8 @@ class Receiving:
             raise copy.copy(member.step(Core.collect_error, operation))
         layout: Layout = message.layout or _NOTHING
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
-        self._expected.check(layout, attached, operation.key, message.peer.info.name)
+        if self._expected is not ANYTHING:
+            self._expected.check(layout, attached, operation.key, message.peer.info.name)
         owed = member.step(Core.take, operation, self._owner() if message.wants else None)
         # Kept, or an interrupt would drop it, and decline its gradient, before the message has been put back.
         value = self._value = self._build(layout, message.payload or EMPTY, owed if attached else None)
@@ -115,7 +121,7 @@ class Receiving:
         if layout.has_cuda:
             target = member.cuda.default_target() if member.cuda else member.settings.device
             return member.unlocked(self._decode, Decoder(payload, member.cuda, None, target), layout, owed)
-        return decode_on_host(layout, payload) if owed is None else self._decode(Decoder(payload), layout, owed)
+        return self._decode(Decoder(payload), layout, owed)
 
     def _decode(self, decoder: Decoder, layout: Layout, owed: OwedGradient | None) -> Any:
         if owed is None:

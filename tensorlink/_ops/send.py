@@ -1,23 +1,23 @@
 """One `send` or `isend`, from the snapshot to the token."""
 
 import copy
+from functools import partial
 
 import torch
 
 from .._base.errors import TensorlinkError
 from .._base.keys import parse_key
 from .._base.settings import check_grad_mode
-from .._memory.payload import Payload
 from .._protocol.core import Core
 from .._protocol.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from .._protocol.gradients import Gradient
 from .._protocol.operation import Operation
 from .._protocol.outboxes import Send
 from .._runtime.member import Member
-from .._torch import outside_graphs
-from .._transports.base import Link
+from .._torch import backward_pass_id, outside_graphs
 from .._values.capture import Flattened
 from .._values.encode import flatten
+from . import fast
 from .answers import answer_by_hand
 from .autograd import attach_send, plain_token, refuse_replay
 from .handles import Handle
@@ -81,12 +81,14 @@ def send(member: Member, key: str, value: object, grad: str, timeout: float) -> 
 
 def start(member: Member, key: str, value: object, grad: str, timeout: float) -> tuple[Send | None, torch.Tensor]:
     """The operation, or None if there is nothing to wait for or to take back; and the token."""
-    check_grad_mode(grad)
+    if grad != "auto":
+        check_grad_mode(grad)
     key, is_gradient = parse_key(key)
     if is_gradient:
         answer_by_hand(member, key, value)
         return None, plain_token()
-    refuse_replay(key)
+    if backward_pass_id() >= 0:
+        refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
     try:
         flat = flatten(value, differentiable, member.cuda)
@@ -100,22 +102,15 @@ def start(member: Member, key: str, value: object, grad: str, timeout: float) ->
 
 
 def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Gradient | None]:
+    if not wants and fast.send(member, key, flat):
+        return None, None
     member.check()
     link, leaves_at_once = member.way_out(key)
     if link is None and member.read(Core.expects_announcement, key):
         member.poll()
     payload = snapshot(member, flat, link, leaves_at_once)
-    if payload.is_borrowed:
-        return lending(member, link, lambda: _send(member, key, flat, wants, payload, link))
-    return _send(member, key, flat, wants, payload, link)
-
-
-def _send(
-    member: Member, key: str, flat: Flattened, wants: int, payload: Payload, link: Link | None
-) -> tuple[Send | None, Gradient | None]:
-    if link is not None and not wants and member.send_at_once(key, link, flat.layout, payload, flat.nbytes):
-        return None, None
-    operation, gradient = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
+    submit = partial(member.step, Core.send, key, wants, flat.layout, payload, flat.nbytes)
+    operation, gradient = lending(member, link, submit) if payload.is_borrowed else submit()
     if operation.error is not None:
         raise copy.copy(member.step(Core.collect_error, operation))
     return operation, gradient

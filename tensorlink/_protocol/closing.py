@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._base.errors import PeerLost, listed
 from .operation import Blocked, Operation
-from .outboxes import Outboxes, Send
+from .outboxes import Outboxes
 from .peer import Peer
 from .server import Request
 from .step import Step
@@ -27,28 +27,29 @@ class Flush(Operation):
             self.complete(step, self._loss())
 
     def undelivered_keys(self) -> list[str]:
-        lost = [failure.key for failure in self._outboxes.failures() if not failure.delivered]
-        return list(dict.fromkeys(lost + [send.box.key for send in self._undelivered()]))
+        keys = [failure.key for failure in self._outboxes.failures() if not failure.delivered]
+        keys += [box.key for box in self._outboxes.unrouted]
+        return list(dict.fromkeys(keys + [key for key, _ in self._in_transit()]))
 
     def describe(self) -> Blocked:
-        if send := next(self._undelivered(), None):
-            return send.describe("close")
+        for box in self._outboxes.unrouted:
+            return box.unsent[0].describe("close")
+        for key, peer in self._in_transit():
+            return Blocked("close", key, [peer.info])
         return Blocked("close", "gradients", [peer.info for peer in self._peers if peer.held < peer.sent])
 
     def _loss(self) -> PeerLost | None:
         """The error for what has been lost on the way, if anything has."""
         departures = [failure.departure for failure in self._outboxes.failures() if not failure.delivered]
-        departures += filter(None, map(self._outboxes.stranded_by, self._undelivered()))
+        departures += filter(None, (self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted))
         if not departures:
             return None
         keys = listed(map(repr, self.undelivered_keys()))
         return departures[0].error(f"messages sent on {keys} may never have been read")
 
-    def _undelivered(self) -> Iterator[Send]:
-        for box in self._outboxes.unrouted:
-            yield from box.unsent
+    def _in_transit(self) -> Iterator[tuple[str, Peer]]:
         for peer in self._peers:
-            yield from (send for send in peer.unread.values() if send.position > peer.held)
+            yield from ((box.key, peer) for box, _, position in peer.unread.values() if position > peer.held)
 
 
 class Farewell(Operation):

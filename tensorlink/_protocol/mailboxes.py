@@ -60,6 +60,7 @@ class Mailbox:
     unheard: dict[bytes, None] = field(default_factory=dict)  # senders whose first message is on its way
     lost: dict[bytes, Departure] = field(default_factory=dict)
     lost_reported_at: float = math.inf
+    hint: Any = None  # the fast path's guess at the next message, which the protocol ignores
 
 
 class Receive(Operation):

@@ -23,7 +23,7 @@ from .recent import RecentKeys, Traffic
 from .step import Step
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
-_OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
+OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
 _OLD_FAILURES_KEPT = 16
 
 
@@ -63,7 +63,6 @@ class Send(Operation):
     admitted = False  # it has credit
     cancelled = False
     peer: Peer | None = None  # set once it has left
-    position = 0  # among all that the peer has been sent
     failure: Failure | None = None
 
     def __init__(self, step: Step, box: Outbox, wants: int, layout: bytes, payload: Any, nbytes: int) -> None:
@@ -75,7 +74,7 @@ class Send(Operation):
         self.layout = layout
         self.payload = payload
         self.nbytes = nbytes
-        self.cost: int = payload.size + (payload.device.size if payload.device else 0) + len(layout) + _OVERHEAD_BYTES
+        self.cost: int = payload.size + (payload.device.size if payload.device else 0) + len(layout) + OVERHEAD_BYTES
 
     def describe(self, kind: str) -> Blocked:
         box = self.box
@@ -134,7 +133,7 @@ class Outboxes:
         send.cancelled, send.payload = True, None
         if send.admitted:
             self._traffic.count(box.key, None, -1, -send.nbytes)
-            self._return_credit(send)
+            self._return_credit(box, send.cost)
             self._advance(box)
         return True
 
@@ -204,38 +203,45 @@ class Outboxes:
     def on_receipts(self, peer: Peer, ids: tuple[Any, ...]) -> None:
         step = self._step
         boxes: dict[Outbox, None] = {}
-        for message_id in ids:
-            send = step.pop(peer.unread, message_id) if type(message_id) is int else None
-            if send is None:
-                raise ProtocolError("a receipt for a message that was not sent")
-            if (box := send.box) not in boxes:
+        try:
+            read = step.pop_all(peer.unread, ids)
+        except (KeyError, TypeError):
+            raise ProtocolError("a receipt for a message that was not sent") from None
+        for box, cost, _ in read:
+            if box not in boxes:
                 step.save(box)
                 boxes[box] = None
             box.unread -= 1
-            box.unread_bytes -= send.cost
+            box.unread_bytes -= cost
         for box in boxes:
             if box.blocked:
                 self._advance(box)
 
     def on_link_lost(self, peer: Peer, departure: Departure) -> list[Send]:
-        """Fail what the peer had not read, and the sends that were blocked behind that. Returns them all."""
-        unread = list(peer.unread.values())
+        """Fail what the peer had not read. Returns the sends that were blocked behind that, which fail too."""
         self._step.save(peer)
-        peer.unread = {}
+        unread, peer.unread = peer.unread, {}
         for box in self._routed_to(peer.info.id):
             if box.peer is peer:
                 self._step.save(box)
                 box.peer, box.receiver, box.needs_lookup, box.last_departure = None, None, True, departure
-        return self._fail(unread, departure, peer.held)
+        refused = []
+        for box, cost, position in unread.values():
+            refused += self._lose(box, cost, departure, was_held=position <= peer.held)
+        return refused
 
     def on_unreachable(self, departure: Departure) -> list[Send]:
-        unsent: list[Send] = []
+        """Fail the messages that were waiting for the link. Returns them."""
+        step, failed = self._step, []
         for box in self._routed_to(departure.member):
-            unsent += box.unsent
-            self._step.save(box)
-            self._step.pop(self.unrouted, box)
-            box.unsent, box.receiver, box.needs_lookup = deque(), None, True
-        return self._fail(unsent, departure, held=-1)
+            step.save(box)
+            step.pop(self.unrouted, box)
+            unsent, box.unsent, box.receiver, box.needs_lookup = box.unsent, deque(), None, True
+            for send in unsent:
+                failed += [send, *self._lose(box, send.cost, departure, was_held=False)]
+                step.save(send)
+                send.failure, send.payload = box.failure, None
+        return failed
 
     def on_left(self, member: bytes) -> None:
         """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
@@ -282,33 +288,27 @@ class Outboxes:
 
     def _transmit(self, send: Send, peer: Peer) -> None:
         peer.say(MESSAGE, send.box.key, send.number, send.wants, send.layout, payload=send.payload)
-        send.peer, send.position, send.layout, send.payload = peer, peer.sent, b"", None
-        self._step.put(peer.unread, send.number, send)
+        send.peer, send.layout, send.payload = peer, b"", None
+        self._step.put(peer.unread, send.number, (send.box, send.cost, peer.sent))
         if send.wants:
             self._step.put(peer.unanswered, send.number, None)
 
-    def _return_credit(self, send: Send) -> None:
-        box = send.box
+    def _return_credit(self, box: Outbox, cost: int) -> None:
         self._step.save(box)
         box.unread -= 1
-        box.unread_bytes -= send.cost
+        box.unread_bytes -= cost
 
-    def _fail(self, admitted: list[Send], departure: Departure, held: int) -> list[Send]:
-        step, blocked = self._step, []
-        for send in admitted:
-            box = send.box
-            self._return_credit(send)
-            box.failure = failure = box.failure or Failure(box.key, departure)
-            step.save(failure)
-            failure.unread += 1
-            failure.delivered &= departure.clean and send.position <= held and not box.blocked
-            step.save(send)
-            send.failure, send.payload = failure, None
-            blocked += [(each, failure) for each in box.blocked]
-            box.blocked = deque()
-        for send, failure in blocked:
+    def _lose(self, box: Outbox, cost: int, departure: Departure, was_held: bool) -> list[Send]:
+        """An unread message has gone down with its receiver. Returns the sends that were blocked behind it."""
+        self._return_credit(box, cost)
+        box.failure = failure = box.failure or Failure(box.key, departure)
+        self._step.save(failure)
+        failure.unread += 1
+        failure.delivered &= departure.clean and was_held and not box.blocked
+        blocked, box.blocked = list(box.blocked), deque()
+        for send in blocked:
             self._refuse(send, failure)
-        return admitted + [send for send, _ in blocked]
+        return blocked
 
     def _refuse(self, send: Send, failure: Failure) -> None:
         send.complete(self._step, failure.error(), failure.departure)

@@ -38,7 +38,8 @@ class Peer:
         self.batching = False  # a timer will send them
         self.is_short_of_credit = False  # it has asked for them
         self._synced = 0
-        self.unread: dict[int, Any] = {}  # our messages that it has given no receipt for, by id
+        # Our messages that it has given no receipt for, by id: each one's outbox, cost, and place among all sent.
+        self.unread: dict[int, tuple[Any, int, int]] = {}
         self.unanswered: dict[int, None] = {}  # the ids of those that it owes a gradient for
         self._step = step
         self._all_peers = all_peers

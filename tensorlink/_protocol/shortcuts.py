@@ -10,7 +10,7 @@ from typing import Any
 
 from .frames import MESSAGE, NO_ANSWER, Frame
 from .mailboxes import Mailbox, Mailboxes, Message, Receive
-from .outboxes import Outboxes, Send
+from .outboxes import OVERHEAD_BYTES, Outboxes
 from .peer import MAX_UNSENT_RECEIPTS, Peer
 from .recent import Traffic
 from .step import Step
@@ -31,35 +31,37 @@ class Shortcuts:
         self._counts = traffic.by_key
         self._parse_layout = parse_layout
 
-    def send(self, key: str, link: object, layout: bytes, payload: Any, nbytes: int) -> Frame | None:
-        """The frame, which the caller must now send on `link` with the payload, or else break the link."""
-        boxes, counts = self._outboxes.boxes, self._counts.get(key)
-        box = boxes.get(key)
-        peer = box and box.peer
-        if not box or not peer or not counts or peer.link is not link or payload.device:
+    def steady_peer(self, key: str) -> Peer | None:
+        """The key's receiver, if a message could leave for it now."""
+        box = self._outboxes.boxes.get(key)
+        if not box or box.blocked or box.failure or box.needs_lookup or box.unread_bytes > self._outboxes.limit:
             return None
-        if box.blocked or box.failure or box.needs_lookup or box.unread_bytes > self._outboxes.limit:
-            return None
+        return box.peer if key in self._counts else None
+
+    def frame_for(self, peer: Peer, key: str, layout: bytes) -> Frame:
+        """The caller sends it, and only then calls `sent`, so that the receiver does not wait for the books."""
+        return MESSAGE, peer.receipts, key, self._step.next_number(), NO_ANSWER, layout
+
+    def sent(self, peer: Peer, frame: Frame, size: int, nbytes: int) -> None:
+        _, receipts, key, number, _, layout = frame
+        boxes, counts, cost = self._outboxes.boxes, self._counts[key], size + len(layout) + OVERHEAD_BYTES
+        box = boxes[key]
         boxes.move_to_end(key)
         self._counts.move_to_end(key)
-        send = Send(self._step, box, NO_ANSWER, layout, payload, nbytes)
-        send.done = send.admitted = True
-        send.peer, send.position, send.payload = peer, peer.sent + 1, None
-        receipts = peer.receipts
         before = peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes
         try:
-            peer.unread[send.number] = send
-            peer.sent, peer.receipts = send.position, ()
+            peer.sent += 1
+            peer.unread[number] = box, cost, peer.sent
+            peer.receipts = ()
             box.unread += 1
-            box.unread_bytes += send.cost
+            box.unread_bytes += cost
             counts.route = peer.link.route
             counts.messages += 1
             counts.bytes += nbytes
-            return MESSAGE, receipts, key, send.number, NO_ANSWER, layout
         except BaseException:
             peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes = before
             peer.receipts = receipts
-            peer.unread.pop(send.number, None)
+            peer.unread.pop(number, None)
             raise
 
     def deliver(self, peer: Peer, frame: Any, payload: Any) -> Message | None:
@@ -75,26 +77,27 @@ class Shortcuts:
         if peer.leaving or peer.info.id not in box.senders or type(receipts) is not tuple or len(receipts) > 1:
             return None
         read = peer.unread.get(receipts[0]) if receipts and type(receipts[0]) is int else None
-        if receipts and (not read or read.box.blocked):
+        outbox, cost, _ = read or (None, 0, 0)
+        if receipts and (not outbox or outbox.blocked):
             return None
         parsed = self._parse_layout(layout, payload)
         message = Message(self._step.next_number(), peer, message_id, NO_ANSWER, parsed, payload, True)
         before = peer.received, self._mailboxes.last_sender
-        credit = read and (read.box.unread, read.box.unread_bytes)
+        credit = outbox and (outbox.unread, outbox.unread_bytes)
         try:
-            if read:
-                del peer.unread[read.number]
-                read.box.unread -= 1
-                read.box.unread_bytes -= read.cost
+            if outbox:
+                del peer.unread[receipts[0]]
+                outbox.unread -= 1
+                outbox.unread_bytes -= cost
             peer.received += 1
             self._mailboxes.last_sender = peer
             box.messages.append(message)
             return message
         except BaseException:
             peer.received, self._mailboxes.last_sender = before
-            if read and credit:
-                peer.unread[read.number] = read
-                read.box.unread, read.box.unread_bytes = credit
+            if read and outbox and credit:
+                peer.unread[receipts[0]] = read
+                outbox.unread, outbox.unread_bytes = credit
             if message in box.messages:
                 box.messages.pop()
             raise

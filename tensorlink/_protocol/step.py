@@ -7,7 +7,7 @@ A step happens completely or not at all. So the protocol changes its state only 
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
@@ -61,6 +61,11 @@ class Step:
             return None
         self.log.append((_restore, table, key, table[key]))
         return table.pop(key)
+
+    def pop_all(self, table: dict[K, V], keys: Sequence[K]) -> list[V]:
+        """Raises `KeyError` if one is missing."""
+        self.log.append((table.update, [(key, table[key]) for key in keys]))
+        return [*map(table.pop, keys)]
 
     def put_recent(self, table: dict[K, V], key: K, value: V, limit: int) -> None:
         """`put`, for a table that keeps only its newest entries."""

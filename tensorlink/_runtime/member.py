@@ -22,7 +22,7 @@ from .._memory.payload import EMPTY, Payload
 from .._protocol import effects
 from .._protocol.core import Core
 from .._protocol.gradients import OwedGradient
-from .._protocol.mailboxes import Message, Receive
+from .._protocol.mailboxes import Mailbox, Message, Receive
 from .._protocol.peer import Peer
 from .._transports.base import Frame, Link
 from .._transports.connector import Connector
@@ -66,6 +66,7 @@ class Member:
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
         self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out
+        self.steady_peer, self.steady_mailbox = self._shortcuts.steady_peer, self._shortcuts.steady_mailbox
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 
     @property
@@ -95,23 +96,24 @@ class Member:
         """Ask the protocol's `Core` something that changes nothing."""
         return question(self._core, *arguments)
 
-    def send_at_once(self, key: str, link: Link, layout: bytes, payload: Payload, nbytes: int) -> bool:
-        """The fast path of a send. False if it does not apply."""
-        if self._effects:
+    def send_at_once(self, peer: Peer, key: str, layout: bytes, payload: Payload, nbytes: int) -> bool:
+        """The fast path of a send, to a peer that `steady_peer` has just named. False if it does not apply."""
+        if self._effects or self._loop.halted is not None:
             return False
+        link: Any = peer.link
         try:
-            frame = self._shortcuts.send(key, link, layout, payload, nbytes)
-            if frame is not None:
-                link.send(frame, payload)
-            return frame is not None
+            frame = self._shortcuts.frame_for(peer, key, layout)
+            link.send(frame, payload)
+            self._shortcuts.sent(peer, frame, payload.size, nbytes)
         except BaseException as error:
             link.break_off(_cut_off_by(error))
             raise
+        return True
 
-    def take_at_once(self, receive: Receive, deadline: float) -> Message | None:
+    def take_at_once(self, receive: Receive, box: Mailbox, deadline: float) -> Message | None:
         """The fast path of a receive, which waits until `deadline` at most. None if it does not apply."""
-        loop, box = self._loop, self._shortcuts.steady_mailbox(receive)
-        if box is None or loop.halted is not None:
+        loop = self._loop
+        if loop.halted is not None:
             return None
         while not box.messages:
             loop.sleep(deadline)
@@ -236,9 +238,17 @@ class Member:
             effect = queue[0]
             if type(effect) is effects.Transmit:
                 effect.link.send(effect.frame, effect.payload or EMPTY)
+            elif type(effect) is effects.Tell:
+                self._server.send(effect.message)
             elif type(effect) is effects.Notify:
                 for callback in tuple(effect.callbacks):
                     callback(effect.operation)
+            elif type(effect) is effects.Later:
+                task = partial(self.step, Core.on_timer, effect.action)
+                if effect.delay:
+                    self._loop.call_later(effect.delay, task)
+                else:
+                    self._loop.defer(task)
             else:
                 self._carry_out_rare(effect)
             queue.popleft()
@@ -246,12 +256,6 @@ class Member:
 
     def _carry_out_rare(self, effect: effects.Effect) -> None:
         match effect:
-            case effects.Later(delay=0):
-                self._loop.defer(partial(self.step, Core.on_timer, effect.action))
-            case effects.Later():
-                self._loop.call_later(effect.delay, partial(self.step, Core.on_timer, effect.action))
-            case effects.Tell():
-                self._server.send(effect.message)
             case effects.Connect():
                 self._connector.connect(effect.other, effect.as_sender)
             case effects.StopConnecting():

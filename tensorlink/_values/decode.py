@@ -15,9 +15,11 @@ from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, Sparse
 
 CPU = torch.device("cpu")
 
+Spare = tuple[torch.Tensor, int]  # an unfilled tensor and its address
 
-def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.Tensor:
-    """A tensor on a block, whose `buffer` may be at hand, or a copy out of an inline payload."""
+
+def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None, spare: Spare | None = None) -> torch.Tensor:
+    """A tensor on a block, or a copy out of an inline payload. The block's `buffer` or a `spare` may be at hand."""
     if not spec.nbytes:
         return _empty(spec)
     if payload.inline is None:
@@ -25,6 +27,13 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.
         buffer = payload.buffer() if buffer is None else buffer
         flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
         return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
+    tensor, address = spare or new_tensor(spec)
+    start, size = spec.offset, spec.nbytes
+    MEMORY[address : address + size] = payload.inline[start : start + size]
+    return tensor
+
+
+def new_tensor(spec: DenseSpec) -> Spare:
     template = spec.template
     if template is None:
         template = spec.template = plainly(_empty, spec)
@@ -36,15 +45,7 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.
     if not address:  # the caller is in a mode or a transform whose tensors have no memory
         tensor = plainly(_empty, spec)
         address = tensor.data_ptr()
-    start, size = spec.offset, spec.nbytes
-    MEMORY[address : address + size] = payload.inline[start : start + size]
-    return tensor
-
-
-def decode_on_host(layout: Layout, payload: Payload) -> Any:
-    """The value of a message that holds no CUDA tensor."""
-    skeleton = layout.skeleton
-    return host_tensor(skeleton, payload) if type(skeleton) is DenseSpec else Decoder(payload).value(layout)
+    return tensor, address
 
 
 def _empty(spec: DenseSpec) -> torch.Tensor:

@@ -48,7 +48,7 @@ def plant(monkeypatch, owner, name, right, wrong):
 
 BUGS = {
     "messages that die unread are not reported": (
-        (Outboxes, "_fail", "box.failure = failure =", "failure ="),
+        (Outboxes, "_lose", "box.failure = failure =", "failure ="),
         "no loss without an error: .* has vanished",
     ),
     "a broken link leaves no gap in the mailbox": (

@@ -44,10 +44,11 @@ class Program:
         letter = self._checker.write(self.label, key)
         wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
         payload = Payload(letter, inline=self._random.choice([b"", None]))
-        link, _ = self.member.core.way_out(key)
-        if not wants and (frame := self.member.shortcut("send", key, link, b"layout", payload, payload.nbytes)):
-            link.send(frame, payload)
-            letter.accepted, letter.link = True, link
+        if not wants and (peer := self.member.shortcut("steady_peer", key)):
+            frame = self.member.core.shortcuts.frame_for(peer, key, b"layout")
+            peer.link.send(frame, payload)
+            self._cluster.run_shortcut(self.member, "sent", (peer, frame, payload.size, payload.nbytes))
+            letter.accepted, letter.link = True, peer.link
             return
         send, gradient = self.member.step(Core.send, key, wants, b"layout", payload, payload.nbytes)
         self._sends[send] = letter, gradient

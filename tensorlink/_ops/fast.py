@@ -1,0 +1,49 @@
+"""The fast path: a message that expects no gradient, on a key that is in steady use.
+
+Both functions need the lock. They decline whatever is not that simple, having changed nothing, and the general path
+then takes over. The rules are in `_protocol/shortcuts.py`.
+"""
+
+from typing import Any
+
+from .._memory.copying import BRIEF_BYTES
+from .._protocol.mailboxes import Receive
+from .._runtime.member import Member
+from .._values.capture import INLINE_BYTES, Flattened
+from .._values.decode import Decoder, host_tensor, new_tensor
+from .._values.layout import DenseSpec
+from .snapshot import lending, snapshot
+
+DECLINED: Any = object()
+
+
+def send(member: Member, key: str, value: Flattened) -> bool:
+    peer = member.steady_peer(key)
+    if peer is None or value.device is not None:
+        return False
+    link: Any = peer.link
+    if value.host_size <= INLINE_BYTES or (value.host_size <= BRIEF_BYTES and not link.streams):
+        return member.send_at_once(peer, key, value.layout, value.capture(link.pool), value.nbytes)
+    if value.host_size > BRIEF_BYTES:  # other threads would come in during the copy
+        return False
+    payload = snapshot(member, value, link, leaves_at_once=True)
+    return lending(member, link, lambda: member.send_at_once(peer, key, value.layout, payload, value.nbytes))
+
+
+def receive(member: Member, operation: Receive, deadline: float) -> Any:
+    """The value, if it has come by the deadline, or else `DECLINED`."""
+    box = member.steady_mailbox(operation)
+    if box is None:
+        return DECLINED
+    # While there is nothing else to do, make the tensor for a message like the last.
+    guess = None if box.messages else box.hint
+    spare = new_tensor(guess) if guess is not None else None
+    message = member.take_at_once(operation, box, deadline)
+    if message is None:
+        return DECLINED
+    spec, payload = message.layout.skeleton, message.payload
+    if type(spec) is not DenseSpec:
+        box.hint = None
+        return Decoder(payload).value(message.layout)
+    box.hint = spec if payload.inline else None
+    return host_tensor(spec, payload, None, spare if spec is guess else None)
