@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -159,6 +160,23 @@ def _unscale_even_nothing(
 def active_dispatch_modes() -> list[Any]:
     """This thread's modes, the innermost last."""
     return _get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def mode_at_depth(mode: Any, depth: int) -> Iterator[None]:
+    """Enter a dispatch mode as if that had been done when this thread was in `depth` others."""
+    inner = [_pop_mode() for _ in active_dispatch_modes()[depth:]]
+    for each in (mode, *reversed(inner)):
+        _push_mode(each)
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+def is_compiling_here() -> bool:
+    """Whether the compiler is at work on this thread. `torch.compiler.is_compiling` speaks of the whole process."""
+    return CompileContext.try_get() is not None or TracingContext.try_get() is not None
 
 
 def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:

@@ -1,6 +1,7 @@
 """torch's private API does what `tensorlink._torch` relies on, and no other module uses any."""
 
 import ast
+import contextlib
 import os
 import types
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tensorlink
 from tensorlink import _torch
 
-from .support.helpers import in_processes
+from .support.helpers import in_background, in_processes
 
 PACKAGE = Path(tensorlink.__file__).parent
 NAMEDTUPLE_METHODS = {"_replace", "_asdict", "_fields", "_make"}
@@ -59,6 +60,27 @@ def test_a_function_outside_graphs_is_not_traced():
         return torch.compiler.is_compiling()
 
     assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_the_compiler_is_seen_on_its_own_thread_only():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.extend([_torch.is_compiling_here(), in_background(_torch.is_compiling_here).result()])
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
+    assert [*seen, _torch.is_compiling_here()] == [True, False, False]
+
+
+def test_a_mode_can_be_entered_beneath_others():
+    outer, late, inner = (_torch.TorchDispatchMode() for _ in range(3))
+    with outer, contextlib.ExitStack() as stack:
+        with inner:
+            stack.enter_context(_torch.mode_at_depth(late, 1))
+            assert _torch.active_dispatch_modes() == [outer, late, inner]
+        assert _torch.active_dispatch_modes() == [outer, late]
+    assert _torch.active_dispatch_modes() == []
 
 
 def test_a_span_is_recorded_only_under_the_profiler():

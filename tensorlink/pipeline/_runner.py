@@ -12,7 +12,7 @@ from ._checks import MicroBatches
 from ._micro_batch import MicroBatch
 from ._neighbour import Neighbour
 from ._parcels import Parcel, pack, pack_gradients, unpack
-from ._randomness import Stream
+from ._randomness import SharedStream, Stream, enrol_thread, is_among_stages
 from ._schedules import BACKWARD, FORWARD, INPUT_GRADIENT, Action, Position
 from ._sharded import local
 from ._share import Share
@@ -40,6 +40,7 @@ class Runner:
         self._chain = context.chain
         self._tracer = context.tracer
         self._inputs = inputs
+        enrol_thread()
 
     def run(self, actions: Sequence[Action]) -> None:
         for action in actions:
@@ -54,7 +55,7 @@ class Runner:
     def _forward(self, action: Action) -> MicroBatch:
         parcel = self._fetch(action)
         replayed = self._context.share.modules(action.chunk) if self._context.is_replayed else []
-        batch = MicroBatch(functools.partial(self._compute, action.chunk), self._context.stream_for(action))
+        batch = MicroBatch(functools.partial(self._compute, action.chunk), self._stream_for(action))
         with self._tracer.span("pass", *action):
             result, views = batch.forward(parcel, replayed)
         if self._position.ends_model(action.chunk):
@@ -62,6 +63,10 @@ class Runner:
         else:
             self._send(self._chain.downstream, "activations", action, pack(result, views.among(result.tensors)))
         return batch
+
+    def _stream_for(self, action: Action) -> Stream | None:
+        stream = self._context.stream_for(action)
+        return SharedStream() if stream is None and torch.is_grad_enabled() and is_among_stages() else stream
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
         output = self._context.share.run(chunk, value)

@@ -1,5 +1,6 @@
 """Seeded randomness: in a pipeline of dropout layers, on threads and in processes."""
 
+import contextlib
 import copy
 import functools
 import threading
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tensorlink as tl
 from tensorlink._torch import active_dispatch_modes
@@ -16,7 +18,7 @@ from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes
-from .support import SCHEDULES, WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
+from .support import SCHEDULES, WIDTH, Then, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
 
 STAGES, STEPS, COUNT, CALLS = 3, 2, 3, 3
 SETTINGS = {
@@ -197,6 +199,73 @@ def test_a_module_may_checkpoint_its_dropout_beside_other_threads(schedule, reco
 def test_a_checkpoint_that_does_not_restore_the_random_state_is_refused_among_threads():
     with pytest.raises(RuntimeError, match=r"Use Stage\(recompute=True\)"):
         run_peers(functools.partial(seeded_gradients, use_reentrant=False, preserve_rng_state=False))
+
+
+def test_restoring_the_state_for_one_checkpoint_does_not_excuse_the_next():
+    def two(h):
+        h = checkpoint(dropout, h, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(dropout, h, use_reentrant=False)
+
+    with pytest.raises(RuntimeError, match=r"Use Stage\(recompute=True\)"):
+        on_stages([Then(two)], lambda stage: step(stage, *batches(1)), seed=0)
+
+
+class Interrupted(nn.Module):
+    """Checkpoints two dropout layers, between which another thread draws. Its output is its weight's gradient."""
+
+    def __init__(self, use_reentrant):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(100))
+        self.use_reentrant = use_reentrant
+        self.outputs = []
+
+    def region(self, weight):
+        masked = dropout(weight)
+        in_background(torch.rand, len(self.outputs) + 1).result()
+        self.outputs.append(dropout(masked))
+        return self.outputs[-1] * torch.ones(())
+
+    def forward(self, x):
+        with FlopCounterMode(display=False) if not self.use_reentrant else contextlib.nullcontext():
+            return x * checkpoint(self.region, self.weight, use_reentrant=self.use_reentrant)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("schedule", ["gpipe", "zero-bubble"])
+def test_unseeded_stages_on_threads_may_checkpoint_their_dropout(schedule, use_reentrant):
+    modules = [Interrupted(use_reentrant) for _ in range(2)]
+    on_stages(modules, lambda stage: step(stage, [torch.ones(100)], [None]), loss_fn=total, schedule=schedule)
+    first, last = (module.outputs[0].detach() for module in modules)
+    assert not torch.equal(first, last)
+    torch.testing.assert_close([module.weight.grad for module in modules], [first * last] * 2)
+
+
+def test_a_stage_on_the_main_thread_may_checkpoint_beside_one_on_another(join):
+    modules = [nn.Dropout(0.0), Interrupted(use_reentrant=True)]
+    first, last = (Stage(module, join(), index, 2, loss_fn=total) for index, module in enumerate(modules))
+    stepped = in_background(first.step, [torch.ones(100)], [None])
+    last.step()
+    stepped.result()
+    torch.testing.assert_close(modules[1].weight.grad, modules[1].outputs[0])
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_unseeded_stage_that_saves_no_state_draws_from_the_default_generator(is_compiled):
+    module = torch.compile(nn.Dropout(), backend="aot_eager") if is_compiled else nn.Dropout()
+    torch.manual_seed(0)
+    expected = dropout(torch.arange(100.0)).sum()
+    torch.manual_seed(0)
+    assert on_stages([module], lambda stage: stage.step([torch.arange(100.0)], [None]), loss_fn=total) == [expected]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_module_on_a_thread_may_seed_its_own_draws(seed):
+    def noisy(h):
+        with torch.random.fork_rng():
+            torch.manual_seed(5)
+            return h * torch.rand(WIDTH)
+
+    assert_trains_as_unsplit([Then(noisy), Then(noisy)], *batches(2), seed=seed)
 
 
 def is_intercepted(client):
