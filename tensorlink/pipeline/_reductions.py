@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .. import GradientError
 from ._chain import Chain
 from ._sharded import local, norms, spread_like, whole
 from ._ties import Ties, add, identity_of
+
+_Term = tuple[torch.Tensor | None, list[str]]  # a sum so far, and the parameters whose gradients are in it
 
 
 class _Sum(NamedTuple):
@@ -34,11 +37,11 @@ class Reductions:
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1
         if tensor is None:
-            total = self._chain.fold("all_reduce", None, add)
+            total, _ = self._chain.fold("all_reduce", (None, []), _add_once)
         else:
-            own = whole(tensor.detach())
-            total = self._chain.fold("all_reduce", own, add)
-            for owner in _owners(tensor, parameters):
+            own, owners = whole(tensor.detach()), _owners(tensor, parameters)
+            total, _ = self._chain.fold("all_reduce", (own, self._summands(tensor, owners)), _add_once)
+            for owner in owners:
                 self._summed[owner] = _Sum(self._sums, *norms([own, total]))
             total = spread_like(own.clone() if total is own else total, tensor)
         if total is not None:
@@ -67,6 +70,18 @@ class Reductions:
             self._chain.gather("clip_grad_norm_", None)
         return total
 
+    def _summands(self, tensor: torch.Tensor, owners: list[torch.Tensor]) -> list[str]:
+        """The identities of the parameters whose gradient is being summed. Zeros may be anybody's."""
+        if not owners or (owners[0].grad is not tensor and not norms([tensor])[0]):
+            return []
+        names = [self._ties.name_of(owner) for owner in owners]
+        if None not in names:
+            raise GradientError(
+                f"all_reduce() was given the gradient of the tied weight {names[0]!r}, which step() has summed "
+                "already. Leave out either this call or tied="
+            )
+        return [identity_of(owners[0])] if len(owners) == 1 else []
+
     def _sum_held_by(self, parameter: torch.Tensor, norm: float) -> int | None:
         """Which `all_reduce` has given the parameter its gradient, if any has."""
         number: int | None = self._results.get(parameter.grad) if self._results else None
@@ -76,6 +91,15 @@ class Reductions:
             else:
                 number = went_into.number
         return number
+
+
+def _add_once(earlier: _Term, own: _Term) -> _Term:
+    if set(earlier[1]) & set(own[1]):
+        raise GradientError(
+            "all_reduce() was given the gradient of a parameter that an earlier stage holds as the same object, so it "
+            "is the sum already. Leave out this call, or give each stage a copy of the parameter"
+        )
+    return add(earlier[0], own[0]), earlier[1] + own[1]
 
 
 def _owners(tensor: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

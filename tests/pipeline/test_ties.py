@@ -129,3 +129,34 @@ def test_one_stage_alone_may_declare_a_tie():
     (whole,) = layers(1)
     unsplit_step([whole], *batches(2))
     torch.testing.assert_close(gradients(module), gradients(whole))
+
+
+@pytest.mark.parametrize("form", [lambda gradient: gradient, torch.clone, torch.Tensor.double])
+@pytest.mark.parametrize("variant", ["declared copies", "one object"])
+def test_summing_a_gradient_that_is_the_sum_already_is_refused(variant, form):
+    parts = list(tied_model((0, 3)))
+    if variant == "declared copies":
+        parts = [copy.deepcopy(part) for part in parts]
+    weights = {index: parts[index][0].weight for index in (0, 3)}
+    tied = [{"w": weights[i]} if i in weights and variant == "declared copies" else {} for i in range(4)]
+
+    def work(stage):
+        step(stage, *batches(2))
+        stage.all_reduce(form(weights[stage.index].grad) if stage.index in weights else None)
+
+    with pytest.raises(tl.GradientError, match=r"all_reduce\(\) was given the gradient of .* already"):
+        with_ties(parts, tied, work)
+
+
+def test_other_tensors_may_be_summed_beside_a_tie():
+    parts = [*layers(1), *layers(1)]
+
+    def work(stage):
+        step(stage, *batches(2))
+        stage.all_reduce(stage.module[0].bias.grad)
+        stage.module.zero_grad(set_to_none=False)
+        stage.all_reduce(torch.zeros(WIDTH, WIDTH))
+        return stage.all_reduce(torch.eye(WIDTH))
+
+    totals = with_ties(parts, [{"w": part[0].weight} for part in parts], work)
+    torch.testing.assert_close(totals, [2 * torch.eye(WIDTH)] * 2)
