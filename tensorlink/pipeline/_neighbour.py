@@ -10,7 +10,7 @@ import math
 from time import monotonic
 from typing import Any, NamedTuple
 
-from .. import GroupClient, LinkTimeout, MismatchError, PeerLost, TensorlinkError
+from .. import GroupClient, LinkTimeout, MismatchError, PeerLost, RecvHandle, SendHandle, TensorlinkError
 from ._trees import copy_of
 
 _FAILURE = "failure"
@@ -55,8 +55,8 @@ class Neighbour:
         self._has_spoken = False  # from then on, the client tells its loss from that of others
         self._deaths = deaths
         self._listened_at = -math.inf
-        self._notice: Any = None
-        self._posted: list[Any] = []  # the handles of sends that had to wait for room
+        self._notice: SendHandle | None = None
+        self._posted: list[SendHandle] = []  # the sends that had to wait for room
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
             client.irecv(self._inward).cancel()  # claims the key, so that the server can say who this stage is
 
@@ -157,7 +157,7 @@ class Neighbour:
         handle.cancel()
         self._listened_at = monotonic()
 
-    def _read(self, timeout: float | None = None, handle: Any = None) -> None:
+    def _read(self, timeout: float | None = None, handle: RecvHandle | None = None) -> None:
         try:
             if handle is None and self._has_spoken:
                 call, lane, content = self._client.recv(self._inward, timeout=timeout)
@@ -171,7 +171,7 @@ class Neighbour:
             raise NeighbourFailed(Failure(*content))
         self._read_ahead.append((call, lane, content))
 
-    def _take(self, handle: Any, timeout: float | None) -> Any:
+    def _take(self, handle: RecvHandle, timeout: float | None) -> Any:
         try:
             message = handle.wait(timeout)
         finally:
