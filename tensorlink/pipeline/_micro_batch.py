@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from ._boundary import Entry
 from ._parcels import Parcel, seeds_for
@@ -33,10 +32,10 @@ class MicroBatch:
         self._outputs: list[torch.Tensor] = []
         self._output_count = 0
 
-    def forward(self, parcel: Parcel, replayed: Sequence[nn.Module]) -> tuple[Tree, Views]:
-        """The result, and the inputs that shared memory. `replayed` are the modules to run again later."""
+    def forward(self, parcel: Parcel, replay: Replay | None) -> tuple[Tree, Views]:
+        """The result, and the inputs that shared memory. With a `replay`, the activations are dropped."""
         self._places = parcel.places
-        self._replay = Replay(parcel.pair, replayed) if replayed else None
+        self._replay = replay
         pair = self._admit(parcel.pair)
         views = Views(parcel.views, Tree(pair).tensors if parcel.views else {})
         # Before a replay too, grad mode stays on. That picks the same kernels, and shows which outputs require grad.

@@ -1,6 +1,7 @@
 """What `recompute=True` keeps of a forward pass, so that running it again computes the same."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,32 +14,40 @@ from ._backward import inside_a_backward_pass
 from ._fingerprints import are_alike, fingerprint
 from ._trees import copy_of
 
-_Buffers = dict[tuple[nn.Module, str], torch.Tensor]
+_Buffers = dict[tuple[nn.Module, str], torch.Tensor | None]
 
 _CPU_TOLERANCE = 1e-5
 _GPU_TOLERANCE = 2e-2  # some kernels add in another order each time, in half precision
 
 
 class Replay:
-    """Made before the first pass, which alone gets the real input and the real buffers."""
+    """Made before the first pass, which alone gets the real input and the real buffers.
 
-    def __init__(self, value: Any, modules: Sequence[nn.Module]) -> None:
+    `pending` has the call's earlier replays that are still to run, and this one joins them.
+    """
+
+    def __init__(self, value: Any, modules: Sequence[nn.Module], pending: "weakref.WeakSet[Replay]") -> None:
         self._value = copy_of(value, into_objects=True)
         self._modules = modules
-        self._buffers = {slot: buffer.clone() for slot, buffer in _buffers_of(modules).items()}
+        self._pending = pending
+        self._buffers = _copies_of(_buffers_of(modules))
         self._fingerprints: list[torch.Tensor] = []
 
     def remember(self, outputs: Sequence[torch.Tensor]) -> None:
         """Note what the first pass gave, and which buffers it changed."""
-        now = _buffers_of(self._modules)
-        self._buffers = {slot: old for slot, old in self._buffers.items() if not _is_unchanged(old, now.get(slot))}
+        before, now = self._buffers, _buffers_of(self._modules)
+        self._buffers = {slot: old for slot, old in before.items() if slot in now and not _is_unchanged(old, now[slot])}
+        self._buffers |= {slot: new for slot, new in now.items() if slot not in before}  # lazy, or registered just now
+        for earlier in self._pending if self._buffers else ():  # those that left a buffer alone saw it as this one did
+            earlier._buffers = self._buffers | earlier._buffers
+        self._pending.add(self)
         self._fingerprints = [fingerprint(output) for output in outputs]
 
     def run(self, compute: Callable[[Any], list[torch.Tensor]]) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = []
 
         def again() -> None:
-            with torch.enable_grad(), _swapped_in(self._buffers):
+            with torch.enable_grad(), _swapped_in(_copies_of(self._buffers)):
                 outputs.extend(compute(self._value))
 
         inside_a_backward_pass(again)  # where a client refuses to move a message twice, as under any checkpoint
@@ -57,12 +66,20 @@ def _matches(output: torch.Tensor, first: torch.Tensor) -> bool:
 
 def _buffers_of(modules: Sequence[nn.Module]) -> _Buffers:
     owners = (owner for module in modules for owner in module.modules())
-    slots = ((owner, name, buffer) for owner in owners for name, buffer in owner.named_buffers(recurse=False))
+    slots = ((owner, name, buffer) for owner in owners for name, buffer in buffer_slots(owner).items())
     return {(owner, name): buffer for owner, name, buffer in slots if not nn.parameter.is_lazy(buffer)}
 
 
-def _is_unchanged(old: torch.Tensor, new: torch.Tensor | None) -> bool:
-    return new is not None and old.layout is torch.strided and torch.equal(old, new)
+def _copies_of(buffers: _Buffers) -> _Buffers:
+    """A tensor that fills two slots is copied once."""
+    copies = {buffer: None if buffer is None else buffer.clone() for buffer in dict.fromkeys(buffers.values())}
+    return {slot: copies[buffer] for slot, buffer in buffers.items()}
+
+
+def _is_unchanged(old: torch.Tensor | None, new: torch.Tensor | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    return old.layout is torch.strided and torch.equal(old, new)
 
 
 @contextlib.contextmanager

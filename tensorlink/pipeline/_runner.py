@@ -1,6 +1,7 @@
 """Carries out one stage's list of actions, for one call."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ._micro_batch import MicroBatch
 from ._neighbour import Neighbour
 from ._parcels import Parcel, pack, pack_gradients, unpack
 from ._randomness import SharedStream, Stream, enrol_thread, is_among_stages
+from ._replay import Replay
 from ._schedules import BACKWARD, FORWARD, INPUT_GRADIENT, Action, Position
 from ._sharded import local
 from ._share import Share
@@ -40,6 +42,7 @@ class Runner:
         self._chain = context.chain
         self._tracer = context.tracer
         self._inputs = inputs
+        self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
         enrol_thread()
 
     def run(self, actions: Sequence[Action]) -> None:
@@ -54,10 +57,9 @@ class Runner:
 
     def _forward(self, action: Action) -> MicroBatch:
         parcel = self._fetch(action)
-        replayed = self._context.share.modules(action.chunk) if self._context.is_replayed else []
         batch = MicroBatch(functools.partial(self._compute, action.chunk), self._stream_for(action))
         with self._tracer.span("pass", *action):
-            result, views = batch.forward(parcel, replayed)
+            result, views = batch.forward(parcel, self._replay_of(parcel, action))
         if self._position.ends_model(action.chunk):
             self.results.append(result.value)
         else:
@@ -67,6 +69,11 @@ class Runner:
     def _stream_for(self, action: Action) -> Stream | None:
         stream = self._context.stream_for(action)
         return SharedStream() if stream is None and torch.is_grad_enabled() and is_among_stages() else stream
+
+    def _replay_of(self, parcel: Parcel, action: Action) -> Replay | None:
+        if not self._context.is_replayed:
+            return None
+        return Replay(parcel.pair, self._context.share.modules(action.chunk), self._replays)
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
         output = self._context.share.run(chunk, value)

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 import tensorlink as tl
 from tensorlink.pipeline import Stage
 
-from .support import WIDTH, Then, assert_trains_as_unsplit, batches, layers, on_stages, step
+from .support import SCHEDULES, WIDTH, Then, assert_trains_as_unsplit, batches, layers, on_stages, step
 
 
 @pytest.mark.parametrize("call", ["send", "isend", "recv"])
@@ -77,3 +77,44 @@ def test_a_replay_of_outputs_that_are_not_finite_is_left_to_the_scaler():
     modules = [Then(lambda h: h * torch.tensor([torch.nan, torch.inf, 1, 1, 1, 1])), *layers(1)]
     _, loss = on_stages(modules, lambda stage: step(stage, *batches(2)), recompute=True)
     assert loss.isnan()
+
+
+class Observer(nn.Linear):
+    """Scales its gradient by a running peak, which only the later and larger micro-batches raise."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("peak", torch.tensor(3.0))
+        self.register_buffer("alias", self.peak)
+
+    def forward(self, x):
+        self.peak.clamp_(min=len(x))
+        h = super().forward(x)
+        return h.detach() + (h - h.detach()) * self.alias.item()
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_replay_does_not_see_what_a_later_micro_batch_did_to_a_buffer(schedule):
+    modules = [Observer() for _ in range(4)]
+    assert_trains_as_unsplit(modules, *batches(5), schedule=schedule, recompute=True)
+    assert [module.peak for module in modules] == [6] * 4
+
+
+class Counting(nn.LazyBatchNorm1d):
+    cls_to_become = None
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", None)
+
+    def forward(self, x):
+        self.rows = torch.tensor(len(x)) + (self.rows or 0)
+        return super().forward(x)
+
+
+def test_a_replay_does_not_update_a_buffer_that_the_first_pass_made():
+    once, replayed, (inputs, targets) = Counting(), Counting(), batches(2)
+    for x in inputs:
+        once(x)
+    on_stages([replayed], lambda stage: stage.step(inputs, targets), recompute=True)
+    torch.testing.assert_close(replayed.state_dict(), once.state_dict())
