@@ -192,6 +192,13 @@ def backward_from_edges(edges: Sequence[Any], gradients: Sequence[torch.Tensor])
     )
 
 
+def run_toward(root: torch.Tensor, gradient: torch.Tensor, inputs: Sequence[Any]) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, without the checks that take longer than a small pass."""
+    return torch.autograd.graph._engine_run_backward(
+        (root,), (gradient,), False, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False
+    )
+
+
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor behind the pending result of a collective, without its history. Any other is left as it is."""
     if type(tensor) is torch.Tensor:

@@ -83,6 +83,12 @@ def test_a_mode_can_be_entered_beneath_others():
     assert _torch.active_dispatch_modes() == []
 
 
+def test_a_pass_toward_chosen_inputs_returns_their_gradients_and_accumulates_nothing():
+    used, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    gradients = _torch.run_toward(3 * used, torch.ones(2), [used, torch.autograd.graph.get_gradient_edge(unused)])
+    torch.testing.assert_close([*gradients, used.grad], [torch.full((2,), 3.0), None, None])
+
+
 def test_a_span_is_recorded_only_under_the_profiler():
     with _torch.span("send", pytest.fail):
         pass

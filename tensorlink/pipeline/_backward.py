@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .._torch import backward_from_edges, run_node
+from .._torch import backward_from_edges, run_node, run_toward
 
 Watch = Callable[[list[torch.Tensor]], None]  # is shown the roots before a backward pass
 
@@ -42,12 +42,11 @@ def is_custom(node: Any) -> bool:
 
 def inside_a_backward_pass(function: Callable[[], None], wanted: Sequence[GradientEdge] = ()) -> None:
     """Call `function` from a pass that does nothing else, and that claims to want the gradients at those edges."""
+    leaf = torch.empty((), device="cpu", requires_grad=True)
     with torch.enable_grad():
-        leaf = torch.zeros((), device="cpu", requires_grad=True)
-        root = leaf.clone()
-    root.register_hook(lambda _: function())
-    inputs: list[Any] = [leaf, *wanted]
-    torch.autograd.grad(root, inputs, allow_unused=True)
+        root: Any = leaf.clone()
+    root.grad_fn.register_prehook(lambda _: function())
+    run_toward(root, leaf.detach(), [leaf, *wanted])
 
 
 class SplitBackward:

@@ -16,6 +16,7 @@ from ._trees import copy_of
 
 _Buffers = dict[tuple[nn.Module, str], torch.Tensor | None]
 
+_SMALL = 1024  # elements
 _CPU_TOLERANCE = 1e-5
 _GPU_TOLERANCE = 2e-2  # some kernels add in another order each time, in half precision
 
@@ -31,7 +32,7 @@ class Replay:
         self._modules = modules
         self._pending = pending
         self._buffers = _copies_of(_buffers_of(modules))
-        self._fingerprints: list[torch.Tensor] = []
+        self._records: list[_Record] = []
 
     def remember(self, outputs: Sequence[torch.Tensor]) -> None:
         """Note what the first pass gave, and which buffers it changed."""
@@ -41,7 +42,7 @@ class Replay:
         for earlier in self._pending if self._buffers else ():  # those that left a buffer alone saw it as this one did
             earlier._buffers = self._buffers | earlier._buffers
         self._pending.add(self)
-        self._fingerprints = [fingerprint(output) for output in outputs]
+        self._records = list(map(_Record, outputs))
 
     def run(self, compute: Callable[[Any], list[torch.Tensor]]) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = []
@@ -51,7 +52,7 @@ class Replay:
                 outputs.extend(compute(self._value))
 
         inside_a_backward_pass(again)  # where a client refuses to move a message twice, as under any checkpoint
-        if len(outputs) != len(self._fingerprints) or not all(map(_matches, outputs, self._fingerprints)):
+        if len(outputs) != len(self._records) or not all(map(_Record.matches, self._records, outputs)):
             raise GradientError(
                 "recompute=True needs a module that gives the same outputs when it is run again, and this one did "
                 "not. It may depend on an attribute that has changed since, or on random numbers that are not "
@@ -60,8 +61,23 @@ class Replay:
         return outputs
 
 
-def _matches(output: torch.Tensor, first: torch.Tensor) -> bool:
-    return are_alike(first, fingerprint(output), _CPU_TOLERANCE if output.is_cpu else _GPU_TOLERANCE)
+class _Record:
+    """An output of the first pass: its fingerprint, or all of it where that is about as small, and quicker."""
+
+    def __init__(self, output: torch.Tensor) -> None:
+        self._is_whole = _is_small(output)
+        self._kept = output.detach().clone() if self._is_whole else fingerprint(output)
+
+    def matches(self, output: torch.Tensor) -> bool:
+        if self._is_whole and _is_small(output) and torch.equal(self._kept, output):
+            return True
+        first = fingerprint(self._kept) if self._is_whole else self._kept
+        return are_alike(first, fingerprint(output), _CPU_TOLERANCE if output.is_cpu else _GPU_TOLERANCE)
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.numel() <= _SMALL
 
 
 def _buffers_of(modules: Sequence[nn.Module]) -> _Buffers:

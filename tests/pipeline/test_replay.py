@@ -61,7 +61,8 @@ def test_an_input_that_the_module_changes_is_changed_once_and_replayed_as_it_was
 
 @pytest.mark.parametrize("place", [0, 1])
 @pytest.mark.parametrize("state", ["a counter", "python's random numbers", "an order"])
-def test_a_module_whose_replay_differs_is_refused(state, place):
+@pytest.mark.parametrize("rows", [2, 500])
+def test_a_module_whose_replay_differs_is_refused(state, place, rows):
     counter, generator, modules = itertools.count(1), random.Random(0), layers(2)
     functions = {
         "a counter": lambda h: h * next(counter),
@@ -69,8 +70,9 @@ def test_a_module_whose_replay_differs_is_refused(state, place):
         "an order": lambda h: h.roll(next(counter), 1),
     }
     modules[place] = Then(functions[state])
+    data = [torch.randn(rows, WIDTH)], [torch.randn(rows, WIDTH)]
     with pytest.raises(tl.GradientError, match="the same outputs when it is run again"):
-        on_stages(modules, lambda stage: step(stage, *batches(1)), recompute=True)
+        on_stages(modules, lambda stage: step(stage, *data), recompute=True)
 
 
 def test_a_replay_of_outputs_that_are_not_finite_is_left_to_the_scaler():
