@@ -38,7 +38,7 @@ class Replay:
         """Note what the first pass gave, and which buffers it changed."""
         before, now = self._buffers, _buffers_of(self._modules)
         self._buffers = {slot: old for slot, old in before.items() if slot in now and not _is_unchanged(old, now[slot])}
-        self._buffers |= {slot: new for slot, new in now.items() if slot not in before}  # lazy, or registered just now
+        self._buffers |= _copies_of({slot: new for slot, new in now.items() if slot not in before})  # lazy ones
         for earlier in self._pending if self._buffers else ():  # those that left a buffer alone saw it as this one did
             earlier._buffers = self._buffers | earlier._buffers
         self._pending.add(self)
@@ -83,7 +83,7 @@ def _is_small(tensor: torch.Tensor) -> bool:
 def _buffers_of(modules: Sequence[nn.Module]) -> _Buffers:
     owners = (owner for module in modules for owner in module.modules())
     slots = ((owner, name, buffer) for owner in owners for name, buffer in buffer_slots(owner).items())
-    return {(owner, name): buffer for owner, name, buffer in slots if not nn.parameter.is_lazy(buffer)}
+    return {(owner, name): buffer for owner, name, buffer in slots if not isinstance(buffer, nn.UninitializedBuffer)}
 
 
 def _copies_of(buffers: _Buffers) -> _Buffers:
