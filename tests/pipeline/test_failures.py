@@ -78,6 +78,7 @@ def _step_of_five(stage):
     step(stage, *batches(5))
 
 
+@pytest.mark.slow
 def test_a_last_stage_with_fewer_chunks_fails_all(join):
     chunks = [layers(2), layers(2), layers(1)]
     errors = outcomes([join() for _ in chunks], chunks, _step, lambda i: {"schedule": "interleaved"})
@@ -106,6 +107,7 @@ def test_after_a_failure_the_stages_refuse_and_the_clients_work(join):
         client.close()  # with nothing unread or undelivered
 
 
+@pytest.mark.slow
 def test_a_stage_that_starts_late_hears_of_the_failure(join):
     with pytest.raises(ZeroDivisionError):
         Stage(Failing("forward", 1), join(), 0, 2).step(*batches(2))
@@ -136,6 +138,7 @@ class Dying(nn.Module):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_killed_stage_is_named_by_all_the_others(server, join):
     process = torch.multiprocessing.get_context("forkserver").Process(target=_die_as_last_stage, args=(server.address,))
     clients = [join(), join()]
@@ -163,6 +166,7 @@ def late_step(stage, delay):
     return step(stage, *batches(2))
 
 
+@pytest.mark.slow
 def test_deaths_before_the_stages_were_made_do_not_count(join):
     clients, modules = [join(), join()], layers(2)
     fail(join("old"), *clients)
@@ -178,6 +182,7 @@ def test_a_timeout_names_those_who_died_before_the_stage_was_made(join):
         Stage(nn.Identity(), client, 1, 2, loss_fn=mse_loss).step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before the first step", "during it"])
 def test_the_death_of_a_bystander_does_not_count(join, when):
     clients, modules, bystander = [join(), join()], layers(2), join()
@@ -191,6 +196,7 @@ def test_the_death_of_a_bystander_does_not_count(join, when):
     torch.testing.assert_close([each.result() for each in steps], [None, expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1, 2])
 def test_a_stage_that_dies_before_its_first_message_stops_the_others(join, victim):
     clients = [join(f"c{i}") for i in range(3)]
@@ -315,6 +321,7 @@ def test_only_step_needs_a_loss_fn(join):
     torch.testing.assert_close(stage.forward(X), X)
 
 
+@pytest.mark.slow
 def test_a_bystanders_death_does_not_count_against_a_neighbour_that_is_slow_to_call(join):
     clients, modules = [join(), join()], layers(2)
     stages = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]
@@ -323,6 +330,7 @@ def test_a_bystanders_death_does_not_count_against_a_neighbour_that_is_slow_to_c
     torch.testing.assert_close([each.result() for each in steps], [None, unsplit_step(modules, *batches(2))])
 
 
+@pytest.mark.slow
 def test_steps_ask_the_server_nothing_and_go_on_without_it(server, join, monkeypatch):
     clients, modules = [join(), join()], layers(2)
     stages = [Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2)]

@@ -20,6 +20,8 @@ from tensorlink.pipeline import Stage
 from ..support.helpers import in_processes
 from .support import SCHEDULES, WIDTH, batches, layers, step, unsplit_step
 
+pytestmark = pytest.mark.slow
+
 CASES = list(itertools.product(SCHEDULES, ["plain", "recompute", "find_unused", "no_sync", "reentrant", "tied"]))
 STEPS = 3
 

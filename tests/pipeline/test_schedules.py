@@ -45,6 +45,7 @@ def test_any_number_of_chunks_and_micro_batches(stages, chunks, count):
     torch.testing.assert_close(outputs, [chained(modules, x) for x in data[0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "parts"), [("1f1b", 3), ("interleaved", 6)])
 def test_on_every_kind_of_link(run, schedule, parts):
     assert_trains_as_unsplit(layers(parts), *batches(5), run=run, schedule=schedule)

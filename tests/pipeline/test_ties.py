@@ -31,7 +31,9 @@ def tied_model(holders):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("holders", [(0, 3), (1, 2), (0, 1, 3)])
+@pytest.mark.parametrize(
+    "holders", [(0, 3), *(pytest.param(each, marks=pytest.mark.slow) for each in [(1, 2), (0, 1, 3)])]
+)
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_tied_weights_train_as_one_when_steps_accumulate(schedule, holders, set_to_none):
     whole = tied_model(holders)
