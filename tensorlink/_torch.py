@@ -21,6 +21,9 @@ __all__ = ["TorchDispatchMode", "pytree"]
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+# The operators around each draw of a compiled checkpoint: `(op, *args)` and `(state, op, *args)`.
+SAVES_RANDOM_STATE, RESTORES_RANDOM_STATE = "run_and_save_rng_state", "run_with_rng_state"
+
 _FIRST_IN_LINE = 1 << 62
 _NO_LIMIT = 1 << 20
 
@@ -172,6 +175,12 @@ def mode_at_depth(mode: Any, depth: int) -> Iterator[None]:
         yield
     finally:
         _pop_mode()
+
+
+def renew_dispatch_modes() -> None:
+    """Compiled code restores the dispatcher's state as it returns, which silences a mode that was entered inside it."""
+    for mode in reversed([_pop_mode() for _ in active_dispatch_modes()]):
+        _push_mode(mode)
 
 
 def is_compiling_here() -> bool:

@@ -89,6 +89,32 @@ def test_a_pass_toward_chosen_inputs_returns_their_gradients_and_accumulates_not
     torch.testing.assert_close([*gradients, used.grad], [torch.full((2,), 3.0), None, None])
 
 
+def test_the_operators_of_a_compiled_checkpoint_repeat_a_draw():
+    from torch._prims import rng_prims
+
+    save, restore = (getattr(rng_prims, name) for name in (_torch.SAVES_RANDOM_STATE, _torch.RESTORES_RANDOM_STATE))
+    assert (save.__name__, restore.__name__) == (_torch.SAVES_RANDOM_STATE, _torch.RESTORES_RANDOM_STATE)
+    state, drawn = save(torch.ops.aten.rand_like.default, torch.ones(9))
+    assert torch.equal(drawn, restore(state, torch.ops.aten.rand_like.default, torch.ones(9)))
+
+
+def test_a_mode_that_has_been_silenced_can_be_renewed():
+    seen = []
+
+    class Watching(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with contextlib.ExitStack() as stack:
+        with torch._C._PreserveDispatchKeyGuard():
+            stack.enter_context(_torch.mode_at_depth(Watching(), 0))
+        torch.zeros(1)
+        _torch.renew_dispatch_modes()
+        torch.ones(1)
+    assert seen == [torch.ops.aten.ones.default]
+
+
 def test_a_span_is_recorded_only_under_the_profiler():
     with _torch.span("send", pytest.fail):
         pass

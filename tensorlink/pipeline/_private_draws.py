@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from .._torch import TorchDispatchMode, active_dispatch_modes, arguments_of, is_compiling_here, mode_at_depth
+from .._torch import (
+    RESTORES_RANDOM_STATE,
+    SAVES_RANDOM_STATE,
+    TorchDispatchMode,
+    active_dispatch_modes,
+    arguments_of,
+    is_compiling_here,
+    mode_at_depth,
+    renew_dispatch_modes,
+)
 
 CPU = torch.device("cpu")
 _UNRESTORED = 0x5EED_1E55_D1CE  # the seed of a backward pass's generator until the module restores another
@@ -28,8 +37,16 @@ def private_draws(generator_on: GeneratorOn) -> Iterator[None]:
 def private_draws_once_saved(generator_on: GeneratorOn) -> Iterator[None]:
     """As `private_draws`, but only from the moment at which this thread saves the random state."""
     depth, outer = len(active_dispatch_modes()), _this_thread.on_save
-    with _state_calls.redirected(), contextlib.ExitStack() as stack:
-        _this_thread.on_save = lambda: stack.enter_context(mode_at_depth(_PrivateDraws(generator_on), depth))
+    stack = contextlib.ExitStack()
+
+    def on_save() -> None:
+        if _active_mode():
+            renew_dispatch_modes()
+        else:
+            stack.enter_context(mode_at_depth(_PrivateDraws(generator_on), depth))
+
+    with _state_calls.redirected(), stack:
+        _this_thread.on_save = on_save
         try:
             yield
         finally:
@@ -63,6 +80,10 @@ class _PrivateDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.__name__ == SAVES_RANDOM_STATE:
+            return self._run_and_save(*args, **kwargs)
+        if func.__name__ == RESTORES_RANDOM_STATE:
+            return self._run_with(*args, **kwargs)
         # Attention's backward operators have the tag too, but reuse the numbers of their forward pass.
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or "backward" in func.name():
             return func(*args, **kwargs)
@@ -82,6 +103,22 @@ class _PrivateDraws(TorchDispatchMode):
             return overload(*args, **{**kwargs, "generator": generator})
         with as_default(generator):  # fused GPU kernels take no generator
             return func(*args, **kwargs)
+
+    def _run_and_save(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A compiled checkpoint wraps each draw in this, and its replay in `_run_with`. No mode sees inside them."""
+        return self._generator_for(args, kwargs).get_state(), self.__torch_dispatch__(func, (), args, kwargs)
+
+    def _run_with(self, state: torch.Tensor, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        generator = self._generator_for(args, kwargs)
+        before = generator.get_state()
+        generator.set_state(state)
+        try:
+            return self.__torch_dispatch__(func, (), args, kwargs)
+        finally:
+            generator.set_state(before)
+
+    def _generator_for(self, args: Any, kwargs: Any) -> torch.Generator:
+        return self.generator_on(_device_of(dict(enumerate(args)) | kwargs))
 
 
 class _StateCalls:
@@ -119,7 +156,7 @@ class _StateCalls:
 
         def get_rng_state(*args: Any, **kwargs: Any) -> Any:
             # The compiler saves the state around its own work, which says nothing about the module.
-            if _this_thread.on_save and not _active_mode() and not is_compiling_here():
+            if _this_thread.on_save and not is_compiling_here():
                 _this_thread.on_save()
             if mode := _active_mode():
                 return mode.generator_on(device_of(*args, **kwargs)).get_state()

@@ -240,6 +240,32 @@ def test_unseeded_stages_on_threads_may_checkpoint_their_dropout(schedule, use_r
     torch.testing.assert_close([module.weight.grad for module in modules], [first * last] * 2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_compiled_checkpoint_draws_privately_too(seed):
+    masked = torch.compile(
+        lambda h: checkpoint(lambda h: dropout(dropout(h)), h, use_reentrant=False), backend="aot_eager"
+    )
+    masked(nn.Parameter(torch.ones(100))).sum().backward()  # compiles it
+
+    def run():
+        weight, masks, states = nn.Parameter(torch.ones(100)), [], []
+
+        def loss_fn(output, target):
+            for _ in range(2):
+                masks.append(masked(weight))
+                states.append(torch.default_generator.get_state())
+            return sum(masks).sum()
+
+        on_stages([nn.Identity()], lambda stage: stage.step([None], [None]), loss_fn=loss_fn, seed=seed)
+        assert torch.equal(*states)
+        assert not torch.equal(*masks)
+        torch.testing.assert_close(weight.grad, sum(masks))
+        return weight.grad
+
+    assert torch.equal(run(), run()) == (seed is not None)
+
+
 def test_a_stage_on_the_main_thread_may_checkpoint_beside_one_on_another(join):
     modules = [nn.Dropout(0.0), Interrupted(use_reentrant=True)]
     first, last = (Stage(module, join(), index, 2, loss_fn=total) for index, module in enumerate(modules))
