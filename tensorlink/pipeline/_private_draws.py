@@ -53,6 +53,12 @@ def private_draws_once_saved(generator_on: GeneratorOn) -> Iterator[None]:
             _this_thread.on_save = outer
 
 
+def draw_seed() -> int:
+    """From the default generator, but not while another thread has borrowed it, whose numbers that would shift."""
+    with _borrowing:
+        return int(torch.randint(1 << 62, (), device=CPU, generator=torch.default_generator))
+
+
 def unrestored_generator(device: torch.device) -> torch.Generator:
     """One that refuses private draws until its state has been set."""
     return torch.Generator(device).manual_seed(_UNRESTORED)

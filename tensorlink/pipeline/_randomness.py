@@ -17,6 +17,7 @@ from ._private_draws import (
     CPU,
     as_default,
     default_generator,
+    draw_seed,
     private_draws,
     private_draws_once_saved,
     unrestored_generator,
@@ -67,7 +68,7 @@ class Stream:
         if device in self._starts:
             return generator.set_state(self._starts[device])
         if self._seed is None:
-            self._seed = int(torch.randint(1 << 62, (), device=CPU, generator=torch.default_generator))
+            self._seed = draw_seed()
         rank = self._devices.index(device) if device in self._devices else str(device)
         return generator.manual_seed(derive_seed(self._seed, rank))
 

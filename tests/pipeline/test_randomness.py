@@ -1,5 +1,6 @@
 """Seeded randomness: in a pipeline of dropout layers, on threads and in processes."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tensorlink as tl
 from tensorlink._torch import active_dispatch_modes
 from tensorlink.pipeline import Stage
+from tensorlink.pipeline._private_draws import as_default, draw_seed
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes
@@ -264,6 +266,16 @@ def test_a_compiled_checkpoint_draws_privately_too(seed):
         return weight.grad
 
     assert torch.equal(run(), run()) == (seed is not None)
+
+
+def test_a_seed_is_not_drawn_from_a_generator_that_another_thread_has_borrowed():
+    borrowed = torch.Generator().manual_seed(0)
+    before = borrowed.get_state()
+    with as_default(borrowed):
+        seed = in_background(draw_seed)
+        concurrent.futures.wait([seed], timeout=0.05)
+    seed.result()
+    assert torch.equal(borrowed.get_state(), before)
 
 
 def test_a_stage_on_the_main_thread_may_checkpoint_beside_one_on_another(join):
