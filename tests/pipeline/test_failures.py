@@ -61,6 +61,7 @@ def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, directi
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize(("direction", "at"), [("forward", 1), ("forward", 5), ("backward", 5)])
 @pytest.mark.parametrize("part", [0, 1, 3])
@@ -220,6 +221,7 @@ def test_run_peers_raises_the_stages_own_exception(run):
 X, Y = batches(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "last", "options", "kind", "text"),
     [
