@@ -78,6 +78,7 @@ def backward(member: Member, roots: Sequence[torch.Tensor]) -> None:
     reached = {getattr(getattr(each, "message", None), "owed", None) for each in _graph(roots)}
     member.check()
     received = member.call(member.read, Core.owed_by, current_owner())
+    was_multithreaded = torch.autograd.is_multithreading_enabled()
     try:
         # First, because the senders may need these answers before they can give the ones that we wait for.
         _decline(member, [owed for owed in received if owed not in reached])
@@ -87,6 +88,7 @@ def backward(member: Member, roots: Sequence[torch.Tensor]) -> None:
                 torch.autograd.backward(roots)
         _decline(member, received)
     except BaseException as error:
+        torch.autograd.set_multithreading_enabled(was_multithreaded)  # it may have struck as that was to be restored
         _decline(member, received, describe_failure(error))
         raise
 

@@ -99,11 +99,12 @@ class Decoder:
             copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
             torch.autograd.graph.increment_version(out)
             return
-        with torch.no_grad():
-            if out.is_sparse or out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
-                out.copy_(source)
-            else:
-                as_integers(out).copy_(as_integers(source))
+        if out.is_sparse:
+            _copy_sparse(source, out)
+        elif out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
+            out.detach().copy_(source)
+        else:
+            as_integers(out.detach()).copy_(as_integers(source))
         if out.is_cuda and self._cuda is not None:
             self._cuda.finish(out)
 
@@ -141,6 +142,16 @@ class Decoder:
         [whole] = self._payload.pieces()
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
+
+
+def _copy_sparse(source: torch.Tensor, out: torch.Tensor) -> None:
+    was_enabled = torch.is_grad_enabled()
+    try:
+        with torch.no_grad():
+            out.copy_(source)
+    except BaseException:
+        torch.set_grad_enabled(was_enabled)  # it may have struck as the mode was to be restored
+        raise
 
 
 def _needs_a_second_core(source: torch.Tensor, out: torch.Tensor) -> bool:

@@ -58,6 +58,7 @@ class Trial:
         except Injected as place:
             self.misses, self.place = 0, str(place)
             assert signal.getsignal(signal.SIGINT) is handler, place
+            assert torch.is_grad_enabled() and torch.autograd.is_multithreading_enabled(), place
             return True, None
         self.misses += 1
         return False, result
