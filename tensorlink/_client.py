@@ -169,7 +169,7 @@ class GroupClient:
 
     @outside_graphs
     def backward(self, *roots: torch.Tensor) -> None:
-        """Run one backward pass over losses and tokens, and answer all that this thread or task has received."""
+        """Run one backward pass over losses and tokens, and answer what this thread or task got with `grad="auto"`."""
         autograd.backward(self._member, roots)
 
     @outside_graphs

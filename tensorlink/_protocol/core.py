@@ -1,11 +1,10 @@
 """One member's protocol: calls, frames and notices go in, and effects come out.
 
 Every method that changes anything is run through `Core.step`, as in `core.step(now, Core.abort, (reason,))`, and the
-caller then carries out `core.effects`. Layouts, payloads and links pass through, and only their sizes and routes
-are read.
+caller then carries out `core.effects`. The one exception is the fast path, in `core.shortcuts`. Layouts, payloads and
+links pass through, and only their sizes and routes are read.
 """
 
-import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,9 +15,10 @@ from .._base.errors import TensorlinkError
 from .._base.stats import KeyStats
 from .closing import Farewell, Flush
 from .departures import Departure, Departures
-from .effects import Abort, CloseLink, Connect, Log, StopConnecting
+from .effects import Abort, CloseLink
 from .frames import ABORT, ANSWER, CLAIM, GOODBYE, MESSAGE, NO_ANSWER, RECEIPTS, SYNC, Frame, parse_frame
 from .gradients import Gradient, Gradients, OwedGradient
+from .links import Links
 from .lookups import Lookups
 from .mailboxes import Mailboxes, Message, Receive
 from .operation import Blocked, Operation
@@ -35,12 +35,9 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-_RETURN_SECONDS = 1.0  # for a sender whose link has broken to make another
-
 
 class Core:
     aborted = False
-    leaving = False
     _own_id = b""
     _closing: Flush | Farewell | None = None
 
@@ -48,8 +45,6 @@ class Core:
         """`parse_layout` checks a message's layout against its payload, and may raise `ProtocolError`."""
         self._step = step = Step()
         self.effects = step.effects
-        self.peers: dict[Peer, None] = {}
-        self._peer_of: dict[bytes, Peer] = {}
         self.joined = Operation()  # completes when the server has first admitted or refused us
         self._settings = settings
         self._parse_layout = parse_layout
@@ -61,6 +56,10 @@ class Core:
         self._mailboxes = Mailboxes(step, self._server, self._departures)
         self._gradients = Gradients(step, self._mailboxes, self._traffic)
         self._watcher = Watcher(step, self._server, self._outboxes, self._mailboxes, self._gradients)
+        self._links = Links(
+            step, settings.name, self._departures, self._outboxes, self._mailboxes, self._gradients, self._watcher
+        )
+        self.peers = self._links.peers
         self.shortcuts = Shortcuts(step, self._outboxes, self._mailboxes, self._traffic, parse_layout)
 
     def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
@@ -157,10 +156,8 @@ class Core:
 
     def leave(self, cause: str | None) -> Farewell:
         request = self.ask(("leave", cause), patient=False)
-        for peer in self.peers:
-            peer.say_goodbye(cause)
+        self._links.leave(cause)
         self._step.save(self)
-        self.leaving = True
         self._closing = farewell = Farewell(request, self.peers)
         return farewell
 
@@ -183,14 +180,7 @@ class Core:
     # News from the links, the server and the clock.
 
     def on_link(self, peer: Peer) -> None:
-        other = peer.info
-        self._step.put(self.peers, peer, None)
-        if self.leaving:
-            peer.say_goodbye(None)
-        elif other.id not in self._peer_of:  # a link to ourselves has both its ends here
-            self._step.put(self._peer_of, other.id, peer)
-            self._departures.forget(other.id)
-            self._outboxes.on_link(peer)
+        self._links.on_link(peer)
 
     def on_frame(self, peer: Peer, frame: Frame, payload: Any) -> None:
         """Raises `ProtocolError` for a frame that breaks the rules."""
@@ -220,18 +210,16 @@ class Core:
         else:
             peer.held = fields[0]
             step.emit(CloseLink(peer.link))
-            self._lose(peer, Departure(peer.info.id, peer.info.name, fields[1], step.next_number(), final=True))
+            self._links.on_lost(
+                peer, Departure(peer.info.id, peer.info.name, fields[1], step.next_number(), final=True)
+            )
 
     def on_link_broken(self, peer: Peer, cause: str) -> None:
         if peer.departure is None:
-            self._lose(peer, Departure(peer.info.id, peer.info.name, cause, self._step.next_number()))
+            self._links.on_lost(peer, Departure(peer.info.id, peer.info.name, cause, self._step.next_number()))
 
     def on_unreachable(self, other: MemberInfo, cause: str) -> None:
-        departure = Departure(other.id, other.name, cause, self._step.next_number())
-        self._step.emit(Log(f"{self._settings.name!r} has no link: {departure}"))
-        self._gradients.on_departure(departure, self._outboxes.on_unreachable(departure), [])
-        self._mailboxes.on_departure(departure)
-        self._watcher.judge_all()
+        self._links.on_unreachable(other, cause)
 
     def on_server_found(self, own: MemberInfo) -> None:
         """Join, and tell a server that may be a new one everything that it must know."""
@@ -254,11 +242,11 @@ class Core:
     def on_notice(self, notice: Notice) -> None:
         match notice:
             case "route", key, receiver:
-                self._on_route(key, MemberInfo(*receiver))
+                self._links.on_route(key, MemberInfo(*receiver))
             case "sender", key, sender:
-                self._on_sender(key, MemberInfo(*sender))
+                self._links.on_sender(key, MemberInfo(*sender))
             case "claimed", key, senders:
-                self._on_claimed(key, [MemberInfo(*sender) for sender in senders])
+                self._links.on_claimed(key, [MemberInfo(*sender) for sender in senders])
             case "conflict", key, name:
                 self._mailboxes.on_conflict(key, name)
             case "parked", number:
@@ -267,7 +255,7 @@ class Core:
             case "reply", number, answer:
                 self._server.on_reply(number, answer)
             case "left", member, name, cause:
-                self._on_left(Departure(member, name, cause, self._step.next_number()))
+                self._links.on_left(Departure(member, name, cause, self._step.next_number()))
             case "replaced", name:
                 self._departures.on_replaced(name)
             case "aborted", name, reason:
@@ -301,10 +289,10 @@ class Core:
         return self._server.online
 
     def is_linked(self, member: bytes) -> bool:
-        return member in self._peer_of
+        return member in self._links.peer_of
 
     def link_to(self, member: bytes) -> Any:
-        peer = self._peer_of.get(member)
+        peer = self._links.peer_of.get(member)
         return peer and peer.link
 
     def way_out(self, key: str) -> tuple[Any, bool]:
@@ -352,60 +340,8 @@ class Core:
             self._outboxes.on_route(key, peer.info, peer)
         self._lookups.on_announcement(peer, key, granted, in_use=key in self._outboxes.boxes)
 
-    def _on_route(self, key: str, receiver: MemberInfo) -> None:
-        if not self._departures.is_final(receiver.id):
-            self._outboxes.on_route(key, receiver, self._peer_of.get(receiver.id))
-            self._connect(receiver, as_sender=True)
-
-    def _on_sender(self, key: str, sender: MemberInfo) -> None:
-        if not self._departures.is_final(sender.id):
-            self._mailboxes.on_sender(key, sender)
-            self._connect(sender, as_sender=False)
-            if departure := self._departures.of(sender.id):
-                self._step.later(_RETURN_SECONDS, lambda: self._check_return(departure))
-
-    def _check_return(self, departure: Departure) -> None:
-        """The news of this sender may be older than the break of its link, which then took its messages along."""
-        if self._departures.of(departure.member) is departure and departure.reported_at == math.inf:
-            self._mailboxes.on_departure(departure)
-            self._watcher.judge_all()
-
-    def _on_claimed(self, key: str, senders: list[MemberInfo]) -> None:
-        for sender in senders:
-            self._on_sender(key, sender)
-        self._mailboxes.on_claimed(key)
-        if self._departures.has_deaths():
-            self._watcher.judge_all()
-
-    def _connect(self, other: MemberInfo, as_sender: bool) -> None:
-        if other.id not in self._peer_of and not self.leaving:
-            self._step.emit(Connect(other, as_sender))
-
-    def _on_left(self, departure: Departure) -> None:
-        if departure.member not in self._peer_of:  # else the link will tell, after its last messages
-            self._step.emit(StopConnecting(departure.member))
-            self._outboxes.on_left(departure.member)
-            self._mailboxes.on_departure(self._departures.record(departure))
-            self._watcher.judge_all()
-
-    def _lose(self, peer: Peer, departure: Departure) -> None:
-        step = self._step
-        step.save(peer)
-        peer.departure = departure
-        step.pop(self.peers, peer)
-        if self._peer_of.get(departure.member) is peer:
-            step.pop(self._peer_of, departure.member)
-        if self.leaving:
-            return
-        if not departure.clean:
-            step.emit(Log(f"{self._settings.name!r} lost a peer: {departure}"))
-        self._departures.record(departure)
-        self._gradients.on_departure(departure, self._outboxes.on_link_lost(peer, departure), list(peer.unanswered))
-        self._mailboxes.on_departure(departure)
-        self._watcher.judge_all()
-
     def _on_abort(self, name: str, reason: str) -> None:
-        if not self.aborted and not self.leaving:
+        if not self.aborted and not self._links.leaving:
             self._step.save(self)
             self.aborted = True
             # Passed on, so that the news spreads without a server, and arrives before our own goodbye.

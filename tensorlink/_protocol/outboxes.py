@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
-from .._base.errors import PeerLost, TensorlinkError
+from .._base.errors import PeerLost, TensorlinkError, listed
 from .departures import Departure, Departures
 from .effects import Log
 from .frames import MESSAGE
@@ -321,4 +321,5 @@ class Outboxes:
         for failure in failures:
             self._step.put_recent(self._old_failures, failure.key, failure, _OLD_FAILURES_KEPT)
         if failures:
-            self._step.emit(Log(f"{failures[0].error()}, and likewise on {len(failures) - 1} other old key(s)"))
+            keys = listed(repr(failure.key) for failure in failures)
+            self._step.emit(Log(f"messages sent on {keys} may never have been read: {failures[0].departure}"))

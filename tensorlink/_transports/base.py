@@ -24,7 +24,7 @@ class Link(ABC):
     """One end of a two-way, ordered stream of frames, each with a payload.
 
     - Frames arrive whole, once and in order, until the link breaks. A broken link is never repaired.
-    - `send` never blocks and never raises: it queues what the other end is not ready for.
+    - `send` never blocks: it queues what the other end is not ready for. If it raises, the link must break.
     - Frames and the break are reported from `Loop`, never from inside `send`. Every frame that
       arrived is reported before the break, and nothing is reported after `close`.
     - A payload's device part is left behind, unless the link `hands_over`.

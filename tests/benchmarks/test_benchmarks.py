@@ -11,6 +11,8 @@ from benchmarks import pair as pair_module
 from benchmarks.pair import Options, Pair, Timing
 from benchmarks.report import Report
 
+pytestmark = pytest.mark.slow
+
 
 def bench(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments]

@@ -16,7 +16,7 @@ from .images import Image
 from .installing import declared
 from .processes import LIMIT, ROOT, run, unavailable
 
-pytestmark = pytest.mark.timeout(3 * LIMIT)
+pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 STAGES = ["stage0", "stage1", "stage2"]

@@ -9,7 +9,7 @@ import pytest
 
 from .processes import LIMIT, SERVER
 
-pytestmark = pytest.mark.timeout(3 * LIMIT)
+pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
 PEER = [sys.executable, Path(__file__).with_name("peers.py")]
 

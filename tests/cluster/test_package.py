@@ -11,7 +11,7 @@ import tensorlink as tl
 from .installing import Environment, declared, pip
 from .processes import LIMIT, ROOT, run
 
-pytestmark = pytest.mark.timeout(3 * LIMIT)
+pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

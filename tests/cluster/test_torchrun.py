@@ -8,7 +8,7 @@ import tensorlink as tl
 from ..support.helpers import eventually
 from .processes import LIMIT, TORCHRUN, listening
 
-pytestmark = pytest.mark.timeout(3 * LIMIT)
+pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
 RANKS = Path(__file__).with_name("ranks.py")
 

@@ -4,6 +4,8 @@ import pytest
 
 from .scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(180)
 def test_a_killed_actor_is_replaced_and_gets_the_weights():

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(180)
 def test_the_demo_trains_as_the_unsplit_model_does(pytestconfig):

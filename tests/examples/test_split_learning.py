@@ -4,6 +4,8 @@ import pytest
 
 from .scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(180)
 def test_two_feature_holders_and_a_label_holder_learn_together():

@@ -11,7 +11,10 @@ import pytest
 from tensorlink._gpu import nccl
 
 WHEEL = pathlib.Path(sysconfig.get_path("purelib"), "nvidia", "nccl")
-pytestmark = pytest.mark.skipif(not WHEEL.exists(), reason="needs the nvidia-nccl wheel, which `make test` installs")
+pytestmark = [
+    pytest.mark.skipif(not WHEEL.exists(), reason="needs the nvidia-nccl wheel, which `make test` installs"),
+    pytest.mark.slow,
+]
 
 
 def test_the_library_that_is_loaded_gives_its_version_ids_and_errors(script):

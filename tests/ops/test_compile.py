@@ -15,7 +15,7 @@ from tensorlink.testing import assert_split_matches, run_peers
 from ..pipeline.support import gradients, on_stages, step
 from ..support.helpers import in_processes
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.slow]
 PATIENT = {"timeout": 500, "time_limit": 550}
 
 

@@ -147,6 +147,7 @@ def cpu_share_of_a_wait(client):
     return (time.process_time() - began) / 5
 
 
+@pytest.mark.slow
 def test_a_waiting_receive_sleeps(join, spawn):
     a, b = join(), spawn("b")
     a.send("k", 1), b.call("recv", "k")

@@ -54,7 +54,8 @@ class Trial:
         handler = signal.getsignal(signal.SIGINT)
         try:
             with injecting(is_due):
-                result = call(*arguments, **options)
+                # In a generator: raising inside a handler can corrupt `sys.exc_info()`, of which it has its own.
+                [result] = (call(*arguments, **options) for _ in range(1))
         except Injected as place:
             self.misses, self.place = 0, str(place)
             assert signal.getsignal(signal.SIGINT) is handler, place
@@ -67,7 +68,7 @@ class Trial:
 @pytest.fixture
 def trio(join, transport, monkeypatch):
     """`a` and `b`, whose link may break, and a check that their links to a bystander have not."""
-    monkeypatch.setattr("tensorlink._protocol.core._RETURN_SECONDS", 0.02)
+    monkeypatch.setattr("tensorlink._protocol.links._RETURN_SECONDS", 0.02)
     monkeypatch.setattr("tensorlink._protocol.outboxes._LOOKUP_SECONDS", 0.02)
     monkeypatch.setattr("tensorlink._runtime.member.TICK", 0.05)
     a, b, bystander = (join(name, transport=transport, timeout=5) for name in ("a", "b", "bystander"))

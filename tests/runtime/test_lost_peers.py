@@ -102,6 +102,7 @@ def hold_the_gil_then_send(client, seconds):
     return client.recv("new")
 
 
+@pytest.mark.slow
 def test_a_busy_peer_is_never_declared_dead(join, spawn, route):
     client, peer = join(transport=route, peer_timeout=PATIENCE), spawn("peer", peer_timeout=PATIENCE)
     peer.call("send", "k", 1), client.recv("k")

@@ -196,6 +196,7 @@ def test_results_that_are_not_contiguous(pair):
         assert_same_bits(b.recv("k"), sent)
 
 
+@pytest.mark.slow
 def test_a_state_dict_of_100_000_tensors(pair):
     a, b = pair
     a.send("k", {f"layer.{i}": row for i, row in enumerate(torch.arange(100_000.0)[:, None])})
@@ -205,6 +206,7 @@ def test_a_state_dict_of_100_000_tensors(pair):
 HUGE = pytest.mark.skipif("HUGE_TESTS" not in os.environ, reason="needs 20 GiB of memory; set HUGE_TESTS=1")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("gib", [2, pytest.param(8, marks=HUGE)])
 def test_gigabytes(pair, gib):

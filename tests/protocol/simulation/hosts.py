@@ -108,7 +108,7 @@ class Member(Host):
         server = self._cluster.server
         if not server.alive:
             self.after(RETRY, self._find_server)
-        elif not self.core.leaving:
+        elif not self.core._links.leaving:
             self.server_end, theirs = connect(self, server)
             server.accept(theirs)
             self.server_end.on_data = self._on_notice
@@ -148,7 +148,7 @@ class Member(Host):
     def _on_hello(self, info, end):
         """A pair has one link. If both dial at once, the lower id's call goes through."""
         loses_race = info.id in self._dialling and info.id > self.info.id
-        if self.core.leaving or self.core.is_linked(info.id) or loses_race:
+        if self.core._links.leaving or self.core.is_linked(info.id) or loses_race:
             end.close()
         else:
             end.send()

@@ -1,0 +1,115 @@
+"""Which members this one has links to, and what follows for its keys when a link is wanted, made or lost."""
+
+import math
+
+from tensorlink_server.wire.protocol import MemberInfo
+
+from .departures import Departure, Departures
+from .effects import Connect, Log, StopConnecting
+from .gradients import Gradients
+from .mailboxes import Mailboxes
+from .outboxes import Outboxes
+from .peer import Peer
+from .step import Step
+from .watcher import Watcher
+
+_RETURN_SECONDS = 1.0  # for a sender whose link has broken to make another
+
+
+class Links:
+    leaving = False
+
+    def __init__(
+        self,
+        step: Step,
+        name: str,
+        departures: Departures,
+        outboxes: Outboxes,
+        mailboxes: Mailboxes,
+        gradients: Gradients,
+        watcher: Watcher,
+    ) -> None:
+        self.peers: dict[Peer, None] = {}
+        self.peer_of: dict[bytes, Peer] = {}
+        self._step = step
+        self._name = name
+        self._departures = departures
+        self._outboxes = outboxes
+        self._mailboxes = mailboxes
+        self._gradients = gradients
+        self._watcher = watcher
+
+    def leave(self, cause: str | None) -> None:
+        for peer in self.peers:
+            peer.say_goodbye(cause)
+        self._step.save(self)
+        self.leaving = True
+
+    def on_link(self, peer: Peer) -> None:
+        other = peer.info
+        self._step.put(self.peers, peer, None)
+        if self.leaving:
+            peer.say_goodbye(None)
+        elif other.id not in self.peer_of:  # a link to ourselves has both its ends here
+            self._step.put(self.peer_of, other.id, peer)
+            self._departures.forget(other.id)
+            self._outboxes.on_link(peer)
+
+    def on_unreachable(self, other: MemberInfo, cause: str) -> None:
+        departure = Departure(other.id, other.name, cause, self._step.next_number())
+        self._step.emit(Log(f"{self._name!r} has no link: {departure}"))
+        self._gradients.on_departure(departure, self._outboxes.on_unreachable(departure), [])
+        self._mailboxes.on_departure(departure)
+        self._watcher.judge_all()
+
+    def on_route(self, key: str, receiver: MemberInfo) -> None:
+        if not self._departures.is_final(receiver.id):
+            self._outboxes.on_route(key, receiver, self.peer_of.get(receiver.id))
+            self._connect(receiver, as_sender=True)
+
+    def on_sender(self, key: str, sender: MemberInfo) -> None:
+        if not self._departures.is_final(sender.id):
+            self._mailboxes.on_sender(key, sender)
+            self._connect(sender, as_sender=False)
+            if departure := self._departures.of(sender.id):
+                self._step.later(_RETURN_SECONDS, lambda: self._check_return(departure))
+
+    def on_claimed(self, key: str, senders: list[MemberInfo]) -> None:
+        for sender in senders:
+            self.on_sender(key, sender)
+        self._mailboxes.on_claimed(key)
+        if self._departures.has_deaths():
+            self._watcher.judge_all()
+
+    def on_left(self, departure: Departure) -> None:
+        if departure.member not in self.peer_of:  # else the link will tell, after its last messages
+            self._step.emit(StopConnecting(departure.member))
+            self._outboxes.on_left(departure.member)
+            self._mailboxes.on_departure(self._departures.record(departure))
+            self._watcher.judge_all()
+
+    def on_lost(self, peer: Peer, departure: Departure) -> None:
+        step = self._step
+        step.save(peer)
+        peer.departure = departure
+        step.pop(self.peers, peer)
+        if self.peer_of.get(departure.member) is peer:
+            step.pop(self.peer_of, departure.member)
+        if self.leaving:
+            return
+        if not departure.clean:
+            step.emit(Log(f"{self._name!r} lost a peer: {departure}"))
+        self._departures.record(departure)
+        self._gradients.on_departure(departure, self._outboxes.on_link_lost(peer, departure), list(peer.unanswered))
+        self._mailboxes.on_departure(departure)
+        self._watcher.judge_all()
+
+    def _check_return(self, departure: Departure) -> None:
+        """The news of this sender may be older than the break of its link, which then took its messages along."""
+        if self._departures.of(departure.member) is departure and departure.reported_at == math.inf:
+            self._mailboxes.on_departure(departure)
+            self._watcher.judge_all()
+
+    def _connect(self, other: MemberInfo, as_sender: bool) -> None:
+        if other.id not in self.peer_of and not self.leaving:
+            self._step.emit(Connect(other, as_sender))
