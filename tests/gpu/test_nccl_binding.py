@@ -12,7 +12,7 @@ from tensorlink._gpu import nccl
 
 WHEEL = pathlib.Path(sysconfig.get_path("purelib"), "nvidia", "nccl")
 pytestmark = [
-    pytest.mark.skipif(not WHEEL.exists(), reason="needs the nvidia-nccl wheel, which `make test` installs"),
+    pytest.mark.skipif(not WHEEL.exists(), reason="needs the nvidia-nccl wheel, which `make test-all` installs"),
     pytest.mark.slow,
 ]
 
