@@ -34,7 +34,7 @@ class Peer:
         self.sent = 0  # messages and answers
         self.held = 0  # how many of them the peer is known to have
         self.received = 0
-        self.receipts: tuple[int, ...] = ()  # that it is due
+        self.receipts: list[int] = []  # that it is due
         self.batching = False  # a timer will send them
         self.is_short_of_credit = False  # it has asked for them
         self._synced = 0
@@ -51,15 +51,15 @@ class Peer:
         """Send a frame, with the receipts that are due."""
         step = self._step
         step.save(self)
-        step.emit(Transmit(self.link, (kind, self.receipts, *fields), payload))
-        self.receipts = ()
+        step.emit(Transmit(self.link, (kind, (*self.receipts,), *fields), payload))
+        self.receipts = []
         if kind in (MESSAGE, ANSWER):
             self.sent += 1
 
     def acknowledge(self, message_id: int, is_large: bool) -> None:
         """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._step.save(self)
-        self.receipts += (message_id,)
+        self.receipts = [*self.receipts, message_id]
         if not self.batching:
             self._begin_batch()
             self._step.later(0, self.send_receipts)

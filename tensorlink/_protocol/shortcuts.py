@@ -40,7 +40,7 @@ class Shortcuts:
 
     def frame_for(self, peer: Peer, key: str, layout: bytes) -> Frame:
         """The caller sends it, and only then calls `sent`, so that the receiver does not wait for the books."""
-        return MESSAGE, peer.receipts, key, self._step.next_number(), NO_ANSWER, layout
+        return MESSAGE, (*peer.receipts,), key, self._step.next_number(), NO_ANSWER, layout
 
     def sent(self, peer: Peer, frame: Frame, size: int, nbytes: int) -> None:
         _, receipts, key, number, _, layout = frame
@@ -52,7 +52,7 @@ class Shortcuts:
         try:
             peer.sent += 1
             peer.unread[number] = box, cost, peer.sent
-            peer.receipts = ()
+            peer.receipts.clear()
             box.unread += 1
             box.unread_bytes += cost
             counts.route = peer.link.route
@@ -60,7 +60,7 @@ class Shortcuts:
             counts.bytes += nbytes
         except BaseException:
             peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes = before
-            peer.receipts = receipts
+            peer.receipts[:] = receipts
             peer.unread.pop(number, None)
             raise
 
@@ -116,8 +116,8 @@ class Shortcuts:
         if not box or not counts or type(message) is not Message or message.wants or not message.receipt_due:
             return None
         peer = message.peer
-        receipts = peer.receipts
-        if not peer.batching or peer.is_short_of_credit or len(receipts) + 1 >= MAX_UNSENT_RECEIPTS:
+        receipts = len(peer.receipts)
+        if not peer.batching or peer.is_short_of_credit or receipts + 1 >= MAX_UNSENT_RECEIPTS:
             return None
         if peer.is_self or message.layout.has_cuda:
             return None
@@ -129,14 +129,15 @@ class Shortcuts:
             receive.taken = message
             box.messages.popleft()
             message.receipt_due = False
-            peer.receipts = (*receipts, message.id)
+            peer.receipts.append(message.id)
             counts.route = peer.link.route
             counts.messages += 1
             counts.bytes += message.layout.nbytes
             return message
         except BaseException:
             counts.route, counts.messages, counts.bytes = before
-            peer.receipts, message.receipt_due, receive.taken = receipts, True, None
+            del peer.receipts[receipts:]
+            message.receipt_due, receive.taken = True, None
             if not box.messages or box.messages[0] is not message:
                 box.messages.appendleft(message)
             raise
