@@ -36,6 +36,11 @@ class Pool:
 
     def allocate(self, size: int) -> Block:
         length = whole_pages(size)
+        # Steady traffic gets back just the block that it needs. Whoever pops a lease owns it, so this needs no lock.
+        if len(self._returns) == 1 and (lease := _pop(self._returns)):
+            if lease.end - lease.start == length and not (lease.lane or lease.heirs or self._closed):
+                return Block(_note_use(lease), size)
+            self._returns.append(lease)
         return Block(self._alone(self._lease, length) or self._lease_new_segment(length), size)
 
     def trim(self) -> None:
@@ -72,10 +77,6 @@ class Pool:
             raise
 
     def _lease(self, length: int) -> Lease[Segment]:
-        if len(self._returns) == 1:  # steady traffic gets back just the block that it needs
-            lease = self._returns[0]
-            if lease.end - lease.start == length and not (lease.lane or lease.heirs or self._closed):
-                return _note_use(self._returns.popleft())
         self._collect()
         largest = max(SEGMENT_BYTES, 2 * length)  # small blocks would keep an outsized segment from going idle
         for segment in self._segments:
@@ -94,8 +95,7 @@ class Pool:
         return _note_use(Lease(segment, 0, length))
 
     def _collect(self) -> None:
-        while self._returns:
-            lease = self._returns.popleft()
+        while lease := _pop(self._returns):
             segment = lease.region
             segment.blocks -= 1
             if segment.used_at is None:
@@ -149,6 +149,13 @@ class Pool:
             with contextlib.suppress(OSError):  # the hold then lasts as long as the mapping
                 holds.let_go(segment.fd, segment.free + lent)
         segment.close_descriptor()
+
+
+def _pop(leases: deque[Lease[Segment]]) -> Lease[Segment] | None:
+    try:
+        return leases.popleft()
+    except IndexError:
+        return None
 
 
 def _note_use(lease: Lease[Segment]) -> Lease[Segment]:

@@ -121,8 +121,7 @@ class Member:
                 return None
         message = self._shortcuts.take(receive)
         if message is not None and message.payload.inline is None:
-            peer = message.peer  # and not the message, whose block is to go back as soon as the program drops it
-            loop.defer(lambda: peer.receipts and self.step(Core.hurry, peer))
+            loop.defer(partial(self._hurry, message.peer))
         return message
 
     def finish_sending(self, link: Link) -> None:
@@ -216,6 +215,10 @@ class Member:
     def _on_frame(self, peer: Peer, frame: Frame, payload: Payload) -> None:
         if not self._shortcuts.deliver(peer, frame, payload):
             self.step(Core.on_frame, peer, frame, payload)
+
+    def _hurry(self, peer: Peer) -> None:
+        if peer.receipts:  # else they have gone with a reply
+            self.step(Core.hurry, peer)
 
     def _links(self) -> list[Any]:
         return [peer.link for peer in self._core.peers]
