@@ -6,6 +6,7 @@ A new torch may change any of it. tests/test_torch.py checks each name here, and
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,7 @@ import torch
 from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad, profiler
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
@@ -26,6 +28,10 @@ SAVES_RANDOM_STATE, RESTORES_RANDOM_STATE = "run_and_save_rng_state", "run_with_
 
 _FIRST_IN_LINE = 1 << 62
 _NO_LIMIT = 1 << 20
+
+COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
+_modes_entered = 0
+_counting_modes = threading.Lock()
 
 
 class _NoSpan:
@@ -184,6 +190,31 @@ def renew_dispatch_modes() -> None:
     """Compiled code restores the dispatcher's state as it returns, which silences a mode that was entered inside it."""
     for mode in reversed([_pop_mode() for _ in active_dispatch_modes()]):
         _push_mode(mode)
+
+
+class ThreadDispatchMode(TorchDispatchMode):
+    """A mode that several threads may enter and leave in any order.
+
+    torch's own would then leave its process-wide flag set. torch 2.8 cannot run compiled code under a mode, and
+    compiles nothing while that flag is set. So there it is set for just as long as any thread is inside.
+    """
+
+    def __enter__(self) -> "ThreadDispatchMode":
+        _count_modes(1)
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _pop_mode()
+        _count_modes(-1)
+
+
+def _count_modes(change: int) -> None:
+    global _modes_entered
+    if not COMPILES_UNDER_MODES:
+        with _counting_modes:
+            _modes_entered += change
+            _python_dispatch._is_in_non_infra_torch_dispatch_mode = _modes_entered > 0
 
 
 def is_compiling_here() -> bool:

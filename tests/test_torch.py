@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,16 @@ def test_the_compiler_is_seen_on_its_own_thread_only():
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
     assert [*seen, _torch.is_compiling_here()] == [True, False, False]
+
+
+def test_modes_that_threads_leave_out_of_turn_leave_no_flag_behind():
+    first, second = _torch.ThreadDispatchMode(), _torch.ThreadDispatchMode()
+    with ThreadPoolExecutor(1) as other_thread:
+        with first:
+            assert _torch.active_dispatch_modes() == [first]
+            other_thread.submit(second.__enter__).result()
+        other_thread.submit(second.__exit__).result()
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode(include_infra_modes=False)
 
 
 def test_a_mode_can_be_entered_beneath_others():

@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from tensorlink_server.wire.threads import on_service_thread
 
 from .._base.errors import describe_failure, log
+from .._torch import outside_graphs
 from .leaving import HASTY_FLUSH, flush
 from .member import Member
 
@@ -18,6 +20,8 @@ Closer = Callable[[float, str | None], None]
 _open: dict[Member, Closer] = {}
 _inherited: list[Member] = []  # kept, so that the parent's sockets are never finalized in a child
 _child_hook: "multiprocessing.util.Finalize | None" = None
+_cause_in_child: str | None = None
+_MONITORING_TOOL = 4  # one of the two that are set aside for no kind of tool
 
 
 def register(member: Member, close: Closer) -> None:
@@ -26,6 +30,7 @@ def register(member: Member, close: Closer) -> None:
     # The forked children of multiprocessing end without running atexit.
     if _child_hook is None or not _child_hook.still_active():
         _child_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+        _watch_for_a_failing_child()
 
 
 def unregister(member: Member) -> None:
@@ -44,9 +49,29 @@ def failure_cause(error: BaseException | None) -> str | None:
     return describe_failure(error)
 
 
+def _watch_for_a_failing_child() -> None:
+    """From Python 3.12.4 on, a child of multiprocessing has forgotten its exception when its exit handlers run."""
+    monitoring: Any = getattr(sys, "monitoring", None)
+    if monitoring is None or multiprocessing.parent_process() is None:
+        return
+    run = getattr(multiprocessing.current_process().run, "__code__", None)
+
+    @outside_graphs
+    def on_unwind(code: object, offset: int, error: BaseException) -> None:
+        global _cause_in_child
+        if code is run:
+            _cause_in_child = failure_cause(error)
+
+    if monitoring.get_tool(_MONITORING_TOOL) is None:
+        monitoring.use_tool_id(_MONITORING_TOOL, "tensorlink")
+    if monitoring.get_tool(_MONITORING_TOOL) == "tensorlink":
+        monitoring.register_callback(_MONITORING_TOOL, monitoring.events.PY_UNWIND, on_unwind)
+        monitoring.set_events(_MONITORING_TOOL, monitoring.events.PY_UNWIND)
+
+
 def _close_all() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    cause = failure_cause(sys.exc_info()[1] or uncaught)
+    cause = failure_cause(sys.exc_info()[1] or uncaught) or _cause_in_child
     began = monotonic()
 
     def remaining(member: Member) -> float:

@@ -11,7 +11,7 @@ import torch
 from .._torch import (
     RESTORES_RANDOM_STATE,
     SAVES_RANDOM_STATE,
-    TorchDispatchMode,
+    ThreadDispatchMode,
     active_dispatch_modes,
     arguments_of,
     is_compiling_here,
@@ -71,7 +71,7 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-class _PrivateDraws(TorchDispatchMode):
+class _PrivateDraws(ThreadDispatchMode):
     """Gives this thread's random operators the generators of `generator_on`."""
 
     supports_higher_order_operators = True

@@ -1,5 +1,13 @@
 """Autograd has one thread for each GPU in the whole process, so nothing may wait on it. Shown on a fake device."""
 
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot make a fake device",
+)
+
 PROGRAM = """
     import os, threading, time
     from concurrent.futures import ThreadPoolExecutor

@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import tensorlink as tl
+from tensorlink._torch import COMPILES_UNDER_MODES
 from tensorlink.pipeline import Stage
 from tensorlink.testing import assert_split_matches, run_peers
 
@@ -160,7 +161,7 @@ def test_seed_and_recompute_hold_for_compiled_dropout():
 
     before, state = graphs(), torch.get_rng_state()
     first = result(seed=1)
-    assert graphs() > before
+    assert (graphs() > before) == COMPILES_UNDER_MODES
     assert torch.equal(first, result(seed=1, schedule="gpipe"))
     assert torch.equal(first, result(seed=1, recompute=True))
     assert not torch.equal(first, result(seed=2))

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tensorlink as tl
-from tensorlink._torch import active_dispatch_modes
+from tensorlink._torch import COMPILES_UNDER_MODES, active_dispatch_modes
 from tensorlink.pipeline import Stage
 from tensorlink.pipeline._private_draws import as_default, draw_seed
 from tensorlink.testing import run_peers
@@ -243,6 +243,7 @@ def test_unseeded_stages_on_threads_may_checkpoint_their_dropout(schedule, use_r
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not COMPILES_UNDER_MODES, reason="this torch refuses a compiled checkpoint under a dispatch mode")
 @pytest.mark.parametrize("seed", [None, 0])
 def test_a_compiled_checkpoint_draws_privately_too(seed):
     masked = torch.compile(

@@ -76,7 +76,7 @@ class Program:
         self.is_closing = True
         self.waits.clear()
         for send, (letter, _) in self._sends.items():
-            letter.accepted = send.error is None  # closing lifts the limit, and these go too
+            letter.accepted = send.failure is None and not send.cancelled  # closing lifts the limit, and these go too
         flush = self.member.step(Core.flush)
         self._wait(flush, self._on_flushed)
         flush.callbacks.append(lambda _: self._checker.on_closed(self.label))
