@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from .._base.errors import LinkTimeout
+from .._base.errors import LinkTimeout, TensorlinkError
 from .._base.keys import RECENT_KEYS
 from .._protocol.core import Core
 from .._protocol.operation import Operation
@@ -119,5 +119,11 @@ def _next_in_turn(turns: OrderedDict[object, int], handles: list[H], done: list[
 
 
 def _take_news(member: Member, operations: list[Operation]) -> None:
-    member.poll()
-    member.step(Core.watch, *operations)
+    """The news may be that the client has ended, which is for a wait to raise."""
+    try:
+        member.poll()
+    except TensorlinkError:
+        if member.is_running:
+            raise
+    else:
+        member.step(Core.watch, *operations)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Hashable
 
 
@@ -13,19 +14,26 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def current_task() -> "asyncio.Task[object] | None":
+def _running_task() -> "asyncio.Task[object] | None":
     try:
         return asyncio.current_task()
     except RuntimeError:
         return None
 
 
-def current_owner(poster: "asyncio.Task[object] | None" = None) -> Hashable:
+def current_task() -> "weakref.ref[asyncio.Task[object]] | None":
+    """Weakly, because a task may hold the handle that remembers it, and a dropped handle must go at once."""
+    task = _running_task()
+    return None if task is None else weakref.ref(task)
+
+
+def current_owner(poster: "weakref.ref[asyncio.Task[object]] | None" = None) -> Hashable:
     """`poster` is the task that made the handle on which the value is being received."""
-    task = current_task()
+    task = _running_task()
     if task is None:
         return _thread.identity
-    return poster if poster is not None and poster is not task and _is_asyncios_own(task) else task
+    maker = None if poster is None else poster()
+    return maker if maker is not None and maker is not task and _is_asyncios_own(task) else task
 
 
 def _is_asyncios_own(task: "asyncio.Task[object]") -> bool:

@@ -28,16 +28,19 @@ class _EmbeddedServer:
     """One server for the clients of this process, which lives as long as any of them."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer or a signal handler may close a client in the middle
         self._server: GroupServer | None = None
         self._clients = 0
 
     def acquire(self, secret: bytes | None) -> Rendezvous:
         with self._lock:
-            if self._server is None:
-                self._server = GroupServer(secret=secret)
-            self._clients += 1
-            return Rendezvous(parse_address(self._server.address), secret, self._release)
+            self._clients += 1  # first, so that such a close does not end the server
+            try:
+                self._server = self._server or GroupServer(secret=secret)
+                return Rendezvous(parse_address(self._server.address), secret, self._release)
+            except BaseException:
+                self._release()
+                raise
 
     def _release(self) -> None:
         with self._lock:

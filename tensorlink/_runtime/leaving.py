@@ -1,5 +1,7 @@
 """Closing a member: deliver what was sent, say goodbye, and say what was left undone."""
 
+from time import monotonic
+
 from .._base.errors import LinkTimeout, TensorlinkError, describe_failure, listed, log, warn
 from .._protocol.closing import Flush
 from .._protocol.core import Core
@@ -20,9 +22,12 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
         member.decline_dropped()
     delivery = member.step(Core.flush)
     try:
-        if cause is None and not delivery.done:
-            member.wait([delivery], timeout)
-        elif not member.wait_briefly(delivery, timeout) and member.is_running:
+        began = monotonic()
+        while cause is None and not delivery.done:
+            member.wait([delivery], timeout, began)
+            if delivery.error is None and delivery.undelivered_keys():  # another thread has sent while this one woke
+                delivery = member.step(Core.flush)
+        if not member.wait_briefly(delivery, timeout) and member.is_running:
             return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}")
     except LinkTimeout as error:
         return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}: {error}")

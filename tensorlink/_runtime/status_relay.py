@@ -35,7 +35,8 @@ class StatusRelay:
     def withdraw(self, client: object) -> None:
         with self._lock:
             if self._servers.pop(client, None) and not self._servers and self._listener is not None:
-                self._listener.shutdown(socket.SHUT_RDWR)  # ends the thread, which closes it
+                with contextlib.suppress(OSError):  # it has ended already, if the process ran out of descriptors
+                    self._listener.shutdown(socket.SHUT_RDWR)  # ends the thread, which closes it
                 self._listener = None
 
     def forget_in_child(self) -> None:

@@ -1,0 +1,136 @@
+"""Work and memory follow what the program does. Work is counted, not timed."""
+
+import asyncio
+import contextlib
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+
+import tensorlink as tl
+from tensorlink._base.keys import RECENT_KEYS
+
+from ..support.helpers import eventually
+from ..support.insides import core, locked, peers
+
+
+def lines_run(work):
+    """On this thread."""
+    lines = 0
+
+    def count(*_):
+        nonlocal lines
+        lines += 1
+        return count
+
+    previous = sys.gettrace()
+    sys.settrace(count)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return lines
+
+
+ENDINGS = {
+    "in order": lambda handles: [handle.wait() for handle in handles],
+    "in reverse": lambda handles: [handle.wait() for handle in reversed(handles)],
+    "cancelled": lambda handles: [handle.cancel() for handle in handles[::2] + handles[1::2]],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_four_times_the_handles_on_a_key_are_four_times_the_work(join, ending):
+    def work_for(count):
+        client, handles = join(group=str(count)), []
+        client.send("k", None)
+        client.recv("k")
+
+        def use_handles():
+            handles.extend(client.irecv("k") for _ in range(count))
+            for number in range(count):
+                client.send("k", number)
+            ENDINGS[ending](handles)
+
+        lines = lines_run(use_handles)
+        values = [client.recv("k") if ending == "cancelled" else handle.wait() for handle in handles]
+        assert values == list(range(count))
+        return lines
+
+    assert work_for(1000) < 5 * work_for(250)
+
+
+def leave_keys_unread(sender, receiver, keys, how):
+    handles = [receiver.irecv(key) for key in keys]
+    for key in keys:
+        sender.send(key, None)
+    eventually(lambda: all(handle.done() for handle in handles))
+    if how == "died":
+        with locked(receiver):
+            receiver._member.shut_down()  # with no goodbye
+    with contextlib.suppress(tl.TensorlinkError):
+        receiver.close()
+    eventually(lambda: not peers(sender))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*closed with unread messages")
+@pytest.mark.parametrize("how", ["left", "died"])
+def test_per_step_keys_that_were_never_read_stay_flat(server, join, caplog, how):
+    sender = join("sender")
+
+    def objects_after(rounds):
+        for turn in rounds:
+            keys = [f"act/{turn}/{step}" for step in range(RECENT_KEYS)]
+            leave_keys_unread(sender, tl.GroupClient(server.address, name="receiver"), keys, how)
+        eventually(lambda: len(core(sender)._outboxes.boxes) <= RECENT_KEYS)
+        eventually(lambda: len(server._matcher.groups["default"].keys) <= RECENT_KEYS)
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(range(2)) + RECENT_KEYS > objects_after(range(2, 5))
+    for step in range(2 * RECENT_KEYS):  # so that every key with a loss is forgotten
+        sender.send(f"own/{step}", None)
+        sender.recv(f"own/{step}")
+    if how == "left":
+        sender.close()  # the receiver held them all, and was warned itself
+    else:
+        assert "may never have been read" in caplog.text
+        with pytest.raises(tl.PeerLost, match=r"'act/4/.*may never have been read: 'receiver'"):
+            sender.close()
+
+
+def test_a_kept_handle_lets_go_of_a_message_that_it_has_copied_out(pair):
+    a, b = pair
+    a.send("k", torch.ones(1 << 16))
+    handle = b.irecv("k", out=torch.zeros(1 << 16))
+    eventually(handle.done)
+    message = weakref.ref(handle._operation.peek())
+    out = handle.wait()
+    eventually(lambda: message() is None)
+    assert handle.wait() is out
+    assert out.all()
+    assert handle.sender == "a"
+    assert not handle.cancel()
+
+
+def test_a_handle_that_is_dropped_under_asyncio_gives_up_its_place_without_the_collector(pair):
+    a, b = pair
+
+    async def post():
+        return b.irecv("k")
+
+    async def main():
+        with contextlib.suppress(tl.LinkTimeout):
+            await b.irecv("k", timeout=0)
+        await asyncio.create_task(post())
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+        a.send("k", 1)
+        assert b.recv("k", timeout=2) == 1
+    finally:
+        gc.enable()

@@ -1,0 +1,35 @@
+"""A client ends while other calls are under way."""
+
+import pytest
+
+import tensorlink as tl
+from tensorlink._runtime.waits import Waits
+
+from ..support.helpers import in_background
+
+
+def test_done_does_not_raise_the_abort_that_it_reads(pair):
+    a, b = pair
+    handle = b.irecv("k")
+    in_background(a.abort, "enough")
+    while not handle.done():
+        pass
+    with pytest.raises(tl.Aborted):
+        handle.wait()
+
+
+def test_close_accounts_for_a_send_that_slips_in_as_it_wakes(pair, monkeypatch):
+    a, b = pair
+    a.send("k", 0)
+    b.recv("k")
+    a.send("k", 1)
+    due = ["late"]
+
+    def wake_late(*arguments):
+        Waits.wait(a._member._waits, *arguments)
+        if due:
+            a._member.unlocked(in_background(a.send, due.pop(), 2).result)
+
+    monkeypatch.setattr(a._member, "wait", wake_late)
+    with pytest.raises(tl.LinkTimeout, match="could not deliver the messages on 'late'"):
+        a.close(timeout=0.5)
