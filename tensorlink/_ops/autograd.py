@@ -175,7 +175,7 @@ class _ReceivedMessage:
                 warn(
                     f"the value received on {owed.key!r} was dropped without a backward pass, so "
                     f"{owed.peer.info.name!r} gets no gradient. If that is meant, receive it under torch.no_grad() "
-                    "or with grad='off', or end the step with client.backward(loss)",
+                    "or with grad='off', or keep it until client.backward(loss) has ended the step",
                     stacklevel=2,
                 )
 

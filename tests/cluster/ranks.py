@@ -71,6 +71,15 @@ def several_clients():
     assert not dist.is_initialized()
 
 
+def long_wait():
+    with tl.GroupClient() as client:
+        if RANK == 0:
+            assert client.recv("labels") == "at last"
+        else:
+            await_note("inspected")
+            client.send("labels", "at last")
+
+
 def process_group(first):
     with contextlib.ExitStack() as stack:
         if first == "client":

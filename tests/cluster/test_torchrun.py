@@ -1,3 +1,5 @@
+import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -6,7 +8,7 @@ import pytest
 import tensorlink as tl
 
 from ..support.helpers import eventually
-from .processes import LIMIT, TORCHRUN, listening
+from .processes import LIMIT, TORCHRUN, listening, run
 
 pytestmark = pytest.mark.timeout(3 * LIMIT)
 
@@ -47,6 +49,18 @@ def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path):
         tl.GroupClient(addresses[0], timeout=20)
     (tmp_path / "inspected").touch()
     assert "Warning" not in job.finish()
+    assert passed(tmp_path) == 2
+
+
+@pytest.mark.slow
+def test_the_command_in_the_warning_of_a_long_wait_shows_the_job(one_node, tmp_path):
+    job = one_node("long_wait")
+    command = eventually(lambda: re.search(r"run on \S+: (tensorlink status .*)\n", job.output), LIMIT)[1]
+    status = run(sys.executable, "-m", *command.split())
+    assert re.search(r"rank0 .* a message on 'labels'", status)
+    assert "rank1" in status
+    (tmp_path / "inspected").touch()
+    job.finish()
     assert passed(tmp_path) == 2
 
 

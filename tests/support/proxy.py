@@ -5,6 +5,7 @@ import itertools
 import os
 import socket
 import threading
+import time
 
 # Below the range that the system hands out, so that no other socket gets the port before the test uses it.
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
@@ -74,3 +75,14 @@ class Proxy:
                     target.sendall(data)
         if not self.swallowing:
             self.cut([source, target])
+
+
+class SlowProxy(Proxy):
+    rate = 50_000
+
+    def _pump(self, source, target, budget):
+        with contextlib.suppress(OSError):
+            while data := source.recv(self.rate // 50):
+                target.sendall(data)
+                time.sleep(len(data) / self.rate)
+        self.cut([source, target])

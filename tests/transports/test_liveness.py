@@ -1,6 +1,5 @@
 """Who counts as alive: any `peer_timeout`, a suspended job, a slow link."""
 
-import contextlib
 import math
 import signal
 import time
@@ -13,7 +12,7 @@ from tensorlink_server.wire.descriptors import Traffic
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import locked, peers
-from ..support.proxy import Proxy, free_port
+from ..support.proxy import Proxy, SlowProxy, free_port
 
 
 @pytest.mark.slow
@@ -68,17 +67,6 @@ def seconds_until_stopped(monkeypatch, gaps, patience):
 )
 def test_one_stall_of_our_own_is_excused(monkeypatch, gaps, expected):
     assert seconds_until_stopped(monkeypatch, gaps + [0.25] * 99, patience=5) == expected
-
-
-class SlowProxy(Proxy):
-    rate = 50_000
-
-    def _pump(self, source, target, budget):
-        with contextlib.suppress(OSError):
-            while data := source.recv(self.rate // 50):
-                target.sendall(data)
-                time.sleep(len(data) / self.rate)
-        self.cut([source, target])
 
 
 def transfer_of(client):

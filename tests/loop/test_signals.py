@@ -1,0 +1,211 @@
+"""Real signals, whose handlers raise or use the client."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import sys
+import threading
+import traceback
+
+import pytest
+import torch
+
+import tensorlink as tl
+from tensorlink._loop import signals
+from tensorlink._transports import zmq
+
+from ..support.helpers import in_background
+
+# These tests need SIGALRM for themselves, and a hang in one may hold signals back.
+pytestmark = pytest.mark.timeout(60, method="thread")
+
+NUMBERS = [signal.SIGALRM, *([signal.SIGRTMIN + 1] if hasattr(signal, "SIGRTMIN") else [])]
+
+
+class Alarm(Exception):
+    pass
+
+
+def raise_alarm(*_):
+    raise Alarm
+
+
+def raise_inside_calls(*_):
+    """Anywhere else it would strike the test, or a finalizer, which discards it."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+    is_finalizing = any(code.co_name == "__del__" or code.co_filename.endswith("weakref.py") for code in codes)
+    if not is_finalizing and {tl.GroupClient.send.__code__, tl.GroupClient.recv.__code__}.intersection(codes):
+        raise Alarm
+
+
+@pytest.fixture(autouse=True)
+def handlers():
+    before = {number: signal.getsignal(number) for number in [signal.SIGINT, *NUMBERS]}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def raining(number, interval):
+    main, over = threading.get_ident(), threading.Event()
+
+    def rain():
+        while not over.wait(interval):
+            signal.pthread_kill(main, number)
+
+    falling = in_background(rain)
+    try:
+        yield
+    finally:
+        over.set()
+        falling.result()
+
+
+def assert_ctrl_c_works(client):
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        client.recv("silence")
+
+
+def echo(client):
+    """Returns each number once, since an interrupted send is repeated though it may have gone."""
+    newest = -1
+    while (value := client.recv("ping")) is not None:
+        assert int(value[0]) in (newest, newest + 1)
+        if value[0] > newest:
+            newest += 1
+            client.send("pong", value)
+
+
+@pytest.mark.parametrize("number", NUMBERS, ids=signal.strsignal)
+def test_a_handler_that_raises_during_a_ping_pong_loses_nothing(pair, number):
+    a, b = pair
+    alarms = 0
+
+    def insist(call, *arguments):
+        nonlocal alarms
+        while True:
+            try:
+                return call(*arguments)
+            except Alarm:
+                alarms += 1
+
+    echoing = in_background(echo, b)
+    signal.signal(number, raise_inside_calls)
+    with raining(number, 0.0005):
+        for turn in itertools.takewhile(lambda _: alarms < 200, itertools.count()):
+            ball = torch.full((1 << 14 if turn % 5 == 0 else 4,), turn)
+            insist(a.send, "ping", ball)
+            assert torch.equal(insist(a.recv, "pong"), ball)
+    a.send("ping", None)
+    echoing.result()
+    assert signal.getsignal(number) is raise_inside_calls
+    assert_ctrl_c_works(a)
+
+
+@pytest.mark.parametrize("number", NUMBERS, ids=signal.strsignal)
+@pytest.mark.parametrize("chunk", [0, 3, 20])
+def test_a_handler_that_raises_during_a_large_zeromq_send_spares_the_link(join, monkeypatch, number, chunk):
+    a, b = join("a", transport="zmq"), join("b")
+    a.send("k", 0)
+    b.recv("k")
+    messages = zmq.ZmqLink._messages
+
+    def signalled(*arguments):
+        for index, more in enumerate(messages(*arguments)):
+            if index == chunk:
+                signal.pthread_kill(threading.main_thread().ident, number)
+            yield more
+
+    monkeypatch.setattr(zmq.ZmqLink, "_messages", signalled)
+    signal.signal(number, raise_alarm)
+    large = torch.ones(24 * zmq.CHUNK_BYTES, dtype=torch.uint8)
+    with pytest.raises(Alarm):
+        a.send("k", large)
+    large.zero_()  # the call is over, so the link must not be reading it any more
+    a.send("k", "later")
+    assert b.recv("k").all()
+    assert b.recv("k") == "later"
+    assert_ctrl_c_works(a)
+
+
+@pytest.mark.xfail(strict=True, reason="the handler's call ends the hold that the interrupted call goes on with")
+def test_a_handler_that_uses_the_client_just_as_a_call_begins_is_not_lost(pair, monkeypatch):
+    a, b = pair
+    set_handler, due = signals._set_handler, [signal.SIGALRM]
+
+    def heartbeat(*_):
+        a.send("beat", 1)
+
+    def signalled(number, handler):
+        if due:
+            signal.raise_signal(due.pop())
+        return set_handler(number, handler)
+
+    signal.signal(signal.SIGALRM, heartbeat)
+    monkeypatch.setattr(signals, "_set_handler", signalled)
+    a.send("k", 2)
+    assert (b.recv("beat"), b.recv("k")) == (1, 2)
+    assert signal.getsignal(signal.SIGALRM) is heartbeat
+    assert_ctrl_c_works(a)
+
+
+@pytest.mark.xfail(strict=True, reason="handlers are compared by equality, so the earlier one is given back")
+def test_a_handler_is_not_mistaken_for_an_equal_one(join):
+    @dataclasses.dataclass
+    class Flag:
+        is_set: bool = False
+
+        def __call__(self, *_):
+            self.is_set = True
+
+    client = join()
+    for flag in (Flag(), Flag()):
+        signal.signal(signal.SIGALRM, flag)
+        client.stats()
+    signal.raise_signal(signal.SIGALRM)
+    assert flag.is_set
+
+
+@pytest.mark.xfail(strict=True, reason="the client stays a member, and nobody has it to close")
+def test_a_handler_that_raises_as_a_client_has_joined_leaves_no_member(join, monkeypatch):
+    witness, closers = join("witness"), []
+    register = tl._runtime.exit.register
+
+    def signalled(member, close):
+        register(member, close)
+        closers.append(close)
+        signal.raise_signal(signal.SIGALRM)
+
+    signal.signal(signal.SIGALRM, raise_alarm)
+    monkeypatch.setattr("tensorlink._runtime.exit.register", signalled)
+    with pytest.raises(Alarm):
+        join("stillborn")
+    members = witness.members()
+    closers[0](0, None)
+    assert members == ["witness"]
+
+
+@pytest.mark.xfail(strict=True, reason="the first wait's timer lets go of the message under the second")
+def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
+    a, b = pair
+    fill, due = tl._ops.receive.fill, [signal.SIGALRM]
+
+    def slow_fill(*arguments):
+        if due:
+            signal.raise_signal(due.pop())
+        else:
+            threading.Event().wait(0.5)
+        return fill(*arguments)
+
+    signal.signal(signal.SIGALRM, raise_alarm)
+    monkeypatch.setattr("tensorlink._ops.receive.fill", slow_fill)
+    a.send("k", torch.ones(4))
+    handle = b.irecv("k", out=torch.zeros(4))
+    with pytest.raises(Alarm):
+        handle.wait()
+    assert handle.wait().all()
