@@ -11,11 +11,11 @@ from pathlib import Path
 
 from . import __doc__ as description
 from .checker import KINDS, History, Violation, leaks
-from .cluster import Cluster, Stalled
+from .cluster import FAULTS, Cluster, Stalled
 from .journal import read_journals
 from .worker import TIMEOUT, WORKERS
 
-_FAULTS_BETWEEN_RECOVERIES = 10
+_FAULTS_BETWEEN_RECOVERIES = len(FAULTS)
 _VIOLATIONS_SHOWN = 20
 
 
@@ -30,7 +30,7 @@ def parse_arguments():
         prog="python -m tests.soak", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--seed", type=int, default=0, help="fixes the faults and the messages, but not their timing")
-    parser.add_argument("--faults", type=count, default=200, help="the least number of faults")
+    parser.add_argument("--faults", type=count, default=280, help="the least number of faults")
     parser.add_argument("--messages", type=count, default=100_000, help="the least number to deliver among the faults")
     parser.add_argument("--calm-messages", type=count, default=50_000, help="the number to watch for leaks; 0 skips")
     parser.add_argument("--time-limit", type=count, default=900, help="the seconds after which the run fails")
@@ -67,6 +67,9 @@ def summarize(history, violations):
     print(f"transports: {', '.join(sorted({event.detail for event in history.of('transport')}))}")
     print(f"checked: {len(history.of('received')):,} values, {len(history.of('gradient')):,} gradients")
     print(f"lost in faults: {len(history.lost()):,} messages, with {len(errors):,} PeerLost errors")
+    interrupted, failed = history.of("sender interrupted", "receiver interrupted"), history.of("allocation failed")
+    print(f"cut short: {len(interrupted):,} calls, by a signal or by one of {len(failed):,} failed allocations")
+    print(f"per-step keys: {len(history.of('step sent')):,}, with {len(history.of('withdrawn')):,} taken back")
     print(f"latest end of a wait: {history.worst_overrun(TIMEOUT):.2f} s after its limit of {TIMEOUT:g} s")
     counts = collections.Counter(violation.kind for violation in violations)
     print(f"violations: {', '.join(f'{counts[kind]} {kind}' for kind in KINDS)}")

@@ -23,6 +23,7 @@ class History:
         for event in sorted(events, key=lambda event: event.time):
             self._by_kind[event.kind].append(event)
         self._arrived = {_identity(event) for event in self.of("received", "corrupt")}
+        self._optional = {_identity(event) for event in self.of("maybe sent")}  # their sends were interrupted
 
     def of(self, *kinds):
         return [event for kind in kinds for event in self._by_kind[kind]]
@@ -41,6 +42,7 @@ class History:
         yield from self._out_of_order()
         yield from self._unknown_to_sender()
         yield from self._unknown_to_receiver()
+        yield from self._unsettled_steps()
         yield from self._late(limit)
         yield from self._false_alarms()
 
@@ -98,12 +100,27 @@ class History:
     def _unknown_to_receiver(self):
         """A receiver that lives through a gap in a stream must get an error there."""
         errors = _grouped(self.of("receiver told"), lambda event: (event.key, event.life))
+        accounted_for = self._arrived | self._optional
         for (key, life, _), arrivals in _grouped(self.of("received"), lambda e: (e.key, e.life, e.sender)).items():
             for before, after in itertools.pairwise(arrivals):
                 skipped = range(before.number + 1, after.number)
-                missing = any((key, after.sender, number) not in self._arrived for number in skipped)
+                missing = any((key, after.sender, number) not in accounted_for for number in skipped)
                 if missing and not any(before.time < error.time < after.time for error in errors[key, life]):
                     yield Violation("silently lost", f"{life} got no error for the gap before {_describe(after)}")
+
+    def _unsettled_steps(self):
+        """A message on a per-step key is answered, taken back, or fails on that key, unless its sender ends first."""
+        withdrawn, answered = ({event.key for event in self.of(kind)} for kind in ("withdrawn", "gradient"))
+        told = {event.key for event in self.of("sender told")}
+        ended = {event.life for event in self.of("killed", "dismissed")}
+        for life, steps in _grouped(self.of("step sent"), lambda event: event.life).items():
+            for step in steps:
+                has_arrived = _identity(step) in self._arrived
+                is_excused = step.key in withdrawn or step.key in told or (life in ended and step is steps[-1])
+                if has_arrived and step.key in withdrawn:
+                    yield Violation("duplicated", f"{_describe(step)} arrived, though it was taken back")
+                elif not (has_arrived if step.key in answered else is_excused):
+                    yield Violation("silently lost", f"{_describe(step)}, or its gradient")
 
     def _late(self, limit):
         late = [event for event in self.of("overdue") if self._running_time(event) > limit + GRACE_SECONDS]
@@ -119,7 +136,8 @@ class History:
         return call.seconds - sum(max(overlap, 0) for overlap in overlaps)
 
     def _false_alarms(self):
-        first_fault = min((e.time for e in self.of("killed", "frozen", "dismissed", "closed")), default=math.inf)
+        faults = self.of("killed", "frozen", "dismissed", "closed", "signalled", "starved")
+        first_fault = min((event.time for event in faults), default=math.inf)
         for event in self.of("sender told", "receiver told"):
             if event.time < first_fault - GRACE_SECONDS:  # a kill or a close is noted once it is over
                 yield Violation("false alarm", f"{event.life}, before any fault: {event.detail}")

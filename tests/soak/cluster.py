@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from .journal import Event
+from .troubles import Trouble
 from .worker import PEER_TIMEOUT, STREAMS, WORKERS, Board, Order, serve, work
 
 SERVER = "server"
@@ -20,10 +21,12 @@ _SLOTS = {f"w{slot}": slot for slot in range(WORKERS)}
 _RECOVERY_SECONDS = 30.0
 _POOL_IDLE_SECONDS = 4.5  # by when a client has given its pooled memory back
 _MEAN_FAULT_INTERVAL = 0.7
-_FAULTS = [
+FAULTS = [
     *[("worker", "kill")] * 4,
     *[("worker", "freeze")] * 3,
     ("worker", "restart"),
+    *[("worker", "signals")] * 2,
+    *[("worker", "no memory")] * 2,
     (SERVER, "kill"),
     (SERVER, "freeze"),
 ]
@@ -87,14 +90,21 @@ class Cluster:
     def disrupt(self):
         """Inject the next fault. It may begin before the earlier ones have ended."""
         # Dealt from a deck, so that even a short run has every kind.
-        self._deck = self._deck or self._rng.sample(_FAULTS, len(_FAULTS))
+        self._deck = self._deck or self._rng.sample(FAULTS, len(FAULTS))
         target, fault = self._deck.pop()
         name = SERVER if target == SERVER else self._rng.choice(list(_SLOTS))
-        duration = self._rng.uniform(0, PEER_TIMEOUT * (2 if fault == "freeze" else 1))
+        duration = self._rng.uniform(0, PEER_TIMEOUT * (1 if fault in ("kill", "restart") else 2))
         earliest = time.monotonic() + self._rng.uniform(0, 2 * _MEAN_FAULT_INTERVAL)
         self._wait(lambda: time.monotonic() > earliest and name not in self._repairs, lambda: f"{name} to be back")
-        {"kill": self._kill, "freeze": self._freeze, "restart": self._dismiss}[fault](name)
-        self._repairs[name] = time.monotonic() + duration, self._thaw if fault == "freeze" else self._start
+        inflict, repair = {
+            "kill": (self._kill, self._start),
+            "freeze": (self._freeze, self._thaw),
+            "restart": (self._dismiss, self._start),
+            "signals": (self._send_signals, self._relieve),
+            "no memory": (self._starve, self._relieve),
+        }[fault]
+        inflict(name)
+        self._repairs[name] = time.monotonic() + duration, repair
         self.faults[f"{target} {fault}"] += 1
 
     def recover(self):
@@ -180,6 +190,17 @@ class Cluster:
     def _thaw(self, name):
         self._signal(name, signal.SIGCONT)
         self._note("thawed", name)
+
+    def _send_signals(self, name):
+        self._note("signalled", name)
+        self._board.troubles[_SLOTS[name]] = Trouble.SIGNALS
+
+    def _starve(self, name):
+        self._note("starved", name)
+        self._board.troubles[_SLOTS[name]] = Trouble.NO_MEMORY
+
+    def _relieve(self, name):
+        self._board.troubles[_SLOTS[name]] = Trouble.NONE
 
     def _signal(self, name, number):
         if not self._processes[name].is_alive():

@@ -21,9 +21,11 @@ def soak(*arguments):
 
 @pytest.mark.timeout(150)
 def test_a_short_soak_passes():
-    run = soak("--seed", "1", "--faults", "10", "--messages", "1000", "--time-limit", "120")
+    run = soak("--seed", "1", "--faults", "14", "--messages", "1000", "--time-limit", "120")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "1 server freeze, 1 server kill, 3 worker freeze, 4 worker kill, 1 worker restart" in run.stdout
+    assert "1 server freeze, 1 server kill, 3 worker freeze, 4 worker kill" in run.stdout
+    assert "2 worker no memory, 1 worker restart, 2 worker signals" in run.stdout
+    assert "cut short: 0 calls" not in run.stdout
     assert "transports: shm, zmq\n" in run.stdout
 
 
@@ -108,6 +110,34 @@ def test_a_killed_receiver_excuses_only_the_message_in_its_hands():
 
     assert resumed_at(2) == []
     assert resumed_at(3) == ["silently lost"]
+
+
+def test_an_interrupted_send_may_arrive_or_not_but_never_twice():
+    def with_number_2_interrupted(*arrivals):
+        events = stream(*arrivals)
+        events[2] = events[2]._replace(kind="maybe sent")
+        return found(*events)
+
+    assert with_number_2_interrupted(0, 1, 3, 4) == with_number_2_interrupted(0, 1, 2, 3, 4) == []
+    assert with_number_2_interrupted(0, 1, 2, 2, 3, 4) == ["duplicated"]
+    assert with_number_2_interrupted(0, 1, 4) == ["silently lost"] * 2
+
+
+def step(number, *kinds):
+    key = f"steps/w1/{number}"
+    return [
+        Event(kind, RECEIVER if kind == "received" else SENDER, number, key, SENDER, number)
+        for kind in ("step sent", *kinds)
+    ]
+
+
+def test_each_per_step_key_is_accounted_for_by_itself():
+    assert found(FAULT, *step(0, "received", "gradient"), *step(1, "withdrawn"), *step(2, "sender told")) == []
+    assert found(FAULT, *step(0), *step(1, "sender told"), Event("killed", RECEIVER, 0.5)) == ["silently lost"]
+    assert found(*step(0, "received")) == found(*step(0, "gradient")) == ["silently lost"]
+    assert found(*step(0, "withdrawn", "received")) == ["duplicated"]
+    assert found(*step(0), Event("killed", SENDER, 5)) == []
+    assert found(*step(0), *step(1), Event("killed", SENDER, 5)) == ["silently lost"]
 
 
 def test_a_late_wait_is_flagged_unless_its_own_process_was_frozen():

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import ctypes
 import enum
-import itertools
 import logging
 import multiprocessing
+import os
 import random
 import threading
 import time
 import traceback
+import types
 import warnings
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ import tensorlink as tl
 
 from . import messages
 from .journal import Journal
+from .troubles import Interrupted, Trouble, Troubles
 
 WORKERS = 8
 TIMEOUT = 2.0
@@ -30,6 +32,13 @@ _POLL = 0.05
 _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
 _MESSAGES_HELD = 8
+_FAILURES = {
+    tl.PeerLost: "told",
+    tl.LinkTimeout: "gave up",
+    tl.KeyConflict: "gave up",  # the server may not know yet that our predecessor died
+    Interrupted: "interrupted",
+    MemoryError: "interrupted",
+}
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
@@ -44,11 +53,11 @@ class Stream(NamedTuple):
         return f"{self.kind}/w{self.receiver}"
 
 
-# Each worker hears two senders on one key, answers a third with gradients, and sends to itself on per-step keys.
+# Each worker hears two senders on one key, answers a third with gradients, and a fourth on per-step keys.
 STREAMS = [
     Stream(kind, slot, (slot + distance) % WORKERS)
     for slot in range(WORKERS)
-    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 0)]
+    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5)]
 ]
 
 
@@ -64,6 +73,8 @@ class Board(ctypes.Structure):
 
     _fields_ = (
         ("orders", ctypes.c_int * WORKERS),
+        ("troubles", ctypes.c_int * WORKERS),
+        ("steps", ctypes.c_int64 * WORKERS),  # by receiver: the step that its sender is at, over all their lives
         ("resting", ctypes.c_bool * len(STREAMS)),
         ("delivered", ctypes.c_int64 * len(STREAMS)),
     )
@@ -89,6 +100,7 @@ class Worker:
         self._journal = journal
         self._seed = seed
         self._calls = {}  # by thread: the key and the deadline of the call that it is in
+        self._troubles = Troubles(journal, f"{seed} {life}")
 
     def run(self, address):
         # A link uses ZeroMQ if either end insists, so about half of them do.
@@ -101,9 +113,11 @@ class Worker:
             peer_timeout=PEER_TIMEOUT,
             max_pending_bytes=2 << 20,
         )
-        loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._use_step_keys}
+        loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
         jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
         jobs += [(self._receive, kind) for kind in ("values", "gradients")]
+        jobs.append((self._receive_steps,))
+        random.Random(f"{self._seed} {self._life}").shuffle(jobs)
         self._supervise(jobs)
         for key, stats in self._client.stats().items():
             if stats.transport and not key.startswith("steps"):
@@ -115,18 +129,29 @@ class Worker:
         return self._board.orders[self._slot]
 
     def _supervise(self, jobs):
-        """Run the jobs, and note any call that is overdue, since one that hangs cannot report itself."""
-        threads = [threading.Thread(target=self._guarded, args=job, daemon=True) for job in jobs]
-        for thread in threads:
+        """Run the jobs, the first on the main thread, which is the one that signal handlers interrupt."""
+        over = threading.Event()
+        threads = [threading.Thread(target=self._guarded, args=job, daemon=True) for job in jobs[1:]]
+        watch = threading.Thread(target=self._watch, args=(over,), daemon=True)
+        for thread in [watch, *threads]:
             thread.start()
-        while any(thread.is_alive() for thread in threads):
-            time.sleep(_POLL)
+        self._guarded(*jobs[0])
+        for thread in threads:
+            thread.join()
+        over.set()
+        watch.join()
+
+    def _watch(self, over):
+        """Follow the board, and note any call that is overdue, since one that hangs cannot report itself."""
+        while not over.wait(_POLL):
+            self._troubles.switch_to(self._board.troubles[self._slot])
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
             if self._order == Order.PAUSE:
                 _malloc_trim(0)  # what glibc keeps of the largest backlog so far is free memory, and no leak
             if not multiprocessing.parent_process().is_alive():
-                raise SystemExit("the supervisor has gone")
+                os._exit(1)
+        self._troubles.switch_to(Trouble.NONE)
 
     def _guarded(self, job, *arguments):
         try:
@@ -140,14 +165,14 @@ class Worker:
 
     @contextlib.contextmanager
     def _call(self, role, key):
-        """Times the block, and ends it early on an error that a fault may cause."""
+        """Times the block, and ends it early on an error that a fault may cause, which it notes in the outcome."""
         self._calls[threading.get_ident()] = call = key, time.monotonic()
+        outcome = types.SimpleNamespace(failure=None)
         try:
-            yield
-        except tl.PeerLost as error:
-            self._journal.write(f"{role} told", key, detail=str(error))
-        except (tl.LinkTimeout, tl.KeyConflict) as error:  # the server may not know yet that our predecessor died
-            self._journal.write(f"{role} gave up", key, detail=str(error))
+            yield outcome
+        except tuple(_FAILURES) as error:
+            outcome.failure = _FAILURES[type(error)]
+            self._journal.write(f"{role} {outcome.failure}", key, detail=str(error))
         finally:
             del self._calls[threading.get_ident()]
             self._note_if_overdue(*call)
@@ -168,9 +193,12 @@ class Worker:
         number = 0
         for rng in self._turns(stream):
             message, token = messages.make(stream.key, self._life, number, rng, trainable), None
-            with self._call("sender", stream.key):
+            with self._call("sender", stream.key) as outcome:
                 token = self._client.send(stream.key, message, timeout=TIMEOUT)
-            if token is not None:
+            if outcome.failure == "interrupted":
+                self._note("maybe sent", stream.key, message)
+                number += 1
+            elif token is not None:
                 self._journal.write("sent", stream.key, sender=self._life, number=number)
                 number += 1
                 yield message, token
@@ -189,19 +217,46 @@ class Worker:
                 self._board.delivered[STREAMS.index(stream)] += 1
                 del gradient  # else it would keep its pool from emptying during a pause
 
-    def _use_step_keys(self, stream):
+    def _send_steps(self, stream):
         """Every message has a key of its own, so each needs the server, and each could leak."""
-        for number, rng in zip(itertools.count(), self._turns(stream)):
-            key, message = f"{stream.key}/{self._life}/{number}", None
-            with self._call("sender", key):
-                self._client.send(key, messages.make(stream.key, self._life, number, rng), timeout=TIMEOUT)
-            while message is None and self._order < Order.LEAVE:
-                with self._call("receiver", key):
-                    message = self._client.recv(key, timeout=TIMEOUT)
-            if message is not None:
-                self._accept(stream.key, message)
+        steps, slot = self._board.steps, stream.receiver
+        steps[slot] += 1  # a predecessor may have used its key
+        for rng in self._turns(stream):
+            key = f"{stream.key}/{steps[slot]}"
+            if self._run_step(key, messages.make(key, self._life, steps[slot], rng, trainable=True)):
                 self._board.delivered[STREAMS.index(stream)] += 1
-            del message
+            steps[slot] += 1
+
+    def _run_step(self, key, message):
+        """Send it, and see it through to its gradient, an error, or its return. True for the gradient."""
+        with self._call("sender", key) as outcome:
+            handle = self._client.isend(key, message, grad="manual")
+        if outcome.failure:
+            return False
+        self._note("step sent", key, message)
+        while outcome.failure != "told" and self._order != Order.LEAVE:
+            with self._call("sender", key) as outcome:
+                gradient = self._client.recv(f"{key}:grad", timeout=TIMEOUT)["weights"]
+                self._note(
+                    "gradient" if torch.equal(gradient, messages.gradient_for(message)) else "corrupt", key, message
+                )
+                return True
+            if outcome.failure != "interrupted" and handle.cancel():
+                self._note("withdrawn", key, message)
+                break
+        return False
+
+    def _receive_steps(self):
+        step = 0
+        while self._order < Order.LEAVE:
+            step = max(step, self._board.steps[self._slot])  # its sender has finished with the earlier ones
+            key, message = f"steps/w{self._slot}/{step}", None
+            with self._call("receiver", key):
+                message = self._client.recv(key, timeout=TIMEOUT / 4)
+            if message is not None:
+                self._accept(key, message)
+                (message["weights"] * messages.gradient_for(message)).sum().backward()
+                step += 1
 
     def _receive(self, kind):
         streams = {f"w{each.sender}": each for each in STREAMS if (each.kind, each.receiver) == (kind, self._slot)}
@@ -209,8 +264,10 @@ class Worker:
         held = collections.deque()  # checked again later, in case their memory is reused under them
         while self._order != Order.LEAVE:
             message, finishing = None, self._order == Order.FINISH
-            with self._call("receiver", key):
+            with self._call("receiver", key) as outcome:
                 message = self._client.recv(key, timeout=TIMEOUT / 4)
+            if outcome.failure == "interrupted":
+                continue
             if message is not None:
                 self._accept(key, message)
                 held.append(message)

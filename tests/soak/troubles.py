@@ -1,0 +1,53 @@
+"""The faults that happen inside a worker: signals whose handler raises, and allocations that fail."""
+
+import enum
+import random
+import signal
+import sys
+import traceback
+
+import tensorlink as tl
+from tensorlink._memory.pool import Pool
+
+_ALARM_INTERVAL = 0.003
+_SHARE_OF_FAILURES = 0.3
+_INTERRUPTIBLE = {tl.GroupClient.send.__code__, tl.GroupClient.recv.__code__}
+
+
+class Trouble(enum.IntEnum):
+    NONE = 0
+    SIGNALS = 1
+    NO_MEMORY = 2
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Troubles:
+    """Made once in a worker's process, on its main thread."""
+
+    def __init__(self, journal, seed):
+        self._current = Trouble.NONE
+        allocate, rng = Pool.allocate, random.Random(seed)
+
+        def allocate_or_fail(pool, size):
+            if self._current == Trouble.NO_MEMORY and rng.random() < _SHARE_OF_FAILURES:
+                journal.write("allocation failed")
+                raise MemoryError
+            return allocate(pool, size)
+
+        Pool.allocate = allocate_or_fail
+        signal.signal(signal.SIGALRM, _interrupt)
+
+    def switch_to(self, trouble):
+        if trouble != self._current:
+            self._current = trouble
+            interval = _ALARM_INTERVAL if trouble == Trouble.SIGNALS else 0
+            signal.setitimer(signal.ITIMER_REAL, interval, interval)
+
+
+def _interrupt(*_):
+    """Only inside a call, because the worker's own bookkeeping is not what is being tested."""
+    if any(frame.f_code in _INTERRUPTIBLE for frame, _ in traceback.walk_stack(sys._getframe())):
+        raise Interrupted
