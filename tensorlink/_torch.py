@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+# The operators around each draw of a compiled checkpoint: `(op, *args)` and `(state, op, *args)`.
+SAVES_RANDOM_STATE, RESTORES_RANDOM_STATE = "run_and_save_rng_state", "run_with_rng_state"
 
 _FIRST_IN_LINE = 1 << 62
 _NO_LIMIT = 1 << 20
@@ -60,8 +64,11 @@ def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
     return patch
 
 
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
 def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def run_first(node: Any) -> None:
@@ -161,6 +168,29 @@ def active_dispatch_modes() -> list[Any]:
     return _get_current_dispatch_mode_stack()
 
 
+@contextlib.contextmanager
+def mode_at_depth(mode: Any, depth: int) -> Iterator[None]:
+    """Enter a dispatch mode as if that had been done when this thread was in `depth` others."""
+    inner = [_pop_mode() for _ in active_dispatch_modes()[depth:]]
+    for each in (mode, *reversed(inner)):
+        _push_mode(each)
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+def renew_dispatch_modes() -> None:
+    """Compiled code restores the dispatcher's state as it returns, which silences a mode that was entered inside it."""
+    for mode in reversed([_pop_mode() for _ in active_dispatch_modes()]):
+        _push_mode(mode)
+
+
+def is_compiling_here() -> bool:
+    """Whether the compiler is at work on this thread. `torch.compiler.is_compiling` speaks of the whole process."""
+    return CompileContext.try_get() is not None or TracingContext.try_get() is not None
+
+
 def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
     """Run one built-in autograd node, without its hooks. Inside a pass, it computes only what that pass wants."""
     results = node(*gradients)
@@ -171,6 +201,13 @@ def backward_from_edges(edges: Sequence[Any], gradients: Sequence[torch.Tensor])
     """Go on from a node's results, which unlike those that `backward` takes may have a broadcast shape."""
     torch.autograd.graph._engine_run_backward(
         tuple(edges), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def run_toward(root: torch.Tensor, gradient: torch.Tensor, inputs: Sequence[Any]) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, without the checks that take longer than a small pass."""
+    return torch.autograd.graph._engine_run_backward(
+        (root,), (gradient,), False, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False
     )
 
 

@@ -78,6 +78,7 @@ def backward(member: Member, roots: Sequence[torch.Tensor]) -> None:
     reached = {getattr(getattr(each, "message", None), "owed", None) for each in _graph(roots)}
     member.check()
     received = member.call(member.read, Core.owed_by, current_owner())
+    was_multithreaded = torch.autograd.is_multithreading_enabled()
     try:
         # First, because the senders may need these answers before they can give the ones that we wait for.
         _decline(member, [owed for owed in received if owed not in reached])
@@ -87,6 +88,7 @@ def backward(member: Member, roots: Sequence[torch.Tensor]) -> None:
                 torch.autograd.backward(roots)
         _decline(member, received)
     except BaseException as error:
+        torch.autograd.set_multithreading_enabled(was_multithreaded)  # it may have struck as that was to be restored
         _decline(member, received, describe_failure(error))
         raise
 
@@ -203,7 +205,8 @@ class _Send(torch.autograd.Function):
         gradients: list[torch.Tensor | None] = [None] * len(message.devices)
         if answer is not None:
             decoder = Decoder(answer.payload, message.member.cuda)
-            places = zip(answer.layout.skeleton, message.devices, strict=True)
+            specs = answer.layout.skeleton
+            places = zip(specs if len(message.devices) > 1 else [specs], message.devices, strict=True)
             gradients = [None if spec is None else decoder.tensor(spec, device) for spec, device in places]
         message.is_spent, message.gradient.answer = True, None  # last, so that an interrupted pass can be repeated
         return None, *gradients

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import weakref
+from asyncio import _get_running_loop  # exported, and unlike its twin it raises nothing, which would be slow
 from collections.abc import Hashable
 
 
@@ -15,10 +16,7 @@ _thread = _Thread()
 
 
 def _running_task() -> "asyncio.Task[object] | None":
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
+    return asyncio.current_task() if _get_running_loop() else None
 
 
 def current_task() -> "weakref.ref[asyncio.Task[object]] | None":

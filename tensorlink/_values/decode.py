@@ -15,9 +15,11 @@ from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, Sparse
 
 CPU = torch.device("cpu")
 
+Spare = tuple[torch.Tensor, int]  # an unfilled tensor and its address
 
-def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.Tensor:
-    """A tensor on a block, whose `buffer` may be at hand, or a copy out of an inline payload."""
+
+def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None, spare: Spare | None = None) -> torch.Tensor:
+    """A tensor on a block, or a copy out of an inline payload. The block's `buffer` or a `spare` may be at hand."""
     if not spec.nbytes:
         return _empty(spec)
     if payload.inline is None:
@@ -25,6 +27,13 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.
         buffer = payload.buffer() if buffer is None else buffer
         flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
         return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
+    tensor, address = spare or new_tensor(spec)
+    start, size = spec.offset, spec.nbytes
+    MEMORY[address : address + size] = payload.inline[start : start + size]
+    return tensor
+
+
+def new_tensor(spec: DenseSpec) -> Spare:
     template = spec.template
     if template is None:
         template = spec.template = plainly(_empty, spec)
@@ -36,15 +45,7 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None) -> torch.
     if not address:  # the caller is in a mode or a transform whose tensors have no memory
         tensor = plainly(_empty, spec)
         address = tensor.data_ptr()
-    start, size = spec.offset, spec.nbytes
-    MEMORY[address : address + size] = payload.inline[start : start + size]
-    return tensor
-
-
-def decode_on_host(layout: Layout, payload: Payload) -> Any:
-    """The value of a message that holds no CUDA tensor."""
-    skeleton = layout.skeleton
-    return host_tensor(skeleton, payload) if type(skeleton) is DenseSpec else Decoder(payload).value(layout)
+    return tensor, address
 
 
 def _empty(spec: DenseSpec) -> torch.Tensor:
@@ -98,11 +99,12 @@ class Decoder:
             copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
             torch.autograd.graph.increment_version(out)
             return
-        with torch.no_grad():
-            if out.is_sparse or out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
-                out.copy_(source)
-            else:
-                as_integers(out).copy_(as_integers(source))
+        if out.is_sparse:
+            _copy_sparse(source, out)
+        elif out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
+            out.detach().copy_(source)
+        else:
+            as_integers(out.detach()).copy_(as_integers(source))
         if out.is_cuda and self._cuda is not None:
             self._cuda.finish(out)
 
@@ -140,6 +142,16 @@ class Decoder:
         [whole] = self._payload.pieces()
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
+
+
+def _copy_sparse(source: torch.Tensor, out: torch.Tensor) -> None:
+    was_enabled = torch.is_grad_enabled()
+    try:
+        with torch.no_grad():
+            out.copy_(source)
+    except BaseException:
+        torch.set_grad_enabled(was_enabled)  # it may have struck as the mode was to be restored
+        raise
 
 
 def _needs_a_second_core(source: torch.Tensor, out: torch.Tensor) -> bool:
