@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -46,6 +47,11 @@ def handlers():
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+def install(number, handler):
+    signal.signal(number, handler)
+    time.sleep(signals._SURVEY_INTERVAL)  # by when calls hold back an unusual signal too
 
 
 @contextlib.contextmanager
@@ -95,7 +101,7 @@ def test_a_handler_that_raises_during_a_ping_pong_loses_nothing(pair, number):
                 alarms += 1
 
     echoing = in_background(echo, b)
-    signal.signal(number, raise_inside_calls)
+    install(number, raise_inside_calls)
     with raining(number, 0.0005):
         for turn in itertools.takewhile(lambda _: alarms < 200, itertools.count()):
             ball = torch.full((1 << 14 if turn % 5 == 0 else 4,), turn)
@@ -122,7 +128,7 @@ def test_a_handler_that_raises_during_a_large_zeromq_send_spares_the_link(join, 
             yield more
 
     monkeypatch.setattr(zmq.ZmqLink, "_messages", signalled)
-    signal.signal(number, raise_alarm)
+    install(number, raise_alarm)
     large = torch.ones(24 * zmq.CHUNK_BYTES, dtype=torch.uint8)
     with pytest.raises(Alarm):
         a.send("k", large)
@@ -199,7 +205,7 @@ def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
         if due:
             signal.raise_signal(due.pop())
         else:
-            threading.Event().wait(0.5)
+            time.sleep(0.5)
         return fill(*arguments)
 
     signal.signal(signal.SIGALRM, raise_alarm)
