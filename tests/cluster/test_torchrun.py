@@ -52,7 +52,6 @@ def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path):
     assert passed(tmp_path) == 2
 
 
-@pytest.mark.slow
 def test_the_command_in_the_warning_of_a_long_wait_shows_the_job(one_node, tmp_path):
     job = one_node("long_wait")
     command = eventually(lambda: re.search(r"run on \S+: (tensorlink status .*)\n", job.output), LIMIT)[1]

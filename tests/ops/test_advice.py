@@ -72,6 +72,7 @@ def test_a_gradient_is_received_by_hand_after_a_manual_send(ends, x):
     assert a.recv("h:grad").tolist() == [1, 1]
 
 
+@pytest.mark.slow  # checkpointing imports the compiler
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_modules_on_either_side_of_a_link_are_checkpointed(ends, x, reentrant):
     a, b = ends
