@@ -89,8 +89,11 @@ class GroupClient:
             security = None if server.secret is None else Curve.from_secret(server.secret)
             self._member = Member(settings, server.address, security)
             self._member.call(self._join)
-        except BaseException:
-            server.release()
+        except BaseException as error:
+            if hasattr(self, "_member") and self._member.is_running:  # a signal came just before or after the join
+                self._close(0, at_exit.failure_cause(error))
+            if not self._closed:
+                server.release()
             raise
 
     @property

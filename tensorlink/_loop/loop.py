@@ -233,7 +233,7 @@ class Loop:
 
     def _leave(self, thread: int) -> None:
         """Undoes as much of `_enter` and `_drive` as has been done."""
-        if self._driver == thread or (self._parked and self._driver is None):
+        if self._driver == thread or (self._parked and self._driver is None and thread in self._callers):
             self._front.asleep = False
             self._stop_driving()
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)

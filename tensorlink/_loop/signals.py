@@ -10,7 +10,7 @@ import itertools
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -36,26 +36,31 @@ class Signals:
         self._handlers: list[Any] = []  # theirs, at the last look
         self._surveyed_at = 0.0
         self._caught: list[tuple[int, Any]] = []  # the signals that have a Python handler, with it
-        self._swapped: Sequence[tuple[int, Any]] = ()  # those of them that have yet to be given back
+        self._releases = 0
         self._note = self._note_signal
 
     def hold(self, wake: Callable[[], None]) -> None:
-        if self._swapped:
+        """Until it has finished, a handler may run and make a call of its own, whose end undoes the swapping."""
+        while True:
+            releases = self._releases
+            is_changed = [*map(_get_handler, self._numbers)] != self._handlers
+            if is_changed or monotonic() > self._surveyed_at + _SURVEY_INTERVAL:
+                self._survey()
+            for number, handler in self._caught:
+                if _get_handler(number) is not handler:  # another that is equal to it
+                    self._surveyed_at = 0.0
+                    break
+                _set_handler(number, self._note)
+            self.holder = wake
+            if self._releases == releases and self._surveyed_at:
+                return
             self.release()
-        self.holder = wake
-        if [*map(_get_handler, self._numbers)] != self._handlers or monotonic() > self._surveyed_at + _SURVEY_INTERVAL:
-            self._survey()
-        self._swapped = self._caught
-        for number, _ in self._caught:
-            _set_handler(number, self._note)
 
     def release(self) -> None:
         """Give the handlers back, and run them for what came meanwhile."""
         self.holder = None
-        for number, handler in self._swapped:
-            if _get_handler(number) is self._note:
-                _set_handler(number, handler)
-        self._swapped = ()
+        self._releases += 1
+        self._give_back()
         if self.pending:
             self._deliver()
 
@@ -64,8 +69,14 @@ class Signals:
         self.pending.clear()
         self.release()
 
+    def _give_back(self) -> None:
+        for number, handler in self._caught:
+            if _get_handler(number) is self._note:
+                _set_handler(number, handler)
+
     def _survey(self) -> None:
         self._surveyed_at = 0.0
+        self._give_back()
         caught = tuple(itertools.compress(_ALL, map(callable, map(_get_handler, _ALL))))
         self._caught = [(number, _get_handler(number)) for number in caught]
         self._numbers = _USUAL + caught

@@ -202,7 +202,7 @@ class RecvHandle(Handle[Any]):
         assert self._operation.taken is not None
         self._result = value, self._operation.taken.peer.info.name
         if not self._receiving.shares_payload:
-            self._member.call_later(_PUT_BACK_SECONDS, partial(_release_payload, weakref.ref(self._operation)))
+            self._member.call_later(_PUT_BACK_SECONDS, partial(_release_payload, weakref.ref(self)))
         return value
 
     def _put_back(self, attempt: object) -> None:
@@ -222,7 +222,7 @@ class RecvHandle(Handle[Any]):
         return LinkTimeout(f"{error} The handle keeps its place: wait() again, or cancel().")
 
 
-def _release_payload(reference: weakref.ref[Receive]) -> None:
+def _release_payload(reference: weakref.ref[RecvHandle]) -> None:
     """A handle that is kept must not keep a message that has been copied out."""
-    if (receive := reference()) is not None and not receive.in_line:
-        receive.taken = None
+    if (handle := reference()) is not None and handle._result is not None:
+        handle._operation.taken = None

@@ -156,6 +156,8 @@ class Core:
 
     def leave(self, cause: str | None) -> Farewell:
         request = self.ask(("leave", cause), patient=False)
+        if self.aborted:  # the server has forgotten us, and will not answer
+            self._server.on_reply(request.number, None)
         self._links.leave(cause)
         self._step.save(self)
         self._closing = farewell = Farewell(request, self.peers)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -76,7 +77,7 @@ class Waits:
         self._member = member
         self._loop = loop
         self._explain_missing_link = explain_missing_link
-        self._long: dict[_Wait, None] = {}
+        self._long: OrderedDict[_Wait, None] = OrderedDict()
         self._is_report_due = False
 
     def wait(
@@ -140,7 +141,8 @@ class Waits:
     def report(self) -> None:
         """Bring the server's view of our long waits and our backlogs up to date."""
         self._is_report_due = False
-        entries = ((operation, wait.began) for wait in list(self._long) for operation in wait.operations)
+        oldest = list(islice(self._long, ENTRIES_REPORTED))
+        entries = ((operation, wait.began) for wait in oldest for operation in wait.operations)
         member = self._member
         waits = [(self._describe(each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
         member.step(Core.report, waits)

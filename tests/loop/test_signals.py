@@ -139,7 +139,6 @@ def test_a_handler_that_raises_during_a_large_zeromq_send_spares_the_link(join, 
     assert_ctrl_c_works(a)
 
 
-@pytest.mark.xfail(strict=True, reason="the handler's call ends the hold that the interrupted call goes on with")
 def test_a_handler_that_uses_the_client_just_as_a_call_begins_is_not_lost(pair, monkeypatch):
     a, b = pair
     set_handler, due = signals._set_handler, [signal.SIGALRM]
@@ -160,7 +159,6 @@ def test_a_handler_that_uses_the_client_just_as_a_call_begins_is_not_lost(pair, 
     assert_ctrl_c_works(a)
 
 
-@pytest.mark.xfail(strict=True, reason="handlers are compared by equality, so the earlier one is given back")
 def test_a_handler_is_not_mistaken_for_an_equal_one(join):
     @dataclasses.dataclass
     class Flag:
@@ -177,7 +175,6 @@ def test_a_handler_is_not_mistaken_for_an_equal_one(join):
     assert flag.is_set
 
 
-@pytest.mark.xfail(strict=True, reason="the client stays a member, and nobody has it to close")
 def test_a_handler_that_raises_as_a_client_has_joined_leaves_no_member(join, monkeypatch):
     witness, closers = join("witness"), []
     register = tl._runtime.exit.register
@@ -196,7 +193,6 @@ def test_a_handler_that_raises_as_a_client_has_joined_leaves_no_member(join, mon
     assert members == ["witness"]
 
 
-@pytest.mark.xfail(strict=True, reason="the first wait's timer lets go of the message under the second")
 def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
     a, b = pair
     fill, due = tl._ops.receive.fill, [signal.SIGALRM]
