@@ -83,6 +83,9 @@ class Block(Payload):
         """It keeps the block alive. Only its first `size` bytes exist."""
         return buffer_at(self.address, self)
 
+    def lendable(self) -> "Block | None":
+        return self if isinstance(self.mapping, Segment) and self.mapping.fd >= 0 else None
+
     def __del__(self) -> None:
         # This may run on any thread and inside any lock, so it takes none.
         try:

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .mapping import MEMORY
+
+if TYPE_CHECKING:
+    from .blocks import Block
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +48,10 @@ class Payload(ABC):
 
     def buffer(self) -> Any:
         """A writable buffer on which tensors can be made in place, or None if they must be copied out."""
+        return None
+
+    def lendable(self) -> "Block | None":
+        """Itself, if it lies in a segment that another process could map."""
         return None
 
 

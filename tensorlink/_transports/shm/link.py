@@ -65,20 +65,20 @@ class ShmLink(Link):
 
     def _lend(self, payload: Payload) -> tuple[int, int, int]:
         """Where the peer finds the payload."""
-        segment = payload.mapping if isinstance(payload, Block) else None
-        if not (isinstance(payload, Block) and isinstance(segment, Segment) and segment.fd >= 0):
-            block = self.pool.allocate(payload.size)  # it was captured for a route that has since changed
+        block = payload.lendable()
+        if block is None:  # it was captured for a route that has since changed
+            block = self.pool.allocate(payload.size)
             payload.copy_to(block.address)
-            return self._lend(block)
+        segment: Segment = block.mapping
         if segment not in self._lanes:
             fd, self._lanes[segment] = segment.open_for_peer()
             self._pipes.send_descriptor(fd)
-        payload.lease.lane = self._lanes[segment]  # the peer's tensors outlive the link
-        self._lent[self._loans_made] = payload
+        block.lease.lane = self._lanes[segment]  # the peer's tensors outlive the link
+        self._lent[self._loans_made] = block
         self._loans_made += 1
-        if payload.size >= WORTH_RECLAIMING_BYTES:
+        if block.size >= WORTH_RECLAIMING_BYTES:
             self._loop.defer(self._send_returns)  # a reply is when a program lets go of what it had received
-        return segment.number, payload.offset, payload.size
+        return segment.number, block.offset, block.size
 
     def _send_returns(self) -> None:
         if self._borrowed.returns:
