@@ -237,3 +237,75 @@ def _fsdp_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # older torch has one at most
+
+
+def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters, in a dict that can be changed without running any hook."""
+    return module._parameters
+
+
+def child_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with every name of a child that has several."""
+    return module._modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)`, `module.compile()` or TorchScript."""
+    is_wrapper = "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    return is_wrapper or module._compiled_call_impl is not None
+
+
+def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Wrap this one module's `forward`, or the compiled code around it."""
+    name = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+    vars(module)[name] = wrap(getattr(module, name))
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[Any]:
+    """Neither modes nor tensor subclasses see the calls in it."""
+    return cast(contextlib.AbstractContextManager[Any], torch._C.DisableTorchFunction())
+
+
+@contextlib.contextmanager
+def set_aside(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Leave a mode for a while, if it is the innermost."""
+    if torch.overrides._get_current_function_mode() is mode:
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
+def inside_custom_function() -> bool:
+    """Whether this is the `forward` of an `autograd.Function`, which turns forward-mode autograd off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensors_hook() -> Any:
+    """The innermost hook that packs saved tensors, such as a checkpoint's, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks else None
+
+
+def python_references(reference: Callable[[], torch.Tensor | None]) -> int:
+    """How many Python objects refer to a weak reference's tensor, which autograd may keep alive without any."""
+    tensor = reference()
+    if tensor is None:
+        return 0
+    tensor._fix_weakref()
+    from_torch = _references_from_torch() if tensor._use_count() > 1 else 0
+    return sys.getrefcount(tensor) - 2 - from_torch
+
+
+@functools.cache
+def _references_from_torch() -> int:
+    """Newer versions refer to the Python object once, while anything in C++ holds the tensor."""
+    with torch.inference_mode(False):
+        tensor = torch.zeros(1, device="cpu")
+        alone = sys.getrefcount(tensor)
+        view = tensor.view(1)
+        return (sys.getrefcount(tensor) - alone) * len(view)

@@ -84,7 +84,7 @@ class Stage:
         self.num_stages = num_stages
         self.losses: list[torch.Tensor] | None = None
         self._position = Position(index, num_stages, len(chunks))
-        self._share = Share(chunks, loss_fn if index == num_stages - 1 else None)
+        self._share = self._make_share(chunks, loss_fn if index == num_stages - 1 else None)
         self._schedule = schedule
         self._name = name
         self._seed = None if seed is None else check_int("seed", seed)
@@ -182,6 +182,9 @@ class Stage:
 
     def __repr__(self) -> str:
         return f"Stage({self.index} of {self.num_stages}, name={self._name!r}, schedule={self._schedule!r})"
+
+    def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> Share:
+        return Share(chunks, loss_fn)
 
     def _step(
         self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None

@@ -1,0 +1,127 @@
+"""The caches of `transformers`. Each layer's entries stay on its stage, and the others learn only their shapes."""
+
+import sys
+from typing import Any
+
+import torch
+
+from ..._torch import version_of
+from ._absent import Absent, absent, current
+from ._errors import SplitError
+from ._values import ATOMS, Indescribable, describe, outline, rebuild
+
+_HALVES = ("self_attention_cache", "cross_attention_cache")
+_NESTED = ("layers", "layer_class_to_replicate", *_HALVES)
+_COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage needs
+
+Key = tuple[Any, ...]  # the cache's number, the half if it has two, and the layer's number
+States = dict[Key, Any]
+
+
+def is_cache(value: Any) -> bool:
+    module = sys.modules.get("transformers.cache_utils")
+    return module is not None and isinstance(value, getattr(module, "Cache", ()))
+
+
+class Caches:
+    """Those that one pass meets, numbered in that order."""
+
+    def __init__(self, given: list[Any]) -> None:
+        self.all: list[Any] = []
+        self._before: dict[Key, Any] | None = None  # None until this part is live
+        self._states: States = {}
+        for cache in given:
+            self.number(cache)
+
+    def number(self, cache: Any) -> int:
+        for number, each in enumerate(self.all):
+            if each is cache:
+                return number
+        self.all.append(cache)
+        if self._before is not None:
+            self._before |= {key: _summary(cell) for key, cell in _cells(cache, (len(self.all) - 1,)).items()}
+        return len(self.all) - 1
+
+    def begin(self, states: States) -> None:
+        """Takes over what the earlier parts have changed."""
+        self._states = states
+        mirror(self.all, states)
+        self._before = {key: _summary(cell) for key, cell in self._cells().items()}
+
+    def end(self, stage: int) -> tuple[States, list[int]]:
+        """All changes so far, and the ids of the tensors in the changed layers."""
+        assert self._before is not None
+        states, kept = dict(self._states), []
+
+        def refer(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                raise Indescribable(type(value).__name__)
+            kept.append(id(value))
+            dtype = describe(value.dtype, refer)
+            if value.numel() <= _COUNTER_SIZE and not (value.is_floating_point() or isinstance(value, Absent)):
+                return "counter", describe(value.tolist(), refer), dtype, describe(value.device, refer)
+            return "entry", tuple(value.shape), dtype
+
+        for key, cell in self._cells().items():
+            if _summary(cell) != (old := self._before.get(key, {})):
+                changed = {name: vars(cell)[name] for name, new in _summary(cell).items() if old.get(name, old) != new}
+                try:
+                    states[key] = (*states.get(key, ()), (stage, describe(changed, refer)))
+                except Indescribable as error:
+                    raise SplitError(
+                        f"{current.module} uses a {type(cell).__name__} that holds a {error}. Use the default cache"
+                    ) from None
+        return states, kept
+
+    def _cells(self) -> dict[Key, Any]:
+        return {key: cell for number, cache in enumerate(self.all) for key, cell in _cells(cache, (number,)).items()}
+
+
+def mirror(caches: list[Any], states: States, own_stage: int | None = None) -> None:
+    """With `own_stage`, it leaves out what that stage has done, and so what it has seen before."""
+    entries: dict[Any, torch.Tensor] = {}
+
+    def find(description: Any) -> torch.Tensor:
+        if description[0] == "counter":
+            data, dtype, device = (rebuild(each, find) for each in description[1:])
+            return torch.tensor(data, dtype=dtype, device=device)
+        if description not in entries:
+            entries[description] = absent(description[1], rebuild(description[2], find))
+        return entries[description]
+
+    built: dict[Any, Any] = {}  # most layers change alike
+    for (number, *path), changes in states.items():
+        cell = caches[number] if number < len(caches) else None
+        for step in path if cell is not None else ():
+            cell = getattr(cell, step) if isinstance(step, str) else _layer(cell, step)
+        last_own = max((i for i, (stage, _) in enumerate(changes) if stage == own_stage), default=-1)
+        for _, change in changes[last_own + 1 :] if cell is not None else ():
+            attributes = built.get(change) or rebuild(change, find)
+            if all(type(each) in ATOMS or type(each) is Absent for each in attributes.values()):
+                built[change] = attributes
+            vars(cell).update(attributes)
+
+
+def _layer(cache: Any, number: int) -> Any:
+    while len(cache.layers) <= number:
+        cache.layers.append(cache.layer_class_to_replicate())
+    return cache.layers[number]
+
+
+def _cells(cache: Any, key: Key) -> dict[Key, Any]:
+    cells = {key: cache} | {(*key, number): layer for number, layer in enumerate(vars(cache).get("layers", ()))}
+    for half in _HALVES:
+        if half in vars(cache):
+            cells |= _cells(vars(cache)[half], (*key, half))
+    return cells
+
+
+def _summary(cell: Any) -> dict[str, Any]:
+    return {name: outline(value, _identity) for name, value in vars(cell).items() if name not in _NESTED}
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    """The shape is there because a new tensor may get the id of one that has gone."""
+    if type(tensor) is Absent:
+        return id(tensor)
+    return id(tensor), tensor.shape, tensor.data_ptr(), 0 if tensor.is_inference() else version_of(tensor)

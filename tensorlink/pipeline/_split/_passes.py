@@ -1,0 +1,317 @@
+"""One part's pass over one micro-batch.
+
+Every part runs the model's own `forward` from the top. It first *replays* the log of the earlier parts: their units
+and the torch calls between them compute nothing, and return what the log says. That rebuilds the Python state of
+`forward`. Where the log ends, the part goes *live*: it computes, and adds to the log. At the first unit of a later
+part it *stops*, and hands on the log and the tensors that are still in use.
+"""
+
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..._torch import inside_custom_function, saved_tensors_hook, set_aside, without_torch_function
+from ._absent import LOOKS, current
+from ._caches import Caches, is_cache
+from ._effects import Effects
+from ._errors import SplitError, label
+from ._holdings import Holdings
+from ._layout import Place
+from ._tensors import Tensors
+from ._values import ATOMS, Indescribable, describe, is_from_library, outline, pack, rebuild, unpack
+
+Handover = dict[str, Any]
+
+_RUN = ("run",)  # in place of a result: the later parts must make this call themselves
+_END = "the end"
+_IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
+
+
+class Stop(BaseException):
+    """Leaves `forward`. It is no `Exception`, so that the model's own handlers let it through."""
+
+
+class Unknown:
+    """The result of an earlier part's call that could not be sent, such as a hook's handle."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise SplitError(f"{current.module} uses the {name!r} of an object that a torch call made on an earlier stage")
+
+
+class Pass(TorchFunctionMode):
+    def __init__(self, holdings: Holdings, part: int, stage: int, is_last: bool, caches: list[Any]) -> None:
+        super().__init__()
+        self.caches = Caches(caches)
+        self.is_paused = False  # inside a unit, and after the stop
+        self._holdings = holdings
+        self.part = part
+        self._stage = stage
+        self._is_last = is_last
+        self._earlier: Handover = {"logs": [], "tensors": {}}
+        self._pending: list[Any] = []  # the events still to be replayed, the next one last
+        self._log: list[Any] = []
+        self._handover: Handover | None = None
+        self._cuts_seen: set[int] = set()
+        self._outer_hook = saved_tensors_hook()
+        self._last_hook = self._outer_hook  # under which something was last computed
+
+    @property
+    def is_live(self) -> bool:
+        return self._tensors.is_live
+
+    def begin(self, arguments: Any) -> Any:
+        """For the first part. Returns the arguments, as `resume` does."""
+        self._tensors = Tensors(self._holdings, {})
+        self._tensors.go_live()
+        self.caches.begin({})
+        if not self._is_last:
+            self._log.append(self._describe(arguments, "is passed"))
+        return arguments
+
+    def resume(self, handover: Handover) -> Any:
+        self._earlier = handover
+        self._tensors = Tensors(self._holdings, handover["tensors"])
+        self._pending = [event for log in handover["logs"] for event in unpack(log)][::-1]
+        return rebuild(self._pending.pop(), self._find)
+
+    def run(self, module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The model's output in the last part, and the handover in the others."""
+        try:
+            with self:
+                output = module(*args, **kwargs)
+        except Stop:
+            return self._handover
+        except Exception as error:
+            if self._tensors.is_live or isinstance(error, SplitError):
+                raise
+            raise self._divergence(f"it raised {type(error).__name__}: {error}") from error
+        with without_torch_function():
+            if self._handover is None:
+                self._arrive(_END)
+            if self._handover is None and not self._is_last:
+                self._stop(_END)
+        return output if self._is_last else self._handover
+
+    def enter(self, place: Place, effects: Effects | None, is_stop: bool, forward: Any, args: Any, kwargs: Any) -> Any:
+        """A call of a module of the layout. Only units have `effects`."""
+        outer, current.module = current.module, label(place.name)
+        with without_torch_function():
+            self._arrive(place.name)
+            if self._tensors.is_live and is_stop:
+                self._stop(place.name)
+                raise Stop
+            self._check_order(place)
+            if not self._tensors.is_live:
+                result, changes = self._replay(place.name, effects and (args, kwargs), effects)
+                if result != _RUN and effects:
+                    output = rebuild(result, self._find)
+                    effects.repeat(changes, self._find)
+                    current.module = outer
+                    return output
+                is_closed = False
+            elif self._is_last:
+                is_closed = effects is not None
+                self._note((args, kwargs))
+            else:
+                event = self._record(place.name, effects and (args, kwargs), effects)
+                is_closed = effects is not None and not effects.has_hooks() and not _may_change((args, *kwargs.values()))
+                before = effects.before() if effects and is_closed else None
+        output = self._run_unit(forward, args, kwargs) if is_closed else forward(*args, **kwargs)
+        if effects and is_closed and not self._is_last:
+            with without_torch_function():
+                event[-2:] = self._describe(output, "returns"), effects.since(before, self._refer)
+                self._last_hook = saved_tensors_hook()
+        current.module = outer
+        return output
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused or (func in LOOKS and self._tensors.number_of(args[0]) is None):
+            return func(*args, **kwargs)
+        if self._is_last and self._tensors.is_live:
+            self._note((args, kwargs))
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        with without_torch_function():
+            if not self._tensors.is_live:
+                result, _ = self._replay(name, (args, kwargs), None)
+                if result != _RUN:
+                    return self._rebuild_or_raise(result)
+                event = None
+            else:
+                event = self._record(name, (args, kwargs), None)
+        if event is None:
+            return func(*args, **kwargs)
+        event[-2] = ("raised",)
+        output = func(*args, **kwargs)
+        with without_torch_function():
+            # A call such as `set_grad_enabled` acts on the thread.
+            is_setting = not any(True for _ in _tensors_in((args, kwargs, output)))
+            event[-2] = _RUN if is_setting else describe(output, self._refer_or_forget)
+            if func not in LOOKS and not is_setting:
+                self._last_hook = saved_tensors_hook()
+        return output
+
+    def _run_unit(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        self.is_paused = True
+        try:
+            with set_aside(self):
+                return forward(*args, **kwargs)
+        finally:
+            self.is_paused = False
+
+    def _note(self, arguments: Any) -> None:
+        """All that the last part needs to know of a call."""
+        for value in (*arguments[0], *arguments[1].values()):
+            if is_cache(value):
+                self.caches.number(value)
+            for tensor in _tensors_in(value):
+                if name := self._holdings.names.get(id(tensor)):
+                    self._holdings.used.add(name)
+
+    def _signature(self, name: str, arguments: Any, effects: Effects | None) -> tuple[Any, ...]:
+        self._tensors.checksums = []
+        if not arguments:
+            return name, None, None, ()
+        args, kwargs = arguments
+        values, as_argument = [], self._tensors.as_argument
+        for value in (*args, *kwargs.values()):
+            if effects and type(value) not in ATOMS and type(value) is not torch.Tensor and is_cache(value):
+                values.append(self.caches.number(value))
+            else:
+                values.append(outline(value, as_argument))
+        return name, tuple(values), effects and effects.state(), tuple(self._tensors.checksums)
+
+    def _record(self, name: str, arguments: Any, effects: Effects | None) -> list[Any]:
+        """The event ends with its result and its changes to attributes, which the caller fills in."""
+        event = [*self._signature(name, arguments, effects), _RUN, ()]
+        self._log.append(event)
+        return event
+
+    def _replay(self, name: str, arguments: Any, effects: Effects | None) -> Any:
+        own = self._signature(name, arguments, effects)
+        event = self._pending.pop() if self._pending else (self._earlier["at"],)
+        if own != event[:4]:
+            if own[0] != event[0]:
+                raise self._divergence(f"it reached {name!r} here, but {event[0]!r} there")
+            if own[2] != event[2]:
+                raise self._divergence("its attributes, or the global variables that it uses, have other values here")
+            # An entry of a cache has no checksum on the stages that lack it.
+            if own[1] != event[1] or any("tensor" not in (a, b) and a != b for a, b in zip(own[3], event[3], strict=False)):
+                raise self._divergence(f"{name!r} got other arguments here")
+        return event[4:]
+
+    def _rebuild_or_raise(self, result: Any) -> Any:
+        if result == ("raised",):
+            raise SplitError(f"{current.module} caught an exception of a torch call, which later stages cannot repeat")
+        return rebuild(result, self._find)
+
+    def _arrive(self, where: str) -> None:
+        """Goes live if the log ends here."""
+        if self._tensors.is_live or (self._pending and where != _END):
+            return
+        if self._pending or where != self._earlier["at"]:
+            raise self._divergence(f"it reached {where!r} here, but not there")
+        theirs = dict(unpack(self._earlier["variables"]))
+        for name, value in self._variables():
+            if theirs.get(name, value) != value:
+                raise self._divergence(f"the variable {name.partition(':')[2]} has another value here")
+        self._tensors.go_live()
+        self.caches.begin(unpack(self._earlier["caches"]))
+
+    def _stop(self, where: str) -> None:
+        is_checkpointed = self._last_hook is not self._outer_hook and self._last_hook is saved_tensors_hook()
+        if is_checkpointed or inside_custom_function():
+            raise SplitError(
+                f"the cut at {where!r} is inside a checkpoint or an autograd.Function, whose backward pass would span "
+                "two stages. Checkpoint each block by itself with use_reentrant=False, or pass recompute=True"
+            )
+        self.is_paused = True
+        states, cached = self.caches.end(self._stage)
+        self._handover = {
+            "tensors": self._tensors.in_use(cached),
+            "logs": [*self._earlier["logs"], pack(self._log)],
+            "at": where,
+            "variables": pack(list(self._variables())),
+            "caches": pack(states),
+        }
+
+    def _variables(self) -> Iterator[tuple[str, Any]]:
+        """The local variables of the model's code. If these differ, so might all that follows."""
+        frame: FrameType | None = sys._getframe()
+        depth = 0
+        while frame and frame.f_code is not Pass.run.__code__:
+            if not frame.f_globals.get("__name__", "").startswith(("torch.", "tensorlink.")):
+                depth += 1
+                variables = frame.f_locals
+                for name, value in variables.items():
+                    yield f"{depth}:{name!r} of {frame.f_code.co_qualname}", outline(value, self._tensors.as_variable)
+                if type(variables) is dict:  # before Python 3.13 a snapshot, which would keep tensors in use
+                    variables.clear()
+            frame = frame.f_back
+
+    def _check_order(self, place: Place) -> None:
+        if place.cut is None or place.cut in self._cuts_seen:
+            return
+        if self._tensors.is_live and place.cut < max(self._cuts_seen, default=0):
+            raise SplitError(f"{place.name!r} runs after a later cut. Pass at= in the order in which the modules run")
+        self._cuts_seen.add(place.cut)
+
+    def _divergence(self, what: str) -> SplitError:
+        return SplitError(
+            f"{current.module} does not run on stage {self._stage} as it did on an earlier stage: {what}. It may "
+            "depend on Python's or NumPy's random numbers, on something that a later stage has changed in an earlier "
+            "micro-batch, or on a setting such as train() that not all stages have"
+        )
+
+    def _describe(self, value: Any, verb: str) -> Any:
+        try:
+            return describe(value, self._refer)
+        except Indescribable as error:
+            raise SplitError(
+                f"{current.module} {verb} a {error}, which cannot be sent to a later stage. "
+                "Use tensors and plain data, in tuples, lists, dicts or dataclasses"
+            ) from None
+
+    def _refer(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensors.as_result(value)
+        if is_cache(value) and any(value is each for each in self.caches.all):
+            return "cache", self.caches.number(value)
+        raise Indescribable(type(value).__name__)
+
+    def _refer_or_forget(self, value: Any) -> Any:
+        return self._tensors.as_result(value) if isinstance(value, torch.Tensor) else ("unknown", None)
+
+    def _find(self, description: Any) -> Any:
+        tag, key = description
+        if tag == "tensor":
+            return self._tensors.find(key)
+        if tag == "weight":
+            return self._holdings[key]
+        return self.caches.all[key] if tag == "cache" else Unknown()
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)
+
+
+def _may_change(value: Any) -> bool:
+    """Whether a unit could leave something in this argument. It then runs as the code between units does."""
+    if isinstance(value, tuple):
+        return any(map(_may_change, value))
+    if type(value) in ATOMS or isinstance(value, _IMMUTABLE) or is_cache(value):
+        return False
+    return not (is_from_library(type(value)) and type(value).__name__.endswith(("Config", "BlockMask")))

@@ -1,0 +1,116 @@
+"""Numbers the tensors of one pass in order of appearance, so that the stages agree on which is which."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._torch import inside_custom_function, python_references, version_of
+from ._absent import Absent, absent, current
+from ._errors import SplitError
+from ._holdings import Holdings
+from ._values import checksum
+
+
+class Tensors:
+    """Args: `received` has those that were still in use when the part before stopped."""
+
+    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor]) -> None:
+        self.is_live = False
+        self.checksums: list[Any] = []  # of the outside tensors that have appeared since this was cleared
+        self._holdings = holdings
+        self._received = received
+        self._numbers: dict[int, int] = {}  # by id
+        self._all: list[Callable[[], torch.Tensor | None]] = []
+        self._outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has
+        self._histories = {number: each.grad_fn for number, each in received.items()}
+        self._baselines = {number: python_references(weakref.ref(received[number])) for number in received}
+        self._late: dict[int, torch.Tensor] = {}
+        self._replayed: list[torch.Tensor] = []
+
+    def number_of(self, tensor: torch.Tensor) -> int | None:
+        number = self._numbers.get(id(tensor))
+        return number if number is not None and self._all[number]() is tensor else None
+
+    def as_argument(self, tensor: torch.Tensor) -> Any:
+        if (number := self.number_of(tensor)) is not None:
+            return number
+        if name := self._holdings.names.get(id(tensor)):
+            if self.is_live:
+                self._holdings.used.add(name)
+            return name
+        self._outside[len(self._all)] = tensor, _version(tensor), current.module
+        self.checksums.append(checksum(tensor))
+        return self._add(tensor)
+
+    def as_variable(self, tensor: torch.Tensor) -> Any:
+        number = self.number_of(tensor)
+        return (self._holdings.names.get(id(tensor)) or checksum(tensor)) if number is None else number
+
+    def as_result(self, tensor: torch.Tensor) -> Any:
+        number = self.number_of(tensor)
+        if number is None and (name := self._holdings.names.get(id(tensor))):
+            return "weight", name
+        return "tensor", self._add(tensor) if number is None else number
+
+    def find(self, number: int) -> torch.Tensor:
+        if number < len(self._all):
+            found = self._all[number]()
+            assert found is not None
+            return found
+        tensor = self._received.get(number)
+        if tensor is None:
+            tensor = absent()
+        elif inside_custom_function():  # which would overwrite the history of its result
+            tensor = self._late[number] = absent()
+            self._all.append(lambda: self._late[number])
+            self._numbers[id(tensor)] = number
+            return tensor
+        self._replayed.append(tensor)
+        self._add(tensor)
+        return tensor
+
+    def go_live(self) -> None:
+        self.is_live = True
+        self._replayed.clear()
+        try:
+            for tensor in self._late.values():
+                tensor.detach_()
+            for number, tensor in self._late.items():
+                torch.utils.swap_tensors(tensor, self._received[number].clone())
+                self._all[number], self._baselines[number] = weakref.ref(tensor), 0
+            is_intact = all(each.grad_fn is self._histories[number] for number, each in self._received.items())
+        except RuntimeError:
+            is_intact = False
+        self._late.clear()
+        if not is_intact:
+            raise SplitError(
+                f"just before {current.module}, a custom autograd.Function keeps or changes a tensor that crosses the "
+                "cut. Call that function inside a module, or move the cut with at="
+            )
+
+    def in_use(self, uncounted: list[int]) -> dict[int, torch.Tensor]:
+        """Those that a Python object refers to. What only autograd has saved is of no use to a later stage."""
+        for tensor, version, module in self._outside.values():
+            if _version(tensor) != version:
+                raise SplitError(
+                    f"{module} changes a tensor in place that is no input, activation or buffer, which the later "
+                    "stages would miss. Register it as a buffer, or assign a new tensor"
+                )
+        discounts, found = Counter(uncounted), {}
+        for number, reference in enumerate(self._all):
+            count = python_references(reference) - self._baselines.get(number, 0)
+            if count > 0 and number not in self._outside and count > discounts[id(reference())]:
+                found[number] = reference()
+        return {number: each for number, each in found.items() if each is not None and type(each) is not Absent}
+
+    def _add(self, tensor: torch.Tensor) -> int:
+        number = self._numbers[id(tensor)] = len(self._all)
+        self._all.append(weakref.ref(tensor))
+        return number
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)

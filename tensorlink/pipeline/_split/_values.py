@@ -1,0 +1,174 @@
+"""Python values as plain data: in full, to be rebuilt on another stage, or in outline, to be compared with its."""
+
+import dataclasses
+import enum
+import functools
+import types
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+from torch import nn
+
+from ._absent import Absent, current, is_foreign
+from ._errors import SplitError
+
+ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_CLOSED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_LIBRARIES = ("torch", "transformers", "peft", "tensorlink", "logging", "threading", "contextlib", "_pytest")
+_SAMPLED = 1 << 12
+_DEPTH = 6
+
+
+class Indescribable(Exception):
+    """Its argument is the name of the type."""
+
+
+def pack(description: Any) -> bytes:
+    """Bytes cross a link at once, where a long nested list is walked several times."""
+    packed: bytes = msgpack.packb(description)
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, use_list=False, strict_map_key=False)
+
+
+def is_from_library(thing: Any) -> bool:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
+    """`refer` describes tensors and whatever else is not data, as a tuple with a tag of its own."""
+    kind = type(value)
+    if kind in ATOMS:
+        return value
+    if isinstance(value, torch.Tensor):
+        return refer(value)
+    if _SEQUENCES.get(kind.__name__) is kind:
+        return kind.__name__, *[describe(each, refer) for each in value]
+    if _MAPPINGS.get(kind.__name__) is kind:
+        return kind.__name__, *[(describe(key, refer), describe(each, refer)) for key, each in value.items()]
+    if isinstance(value, _CONSTANTS):
+        return "constant", str(value).removeprefix("torch.")
+    if kind is torch.device:
+        return "device", value.type
+    if kind is complex:
+        return "complex", value.real, value.imag
+    if kind is slice:
+        return "slice", *[describe(each, refer) for each in (value.start, value.stop, value.step)]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return "array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes()
+    if not _is_record(kind):
+        return refer(value)
+    if isinstance(value, enum.Enum):
+        return "record", kind.__module__, kind.__qualname__, value.name, None
+    items = tuple(value) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else None
+    return "record", kind.__module__, kind.__qualname__, describe(items, refer), describe(_fields(value), refer)
+
+
+def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
+    """`find` undoes `refer`."""
+    if type(description) is not tuple:
+        return description
+    match description:
+        case (tag, *items) if tag in _SEQUENCES:
+            return _SEQUENCES[tag]([rebuild(each, find) for each in items])
+        case (tag, *items) if tag in _MAPPINGS:
+            return _MAPPINGS[tag]([(rebuild(key, find), rebuild(each, find)) for key, each in items])
+        case ("constant", name) if isinstance(vars(torch).get(name), _CONSTANTS):
+            return vars(torch)[name]
+        case ("device", kind):
+            return current.device if kind == current.device.type else torch.device(kind)
+        case ("complex", real, imaginary):
+            return complex(real, imaginary)
+        case ("slice", *items):
+            return slice(*[rebuild(each, find) for each in items])
+        case ("array", dtype, shape, data):
+            array = np.frombuffer(data, dtype)
+            return array[0] if shape is None else array.reshape(shape).copy()
+        case ("record", module, name, items, fields):
+            return _make_record(_find_class(module, name), rebuild(items, find), rebuild(fields, find))
+    return find(description)
+
+
+def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
+    """What can be compared of any value. It is equal for equal values, in any process."""
+    kind = type(value)
+    if kind in ATOMS:
+        return repr(value) if kind is float or (kind is int and abs(value) >> 63) else value
+    if isinstance(value, torch.Tensor):
+        return of_tensor(value)
+    if depth == 0 or isinstance(value, _CLOSED):
+        return kind.__name__
+    if isinstance(value, tuple | list | deque):
+        return tuple([outline(each, of_tensor, depth - 1) for each in value])
+    if isinstance(value, dict) or (isinstance(value, Mapping) and not is_from_library(kind)):
+        return tuple([outline(item, of_tensor, depth) for item in value.items()])
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(repr(outline(each, of_tensor, depth - 1)) for each in value))
+    if isinstance(value, (*_CONSTANTS, enum.Enum, np.generic, complex, range)):
+        return str(value)
+    if kind is slice:
+        return outline((value.start, value.stop, value.step), of_tensor, depth)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes())
+    return kind.__name__ if is_from_library(kind) else outline(_fields(value), of_tensor, depth - 1)
+
+
+def checksum(tensor: torch.Tensor) -> Any:
+    """Of a sample of the elements."""
+    if isinstance(tensor, nn.Parameter | Absent) or is_foreign(tensor) or tensor.is_meta or tensor.is_nested:
+        return "tensor"
+    flat = tensor.detach().to_dense().flatten()
+    sample = flat[:: len(flat) // _SAMPLED | 1].cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if len(sample) else 0
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__")
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
+
+
+def _is_record(kind: type) -> bool:
+    is_named_tuple = issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
+    return is_named_tuple or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum | types.SimpleNamespace)
+
+
+def _make_record(kind: Any, items: Any, fields: dict[str, Any]) -> Any:
+    if issubclass(kind, enum.Enum):
+        return kind[items]
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
+    record = kind.__new__(kind)
+    for key, value in (items or {}).items():
+        record[key] = value
+    for name, value in fields.items():
+        if hasattr(record, "__dict__"):
+            vars(record)[name] = value
+        else:
+            object.__setattr__(record, name, value)
+    return record
+
+
+@functools.lru_cache(maxsize=64)
+def _find_class(module: str, name: str) -> type:
+    """Among the classes that exist, so that nothing is imported and a local class is found too."""
+
+    def classes(base: type) -> Iterator[type]:
+        for kind in reversed(type.__subclasses__(base)):
+            yield kind
+            yield from classes(kind)
+
+    modules = ("__main__", "__mp_main__") if module in ("__main__", "__mp_main__") else (module,)
+    for kind in classes(object):
+        if kind.__qualname__ == name and kind.__module__ in modules and _is_record(kind):
+            return kind
+    raise SplitError(f"{current.module} gave a {module}.{name} on another stage, and this process has no such class")
