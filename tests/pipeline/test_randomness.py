@@ -1,5 +1,6 @@
 """Seeded randomness: in a pipeline of dropout layers, on threads and in processes."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tensorlink as tl
 from tensorlink._torch import active_dispatch_modes
 from tensorlink.pipeline import Stage
+from tensorlink.pipeline._private_draws import as_default, draw_seed
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes
@@ -238,6 +240,42 @@ def test_unseeded_stages_on_threads_may_checkpoint_their_dropout(schedule, use_r
     first, last = (module.outputs[0].detach() for module in modules)
     assert not torch.equal(first, last)
     torch.testing.assert_close([module.weight.grad for module in modules], [first * last] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_compiled_checkpoint_draws_privately_too(seed):
+    masked = torch.compile(
+        lambda h: checkpoint(lambda h: dropout(dropout(h)), h, use_reentrant=False), backend="aot_eager"
+    )
+    masked(nn.Parameter(torch.ones(100))).sum().backward()  # compiles it
+
+    def run():
+        weight, masks, states = nn.Parameter(torch.ones(100)), [], []
+
+        def loss_fn(output, target):
+            for _ in range(2):
+                masks.append(masked(weight))
+                states.append(torch.default_generator.get_state())
+            return sum(masks).sum()
+
+        on_stages([nn.Identity()], lambda stage: stage.step([None], [None]), loss_fn=loss_fn, seed=seed)
+        assert torch.equal(*states)
+        assert not torch.equal(*masks)
+        torch.testing.assert_close(weight.grad, sum(masks))
+        return weight.grad
+
+    assert torch.equal(run(), run()) == (seed is not None)
+
+
+def test_a_seed_is_not_drawn_from_a_generator_that_another_thread_has_borrowed():
+    borrowed = torch.Generator().manual_seed(0)
+    before = borrowed.get_state()
+    with as_default(borrowed):
+        seed = in_background(draw_seed)
+        concurrent.futures.wait([seed], timeout=0.05)
+    seed.result()
+    assert torch.equal(borrowed.get_state(), before)
 
 
 def test_a_stage_on_the_main_thread_may_checkpoint_beside_one_on_another(join):
