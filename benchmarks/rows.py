@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import bulk, growth, pingpong, resources, schedules, server, training
+from . import bulk, growth, pingpong, resources, schedules, server, splitting, training
 from .pair import Pair
 from .report import Report
 
@@ -21,6 +21,12 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "fresh-keys": pingpong.fresh_keys,
         "one-core": pingpong.one_core,
     },
+    "split": {
+        "split-step": splitting.step,
+        "split-token": splitting.token,
+        "split-layers": splitting.layers,
+        "split-memory": splitting.memory,
+    },
     "growth": {
         "keys": growth.keys,
         "tensors": growth.tensors,
@@ -30,4 +36,4 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
-NEED_TRANSFORMERS = {"state-dict", "pipeline-gpt2"}
+NEED_TRANSFORMERS = {"state-dict", "pipeline-gpt2", *SECTIONS["split"]}

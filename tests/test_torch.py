@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -262,3 +263,68 @@ def collectives_of_one_rank(client):
 @pytest.mark.slow
 def test_a_collective_can_be_awaited_and_fsdp_held_back():
     in_processes(collectives_of_one_rank)
+
+
+def test_a_modules_slots_hooks_and_compiled_state():
+    inner = nn.Linear(1, 1, bias=False)
+    twice = nn.Sequential(inner, inner)
+    assert list(_torch.child_slots(twice)) == ["0", "1"]
+    assert _torch.parameter_slots(inner) == {"weight": inner.weight, "bias": None}
+    assert not _torch.has_forward_hooks(inner)
+    inner.register_forward_pre_hook(lambda *_: None)
+    assert _torch.has_forward_hooks(inner)
+    assert not _torch.is_compiled(inner)
+    _torch.wrap_call(inner, lambda forward: lambda x: "wrapped")
+    assert inner(None) == "wrapped"
+
+
+@pytest.mark.slow
+def test_compiled_modules_are_recognised_and_wrapped_from_outside():
+    module = nn.Identity()
+    assert _torch.is_compiled(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert _torch.is_compiled(module)
+    _torch.wrap_call(module, lambda call: lambda x: torch.compiler.is_compiling())
+    assert module(None) is False
+
+
+def test_a_function_mode_can_be_left_for_a_while():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    with Counting() as mode:
+        with _torch.set_aside(mode):
+            torch.ones(1)
+        with _torch.without_torch_function():
+            torch.ones(1)
+        torch.ones(1)
+    assert mode.calls == 1
+
+
+def test_custom_functions_and_saved_tensor_hooks_are_noticed():
+    class Look(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return _torch.inside_custom_function()
+
+    assert Look.apply()
+    with torch.inference_mode():
+        assert not _torch.inside_custom_function()
+    assert _torch.saved_tensors_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert _torch.saved_tensors_hook() is abs
+
+
+def test_autograds_references_to_a_tensor_are_not_counted():
+    held = [torch.ones(1, requires_grad=True) * 2]
+    reference = weakref.ref(held[0])
+    assert _torch.python_references(reference) == 1
+    result = held[0].sin()
+    assert _torch.python_references(reference) == 1
+    held.clear()
+    assert _torch.python_references(reference) == 0
+    result.backward()

@@ -1,6 +1,7 @@
 """The caches of `transformers`. Each layer's entries stay on its stage, and the others learn only their shapes."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage
 
 Key = tuple[Any, ...]  # the cache's number, the half if it has two, and the layer's number
 States = dict[Key, Any]
+Snapshot = list[tuple[Any, dict[str, Any]]]
 
 
 def is_cache(value: Any) -> bool:
@@ -24,10 +26,16 @@ def is_cache(value: Any) -> bool:
 
 
 class Caches:
-    """Those that one pass meets, numbered in that order."""
+    """Those that one pass meets, numbered in that order.
 
-    def __init__(self, given: list[Any]) -> None:
+    A stage's later chunk replays the earlier ones, and must meanwhile see the `given` caches as they were at `start`.
+    """
+
+    def __init__(self, stage: int, given: Sequence[Any] = (), start: Snapshot | None = None) -> None:
         self.all: list[Any] = []
+        self._stage = stage
+        self._present = snapshot(given) if start else []
+        _restore(start or [])
         self._before: dict[Key, Any] | None = None  # None until this part is live
         self._states: States = {}
         for cache in given:
@@ -45,10 +53,11 @@ class Caches:
     def begin(self, states: States) -> None:
         """Takes over what the earlier parts have changed."""
         self._states = states
-        mirror(self.all, states)
+        _restore(self._present)
+        mirror(self.all, states, self._stage if self._present else None)
         self._before = {key: _summary(cell) for key, cell in self._cells().items()}
 
-    def end(self, stage: int) -> tuple[States, list[int]]:
+    def end(self) -> tuple[States, list[int]]:
         """All changes so far, and the ids of the tensors in the changed layers."""
         assert self._before is not None
         states, kept = dict(self._states), []
@@ -63,10 +72,10 @@ class Caches:
             return "entry", tuple(value.shape), dtype
 
         for key, cell in self._cells().items():
-            if _summary(cell) != (old := self._before.get(key, {})):
-                changed = {name: vars(cell)[name] for name, new in _summary(cell).items() if old.get(name, old) != new}
+            if (new := _summary(cell)) != (old := self._before.get(key, {})):
+                changed = {name: vars(cell)[name] for name, each in new.items() if old.get(name, old) != each}
                 try:
-                    states[key] = (*states.get(key, ()), (stage, describe(changed, refer)))
+                    states[key] = (*states.get(key, ()), (self._stage, describe(changed, refer)))
                 except Indescribable as error:
                     raise SplitError(
                         f"{current.module} uses a {type(cell).__name__} that holds a {error}. Use the default cache"
@@ -79,27 +88,31 @@ class Caches:
 
 def mirror(caches: list[Any], states: States, own_stage: int | None = None) -> None:
     """With `own_stage`, it leaves out what that stage has done, and so what it has seen before."""
-    entries: dict[Any, torch.Tensor] = {}
 
     def find(description: Any) -> torch.Tensor:
         if description[0] == "counter":
             data, dtype, device = (rebuild(each, find) for each in description[1:])
             return torch.tensor(data, dtype=dtype, device=device)
-        if description not in entries:
-            entries[description] = absent(description[1], rebuild(description[2], find))
-        return entries[description]
+        return absent(description[1], vars(torch)[description[2][1]])
 
-    built: dict[Any, Any] = {}  # most layers change alike
     for (number, *path), changes in states.items():
         cell = caches[number] if number < len(caches) else None
         for step in path if cell is not None else ():
             cell = getattr(cell, step) if isinstance(step, str) else _layer(cell, step)
         last_own = max((i for i, (stage, _) in enumerate(changes) if stage == own_stage), default=-1)
         for _, change in changes[last_own + 1 :] if cell is not None else ():
-            attributes = built.get(change) or rebuild(change, find)
-            if all(type(each) in ATOMS or type(each) is Absent for each in attributes.values()):
-                built[change] = attributes
-            vars(cell).update(attributes)
+            vars(cell).update(rebuild(change, find))
+
+
+def snapshot(caches: Sequence[Any]) -> Snapshot:
+    cells = (cell for cache in caches for cell in _cells(cache, ()).values())
+    return [(cell, {name: each.copy() if type(each) is dict else each for name, each in vars(cell).items()}) for cell in cells]
+
+
+def _restore(state: Snapshot) -> None:
+    for cell, attributes in state:
+        vars(cell).clear()
+        vars(cell).update({name: each.copy() if type(each) is dict else each for name, each in attributes.items()})
 
 
 def _layer(cache: Any, number: int) -> Any:
@@ -117,7 +130,11 @@ def _cells(cache: Any, key: Key) -> dict[Key, Any]:
 
 
 def _summary(cell: Any) -> dict[str, Any]:
-    return {name: outline(value, _identity) for name, value in vars(cell).items() if name not in _NESTED}
+    return {
+        name: value if type(value) in ATOMS else id(value) if type(value) is Absent else outline(value, _identity)
+        for name, value in vars(cell).items()
+        if name not in _NESTED
+    }
 
 
 def _identity(tensor: torch.Tensor) -> Any:

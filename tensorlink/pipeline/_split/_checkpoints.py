@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._torch import buffer_slots
 from .._chain import Chain
 from ._errors import SplitError
 from ._holdings import Holdings
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_UNSET = -123
 
 
 class Checkpoint:
@@ -81,21 +81,17 @@ class Checkpoint:
 
     def _compute_buffers(self) -> None:
         """No checkpoint has those that are not persistent. The model fills them in, as in `from_pretrained`."""
-        modules = dict(self._model.named_modules())
-        for name, buffer in list(self._model.named_buffers()):
-            if name in self._keys or not buffer.is_meta:
-                continue
-            path, _, key = name.rpartition(".")
-            outer = [each for at, each in modules.items() if not at or f"{path}.".startswith(f"{at}.")]
-            owner = next((each for each in reversed(outer) if hasattr(each, "_init_weights")), None)
-            results = []
-            for filler in (0, 1):  # a buffer that the model leaves alone keeps the filler
-                self._holdings[name] = torch.full(buffer.shape, filler, dtype=buffer.dtype)
-                if owner is not None:
-                    owner._init_weights(modules[path])
-                results.append(buffer_slots(modules[path])[key])
-            if not torch.equal(*results):  # type: ignore[arg-type]
+        names = [name for name, each in self._model.named_buffers() if each.is_meta and name not in self._keys]
+        for name in names:
+            old = self._holdings[name]
+            self._holdings[name] = torch.full(old.shape, _UNSET, dtype=torch.int8).to(old.dtype)
+        fillers = [self._holdings[name].clone() for name in names]
+        if names and hasattr(self._model, "initialize_weights"):
+            self._model.initialize_weights()
+        for name, filler in zip(names, fillers, strict=True):
+            if filler.numel() and torch.equal(self._holdings[name], filler):
                 raise SplitError(f"the buffer {name!r} is on the meta device, and not in the checkpoint")
+            self._holdings[name] = self._holdings[name]  # in case the model has replaced it
 
 
 def save_share(model: Any, holdings: Holdings, chain: Chain, num_stages: int, folder: Path) -> None:

@@ -4,6 +4,7 @@ import contextvars
 import dis
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._torch import has_forward_hooks, is_compiled, version_of
+from ..._torch import buffer_slots, has_forward_hooks, is_compiled, version_of
 from ._errors import SplitError
 from ._values import ATOMS, Indescribable, checksum, describe, is_from_library, outline, rebuild
 
@@ -22,15 +23,22 @@ Reader = Callable[[], Any]
 
 
 class Effects:
-    """A change to an attribute is repeated on the later stages. One to a global variable is refused."""
+    """A change to an attribute is repeated on the later stages. One to a global variable is refused.
 
-    def __init__(self, name: str, unit: nn.Module) -> None:
-        self._name = name
-        modules = list(unit.modules())
+    Args:
+        modules: the unit, and then those inside it.
+        outer: the modules around the units, which a unit may have a reference to.
+    """
+
+    def __init__(self, name: str, modules: list[nn.Module], outer: list[nn.Module]) -> None:
+        self.name = name
         self._is_compiled = any(map(is_compiled, modules))
-        self._inner = modules if is_compiled(unit) else modules[1:]
+        self._inner = modules if is_compiled(modules[0]) else modules[1:]
         self._watched = [each for each in modules if not type(each).__module__.startswith("torch.")]
         self._custom = [each for each in self._watched if not is_from_library(type(each))]
+        self._watched += [each for each in outer if not is_from_library(type(each))]
+        # A buffer that appears only in a forward pass counts as an attribute.
+        self._known = [{key for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)} for each in self._watched]
         self._globals: dict[str, Reader] = {}
         for module in modules:
             self._globals |= _globals_of_class(type(module))
@@ -39,7 +47,7 @@ class Effects:
         """Whether something inside has a hook, which the later stages must run too."""
         has_hooks = any(map(has_forward_hooks, self._inner))
         if has_hooks and self._is_compiled:
-            raise SplitError(f"{self._name!r} is compiled and has forward hooks inside, which later stages would miss")
+            raise SplitError(f"{self.name!r} is compiled and has forward hooks inside, which later stages would miss")
         return has_hooks
 
     def state(self) -> Any:
@@ -50,7 +58,7 @@ class Effects:
         return outline([*values, *(read() for read in self._globals.values())], checksum)
 
     def before(self) -> Any:
-        attributes = [dict(vars(module)) for module in self._watched]
+        attributes = self._attributes()
         return attributes, self._contents(), {name: outline(read(), _identity) for name, read in self._globals.items()}
 
     def since(self, before: Any, refer: Callable[[Any], Any]) -> list[Any]:
@@ -58,12 +66,13 @@ class Effects:
         for name, read in self._globals.items():
             if outline(read(), _identity) != variables[name]:
                 raise SplitError(
-                    f"{self._name!r} changes the global variable {name!r}, which the later stages would miss. "
+                    f"{self.name!r} changes the global variable {name!r}, which the later stages would miss. "
                     "Return the value, or keep it in an attribute of the module"
                 )
         contents_now, changes = self._contents(), []
-        for number, (module, old) in enumerate(zip(self._watched, attributes, strict=True)):
-            new = vars(module)
+        for number, (module, old, new) in enumerate(zip(self._watched, attributes, self._attributes(), strict=True)):
+            if not contents and old.keys() == new.keys() and all(map(operator.is_, old.values(), new.values())):
+                continue
             changes += [(number, key, "delete", None) for key in old.keys() - new.keys()]
             for key, value in new.items():
                 is_same = old.get(key, self) is value
@@ -73,7 +82,8 @@ class Effects:
 
     def repeat(self, changes: Any, find: Callable[[Any], Any]) -> None:
         for number, key, how, description in changes:
-            attributes, value = vars(self._watched[number]), rebuild(description, find)
+            module, value = self._watched[number], rebuild(description, find)
+            attributes: dict[str, Any] = buffer_slots(module) if key in buffer_slots(module) else vars(module)
             if how == "delete":
                 attributes.pop(key, None)
             elif how == "set":
@@ -83,6 +93,12 @@ class Effects:
             else:
                 old.clear()
                 old.update(value)
+
+    def _attributes(self) -> list[dict[str, Any]]:
+        return [
+            vars(module) | {key: each for key, each in buffer_slots(module).items() if key not in known}
+            for module, known in zip(self._watched, self._known, strict=True)
+        ]
 
     def _contents(self) -> dict[tuple[nn.Module, str], Any]:
         return {
@@ -97,7 +113,7 @@ class Effects:
             return describe(_inside(value) if is_in_place else value, refer)
         except Indescribable as error:
             raise SplitError(
-                f"{self._name!r} changes an attribute {key!r} that holds a {error}, and the later stages cannot "
+                f"{self.name!r} changes an attribute {key!r} that holds a {error}, and the later stages cannot "
                 "follow that. Assign tensors or plain data to it, or keep the state in a buffer"
             ) from None
 

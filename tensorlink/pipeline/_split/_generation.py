@@ -12,7 +12,7 @@ from ..._torch import set_aside, without_torch_function
 from .._runner import Context, Runner
 from .._schedules import forward_only
 from .._share import Share
-from ._caches import is_cache, mirror
+from ._caches import Caches, is_cache, mirror, snapshot
 from ._errors import SplitError, label
 from ._layout import Place
 from ._model import ModelShare
@@ -97,17 +97,18 @@ class _Call(Share):
         self.caches = caches
         self._run = functools.partial(share.run_part, entry=place, call=functools.partial(self._watched, gate))
         self._given = caches
+        self._start = snapshot(caches) if context.position.chunks > 1 else None
         self._place = place
         self._stage = context.chain.index
 
     def run(self, chunk: int, value: Any) -> Any:
-        output, self._pass = self._run(chunk, value=value, caches=self._given)
-        self.caches = self._pass.caches.all
-        return output
+        self._met = Caches(self._stage, self._given, self._start if chunk else None)
+        self.caches = self._met.all
+        return self._run(chunk, value=value, caches=self._met)
 
     def report(self, output: Any) -> dict[str, Any]:
         with without_torch_function():
-            states, _ = self._pass.caches.end(self._stage)
+            states, _ = self._met.end()
         if len(self.caches) > len(self._given):
             raise SplitError(
                 f"{label(self._place.name)} makes its cache in the forward pass, where not all stages get it. "

@@ -116,7 +116,7 @@ class Holdings:
                     "take this branch too, or move the cut with at="
                 )
             mark(tensor, foreign=False)
-            if tensor.is_meta and self.load:
+            if self.load:
                 self.load(name)
             tensor.grad = None
         self._borrowed.add(name)

@@ -11,6 +11,7 @@ from torch import nn
 from ..._torch import is_compiled, outside_graphs, wrap_call
 from .._share import Share
 from ._absent import current
+from ._caches import Caches
 from ._effects import Effects
 from ._errors import SplitError, label
 from ._holdings import Holdings
@@ -34,6 +35,8 @@ class ModelShare(Share):
         self._index = index
         self._pass: Pass | None = None
         self._entry: Place | None = None
+        self._outer = [place for place in layout.places.values() if not place.is_unit]
+        self._rerun = [Effects(each.name, [each.module], []) for each in self._outer if len(self.chunks) > 1]
         self._uncompiled = [place for place in layout.places.values() if not is_compiled(place.module)]
 
     def take_over(self) -> None:
@@ -52,9 +55,9 @@ class ModelShare(Share):
                 kwargs = dict(value)
             else:
                 args = value if isinstance(value, tuple) else (value,)
-        return self.run_part(chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), [])[0]
+        return self.run_part(chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches(self._index))
 
-    def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: list[Any]) -> tuple[Any, Pass]:
+    def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
         """`value` is the arguments in the first part, and a handover in the others."""
         part = self._part(chunk)
         this = Pass(self._holdings, part, self._index, part == len(self._layout.cuts), caches)
@@ -62,9 +65,17 @@ class ModelShare(Share):
             args, kwargs = this.resume(value) if part else this.begin(value)
             self._pass, self._entry = this, entry
             try:
-                return this.run(call, args, kwargs), this
+                states = [each.state() for each in self._rerun]
+                result = this.run(call, args, kwargs)
             finally:
                 self._pass = None
+            for effects, state in zip(self._rerun, states, strict=True):
+                if effects.state() != state:
+                    raise SplitError(
+                        f"{label(effects.name)} changes an attribute or a global variable in its forward, which runs "
+                        "once for each chunk of a stage. Use chunks=1"
+                    )
+            return result
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -97,7 +108,8 @@ class ModelShare(Share):
         return chunk * self._layout.num_stages + self._index
 
     def _gate(self, place: Place, forward: Callable[..., Any]) -> Callable[..., Any]:
-        effects = Effects(place.name, place.module) if place.is_unit else None
+        outer = [each.module for each in self._outer]
+        effects = Effects(place.name, list(place.module.modules()), outer) if place.is_unit else None
         names = self._holdings.names
         buffers = [names[id(each)] for each in place.module.buffers()] if place.is_unit else []
         weights = [names[id(each)] for each in place.module.parameters()]

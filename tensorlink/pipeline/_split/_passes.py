@@ -7,7 +7,7 @@ part it *stops*, and hands on the log and the tensors that are still in use.
 """
 
 import enum
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -47,9 +47,9 @@ class Unknown:
 
 
 class Pass(TorchFunctionMode):
-    def __init__(self, holdings: Holdings, part: int, stage: int, is_last: bool, caches: list[Any]) -> None:
+    def __init__(self, holdings: Holdings, part: int, stage: int, is_last: bool, caches: Caches) -> None:
         super().__init__()
-        self.caches = Caches(caches)
+        self.caches = caches
         self.is_paused = False  # inside a unit, and after the stop
         self._holdings = holdings
         self.part = part
@@ -124,6 +124,8 @@ class Pass(TorchFunctionMode):
                 event = self._record(place.name, effects and (args, kwargs), effects)
                 is_closed = effects is not None and not effects.has_hooks() and not _may_change((args, *kwargs.values()))
                 before = effects.before() if effects and is_closed else None
+        if not is_closed:
+            _check_path(place, args, kwargs)
         output = self._run_unit(forward, args, kwargs) if is_closed else forward(*args, **kwargs)
         if effects and is_closed and not self._is_last:
             with without_torch_function():
@@ -235,7 +237,7 @@ class Pass(TorchFunctionMode):
                 "two stages. Checkpoint each block by itself with use_reentrant=False, or pass recompute=True"
             )
         self.is_paused = True
-        states, cached = self.caches.end(self._stage)
+        states, cached = self.caches.end()
         self._handover = {
             "tensors": self._tensors.in_use(cached),
             "logs": [*self._earlier["logs"], pack(self._log)],
@@ -246,7 +248,7 @@ class Pass(TorchFunctionMode):
 
     def _variables(self) -> Iterator[tuple[str, Any]]:
         """The local variables of the model's code. If these differ, so might all that follows."""
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = inspect.currentframe()
         depth = 0
         while frame and frame.f_code is not Pass.run.__code__:
             if not frame.f_globals.get("__name__", "").startswith(("torch.", "tensorlink.")):
@@ -306,6 +308,20 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, tuple | list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(each)
+
+
+def _check_path(place: Place, args: Any, kwargs: Any) -> None:
+    """torch's encoder leaves its fast path under any mode, and only that path gives zeros at padded positions."""
+    encoder = place.module
+    if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor and not encoder.layers[0].training:
+        given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
+        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in encoder.layers[0].parameters())
+        is_padded = given.get("src_key_padding_mask") is not None and given.get("mask") is None
+        if is_padded and not is_trained and torch.backends.mha.get_fastpath_enabled():
+            raise SplitError(
+                f"{label(place.name)} would use nested tensors here, which change its output at padded positions and "
+                "cannot cross a cut. Set its use_nested_tensor to False, or make it with enable_nested_tensor=False"
+            )
 
 
 def _may_change(value: Any) -> bool:

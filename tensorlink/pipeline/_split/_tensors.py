@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._torch import inside_custom_function, python_references, version_of
-from ._absent import Absent, absent, current
+from ._absent import Absent, current
 from ._errors import SplitError
 from ._holdings import Holdings
 from ._values import checksum
@@ -28,7 +28,7 @@ class Tensors:
         self._histories = {number: each.grad_fn for number, each in received.items()}
         self._baselines = {number: python_references(weakref.ref(received[number])) for number in received}
         self._late: dict[int, torch.Tensor] = {}
-        self._replayed: list[torch.Tensor] = []
+        self._placeholders: list[torch.Tensor] = []
 
     def number_of(self, tensor: torch.Tensor) -> int | None:
         number = self._numbers.get(id(tensor))
@@ -62,19 +62,21 @@ class Tensors:
             return found
         tensor = self._received.get(number)
         if tensor is None:
-            tensor = absent()
+            tensor = torch.empty(0, device="meta")
+            self._placeholders.append(tensor)
         elif inside_custom_function():  # which would overwrite the history of its result
-            tensor = self._late[number] = absent()
+            tensor = self._late[number] = torch.empty(0, device="meta")
             self._all.append(lambda: self._late[number])
             self._numbers[id(tensor)] = number
             return tensor
-        self._replayed.append(tensor)
         self._add(tensor)
         return tensor
 
     def go_live(self) -> None:
         self.is_live = True
-        self._replayed.clear()
+        # Not before, since Python would turn `a < b` around if `b` were of a subclass.
+        while self._placeholders:
+            self._placeholders.pop().__class__ = Absent
         try:
             for tensor in self._late.values():
                 tensor.detach_()

@@ -78,11 +78,12 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
     """`find` undoes `refer`."""
     if type(description) is not tuple:
         return description
+    tag = description[0]
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([rebuild(each, find) for each in description[1:]])
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]([(rebuild(key, find), rebuild(each, find)) for key, each in description[1:]])
     match description:
-        case (tag, *items) if tag in _SEQUENCES:
-            return _SEQUENCES[tag]([rebuild(each, find) for each in items])
-        case (tag, *items) if tag in _MAPPINGS:
-            return _MAPPINGS[tag]([(rebuild(key, find), rebuild(each, find)) for key, each in items])
         case ("constant", name) if isinstance(vars(torch).get(name), _CONSTANTS):
             return vars(torch)[name]
         case ("device", kind):
@@ -106,7 +107,7 @@ def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _
         return repr(value) if kind is float or (kind is int and abs(value) >> 63) else value
     if isinstance(value, torch.Tensor):
         return of_tensor(value)
-    if depth == 0 or isinstance(value, _CLOSED):
+    if depth == 0 or kind is torch.device or isinstance(value, _CLOSED):
         return kind.__name__
     if isinstance(value, tuple | list | deque):
         return tuple([outline(each, of_tensor, depth - 1) for each in value])

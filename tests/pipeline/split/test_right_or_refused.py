@@ -177,6 +177,39 @@ def records(net, x):
     return x
 
 
+class Lazy(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", None, persistent=False)
+
+    def forward(self, x):
+        self.last = x.detach().mean()
+        return super().forward(x)
+
+
+@right(block=Lazy)
+def an_attribute_that_is_an_empty_buffer(net, x):
+    return in_turn(net, x) + sum(block.last for block in net.blocks if block.last is not None)
+
+
+@right(block=after(lambda self, x, net: setattr(net, "total", net.total + x.mean()) or x))
+def an_attribute_of_the_model(net, x):
+    net.total = 0
+    for block in net.blocks:
+        x = block(x, net)
+    return x + net.total
+
+
+@refused(r"the model uses the .* of an object")
+def a_backward_hook(net, x):
+    hooks = [block.register_full_backward_pre_hook(lambda _, gradients: (2 * gradients[0],)) for block in net.blocks]
+    try:
+        return in_turn(net, x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
 @right(calls=0)
 def a_counter_at_the_top(net, x):
     net.calls += 1
@@ -194,7 +227,7 @@ def a_global_list(net, x):
     return in_turn(net, x)
 
 
-@refused(r"the model .* the variable 'scale'")
+@refused(r"'blocks.2' .* the variable 'scale'")
 def pythons_random_numbers(net, x):
     scale = random.random()
     return in_turn(net, x) * scale
@@ -308,6 +341,16 @@ def test_layer_drop_and_dropout_between_modules_draw_once_for_all_stages():
     for seed, (loss,) in enumerate(on_stages(model, 3, work)[-1]):
         torch.manual_seed(seed)
         torch.testing.assert_close(loss, model(rows()[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_would_use_nested_tensors_is_refused():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2).eval()
+    inputs = [{"src": torch.randn(2, 3, 4), "src_key_padding_mask": torch.arange(3) >= torch.tensor([[3], [2]])}]
+    with pytest.raises(SplitError, match="the model would use nested tensors"):
+        on_stages(model, 2, lambda stage: stage.forward(inputs))
+    model.use_nested_tensor = False
+    assert_model_splits(model, inputs, loss_fn=lambda output, _: output[..., 0].sum())
 
 
 def test_a_weight_first_needed_after_the_first_call_is_refused():
