@@ -65,7 +65,9 @@ def token(pair: Pair, report: Report) -> None:
             "unsplit": lambda: whole.generate(**options) if pair.first else expected,
         }
         times = pair.race(steps, lambda tokens: torch.equal(tokens, expected))
-    report.ratio("split(), a generated token", {n: each.per(count) for n, each in times.items()}, "split", "unsplit", 1.25)
+    report.ratio(
+        "split(), a generated token", {n: each.per(count) for n, each in times.items()}, "split", "unsplit", 1.25
+    )
 
 
 def layers(pair: Pair, report: Report) -> None:
@@ -92,8 +94,8 @@ def layers(pair: Pair, report: Report) -> None:
 
 def memory(pair: Pair, report: Report) -> None:
     """Peak memory of four stages that load GPT-2's checkpoint, run it and save it"""
-    from transformers import GPT2Config, GPT2LMHeadModel
     from huggingface_hub import try_to_load_from_cache
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     if pair.first:
         source = _GPT2

@@ -264,7 +264,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)`, `module.compile()` or TorchScript."""
-    is_wrapper = "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    is_wrapper = "_orig_mod" in module._modules or torch.jit.ScriptModule in type(module).__mro__
     return is_wrapper or module._compiled_call_impl is not None
 
 
@@ -276,7 +276,8 @@ def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
 
 def without_torch_function() -> contextlib.AbstractContextManager[Any]:
     """Neither modes nor tensor subclasses see the calls in it."""
-    return cast(contextlib.AbstractContextManager[Any], torch._C.DisableTorchFunction())
+    context: contextlib.AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
 
 
 @contextlib.contextmanager

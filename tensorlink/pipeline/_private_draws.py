@@ -17,6 +17,7 @@ from .._torch import (
     is_compiling_here,
     mode_at_depth,
     renew_dispatch_modes,
+    without_torch_function,
 )
 
 CPU = torch.device("cpu")
@@ -55,7 +56,7 @@ def private_draws_once_saved(generator_on: GeneratorOn) -> Iterator[None]:
 
 def draw_seed() -> int:
     """From the default generator, but not while another thread has borrowed it, whose numbers that would shift."""
-    with _borrowing:
+    with _borrowing, without_torch_function():  # no mode may take it for the module's own draw
         return int(torch.randint(1 << 62, (), device=CPU, generator=torch.default_generator))
 
 

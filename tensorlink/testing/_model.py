@@ -71,7 +71,9 @@ def _run_unsplit(model: nn.Module, inputs: Any, targets: Any, options: dict[str,
             losses.append(loss.detach().reshape(()))
         if not torch.stack(losses).isfinite().all():
             raise ValueError("the unsplit model's loss is not finite, so a match would prove nothing")
-        runs[f"step {step}"] = _Run({"the loss": torch.stack(losses).mean()}, _gradients(dict(model.named_parameters())))
+        runs[f"step {step}"] = _Run(
+            {"the loss": torch.stack(losses).mean()}, _gradients(dict(model.named_parameters()))
+        )
     with torch.no_grad():
         runs["forward()"] = _Run(_tensors("output", [_call(model, batch) for batch in inputs]), {})
     return runs | {"the state": _Run(_tensors("state_dict", dict(model.state_dict())), {})}

@@ -9,10 +9,11 @@ import torch
 from ..._torch import version_of
 from ._absent import Absent, absent, current
 from ._errors import SplitError
-from ._values import ATOMS, Indescribable, describe, outline, rebuild
+from ._values import ATOMS, Indescribable, describe, outline, pack, rebuild, unpack
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 _NESTED = ("layers", "layer_class_to_replicate", *_HALVES)
+_SHAREABLE = ATOMS | {Absent, torch.device, torch.dtype}
 _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage needs
 
 Key = tuple[Any, ...]  # the cache's number, the half if it has two, and the layer's number
@@ -31,14 +32,16 @@ class Caches:
     A stage's later chunk replays the earlier ones, and must meanwhile see the `given` caches as they were at `start`.
     """
 
-    def __init__(self, stage: int, given: Sequence[Any] = (), start: Snapshot | None = None) -> None:
+    def __init__(self, stage: int, given: Sequence[Any] | None = None, start: Snapshot | None = None) -> None:
         self.all: list[Any] = []
         self._stage = stage
-        self._present = snapshot(given) if start else []
+        self._is_kept = given is not None  # by `generate`, beyond this pass
+        self._are_apart = False
+        self._present = snapshot(given) if given and start else []
         _restore(start or [])
         self._before: dict[Key, Any] | None = None  # None until this part is live
         self._states: States = {}
-        for cache in given:
+        for cache in given or ():
             self.number(cache)
 
     def number(self, cache: Any) -> int:
@@ -50,12 +53,20 @@ class Caches:
             self._before |= {key: _summary(cell) for key, cell in _cells(cache, (len(self.all) - 1,)).items()}
         return len(self.all) - 1
 
-    def begin(self, states: States) -> None:
+    def begin(self, states: States, will_end: bool = True) -> None:
         """Takes over what the earlier parts have changed."""
         self._states = states
         _restore(self._present)
         mirror(self.all, states, self._stage if self._present else None)
-        self._before = {key: _summary(cell) for key, cell in self._cells().items()}
+        if will_end or self._is_kept:
+            self._before = {key: _summary(cell) for key, cell in self._cells().items()}
+
+    def tell_apart(self) -> None:
+        """Layers share their stand-ins, to save time. A replay of a layer's own code needs one for each tensor."""
+        for cell in () if self._are_apart else self._cells().values():
+            stand_ins = {name: each for name, each in vars(cell).items() if type(each) is Absent}
+            vars(cell).update({name: absent(each.shape, each.dtype) for name, each in stand_ins.items()})
+        self._are_apart = True
 
     def end(self) -> tuple[States, list[int]]:
         """All changes so far, and the ids of the tensors in the changed layers."""
@@ -75,7 +86,7 @@ class Caches:
             if (new := _summary(cell)) != (old := self._before.get(key, {})):
                 changed = {name: vars(cell)[name] for name, each in new.items() if old.get(name, old) != each}
                 try:
-                    states[key] = (*states.get(key, ()), (self._stage, describe(changed, refer)))
+                    states[key] = (*states.get(key, ()), (self._stage, pack(describe(changed, refer))))
                 except Indescribable as error:
                     raise SplitError(
                         f"{current.module} uses a {type(cell).__name__} that holds a {error}. Use the default cache"
@@ -95,24 +106,35 @@ def mirror(caches: list[Any], states: States, own_stage: int | None = None) -> N
             return torch.tensor(data, dtype=dtype, device=device)
         return absent(description[1], vars(torch)[description[2][1]])
 
+    built: dict[Any, Any] = {}  # most layers change alike
     for (number, *path), changes in states.items():
         cell = caches[number] if number < len(caches) else None
         for step in path if cell is not None else ():
             cell = getattr(cell, step) if isinstance(step, str) else _layer(cell, step)
-        last_own = max((i for i, (stage, _) in enumerate(changes) if stage == own_stage), default=-1)
-        for _, change in changes[last_own + 1 :] if cell is not None else ():
-            vars(cell).update(rebuild(change, find))
+        news: list[bytes] = []
+        for stage, change in changes if cell is not None else ():
+            news = [] if stage == own_stage else [*news, change]
+        for change in news:
+            if (attributes := built.get(change)) is None:
+                attributes = rebuild(unpack(change), find)
+                if all(type(each) in _SHAREABLE for each in attributes.values()):
+                    built[change] = attributes
+            vars(cell).update(attributes)
 
 
 def snapshot(caches: Sequence[Any]) -> Snapshot:
     cells = (cell for cache in caches for cell in _cells(cache, ()).values())
-    return [(cell, {name: each.copy() if type(each) is dict else each for name, each in vars(cell).items()}) for cell in cells]
+    return [(cell, _copied(vars(cell))) for cell in cells]
 
 
 def _restore(state: Snapshot) -> None:
     for cell, attributes in state:
         vars(cell).clear()
-        vars(cell).update({name: each.copy() if type(each) is dict else each for name, each in attributes.items()})
+        vars(cell).update(_copied(attributes))
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: each.copy() if type(each) is dict else each for name, each in attributes.items()}
 
 
 def _layer(cache: Any, number: int) -> Any:

@@ -101,7 +101,9 @@ def _runs(pieces: list[tuple[str, Any]], allowed: set[str]) -> dict[str, list[nn
     current: list[nn.Parameter] = []
     runs, seen = {"": current}, set()
     for name, piece in pieces:
-        is_called = isinstance(piece, nn.Module) and (type(piece).forward is not nn.Module.forward or is_compiled(piece))
+        is_called = isinstance(piece, nn.Module) and (
+            type(piece).forward is not nn.Module.forward or is_compiled(piece)
+        )
         if name in allowed and is_called and current and _parameters(piece) and piece not in seen:
             current = runs[name] = []
         seen.add(piece)

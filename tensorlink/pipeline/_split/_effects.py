@@ -2,6 +2,7 @@
 
 import contextvars
 import dis
+import enum
 import functools
 import inspect
 import operator
@@ -14,10 +15,12 @@ import torch
 from torch import nn
 
 from ..._torch import buffer_slots, has_forward_hooks, is_compiled, version_of
+from ._caches import is_cache
 from ._errors import SplitError
 from ._values import ATOMS, Indescribable, checksum, describe, is_from_library, outline, rebuild
 
 _BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
+_IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
 
 Reader = Callable[[], Any]
 
@@ -38,17 +41,23 @@ class Effects:
         self._custom = [each for each in self._watched if not is_from_library(type(each))]
         self._watched += [each for each in outer if not is_from_library(type(each))]
         # A buffer that appears only in a forward pass counts as an attribute.
-        self._known = [{key for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)} for each in self._watched]
+        self._known = [
+            {key for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)} for each in self._watched
+        ]
         self._globals: dict[str, Reader] = {}
         for module in modules:
             self._globals |= _globals_of_class(type(module))
 
-    def has_hooks(self) -> bool:
-        """Whether something inside has a hook, which the later stages must run too."""
-        has_hooks = any(map(has_forward_hooks, self._inner))
-        if has_hooks and self._is_compiled:
-            raise SplitError(f"{self.name!r} is compiled and has forward hooks inside, which later stages would miss")
-        return has_hooks
+    def can_be_skipped(self, args: Any, kwargs: Any) -> bool:
+        """Otherwise the later stages must replay its code, to run its hooks or to change its arguments."""
+        if not any(map(has_forward_hooks, self._inner)) and not _may_change((args, *kwargs.values())):
+            return True
+        if self._is_compiled:
+            raise SplitError(
+                f"{self.name!r} is compiled, and has forward hooks inside or an argument that it could change. "
+                "The later stages would miss that. Pass tuples in place of lists, or do not compile it"
+            )
+        return False
 
     def state(self) -> Any:
         """What the unit may read. If a later stage has another, the earlier one has missed a change."""
@@ -77,7 +86,8 @@ class Effects:
             for key, value in new.items():
                 is_same = old.get(key, self) is value
                 if not is_same or (contents and contents.get((module, key)) != contents_now.get((module, key))):
-                    changes.append((number, key, "update" if is_same else "set", self._describe(key, value, is_same, refer)))
+                    description = self._describe(key, value, is_same, refer)
+                    changes.append((number, key, "update" if is_same else "set", description))
         return changes
 
     def repeat(self, changes: Any, find: Callable[[Any], Any]) -> None:
@@ -116,6 +126,15 @@ class Effects:
                 f"{self.name!r} changes an attribute {key!r} that holds a {error}, and the later stages cannot "
                 "follow that. Assign tensors or plain data to it, or keep the state in a buffer"
             ) from None
+
+
+def _may_change(value: Any) -> bool:
+    """Whether a unit could leave something in this argument."""
+    if isinstance(value, tuple):
+        return any(map(_may_change, value))
+    if type(value) in ATOMS or isinstance(value, _IMMUTABLE) or is_cache(value):
+        return False
+    return not (is_from_library(type(value)) and type(value).__name__.endswith(("Config", "BlockMask")))
 
 
 def _inside(value: Any) -> Any:

@@ -19,9 +19,22 @@ from ._model import ModelShare
 from ._values import Indescribable, checksum, describe, outline, pack, rebuild, unpack
 
 _CALL = "generate"
+_LANE = "outputs"
 _DRAWS = frozenset(
     name + suffix
-    for name in ("multinomial", "bernoulli", "normal", "uniform", "exponential", "random", "randperm", "gumbel_softmax", "rand", "randn", "randint")
+    for name in (
+        "multinomial",
+        "bernoulli",
+        "normal",
+        "uniform",
+        "exponential",
+        "random",
+        "randperm",
+        "gumbel_softmax",
+        "rand",
+        "randn",
+        "randint",
+    )
     for suffix in ("", "_", "_like")
 )
 
@@ -81,12 +94,13 @@ class Generation(TorchFunctionMode):
         with set_aside(self):
             runner = Runner(self._context._replace(share=call, stream_for=lambda _: None), [(args, kwargs)])
             runner.run(forward_only(self._context.position, 1))
-            is_last = self._chain.after is None
-            last = self._context.position.num_stages - 1
-            message = self._chain.broadcast(_CALL, call.report(runner.results[0]) if is_last else None, last)
+            before, after = self._chain.before, self._chain.after
+            message = after.recv(_CALL, _LANE) if after else call.report(runner.results[0])
+            if before:
+                before.send(_CALL, message, _LANE)
             with without_torch_function():
                 mirror(call.caches, unpack(message["caches"]), self._chain.index)
-            return runner.results[0] if is_last else _open(message["output"], call.caches)
+            return _open(message["output"], call.caches) if after else runner.results[0]
 
 
 class _Call(Share):

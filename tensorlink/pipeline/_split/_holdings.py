@@ -46,6 +46,8 @@ class Holdings:
                         self._slots[names[tensor]].append((slots, key))
         self.names = {id(each): name for each, name in names.items()}
         self._parameters = {name: id(each) for name, each in model.named_parameters()}
+        self._surveyed = dict(self.names)
+        self._present = list(self._holders)  # later without the parameters that have gone
         self.share = [name for name, stages in self._holders.items() if index in stages]
 
     def __getitem__(self, name: str) -> Any:
@@ -86,7 +88,7 @@ class Holdings:
         with chain.call(), torch.no_grad():
             self._survey()
             self._renew_loans(chain, call)
-            watched = {name: _state_of(self[name]) for name in self._holders if self._is_watched(name)}
+            watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
         yield
         with chain.call(), torch.no_grad():
             changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
@@ -130,8 +132,11 @@ class Holdings:
 
     def _survey(self) -> None:
         """Buffers are replaced by `.to()` and by assignment, so they are found anew for each call."""
-        tensors = {name: self[name] for name in self._holders}
-        self.names = {id(each): name for name, each in tensors.items() if each is not None}
+        tensors = {name: self[name] for name in self._present}
+        for key in self._surveyed:
+            self.names.pop(key, None)
+        self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
+        self.names |= self._surveyed
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):
@@ -182,6 +187,8 @@ class Holdings:
             if not self._holds(name) and self[name] is not None:
                 self[name] = torch.empty(self[name].shape, dtype=self[name].dtype, device="meta")
                 mark(self[name], foreign=True)
+        self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
+        self._surveyed = {id(self[name]): name for name in self._present}
         self.is_settled, self.load = True, None
 
     def _repay(self, chain: Chain) -> None:

@@ -55,7 +55,9 @@ class ModelShare(Share):
                 kwargs = dict(value)
             else:
                 args = value if isinstance(value, tuple) else (value,)
-        return self.run_part(chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches(self._index))
+        return self.run_part(
+            chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches(self._index)
+        )
 
     def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
         """`value` is the arguments in the first part, and a handover in the others."""

@@ -6,7 +6,6 @@ and the torch calls between them compute nothing, and return what the log says. 
 part it *stops*, and hands on the log and the tensors that are still in use.
 """
 
-import enum
 import inspect
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -16,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..._torch import inside_custom_function, saved_tensors_hook, set_aside, without_torch_function
+from ..._torch import inside_custom_function, outside_graphs, saved_tensors_hook, set_aside, without_torch_function
 from ._absent import LOOKS, current
 from ._caches import Caches, is_cache
 from ._effects import Effects
@@ -24,13 +23,13 @@ from ._errors import SplitError, label
 from ._holdings import Holdings
 from ._layout import Place
 from ._tensors import Tensors
-from ._values import ATOMS, Indescribable, describe, is_from_library, outline, pack, rebuild, unpack
+from ._values import Indescribable, describe, outline, pack, rebuild, unpack
 
 Handover = dict[str, Any]
 
 _RUN = ("run",)  # in place of a result: the later parts must make this call themselves
 _END = "the end"
-_IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
+_DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 class Stop(BaseException):
@@ -116,13 +115,15 @@ class Pass(TorchFunctionMode):
                     effects.repeat(changes, self._find)
                     current.module = outer
                     return output
+                if effects:
+                    self.caches.tell_apart()
                 is_closed = False
             elif self._is_last:
                 is_closed = effects is not None
                 self._note((args, kwargs))
             else:
                 event = self._record(place.name, effects and (args, kwargs), effects)
-                is_closed = effects is not None and not effects.has_hooks() and not _may_change((args, *kwargs.values()))
+                is_closed = effects is not None and effects.can_be_skipped(args, kwargs)
                 before = effects.before() if effects and is_closed else None
         if not is_closed:
             _check_path(place, args, kwargs)
@@ -134,10 +135,13 @@ class Pass(TorchFunctionMode):
         current.module = outer
         return output
 
+    @outside_graphs
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or (func in LOOKS and self._tensors.number_of(args[0]) is None):
+        if self.is_paused or (func in LOOKS and args and self._tensors.number_of(args[0]) is None):
             return func(*args, **kwargs)
+        if func in _DIFFERENTIATE and self.part > 0 and self._tensors.is_live:
+            raise SplitError(f"{current.module} takes a gradient in its forward pass, which would stop at the cut")
         if self._is_last and self._tensors.is_live:
             self._note((args, kwargs))
             return func(*args, **kwargs)
@@ -184,9 +188,14 @@ class Pass(TorchFunctionMode):
         if not arguments:
             return name, None, None, ()
         args, kwargs = arguments
-        values, as_argument = [], self._tensors.as_argument
+        values: list[Any] = []
+        as_argument = self._tensors.as_argument
         for value in (*args, *kwargs.values()):
-            if effects and type(value) not in ATOMS and type(value) is not torch.Tensor and is_cache(value):
+            if value is None or type(value) is bool:
+                values.append(value)
+            elif type(value) is torch.Tensor:
+                values.append(as_argument(value))
+            elif effects and is_cache(value):
                 values.append(self.caches.number(value))
             else:
                 values.append(outline(value, as_argument))
@@ -207,7 +216,9 @@ class Pass(TorchFunctionMode):
             if own[2] != event[2]:
                 raise self._divergence("its attributes, or the global variables that it uses, have other values here")
             # An entry of a cache has no checksum on the stages that lack it.
-            if own[1] != event[1] or any("tensor" not in (a, b) and a != b for a, b in zip(own[3], event[3], strict=False)):
+            if own[1] != event[1] or any(
+                "tensor" not in (a, b) and a != b for a, b in zip(own[3], event[3], strict=False)
+            ):
                 raise self._divergence(f"{name!r} got other arguments here")
         return event[4:]
 
@@ -227,7 +238,7 @@ class Pass(TorchFunctionMode):
             if theirs.get(name, value) != value:
                 raise self._divergence(f"the variable {name.partition(':')[2]} has another value here")
         self._tensors.go_live()
-        self.caches.begin(unpack(self._earlier["caches"]))
+        self.caches.begin(unpack(self._earlier["caches"]), will_end=not self._is_last)
 
     def _stop(self, where: str) -> None:
         is_checkpointed = self._last_hook is not self._outer_hook and self._last_hook is saved_tensors_hook()
@@ -285,6 +296,8 @@ class Pass(TorchFunctionMode):
 
     def _refer(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            if type(value) not in (torch.Tensor, nn.Parameter) or any(key[0] != "_" for key in vars(value)):
+                raise Indescribable(f"{type(value).__name__} of a subclass or with attributes")
             return self._tensors.as_result(value)
         if is_cache(value) and any(value is each for each in self.caches.all):
             return "cache", self.caches.number(value)
@@ -322,12 +335,3 @@ def _check_path(place: Place, args: Any, kwargs: Any) -> None:
                 f"{label(place.name)} would use nested tensors here, which change its output at padded positions and "
                 "cannot cross a cut. Set its use_nested_tensor to False, or make it with enable_nested_tensor=False"
             )
-
-
-def _may_change(value: Any) -> bool:
-    """Whether a unit could leave something in this argument. It then runs as the code between units does."""
-    if isinstance(value, tuple):
-        return any(map(_may_change, value))
-    if type(value) in ATOMS or isinstance(value, _IMMUTABLE) or is_cache(value):
-        return False
-    return not (is_from_library(type(value)) and type(value).__name__.endswith(("Config", "BlockMask")))

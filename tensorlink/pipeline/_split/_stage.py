@@ -13,8 +13,11 @@ from torch import nn
 from ... import GradientError, GroupClient, MismatchError
 from ..._torch import state_dict_metadata, with_state_dict_metadata
 from .._checks import MicroBatches, check_data, check_weights
+from .._randomness import Stream, derive_seed
+from .._runner import Context
 from .._share import Share
 from .._stage import Stage
+from .._ties import identity_of
 from ._checkpoints import save_share
 from ._generation import Generation
 from ._holdings import Holdings
@@ -34,11 +37,13 @@ class SplitStage(Stage):
     ) -> None:
         self.plan = layout.plan
         self._holdings = holdings
+        self._has_twin = False  # an earlier stage in another process, with the same torch.manual_seed
         self._model = ModelShare(model, layout, holdings, index, options.get("loss_fn"))
         module = self._model.chunks if options.get("schedule") == "interleaved" else model
         super().__init__(module, client, index, layout.num_stages, **options)
         self.module = model
-        self._ties.declare({name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}, self._share.parameters())
+        tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
+        self._ties.declare(tied, self._share.parameters())
         self._model.take_over()
 
     def step(
@@ -104,6 +109,16 @@ class SplitStage(Stage):
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
 
+    def _context(self, call: str, is_replayed: bool = False) -> Context:
+        """One script seeds every process alike, and layers on different stages would then be dropped together."""
+        context = super()._context(call, is_replayed)
+        if self._seed is not None or not (self._has_twin and self._model.model.training):
+            return context
+        place, devices = (torch.initial_seed(), call, self._calls[call], self.index), self._share.devices()
+        return context._replace(
+            stream_for=lambda action: Stream(derive_seed(*place, action.chunk, action.micro_batch), devices)
+        )
+
     @contextlib.contextmanager
     def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
         """Yields every stage's `note`."""
@@ -112,13 +127,15 @@ class SplitStage(Stage):
         with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
             with self._chain.call():
                 self._model.check()
-                cuts, notes = zip(*self._chain.gather(call, (self.plan.at, note)), strict=True)
+                own = identity_of(torch.default_generator), str(torch.initial_seed())  # type: ignore[arg-type]
+                cuts, seeds, notes = zip(*self._chain.gather(call, (self.plan.at, own, note)), strict=True)
+                self._has_twin = any(each[0] != own[0] and each[1] == own[1] for each in seeds[: self.index])
                 if cuts[0] != self.plan.at:
                     raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
             try:
                 with self._holdings.call(self._chain, call):
                     yield list(notes)
             except GradientError as error:
-                own = self.plan.at[(self.index - 1) % self.num_stages :: self.num_stages]
-                error.args = (f"{error} (this stage begins at {', '.join(map(repr, own)) or 'the inputs'})",)
+                starts = self.plan.at[(self.index - 1) % self.num_stages :: self.num_stages]
+                error.args = (f"{error} (this stage begins at {', '.join(map(repr, starts)) or 'the inputs'})",)
                 raise

@@ -79,6 +79,8 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
     if type(description) is not tuple:
         return description
     tag = description[0]
+    if tag == "tensor":
+        return find(description)
     if tag in _SEQUENCES:
         return _SEQUENCES[tag]([rebuild(each, find) for each in description[1:]])
     if tag in _MAPPINGS:
@@ -105,7 +107,7 @@ def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _
     kind = type(value)
     if kind in ATOMS:
         return repr(value) if kind is float or (kind is int and abs(value) >> 63) else value
-    if isinstance(value, torch.Tensor):
+    if kind is torch.Tensor or isinstance(value, torch.Tensor):
         return of_tensor(value)
     if depth == 0 or kind is torch.device or isinstance(value, _CLOSED):
         return kind.__name__

@@ -19,7 +19,9 @@ def assert_generates_as_unsplit(model, count, calls, **options):
         return target.generate(**prompt(), max_new_tokens=7, **call) if is_first else target.generate()
 
     expected = [generate(model.eval(), call) for call in calls]
-    by_stage = on_stages(model, count, lambda stage: [generate(stage, each, stage.index == 0) for each in calls], **options)
+    by_stage = on_stages(
+        model, count, lambda stage: [generate(stage, each, stage.index == 0) for each in calls], **options
+    )
     torch.testing.assert_close(by_stage, [expected] * count)
 
 

@@ -80,7 +80,7 @@ def test_only_what_is_still_in_use_crosses_a_cut():
         stage = split(models[index], client, index, 4)
         stage.step([torch.ones(1 << 14, WIDTH)])
         stats = client.stats().get(f"pipeline/{index}->{index + 1}")
-        return stats and round(stats.sent_bytes / (4 * WIDTH << 14))
+        return stats and round(stats.bytes / (4 * WIDTH << 14))
 
     models = [Net() for _ in range(4)]
     assert run_peers(*(lambda client, i=i: work(i, client) for i in range(4)))[:3] == [2, 2, 2]  # the input, and x

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import random
 import types
 
@@ -11,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tensorlink import GradientError
-from tensorlink.pipeline import SplitError
-from tensorlink.testing import assert_model_splits
+from tensorlink.pipeline import SplitError, split
+from tensorlink.testing import assert_model_splits, run_peers
 
 from .support import WIDTH, Block, Net, in_turn, on_stages, rows
 
@@ -222,7 +223,9 @@ def a_buffer_that_one_stage_changes(net, x):
     return x - net.mean.lerp_(x.detach().mean(), 0.5)
 
 
-@refused(r"'blocks.0' changes the global variable 'SIDE_OUTPUTS'", block=after(lambda _, x: SIDE_OUTPUTS.append(x) or x))
+@refused(
+    r"'blocks.0' changes the global variable 'SIDE_OUTPUTS'", block=after(lambda _, x: SIDE_OUTPUTS.append(x) or x)
+)
 def a_global_list(net, x):
     return in_turn(net, x)
 
@@ -301,6 +304,18 @@ def a_result_that_is_no_data(net, x):
     return x
 
 
+@refused(r"'blocks.0' returns a Tensor .* with attributes", block=after(lambda _, x: setattr(x, "scale", 2) or x))
+def a_note_on_a_tensor(net, x):
+    first = net.blocks[0](x)
+    return in_turn(net, first) * getattr(first, "scale", 1)
+
+
+@refused(r"the model takes a gradient")
+def a_gradient_penalty(net, x):
+    y = x + in_turn(net, x.requires_grad_())
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("case", RIGHT)
 def test_right(case, count):
@@ -341,6 +356,21 @@ def test_layer_drop_and_dropout_between_modules_draw_once_for_all_stages():
     for seed, (loss,) in enumerate(on_stages(model, 3, work)[-1]):
         torch.manual_seed(seed)
         torch.testing.assert_close(loss, model(rows()[0]))
+
+
+def draws_of_a_seeded_process(index, client):
+    def drawing(net, x):
+        return torch.stack([torch.rand(()) + 0 * block(x).sum() for block in net.blocks])
+
+    model = Net(drawing)  # which seeds the process
+    model.forward = functools.partial(drawing, model)
+    return split(model, client, index, 2).forward(rows())
+
+
+@pytest.mark.slow
+def test_processes_with_one_seed_draw_different_numbers():
+    _, draws = run_peers(*(functools.partial(draws_of_a_seeded_process, index) for index in range(2)), processes=True)
+    assert len(torch.cat(draws).unique()) == 12
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
