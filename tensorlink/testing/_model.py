@@ -26,7 +26,7 @@ def assert_model_splits(
     tolerance: float | None = None,
     **options: Any,
 ) -> None:
-    """Split copies of the model over threads, and compare losses, gradients, outputs and state with the unsplit model's.
+    """Split copies of the model over threads. Compare losses, gradients, outputs and state with the unsplit ones.
 
     Raises `AssertionError` at the first difference, and `SplitError` if `split` refuses the model.
 

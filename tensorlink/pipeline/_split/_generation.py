@@ -20,23 +20,9 @@ from ._values import Indescribable, checksum, describe, outline, pack, rebuild, 
 
 _CALL = "generate"
 _LANE = "outputs"
-_DRAWS = frozenset(
-    name + suffix
-    for name in (
-        "multinomial",
-        "bernoulli",
-        "normal",
-        "uniform",
-        "exponential",
-        "random",
-        "randperm",
-        "gumbel_softmax",
-        "rand",
-        "randn",
-        "randint",
-    )
-    for suffix in ("", "_", "_like")
-)
+_UNIFORM = ("rand", "randint", "randperm", "random", "uniform")
+_SHAPED = ("multinomial", "bernoulli", "normal", "randn", "exponential", "gumbel_softmax")
+_DRAWS = frozenset(name + suffix for name in (*_UNIFORM, *_SHAPED) for suffix in ("", "_", "_like"))
 
 
 class Generation(TorchFunctionMode):

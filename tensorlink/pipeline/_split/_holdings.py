@@ -177,8 +177,8 @@ class Holdings:
                 self[name].copy_(value)
 
     def _settle(self, chain: Chain, call: str) -> None:
-        for name, summary in self._from_sources(chain, call, sorted(self._loans), fingerprint).items():
-            if name in self._borrowed and not are_alike(summary.cpu(), fingerprint(self[name].detach()).cpu(), 1e-5):
+        for name, summary in self._from_sources(chain, call, sorted(self._loans), _summary).items():
+            if name in self._borrowed and not are_alike(summary, _summary(self[name].detach()), 1e-5):
                 raise SplitError(
                     f"stage {self._index} uses {name!r}, but its copy differs from that of stage "
                     f"{self._sources[name]}. Start all stages from the same weights"
@@ -201,6 +201,10 @@ class Holdings:
                 self[name].grad = None
             elif self._holds(name):
                 self[name].grad = add(total.to(self[name].device), self[name].grad)
+
+
+def _summary(tensor: torch.Tensor) -> torch.Tensor:
+    return fingerprint(tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()).cpu()
 
 
 def _state_of(tensor: torch.Tensor | None) -> Any:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import textwrap
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from torch import nn
 from ..._torch import child_slots
 
 _ONLY_LOOK = ("len", "isinstance", "hasattr", "getattr", "type")
+_parsing = threading.Lock()  # Python 3.11's parser fails if two threads are in it
 
 
 def is_list(module: Any) -> bool:
@@ -77,7 +79,8 @@ class _Uses(ast.NodeVisitor):
             return
         self._followed.add(function)
         try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+            with _parsing:
+                tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
         except (OSError, TypeError, SyntaxError):
             return
         self.visit(tree)

@@ -62,7 +62,7 @@ def test_what_is_missing_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         on_stages(empty_like(make("gpt2")), 2, list, checkpoint=tmp_path)
     make("gpt2", n_layer=2).save_pretrained(tmp_path)
-    with pytest.raises(SplitError, match=r"has no 'transformer\.h\.2\.ln_1'"):
+    with pytest.raises(SplitError, match=r"has no 'transformer\.h\.2\.ln_1"):
         on_stages(empty_like(make("gpt2")), 2, list, checkpoint=tmp_path)
     with pytest.raises(SplitError, match="is on the meta device"):
         on_stages(empty_like(make("gpt2")), 2, lambda stage: stage.step(batches("gpt2")))

@@ -114,7 +114,7 @@ def test_bad_arguments_leave_the_model_as_it_was():
                 split(model, client, **{"index": 0, "num_stages": 2} | options)
         with pytest.raises(ValueError, match="'1' runs before '2'"):
             split(nn.Sequential(Block(), Block(), Block()), client, 0, 3, at=["2", "1"])
-        with pytest.raises(SplitError, match="'0.weight' is a UninitializedParameter"):
+        with pytest.raises(SplitError, match=r"'0\.weight' is a UninitializedParameter"):
             split(nn.Sequential(nn.LazyLinear(2)), client)
         assert model(rows()[0]) == Net()(rows()[0])
         split(model, client)
