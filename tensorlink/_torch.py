@@ -303,7 +303,7 @@ def saved_tensors_hook() -> Any:
 
 def python_references(reference: Callable[[], torch.Tensor | None]) -> int:
     """How many Python objects refer to a weak reference's tensor, which autograd may keep alive without any."""
-    tensor = reference()
+    tensor: Any = reference()
     if tensor is None:
         return 0
     tensor._fix_weakref()

@@ -55,7 +55,7 @@ class _Foreign:
             return func(*args, **(kwargs or {}))
 
 
-class ForeignParameter(_Foreign, nn.Parameter):  # type: ignore[misc]
+class ForeignParameter(_Foreign, nn.Parameter):
     pass
 
 

@@ -129,8 +129,7 @@ def snapshot(caches: Sequence[Any]) -> Snapshot:
 
 def _restore(state: Snapshot) -> None:
     for cell, attributes in state:
-        vars(cell).clear()
-        vars(cell).update(_copied(attributes))
+        cell.__dict__ = _copied(attributes)
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:

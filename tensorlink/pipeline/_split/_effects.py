@@ -45,8 +45,9 @@ class Effects:
             {key for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)} for each in self._watched
         ]
         self._globals: dict[str, Reader] = {}
-        for module in modules:
-            self._globals |= _globals_of_class(type(module))
+        kinds: list[Any] = [type(each) for each in modules]
+        for kind in kinds:
+            self._globals |= _globals_of_class(kind)
 
     def can_be_skipped(self, args: Any, kwargs: Any) -> bool:
         """Otherwise the later stages must replay its code, to run its hooks or to change its arguments."""

@@ -60,7 +60,7 @@ class Generation(TorchFunctionMode):
     def _first_stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """What cannot be sent, such as a streamer, is each stage's own."""
         own: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        sent = {}
+        sent: dict[Any, Any] = {}
         for key, value in own.items() if self._chain.index == 0 else ():
             try:
                 sent[key] = _enclose(value, [])

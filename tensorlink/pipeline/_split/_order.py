@@ -6,7 +6,6 @@ A wrong guess costs memory and time, but not the result: a stage borrows what it
 import ast
 import functools
 import inspect
-import itertools
 import textwrap
 import threading
 from collections import Counter
@@ -27,22 +26,19 @@ def is_list(module: Any) -> bool:
 
 def members_in_order(module: nn.Module) -> list[tuple[str, Any]]:
     """Its submodules, with each `ModuleList` spread out, and those of its parameters that are used in one place."""
-    uses = _uses_in(type(module))
+    kind: Any = type(module)
+    uses = _uses_in(kind)
     members: dict[str, Any] = dict(_children(module))
     members |= {name: each for name, each in module.named_parameters(recurse=False) if uses.is_single(name)}
-    # One that the source does not mention stays behind the one that was defined before it.
-    ranks = itertools.accumulate((uses.ranks.get(name) for name in members), _newer, initial=-1)
-    names = [name for _, name in sorted(zip(list(ranks)[1:], members, strict=True), key=lambda pair: pair[0] or 0)]
+    ranks, rank = {}, -1
+    for name in members:  # one that the source does not mention stays behind the one defined before it
+        rank = ranks[name] = uses.ranks.get(name, rank)
     groups: dict[Any, list[list[tuple[str, Any]]]] = {}
-    for name in names:
+    for name in sorted(members, key=ranks.__getitem__):
         entries = list(_spread(name, members[name]))
         in_step = isinstance(members[name], nn.ModuleList) and name in uses.loops
         groups.setdefault((uses.loops[name], len(entries)) if in_step else name, []).append(entries)
     return [entry for lists in groups.values() for row in zip(*lists, strict=True) for entry in row]
-
-
-def _newer(before: int | None, own: int | None) -> int | None:
-    return before if own is None else own
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

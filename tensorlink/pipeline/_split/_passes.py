@@ -209,7 +209,7 @@ class Pass(TorchFunctionMode):
 
     def _replay(self, name: str, arguments: Any, effects: Effects | None) -> Any:
         own = self._signature(name, arguments, effects)
-        event = self._pending.pop() if self._pending else (self._earlier["at"],)
+        event: Any = self._pending.pop() if self._pending else (self._earlier["at"],)
         if own != event[:4]:
             if own[0] != event[0]:
                 raise self._divergence(f"it reached {name!r} here, but {event[0]!r} there")

@@ -166,7 +166,8 @@ def _find_class(module: str, name: str) -> type:
     """Among the classes that exist, so that nothing is imported and a local class is found too."""
 
     def classes(base: type) -> Iterator[type]:
-        for kind in reversed(type.__subclasses__(base)):
+        subclasses: list[type] = type.__subclasses__(base)
+        for kind in reversed(subclasses):
             yield kind
             yield from classes(kind)
 
