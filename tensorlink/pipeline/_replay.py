@@ -95,7 +95,7 @@ def _copies_of(buffers: _Buffers) -> _Buffers:
 def _is_unchanged(old: torch.Tensor | None, new: torch.Tensor | None) -> bool:
     if old is None or new is None:
         return old is new
-    return old.layout is torch.strided and torch.equal(old, new)
+    return new.is_meta or (old.layout is torch.strided and torch.equal(old, new))
 
 
 @contextlib.contextmanager

@@ -81,12 +81,12 @@ class Generation(TorchFunctionMode):
             runner = Runner(self._context._replace(share=call, stream_for=lambda _: None), [(args, kwargs)])
             runner.run(forward_only(self._context.position, 1))
             before, after = self._chain.before, self._chain.after
-            message = after.recv(_CALL, _LANE) if after else call.report(runner.results[0])
+            message = after.recv(_CALL, _LANE) if after else call.report(runner.results[0]())
             if before:
                 before.send(_CALL, message, _LANE)
             with without_torch_function():
                 mirror(call.caches, unpack(message["caches"]), self._chain.index)
-            return _open(message["output"], call.caches) if after else runner.results[0]
+            return _open(message["output"], call.caches) if after else runner.results[0]()
 
 
 class _Call(Share):

@@ -60,7 +60,10 @@ class ModelShare(Share):
         )
 
     def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
-        """`value` is the arguments in the first part, and a handover in the others."""
+        """`value` is the arguments in the first part, and a handover in the others.
+
+        Returns the next handover, or in the last part a function that gives the output.
+        """
         part = self._part(chunk)
         this = Pass(self._holdings, part, self._index, part == len(self._layout.cuts), caches)
         with self.running():
@@ -77,7 +80,8 @@ class ModelShare(Share):
                         f"{label(effects.name)} changes an attribute or a global variable in its forward, which runs "
                         "once for each chunk of a stage. Use chunks=1"
                     )
-            return result
+            # As a function, the output is not searched for tensors to send, which for a cache takes long.
+            return (lambda: result) if part == len(self._layout.cuts) else result
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -104,7 +108,7 @@ class ModelShare(Share):
     def loss(self, output: Any, target: Any) -> Any:
         with self.running():
             current.module = "loss_fn"
-            return super().loss(output, target)
+            return super().loss(output(), target)
 
     def _part(self, chunk: int) -> int:
         return chunk * self._layout.num_stages + self._index

@@ -68,7 +68,8 @@ class SplitStage(Stage):
         inputs = None if self.index else inputs
         check_data(self.index, self.num_stages, inputs, None)
         with self._running("forward"), torch.no_grad():
-            return super().forward(inputs)
+            outputs = super().forward(inputs)
+        return outputs and [output() for output in outputs]
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model's `generate`, with the first stage's arguments. Returns the same tokens on every stage."""
