@@ -28,7 +28,8 @@ class Holdings:
     def __init__(self, model: nn.Module, layout: Layout, index: int) -> None:
         self.is_settled = False  # after the first call, when the other stages' weights have gone
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
-        self.used: set[str] = set()
+        self.part = index  # the one that is running
+        self._users: dict[str, set[int]] = defaultdict(set)  # this stage's parts that have used each tensor
         self._model = model
         self._plan = layout.plan
         self._holders = layout.holders
@@ -69,6 +70,12 @@ class Holdings:
     def tied(self) -> dict[str, nn.Parameter]:
         return {name: each for name, each in self.parameters().items() if len(self._holders[name]) > 1}
 
+    def use(self, name: str) -> None:
+        self._users[name].add(self.part)
+
+    def buffers(self) -> dict[str, Any]:
+        return {name: self[name] for name in self._present if name not in self._parameters}
+
     def has_all(self, names: list[str]) -> bool:
         return all(map(self._holds, names))
 
@@ -92,7 +99,7 @@ class Holdings:
         yield
         with chain.call(), torch.no_grad():
             changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
-            used = [name for name in self.used if name in watched] + list(self._borrowed)
+            used = {name: len(self._users[name]) or int(name in self._borrowed) for name in watched}
             reports = chain.gather(call, (changed, used, [] if self.is_settled else sorted(self._borrowed)))
             for stage, (_, _, borrowed) in enumerate(reports):
                 for name in borrowed:
@@ -127,7 +134,7 @@ class Holdings:
         return self._index in self._holders[name] or name in self._borrowed
 
     def _is_watched(self, name: str) -> bool:
-        is_copied = len(self._holders[name]) > 1 or name in self._loans
+        is_copied = len(self._holders[name]) > 1 or name in self._loans or len(self._users[name]) > 1
         return self._holds(name) and (is_copied or not self.is_settled)
 
     def _survey(self) -> None:
@@ -157,13 +164,18 @@ class Holdings:
     def _check_changes(self, reports: list[Any]) -> None:
         self._changers |= {name: stage for stage, (changed, _, _) in enumerate(reports) for name in changed}
         for name, changer in self._changers.items():
-            users = {stage for stage, (changed, used, _) in enumerate(reports) if name in changed or name in used}
+            users = {stage for stage, (changed, used, _) in enumerate(reports) if name in changed or used.get(name)}
             if name in self._parameters:
                 users |= self._holders[name]
             if users - {changer}:
                 raise SplitError(
                     f"the forward pass changes {name!r} on stage {changer}, and stage {min(users - {changer})} uses a "
                     "copy of it, which would go stale. Put the modules that use it on one stage, with at="
+                )
+            if reports[changer][1].get(name, 0) > 1:
+                raise SplitError(
+                    f"the forward pass changes {name!r}, which several chunks of stage {changer} use, and those take "
+                    "turns between micro-batches. Put the modules that use it in one chunk, with at="
                 )
             self._sources[name] = changer
 

@@ -68,12 +68,16 @@ class ModelShare(Share):
         this = Pass(self._holdings, part, self._index, part == len(self._layout.cuts), caches)
         with self.running():
             args, kwargs = this.resume(value) if part else this.begin(value)
-            self._pass, self._entry = this, entry
+            self._pass, self._entry, self._holdings.part = this, entry, part
+            buffers = self._holdings.buffers() if self._rerun else {}
             try:
                 states = [each.state() for each in self._rerun]
                 result = this.run(call, args, kwargs)
             finally:
                 self._pass = None
+            for name, old in buffers.items():
+                if self._holdings[name] is not old:
+                    self._holdings.use(name)
             for effects, state in zip(self._rerun, states, strict=True):
                 if effects.state() != state:
                     raise SplitError(
@@ -136,8 +140,8 @@ class ModelShare(Share):
             is_later = place.part > this.part
             is_stop = is_later and (place.is_landmark or place is self._entry or self._lacks(weights))
             output = this.enter(place, effects, is_stop, forward, args, kwargs)
-            if this.is_live:
-                self._holdings.used.update(buffers)
+            for name in buffers if this.is_live else ():
+                self._holdings.use(name)
             return output
 
         functools.update_wrapper(gate, forward, updated=())  # `generate` reads the signature

@@ -181,7 +181,7 @@ class Pass(TorchFunctionMode):
                 self.caches.number(value)
             for tensor in _tensors_in(value):
                 if name := self._holdings.names.get(id(tensor)):
-                    self._holdings.used.add(name)
+                    self._holdings.use(name)
 
     def _signature(self, name: str, arguments: Any, effects: Effects | None) -> tuple[Any, ...]:
         self._tensors.checksums = []

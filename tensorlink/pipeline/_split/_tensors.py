@@ -39,7 +39,7 @@ class Tensors:
             return number
         if name := self._holdings.names.get(id(tensor)):
             if self.is_live:
-                self._holdings.used.add(name)
+                self._holdings.use(name)
             return name
         self._outside[len(self._all)] = tensor, _version(tensor), current.module
         self.checksums.append(checksum(tensor))
@@ -81,7 +81,7 @@ class Tensors:
             for tensor in self._late.values():
                 tensor.detach_()
             for number, tensor in self._late.items():
-                torch.utils.swap_tensors(tensor, self._received[number].clone())
+                torch.utils.swap_tensors(tensor, self._received[number][...])
                 self._all[number], self._baselines[number] = weakref.ref(tensor), 0
             is_intact = all(each.grad_fn is self._histories[number] for number, each in self._received.items())
         except RuntimeError:

@@ -338,6 +338,15 @@ def test_right_or_refused_where_forward_runs_twice_on_a_stage(case, options):
         assert "attribute" in case or "counter" in case
 
 
+def test_a_buffer_that_two_chunks_of_one_stage_change():
+    def counting(net, x):
+        x = net.blocks[1](net.blocks[0](x)) + net.count.add_(1)
+        return net.blocks[3](net.blocks[2](x)) + net.count.add_(1)
+
+    with pytest.raises(SplitError, match="'count', which several chunks of stage 1 use"):
+        assert_model_splits(Net(counting, count=nn.Buffer(torch.zeros(()))), rows(), chunks=2)
+
+
 def test_layer_drop_and_dropout_between_modules_draw_once_for_all_stages():
     def dropping(net, x):
         for block in net.blocks:
