@@ -55,7 +55,7 @@ def step(pair: Pair, report: Report) -> None:
 
 def token(pair: Pair, report: Report) -> None:
     """A token that distilgpt2 generates in two stages, and unsplit on one thread"""
-    whole, count = distilgpt2(pair.options.quick), pair.sized(32, 2)
+    whole, count = distilgpt2(pair.options.quick), pair.sized(20, 2)
     options = {"inputs": torch.arange(8)[None], "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 9}
     expected = whole.generate(**options)
     with pair.client() as client:

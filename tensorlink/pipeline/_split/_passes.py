@@ -8,7 +8,6 @@ part it *stops*, and hands on the log and the tensors that are still in use.
 
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -233,10 +232,9 @@ class Pass(TorchFunctionMode):
             return
         if self._pending or where != self._earlier["at"]:
             raise self._divergence(f"it reached {where!r} here, but not there")
-        theirs = dict(unpack(self._earlier["variables"]))
-        for name, value in self._variables():
-            if theirs.get(name, value) != value:
-                raise self._divergence(f"the variable {name.partition(':')[2]} has another value here")
+        for (function, own), (_, theirs) in zip(self._variables(), unpack(self._earlier["variables"]), strict=False):
+            for name in (name for name in own if own[name] != theirs.get(name, own[name])):
+                raise self._divergence(f"the variable {name!r} of {function} has another value here")
         self._tensors.go_live()
         self.caches.begin(unpack(self._earlier["caches"]), will_end=not self._is_last)
 
@@ -253,23 +251,22 @@ class Pass(TorchFunctionMode):
             "tensors": self._tensors.in_use(cached),
             "logs": [*self._earlier["logs"], pack(self._log)],
             "at": where,
-            "variables": pack(list(self._variables())),
+            "variables": pack(self._variables()),
             "caches": pack(states),
         }
 
-    def _variables(self) -> Iterator[tuple[str, Any]]:
-        """The local variables of the model's code. If these differ, so might all that follows."""
-        frame: FrameType | None = inspect.currentframe()
-        depth = 0
+    def _variables(self) -> list[tuple[str, dict[str, Any]]]:
+        """The local variables of each function of the model. If these differ, so might all that follows."""
+        frame, found, of_tensor = inspect.currentframe(), [], self._tensors.as_variable
         while frame and frame.f_code is not Pass.run.__code__:
             if not frame.f_globals.get("__name__", "").startswith(("torch.", "tensorlink.")):
-                depth += 1
                 variables = frame.f_locals
-                for name, value in variables.items():
-                    yield f"{depth}:{name!r} of {frame.f_code.co_qualname}", outline(value, self._tensors.as_variable)
+                outlines = {name: outline(value, of_tensor) for name, value in variables.items()}
+                found.append((frame.f_code.co_qualname, outlines))
                 if type(variables) is dict:  # before Python 3.13 a snapshot, which would keep tensors in use
                     variables.clear()
             frame = frame.f_back
+        return found
 
     def _check_order(self, place: Place) -> None:
         if place.cut is None or place.cut in self._cuts_seen:

@@ -104,16 +104,16 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
 
 def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
     """What can be compared of any value. It is equal for equal values, in any process."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in ATOMS:
         return repr(value) if kind is float or (kind is int and abs(value) >> 63) else value
-    if kind is torch.Tensor or isinstance(value, torch.Tensor):
+    if issubclass(kind, torch.Tensor):
         return of_tensor(value)
-    if depth == 0 or kind is torch.device or isinstance(value, _CLOSED):
+    if depth == 0 or _is_closed(kind):
         return kind.__name__
     if isinstance(value, tuple | list | deque):
         return tuple([outline(each, of_tensor, depth - 1) for each in value])
-    if isinstance(value, dict) or (isinstance(value, Mapping) and not is_from_library(kind)):
+    if isinstance(value, dict | Mapping):
         return tuple([outline(item, of_tensor, depth) for item in value.items()])
     if isinstance(value, set | frozenset):
         return tuple(sorted(repr(outline(each, of_tensor, depth - 1)) for each in value))
@@ -123,7 +123,7 @@ def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _
         return outline((value.start, value.stop, value.step), of_tensor, depth)
     if kind is np.ndarray and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes())
-    return kind.__name__ if is_from_library(kind) else outline(_fields(value), of_tensor, depth - 1)
+    return outline(_fields(value), of_tensor, depth - 1)
 
 
 def checksum(tensor: torch.Tensor) -> Any:
@@ -133,6 +133,12 @@ def checksum(tensor: torch.Tensor) -> Any:
     flat = tensor.detach().to_dense().flatten()
     sample = flat[:: len(flat) // _SAMPLED | 1].cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
     return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if len(sample) else 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_closed(kind: Any) -> bool:
+    is_data = issubclass(kind, (tuple, list, dict, enum.Enum, *_CONSTANTS))
+    return issubclass(kind, _CLOSED) or (is_from_library(kind) and not is_data)
 
 
 def _fields(value: Any) -> dict[str, Any]:
