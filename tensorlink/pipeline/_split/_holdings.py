@@ -99,7 +99,7 @@ class Holdings:
         yield
         with chain.call(), torch.no_grad():
             changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
-            used = {name: len(self._users[name]) or int(name in self._borrowed) for name in watched}
+            used = {name: len(self._users[name]) or int(name in self._borrowed) for name in (*watched, *self._borrowed)}
             reports = chain.gather(call, (changed, used, [] if self.is_settled else sorted(self._borrowed)))
             for stage, (_, _, borrowed) in enumerate(reports):
                 for name in borrowed:
