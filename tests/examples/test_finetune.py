@@ -28,7 +28,8 @@ def test_it_trains_every_stages_share_under_torchrun(tmp_path):
     assert re.search(r"100%.*2/2.*loss=", done.stderr)
 
     load = transformers.AutoModelForCausalLM.from_pretrained
-    (tuned, report), original = load(tmp_path / "finetuned", output_loading_info=True), load(MODEL)
+    tuned, report = load(tmp_path / "finetuned", output_loading_info=True)
+    original = load(MODEL, local_files_only=True)
     assert not any(report.values())
     assert tuned.lm_head.weight is tuned.transformer.wte.weight
     assert not any(map(torch.equal, tuned.parameters(), original.parameters()))
