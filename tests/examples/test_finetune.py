@@ -17,7 +17,13 @@ MODEL = "distilbert/distilgpt2"
 TEXT = "The lighthouse keeper counted seven herons. Nobody mended the jetty."
 
 
-def test_it_trains_every_stages_share_under_torchrun(tmp_path):
+@pytest.fixture(scope="module")
+def original():
+    """Loaded before the check for leaks begins, since the hub's client keeps its connection."""
+    return pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(MODEL)
+
+
+def test_it_trains_every_stages_share_under_torchrun(original, tmp_path):
     transformers = pytest.importorskip("transformers")
     (tmp_path / "text.txt").write_text(TEXT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -29,7 +35,6 @@ def test_it_trains_every_stages_share_under_torchrun(tmp_path):
 
     load = transformers.AutoModelForCausalLM.from_pretrained
     tuned, report = load(tmp_path / "finetuned", output_loading_info=True)
-    original = load(MODEL, local_files_only=True)
     assert not any(report.values())
     assert tuned.lm_head.weight is tuned.transformer.wte.weight
     assert not any(map(torch.equal, tuned.parameters(), original.parameters()))
