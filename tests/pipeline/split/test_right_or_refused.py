@@ -1,0 +1,119 @@
+"""The ways in which a split model could differ in silence."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from tensorlink import GradientError
+from tensorlink.pipeline import SplitError, split
+from tensorlink.testing import assert_model_splits, run_peers
+
+from .cases import REFUSED, RIGHT, after
+from .support import Net, in_turn, on_stages, rows
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("case", RIGHT)
+def test_right(case, count):
+    assert_model_splits(RIGHT[case](), rows(), num_stages=count)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refused(case):
+    make, text = REFUSED[case]
+    with pytest.raises((SplitError, GradientError), match=text):
+        assert_model_splits(make(), rows(), num_stages=2)
+
+
+@pytest.mark.parametrize("options", [{"chunks": 2}, {"recompute": True}])
+@pytest.mark.parametrize("case", RIGHT)
+def test_right_or_refused_where_forward_runs_twice_on_a_stage(case, options):
+    try:
+        assert_model_splits(RIGHT[case](), rows(), **options)
+    except (SplitError, GradientError):
+        assert "attribute" in case or "counter" in case
+
+
+def test_a_buffer_that_two_chunks_of_one_stage_change():
+    def counting(net, x):
+        x = net.blocks[1](net.blocks[0](x)) + net.count.add_(1)
+        return net.blocks[3](net.blocks[2](x)) + net.count.add_(1)
+
+    with pytest.raises(SplitError, match="'count', which several chunks of stage 1 use"):
+        assert_model_splits(Net(counting, count=nn.Buffer(torch.zeros(()))), rows(), chunks=2)
+
+
+def test_layer_drop_and_dropout_between_modules_draw_once_for_all_stages():
+    def dropping(net, x):
+        for block in net.blocks:
+            x = x if torch.rand(()) < 0.5 else nn.functional.dropout(block(x), 0.2)
+        return x
+
+    def work(stage):
+        losses = []
+        for seed in range(12):
+            if stage.index == 0:
+                torch.manual_seed(seed)
+            losses.append(stage.forward(rows()[:1]))
+        return losses
+
+    model = Net(dropping)
+    for seed, (loss,) in enumerate(on_stages(model, 3, work)[-1]):
+        torch.manual_seed(seed)
+        torch.testing.assert_close(loss, model(rows()[0]))
+
+
+def draws_of_a_seeded_process(index, client):
+    def drawing(net, x):
+        return torch.stack([torch.rand(()) + 0 * block(x).sum() for block in net.blocks])
+
+    model = Net(drawing)  # which seeds the process
+    model.forward = functools.partial(drawing, model)
+    return split(model, client, index, 2).forward(rows())
+
+
+@pytest.mark.slow
+def test_processes_with_one_seed_draw_different_numbers():
+    _, draws = run_peers(*(functools.partial(draws_of_a_seeded_process, index) for index in range(2)), processes=True)
+    assert len(torch.cat(draws).unique()) == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_would_use_nested_tensors_is_refused():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2).eval()
+    inputs = [{"src": torch.randn(2, 3, 4), "src_key_padding_mask": torch.arange(3) >= torch.tensor([[3], [2]])}]
+    with pytest.raises(SplitError, match="the model would use nested tensors"):
+        on_stages(model, 2, lambda stage: stage.forward(inputs))
+    model.use_nested_tensor = False
+    assert_model_splits(model, inputs, loss_fn=lambda output, _: output[..., 0].sum())
+
+
+def test_a_weight_first_needed_after_the_first_call_is_refused():
+    def sometimes(net, x):
+        return in_turn(net, x) @ net.blocks[0].linear.weight if len(x) > 2 else in_turn(net, x)
+
+    with pytest.raises(SplitError, match=r"uses 'blocks.0.linear.weight' on stage 1"):
+        on_stages(Net(sometimes), 2, lambda stage: [stage.step([x]) for x in rows()])
+
+
+def test_a_weight_reached_past_the_modules_is_found_and_kept_current():
+    def train(parameters, step):
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        for x in rows():
+            optimizer.zero_grad()
+            step(x)
+            optimizer.step()
+
+    def work(stage):
+        train(stage.parameters(), lambda x: stage.step([x]))
+        assert "borrows blocks.0.linear" in str(stage.plan)
+        return stage.full_state_dict()
+
+    model = Net(block=after(lambda self, x: self.log[0](x)))
+    for block in model.blocks:
+        block.log.append(model.blocks[0].linear)
+    state, _ = on_stages(model, 2, work)
+    train(model.parameters(), lambda x: model(x).backward())
+    torch.testing.assert_close(state, model.state_dict())
