@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from . import diagnosis
+from .budget import Budget
 from .state import Barrier, Group, Member
 from .wire.protocol import (
     VERSION,
@@ -27,6 +28,7 @@ Outgoing = list[tuple[bytes, Message]]
 
 _DEATHS_REMEMBERED = 64
 _SHORTEST_IMPOSED_TIMEOUT = 1.5  # three of the slowest heartbeats
+_TOO_BUSY = "The server has too many waits to explain, so it skipped this one."
 
 _SIGNATURES = {
     "join": record(is_count, is_key, is_member_info, is_seconds),
@@ -52,6 +54,8 @@ class Matcher:
         self.groups: dict[str, Group] = {}
         self._connected: dict[bytes, Member] = {}
         self._clock = clock
+        # Explanations that delayed matching would cause more timeouts, each of which asks for another.
+        self._explaining = Budget(clock, share=0.1, burst=0.25)
         self._outgoing: Outgoing = []
 
     def handle(self, connection: bytes, message: object) -> Outgoing:
@@ -178,8 +182,12 @@ class Matcher:
         member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
 
     def _explain(self, member: Member, request: int, waits: tuple[Message, ...]) -> None:
-        sentences = diagnosis.explain(self.groups, member, [Wait(*wait) for wait in waits])
-        self._tell(member, "reply", request, tuple(sentences))
+        if self._explaining.is_spent():
+            self._tell(member, "reply", request, (_TOO_BUSY,))
+            return
+        with self._explaining.charged():
+            sentences = tuple(diagnosis.explain(self.groups, member, [Wait(*wait) for wait in waits]))
+        self._tell(member, "reply", request, sentences)
 
     def _abort(self, member: Member, request: int, reason: str) -> None:
         # Everybody is removed, so that newcomers find the group empty.

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from tensorlink_server import diagnosis
 from tensorlink_server.matching import Matcher
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, Wait, pack, unpack
 
 
 def info(name):
@@ -17,8 +18,8 @@ def info(name):
 
 
 class Core:
-    def __init__(self, *names):
-        self.matcher = Matcher(time.monotonic)
+    def __init__(self, *names, clock=time.monotonic):
+        self.matcher = Matcher(clock)
         for name in names:
             self.join(name)
 
@@ -38,6 +39,32 @@ def test_either_side_may_come_first():
     ]
     assert core.say("r", "claim", "late") == [("r", "claimed", "late", ())]
     assert core.say("s", "want", "late") == [("s", "route", "late", info("r")), ("r", "sender", "late", info("s"))]
+
+
+@pytest.mark.parametrize("cost", [0.02, 600])
+def test_explanations_take_a_tenth_of_the_time_and_return_after_a_rest(monkeypatch, cost):
+    now = 0.0
+
+    def explain(*_):
+        nonlocal now
+        now += cost
+        return ["Because."]
+
+    def ask():
+        [(_, _, _, (sentence,))] = core.say("r", "explain", 1, (Wait("recv", "key", ()),))
+        return sentence
+
+    monkeypatch.setattr(diagnosis, "explain", explain)
+    core = Core("r", clock=lambda: now)
+    answers = []
+    while now < 100:
+        now += 0.01
+        answers.append(ask())
+    assert answers[0] == "Because."
+    assert answers.count("Because.") <= (0.1 * 100 + 0.25) / cost + 1
+    assert all("skipped" in each for each in answers if each != "Because.")
+    now += 5
+    assert ask() == "Because."
 
 
 def test_a_sender_that_names_the_receiver_is_answered_only_if_it_is_wrong():
