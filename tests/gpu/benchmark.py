@@ -20,7 +20,8 @@ def measure(store, client):
 
     def ours(x):
         if rank == 0:
-            client.send("ping", x), client.recv("pong")
+            client.send("ping", x)
+            client.recv("pong")
         else:
             client.send("pong", client.recv("ping"))
 

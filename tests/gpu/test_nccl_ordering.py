@@ -72,7 +72,8 @@ class Simulation:
                 self.streams[me].append(transfer)
 
     def complete(self, transfer):
-        self.streams[transfer[0]].popleft(), self.streams[transfer[1]].popleft()
+        self.streams[transfer[0]].popleft()
+        self.streams[transfer[1]].popleft()
         self.finished.append(transfer)
 
     def stuck(self):

@@ -46,7 +46,8 @@ def test_a_mixed_value_is_one_transfer_of_only_its_cuda_bytes(gpus, member):
 
 def test_the_communicator_is_made_at_first_use_and_needs_no_server_after(server, gpus, member):
     a, b = member(), member()
-    a.send("k", torch.arange(3)), b.recv("k")
+    a.send("k", torch.arange(3))
+    b.recv("k")
     assert not gpus.comms and a.stats()["k"].transport == "shm"
     server.close()
     for _ in range(5):
@@ -59,7 +60,9 @@ def test_send_does_not_wait_for_the_gpu_and_later_messages_keep_their_place(gpus
     exchange(a, b)
     gpus.gpus[0].busy = True
     value = X.clone()
-    a.send("k", value), value.zero_(), a.send("k", "behind")
+    a.send("k", value)
+    value.zero_()
+    a.send("k", "behind")
     with pytest.raises(tl.LinkTimeout):
         b.recv("k", timeout=0.1)
     assert not gpus.gpus[1].queue  # no receive is posted before its sender is ready
@@ -71,9 +74,12 @@ def test_a_cpu_tensor_is_captured_whether_or_not_it_must_wait_behind_the_gpu(gpu
     a, b = (join(transport=["nccl", "zmq"]) for _ in range(2))
     exchange(a, b)
     ids = torch.arange(100_000)
-    a.send("k", ids), ids.add_(1)
+    a.send("k", ids)
+    ids.add_(1)
     gpus.gpus[0].busy = True
-    a.send("k", X), a.send("k", ids), ids.zero_()
+    a.send("k", X)
+    a.send("k", ids)
+    ids.zero_()
     gpus.gpus[0].busy = False
     for expected in (torch.arange(100_000), X, torch.arange(100_000) + 1):
         assert torch.equal(b.recv("k"), expected)
@@ -95,7 +101,8 @@ def test_close_waits_for_transfers(gpus, member):
 def send_crosswise(member, monkeypatch):
     """Both ends have made their offer before either reads the other's."""
     a, b = member(), member()
-    exchange(a, b, "to b"), exchange(b, a, "to a")
+    exchange(a, b, "to b")
+    exchange(b, a, "to a")
     original, held = Pairing._say, []
 
     def say(self, kind, *fields, **payload):
@@ -103,10 +110,12 @@ def send_crosswise(member, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Pairing, "_say", say)
-        a.send("to b", X), b.send("to a", X + 1)
+        a.send("to b", X)
+        b.send("to a", X + 1)
         eventually(lambda: len(held) == 2)
     with locked(a), locked(b):
-        held[0](), held[1]()
+        held[0]()
+        held[1]()
     return a, b
 
 
@@ -167,7 +176,8 @@ def test_fallbacks_go_through_the_host_and_say_why(gpus, member, caplog, reason)
     x = X.clone().requires_grad_()
     token = a.send("h", [torch.arange(5), x, X[:3]])
     ids, h, small = b.recv("h")
-    h.square().sum().backward(), token.backward()
+    h.square().sum().backward()
+    token.backward()
     assert torch.equal(x.grad, 2 * X) and ids[-1] == 4 and small[-1] == 2 and not gpus.transfers
     assert a.stats()["h"].transport == "shm" and re.search(reason, a.stats()["h"].reason)
     assert re.search(f"host memory.*{reason}", caplog.text)
@@ -223,7 +233,8 @@ def die(client, gpu):
 
 def test_a_dead_peer_aborts_only_its_communicator_and_frees_the_others(gpus, member):
     survivor, victim, other = member("survivor"), member("victim"), member("other")
-    exchange(victim, survivor), exchange(other, survivor, "other")
+    exchange(victim, survivor)
+    exchange(other, survivor, "other")
     gpus.paused = True
     victim.send("k", X)
     eventually(lambda: gpus.gpus[0].queue)
@@ -239,7 +250,8 @@ def test_a_dead_peer_aborts_only_its_communicator_and_frees_the_others(gpus, mem
 
 def test_an_offer_to_a_dead_peer_holds_nothing_up(gpus, member):
     survivor, victim, other = member(), member(), member()
-    exchange(survivor, victim), exchange(survivor, other, "other")
+    exchange(survivor, victim)
+    exchange(survivor, other, "other")
     with locked(victim):  # so that it cannot answer
         survivor.send("k", X)
         eventually(lambda: gpus.gpus[0].launcher._sequencer._offers)
@@ -291,7 +303,8 @@ def test_an_allocation_that_waits_for_the_gpu_cannot_deadlock(gpus, member):
 
     gpu.empty = allocate_on_an_idle_gpu
     with locked(b):
-        a.send("k", X), a.send("k", X + 1)
+        a.send("k", X)
+        a.send("k", X + 1)
         eventually(lambda: len(gpus.gpus[0].launcher._sequencer._offers) == 2)
     assert torch.equal(b.recv("k"), X) and torch.equal(b.recv("k"), X + 1)
 

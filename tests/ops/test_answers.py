@@ -79,7 +79,8 @@ def test_frozen_or_trainable_evaluating_or_training_leaves_no_stray_gradient(pai
             token = a.send("h", x * 1)
         with torch.set_grad_enabled(receiver_trains):
             loss = (b.recv("h") * weight).sum()
-        b.backward(loss), a.backward(token)
+        b.backward(loss)
+        a.backward(token)
         assert (x.grad is not None) == (trainable and sender_trains and receiver_trains)
 
 
@@ -124,7 +125,8 @@ def test_client_backward_ends_only_its_own_threads_step(pair, x):
     b.backward()
     mine.backward()
     assert x.grad is None
-    elsewhere.sum().backward(), theirs.backward()
+    elsewhere.sum().backward()
+    theirs.backward()
     assert x.grad.tolist() == [1, 1]
     with pytest.raises(tl.GradientError, match="answered already"):
         kept.sum().backward()
@@ -158,7 +160,8 @@ def test_a_gradient_for_a_dropped_token_warns(pair, x, dropped_first):
         if dropped_first:
             tokens.clear()
         b.recv("h").sum().backward()
-        b.send("later", None), a.recv("later")
+        b.send("later", None)
+        a.recv("later")
         tokens.clear()
         eventually(lambda: caught.list)
 
@@ -192,7 +195,8 @@ def test_a_manual_receiver_answers_the_oldest_first(pair):
     for wrong in ({"x": torch.ones(3)}, {"x": torch.ones(2).double()}, {"y": torch.ones(2)}, torch.ones(2)):
         with pytest.raises(tl.MismatchError, match="'h:grad'"):
             b.send("h:grad", wrong)
-    b.send("h:grad", {"x": torch.full((2,), 7.0)}), b.send("h:grad", None)
+    b.send("h:grad", {"x": torch.full((2,), 7.0)})
+    b.send("h:grad", None)
     b.isend("h:grad", {"x": torch.full((2,), 9.0), "mask": None}).wait()
     a.backward(*tokens)
     assert [None if x.grad is None else x.grad[0] for x in xs] == [7, None, 9]
@@ -213,8 +217,11 @@ def test_a_manual_sender_gets_answers_in_send_order(pair, x):
 
 def test_both_sides_manual(pair, x):
     a, b = pair
-    a.send("h", x, grad="manual"), a.send("h", x, grad="manual")
-    b.send("h:grad", b.recv("h", grad="manual") + 1), b.recv("h", grad="manual"), b.close()
+    a.send("h", x, grad="manual")
+    a.send("h", x, grad="manual")
+    b.send("h:grad", b.recv("h", grad="manual") + 1)
+    b.recv("h", grad="manual")
+    b.close()
     assert a.recv("h:grad", shape=(2,)).tolist() == [2, 2]
     with pytest.raises(tl.PeerLost, match="'h:grad'"):
         a.recv("h:grad")
@@ -222,7 +229,8 @@ def test_both_sides_manual(pair, x):
 
 def test_a_gradient_with_nothing_to_answer(pair):
     a, b = pair
-    a.send("h", torch.ones(2)), b.recv("h", grad="manual")
+    a.send("h", torch.ones(2))
+    b.recv("h", grad="manual")
     with pytest.raises(tl.GradientError, match="nothing to answer on 'h:grad'"):
         b.send("h:grad", torch.ones(2))
 
@@ -247,7 +255,8 @@ def test_create_graph_and_a_scaled_token_are_refused_and_lose_nothing(pair, x):
             torch.autograd.backward(root, create_graph=True)
     with pytest.raises(tl.GradientError, match=r"0\.5.*Scale the loss"):
         (token / 2).backward()
-    loss.backward(), token.backward()
+    loss.backward()
+    token.backward()
     assert x.grad.tolist() == [1, 1]
 
 
@@ -289,6 +298,8 @@ def test_a_backward_that_timed_out_can_be_repeated(pair, x):
     h = b.recv("h")
     with pytest.raises(tl.LinkTimeout, match="gradient of 'h' from 'b'"):
         token.backward()
-    h.sum().backward(), b.send("later", None), a.recv("later")
+    h.sum().backward()
+    b.send("later", None)
+    a.recv("later")
     token.backward()
     assert x.grad.tolist() == [1, 1]

@@ -48,7 +48,8 @@ def test_a_late_mismatch_leaves_all_of_out_untouched(pair):
 def test_out_fills_a_model_in_place(pair):
     a, b = pair
     source, target = torch.nn.Linear(200, 200), torch.nn.Linear(200, 200)
-    a.send("w", source.state_dict()), a.send("p", list(source.parameters()), grad="off")
+    a.send("w", source.state_dict())
+    a.send("p", list(source.parameters()), grad="off")
     out = target.state_dict()
     assert b.recv("w", out=out) is out and torch.equal(target.weight, source.weight)
     target.reset_parameters()
@@ -67,7 +68,8 @@ def test_out_takes_strided_targets_arrays_and_plain_data(pair):
 
 def test_device_overrides_where_tensors_arrive(join):
     client = join(device="meta")
-    client.send("k", [torch.ones(1)]), client.send("k", [torch.ones(1)])
+    client.send("k", [torch.ones(1)])
+    client.send("k", [torch.ones(1)])
     assert client.recv("k")[0].is_cpu  # the client's device is for CUDA tensors
     assert client.recv("k", device="meta")[0].is_meta
 
@@ -107,7 +109,8 @@ def test_a_value_that_cannot_be_sent_sends_nothing(pair):
 def test_out_may_be_a_tuple_for_a_list_and_the_reverse(pair):
     a, b = pair
     x, y, out = torch.zeros(2), torch.zeros(2, dtype=torch.uint8), [torch.zeros(2), 0]
-    a.send("k", [torch.ones(2), torch.ones(2, dtype=torch.uint8).view(torch.uint3)]), a.send("k", (torch.ones(2), 5))
+    a.send("k", [torch.ones(2), torch.ones(2, dtype=torch.uint8).view(torch.uint3)])
+    a.send("k", (torch.ones(2), 5))
     b.recv("k", out=(x, y.view(torch.uint3)))
     assert x.all() and y.all() and b.recv("k", out=out) is out and out[1] == 5
 

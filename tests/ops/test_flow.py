@@ -113,7 +113,8 @@ def test_cancelling_wakes_a_thread_that_waits(join):
 
 def test_a_first_poll_finds_what_was_sent_before(pair):
     a, b = pair
-    a.send("k", 1), a.members()
+    a.send("k", 1)
+    a.members()
     assert b.recv("k", timeout=0) == 1
     with pytest.raises(tl.LinkTimeout):
         b.recv("k", timeout=0)
@@ -150,13 +151,16 @@ def cpu_share_of_a_wait(client):
 @pytest.mark.slow
 def test_a_waiting_receive_sleeps(join, spawn):
     a, b = join(), spawn("b")
-    a.send("k", 1), b.call("recv", "k")
+    a.send("k", 1)
+    b.call("recv", "k")
     assert b.call(cpu_share_of_a_wait) < 0.02
 
 
 def test_polls_stop_waiting_for_an_idle_senders_first_message(pair, join):
     a, b = pair
-    a.send("k", 1), b.recv("k"), b.close()
+    a.send("k", 1)
+    b.recv("k")
+    b.close()
     successor = join()
     with pytest.raises(tl.LinkTimeout):
         successor.recv("k", timeout=0)

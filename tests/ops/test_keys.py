@@ -44,7 +44,8 @@ def test_unusual_keys_carry_gradients_too(pair, key):
 
 
 def test_groups_never_meet(join):
-    join(group="red").send("k", "red"), join(group="blue").send("k", "blue")
+    join(group="red").send("k", "red")
+    join(group="blue").send("k", "blue")
     red, blue = join("r", group="red"), join("b", group="blue")
     assert (blue.recv("k"), red.recv("k")) == ("blue", "red")
     assert "b" not in red.members()
@@ -85,7 +86,8 @@ def test_threads_that_receive_on_one_key_get_each_message_once(pair):
 def test_a_second_receiver_conflicts_until_the_first_leaves(pair, join):
     a, b = pair
     c = join("c")
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     with pytest.raises(tl.KeyConflict, match="'b' already receives on 'k'"):
         c.recv("k", timeout=0)
     b.close()
@@ -100,7 +102,8 @@ def test_per_step_keys_run_in_flat_memory(server, join):
     def objects_after(steps):
         for step in steps:
             token = a.send(f"act/{step}", x)
-            b.recv(f"act/{step}").backward(), token.backward()
+            b.recv(f"act/{step}").backward()
+            token.backward()
         eventually(lambda: len(server._matcher.groups["default"].keys) <= RECENT_KEYS)
         gc.collect()
         return len(gc.get_objects())
@@ -113,7 +116,8 @@ def test_per_step_keys_run_in_flat_memory(server, join):
 
 def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
     a, b = pair
-    a.send("old", 1), b.recv("old")
+    a.send("old", 1)
+    b.recv("old")
     for n in range(RECENT_KEYS + 200):
         b.irecv(f"other/{n}").cancel()
     assert "old" not in core(b)._mailboxes.boxes
@@ -124,7 +128,8 @@ def test_a_key_that_only_the_receiver_forgot_still_works(pair, join):
 def receive_ahead(sender, receiver, key):
     waiting = receiver.irecv(key)
     receiver.members()  # so that the claim has been answered
-    sender.send(key, 0), waiting.wait()
+    sender.send(key, 0)
+    waiting.wait()
 
 
 def announce(sender, receiver):
@@ -163,14 +168,16 @@ def test_a_barrier_does_not_overtake_the_news_of_an_announced_keys_sender(server
     monkeypatch.setattr("tensorlink._protocol.lookups._BATCH_SECONDS", 1000)
     a, b = pair
     waiting = announce(a, b)
-    a.send("step/1", 1), a.barrier("sent", 1)
+    a.send("step/1", 1)
+    a.barrier("sent", 1)
     assert server._matcher.groups["default"].keys["step/1"].senders and waiting.wait() == 1
 
 
 def test_an_announced_key_that_has_another_sender_is_granted_too(pair, join, monkeypatch):
     monkeypatch.setattr("tensorlink._protocol.lookups._BATCH_SECONDS", 1000)
     (a, b), other = pair, join("other")
-    other.send("step/1", "other"), other.members()
+    other.send("step/1", "other")
+    other.members()
     waiting = announce(a, b)
     a.send("step/1", "a")
     assert {waiting.wait(), b.recv("step/1")} == {"a", "other"}
@@ -199,7 +206,8 @@ def test_the_last_sender_hears_of_a_new_key_directly(server, pair):
 
 def test_an_announced_key_of_a_receiver_that_left_goes_to_the_next(pair, join):
     a, b = pair
-    announce(a, b).cancel(), b.close()
+    announce(a, b).cancel()
+    b.close()
     a.send("step/1", 1)
     assert join().recv("step/1") == 1
 
@@ -233,4 +241,5 @@ def test_barrier_sizes_must_agree(server, join):
     eventually(lambda: server._matcher.groups["default"].barriers)
     with pytest.raises(tl.MismatchError, match="size 3 here, but size 2"):
         b.barrier("x", 3)
-    b.barrier("x", 2), waiting.result()
+    b.barrier("x", 2)
+    waiting.result()

@@ -53,7 +53,8 @@ def test_an_unused_send_survives_graph_optimisation(run):
 
 def ask_for_sum(client):
     z = client.irecv("z", shape=(5, 7))
-    client.send("x", seeded(5, 7)), client.send("y", seeded(5, 1))
+    client.send("x", seeded(5, 7))
+    client.send("y", seeded(5, 1))
     return z.wait()
 
 

@@ -24,7 +24,9 @@ def reported_waits(server):
 
 def test_a_timeout_lists_similar_unmatched_keys(join):
     a, b = join("a"), join("b")
-    a.send("activations/0", 1), a.send("unrelated", 1), a.members()
+    a.send("activations/0", 1)
+    a.send("unrelated", 1)
+    a.members()
     with pytest.raises(tl.LinkTimeout, match=r"'b' timed out.*'activation/0'.*Similar.*: 'activations/0'\."):
         b.recv("activation/0", timeout=0.1)
     with pytest.raises(tl.LinkTimeout, match=r"Nobody receives.*Similar.*'activation/0'"):
@@ -33,14 +35,16 @@ def test_a_timeout_lists_similar_unmatched_keys(join):
 
 def test_a_timeout_points_out_the_wrong_group(join):
     stray = join(group="Train")
-    stray.send("h", 1), stray.members()
+    stray.send("h", 1)
+    stray.members()
     with pytest.raises(tl.LinkTimeout, match=r"group 'Train'.*Nobody else is in group 'train'"):
         join(group="train").recv("h", timeout=0.1)
 
 
 def test_a_timeout_says_what_the_peer_is_waiting_for(server, pair, join):
     (a, b), _ = pair, join("idle")
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     with pytest.raises(tl.LinkTimeout, match=r"from 'a'.*'a' is not waiting"):
         b.recv("k", timeout=0.1)
     in_background(a.recv, "data")
@@ -73,9 +77,11 @@ def test_a_ring_of_receives_is_a_probable_deadlock(server, join):
 def test_a_message_on_its_way_is_no_deadlock(server, join):
     with Proxy(port := free_port()) as proxy:
         a, b = join("a", transport="zmq"), join("b", bind=f"127.0.0.1:{port}", advertise=proxy.address)
-        a.send("k", 0), b.recv("k")
+        a.send("k", 0)
+        b.recv("k")
         proxy.swallowing = True
-        a.send("k", 1), in_background(a.barrier, "next", 2)
+        a.send("k", 1)
+        in_background(a.barrier, "next", 2)
         eventually(lambda: reported_waits(server))
         with pytest.raises(tl.LinkTimeout, match="'a' is waiting for barrier") as timeout:
             b.recv("k", timeout=0.1)
@@ -85,7 +91,8 @@ def test_a_message_on_its_way_is_no_deadlock(server, join):
 def test_a_long_wait_logs_one_warning_and_carries_on(join, monkeypatch, caplog):
     monkeypatch.setattr("tensorlink._runtime.waits.WARN_AFTER", 0.2)
     a, b = join("a"), join("b")
-    a.send("lables", 1), a.members()
+    a.send("lables", 1)
+    a.members()
     waiting = in_background(b.recv, "labels")
     eventually(lambda: caplog.records)
     with pytest.raises(TimeoutError):
@@ -98,7 +105,8 @@ def test_a_long_wait_logs_one_warning_and_carries_on(join, monkeypatch, caplog):
 
 def test_short_waits_do_no_work_for_diagnosis(pair, monkeypatch):
     a, b = pair
-    a.send("k", 0), b.recv("k")
+    a.send("k", 0)
+    b.recv("k")
     with monkeypatch.context() as patch:
         patch.setattr("tensorlink._runtime.waits._REPORT_AFTER", 20)
         patch.setattr("tensorlink._protocol.core.Core.describe", None)
@@ -108,8 +116,11 @@ def test_short_waits_do_no_work_for_diagnosis(pair, monkeypatch):
 
 def test_status_shows_members_keys_backlogs_and_waits(server, join, capsys):
     a, b = join("a\x1b[2J"), join("b")
-    a.send("h", 0), b.recv("h"), a.send("back\nlog", torch.ones(1000))
-    in_background(b.recv, "h"), in_background(a.barrier, "epoch", 2)
+    a.send("h", 0)
+    b.recv("h")
+    a.send("back\nlog", torch.ones(1000))
+    in_background(b.recv, "h")
+    in_background(a.barrier, "epoch", 2)
 
     def status(*flags):
         assert main(["status", server.address, *flags]) == 0

@@ -30,7 +30,8 @@ def ctrl_c():
 
     yield press_in
     for timer in timers:
-        timer.cancel(), timer.join()
+        timer.cancel()
+        timer.join()
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
@@ -67,7 +68,8 @@ def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transp
 
     monkeypatch.setattr(owner, method, interrupted)
     a, b = join(transport=transport), join()
-    a.send("k", 0), b.recv("k")
+    a.send("k", 0)
+    b.recv("k")
     x, sent = torch.ones(1, requires_grad=True), []
     presses.append(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
@@ -102,7 +104,8 @@ def test_a_multiprocessing_child_flushes_too(server, join, error):
     assert client.recv("k") == "last words"
     with pytest.raises(tl.PeerLost, match="no data" if error else "closed"):
         client.recv("k")
-    child.join(), child.close()
+    child.join()
+    child.close()
 
 
 def test_an_uncaught_exception_is_quoted_to_peers_and_cuts_the_wait_short(join, script):
@@ -206,5 +209,6 @@ def test_a_held_signal_is_not_lost_behind_ctrl_c(join, ctrl_c, on_signal):
     client, heard = join(), []
     on_signal(signal.SIGTERM, lambda: heard.append(True), raised=False)
     with pytest.raises(KeyboardInterrupt), locked(client):
-        signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
     assert heard

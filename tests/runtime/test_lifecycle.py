@@ -79,7 +79,8 @@ def test_close_waits_until_the_receiver_holds_everything(join, transport):
 
 def test_close_names_the_keys_that_it_could_not_deliver(join):
     client = join(timeout=0.1)
-    client.send("one", 1), client.send("two", 2)
+    client.send("one", 1)
+    client.send("two", 2)
     with pytest.raises(tl.LinkTimeout, match="'one', 'two'"):
         client.close()
     client.close()
@@ -87,8 +88,11 @@ def test_close_names_the_keys_that_it_could_not_deliver(join):
 
 def test_unread_messages_warn_at_the_receivers_close(pair):
     a, b = pair
-    a.send("k", 1), a.send("k", 2), a.send("end", None)
-    b.recv("k"), b.recv("end")
+    a.send("k", 1)
+    a.send("k", 2)
+    a.send("end", None)
+    b.recv("k")
+    b.recv("end")
     with pytest.warns(tl.TensorlinkWarning, match="1 on 'k'"):
         b.close()
     a.close()
@@ -143,7 +147,8 @@ def test_a_second_close_waits_for_the_first(pair):
 )
 def test_close_while_handling_an_exception_tells_failure_from_the_end_of_a_stream(pair, error, clean):
     a, b = pair
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     try:
         raise error
     except Exception:

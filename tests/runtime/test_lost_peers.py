@@ -25,7 +25,8 @@ def trainable():
 
 
 def wait_in_recv(client, peer):
-    peer.call("send", "k", 1), client.recv("k")
+    peer.call("send", "k", 1)
+    client.recv("k")
     return lambda: client.recv("k")
 
 
@@ -34,7 +35,9 @@ def wait_in_unmatched_recv(client, peer):
 
 
 def wait_in_send(client, peer):
-    client.send("k", 1), peer.call("recv", "k"), client.send("k", 2)
+    client.send("k", 1)
+    peer.call("recv", "k")
+    client.send("k", 2)
     return lambda: client.send("k", 3)
 
 
@@ -89,7 +92,8 @@ def test_every_wait_ends_with_peer_lost(join, spawn, route, prepare, fault):
 @pytest.mark.parametrize("size", [1, 64 << 20])
 def test_close_notices_a_frozen_receiver_even_behind_a_full_window(join, spawn, route, size):
     client, peer = join(transport=route, peer_timeout=PATIENCE), spawn("peer")
-    client.send("k", 1), peer.call("recv", "k")
+    client.send("k", 1)
+    peer.call("recv", "k")
     peer.freeze()
     client.send("k", torch.zeros(size, dtype=torch.uint8))
     with pytest.raises(tl.PeerLost, match=r"'k'.*'peer'"):
@@ -105,7 +109,8 @@ def hold_the_gil_then_send(client, seconds):
 @pytest.mark.slow
 def test_a_busy_peer_is_never_declared_dead(join, spawn, route):
     client, peer = join(transport=route, peer_timeout=PATIENCE), spawn("peer", peer_timeout=PATIENCE)
-    peer.call("send", "k", 1), client.recv("k")
+    peer.call("send", "k", 1)
+    client.recv("k")
     peer.call(claim, "new")
     peer.start(hold_the_gil_then_send, 3)
     time.sleep(0.1)
@@ -120,8 +125,11 @@ def claim(client, key):
 
 def test_what_arrived_comes_first_then_one_error_then_a_replacement(join, spawn, route):
     client, first = join(transport=route), spawn("actor")
-    first.call("send", "k", 0), client.recv("k")
-    first.call("send", "k", 1), first.call("send", "sync", None), client.recv("sync")
+    first.call("send", "k", 0)
+    client.recv("k")
+    first.call("send", "k", 1)
+    first.call("send", "sync", None)
+    client.recv("sync")
     first.kill()
     assert client.recv("k") == 1
     with pytest.raises(tl.PeerLost):
@@ -135,7 +143,10 @@ def test_what_arrived_comes_first_then_one_error_then_a_replacement(join, spawn,
 
 def test_one_dead_sender_of_many_disturbs_nobody(join, spawn, route):
     client, dying, living = join(transport=route), spawn("dying"), join("living")
-    dying.call("send", "k", 1), client.recv("k"), living.send("k", 2), client.recv("k")
+    dying.call("send", "k", 1)
+    client.recv("k")
+    living.send("k", 2)
+    client.recv("k")
     dying.kill()
     eventually(lambda: len(peers(client)) == 1)
     with pytest.raises(tl.LinkTimeout):
@@ -157,7 +168,8 @@ def test_a_replaced_member_is_no_reason_to_fail(join, spawn):
     client = join()
     spawn("worker").kill()
     eventually(lambda: len(client.members()) == 1)
-    spawn("worker"), client.members()
+    spawn("worker")
+    client.members()
     with pytest.raises(tl.LinkTimeout):
         client.recv("k", timeout=0.1)
 
@@ -180,8 +192,12 @@ def test_a_kill_in_mid_transfer_gives_no_partial_value(join, spawn, route):
 @pytest.mark.parametrize("next_call", ["send", "close"])
 def test_unread_messages_of_a_dead_receiver_are_reported_once(join, spawn, route, next_call):
     client, peer = join(transport=route), spawn("learner")
-    client.send("k", 0), peer.call("recv", "k"), peer.call("send", "sync", None), client.recv("sync")
-    client.send("k", 1), client.send("k", 2)
+    client.send("k", 0)
+    peer.call("recv", "k")
+    peer.call("send", "sync", None)
+    client.recv("sync")
+    client.send("k", 1)
+    client.send("k", 2)
     peer.kill()
     eventually(lambda: not peers(client))
     with pytest.raises(tl.PeerLost, match="sent on 'k' may never have been read: 'learner'"):
@@ -215,7 +231,10 @@ def test_a_restarted_sender_gets_no_gradient_of_its_predecessor(join, spawn, rou
 
 def test_a_thawed_peer_learns_of_the_break_and_rejoins(join, spawn, route):
     client, peer = join("main", transport=route, peer_timeout=PATIENCE), spawn("peer")
-    peer.call("send", "k", 1), client.recv("k"), client.send("back", 1), peer.call("recv", "back")
+    peer.call("send", "k", 1)
+    client.recv("k")
+    client.send("back", 1)
+    peer.call("recv", "back")
     peer.freeze()
     with pytest.raises(tl.PeerLost):
         client.recv("k")
@@ -253,9 +272,11 @@ def fork_a_worker(client):
 def test_a_forked_worker_does_not_hide_its_parents_death(join, spawn, route, dialler):
     client, peer = join(transport=route, peer_timeout=600), spawn("peer", peer_timeout=600)
     if dialler == "client":
-        client.send("first", 1), peer.call("recv", "first")
+        client.send("first", 1)
+        peer.call("recv", "first")
     if dialler != "nobody":
-        peer.call("send", "k", 1), client.recv("k")
+        peer.call("send", "k", 1)
+        client.recv("k")
     worker = peer.call(fork_a_worker)
     try:
         os.kill(peer.pid, 9)
@@ -306,12 +327,16 @@ def test_abort_fails_the_present_members_and_spares_the_rest(pair, join):
     newcomer = join("new")
     newcomer.send("k", 1)
     assert newcomer.recv("k") == 1 and newcomer.members() == ["new"] and other_group.members()
-    a.close(), b.close()
+    a.close()
+    b.close()
 
 
 def test_close_does_not_wait_for_a_receiver_that_died_before_the_send(join, spawn):
     client, peer = join(), spawn("peer")
-    client.send("k", 0), peer.call("recv", "k"), peer.call("send", "sync", None), client.recv("sync")
+    client.send("k", 0)
+    peer.call("recv", "k")
+    peer.call("send", "sync", None)
+    client.recv("sync")
     peer.kill()
     eventually(lambda: not peers(client))
     client.send("k", 1)
@@ -322,7 +347,9 @@ def test_close_does_not_wait_for_a_receiver_that_died_before_the_send(join, spaw
 @pytest.mark.parametrize("grad", ["auto", "manual"])
 def test_a_gradient_wait_names_a_receiver_that_left_before_the_send_once(pair, join, grad):
     a, b = pair
-    a.send("h", 0), b.recv("h"), b.close()
+    a.send("h", 0)
+    b.recv("h")
+    b.close()
     token = a.send("h", trainable(), grad=grad)
     wait = token.backward if grad == "auto" else lambda: a.recv("h:grad")
     with pytest.raises(tl.PeerLost, match="'b' closed"):

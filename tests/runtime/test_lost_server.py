@@ -10,29 +10,34 @@ from ..support.proxy import Proxy
 
 def test_matched_keys_keep_flowing_with_their_gradients(server, pair):
     a, b = pair
-    a.send("h", 0), b.recv("h")
+    a.send("h", 0)
+    b.recv("h")
     server.close()
     x = torch.ones(100_000, requires_grad=True)
     for _ in range(5):
         token = a.send("h", x)
-        b.recv("h").sum().backward(), token.backward()
+        b.recv("h").sum().backward()
+        token.backward()
     assert x.grad[0] == 5
     eventually(lambda: not core(b).is_online())
     with pytest.raises(tl.LinkTimeout, match=f"server at {server.address} is out of reach"):
         b.recv("new", timeout=0.1)
-    a.close(), b.close()
+    a.close()
+    b.close()
 
 
 def test_a_restarted_server_gets_its_state_back(server, pair, join):
     a, b = pair
-    a.send("old", 0), b.recv("old")
+    a.send("old", 0)
+    b.recv("old")
     barrier = in_background(a.barrier, "meet", 2)
     server.close()
     a.send("new", 1)
     waiting, listing = in_background(b.recv, "new"), in_background(b.members)
     with tl.GroupServer(server.address):
         assert waiting.result() == 1 and "b" in listing.result()
-        b.barrier("meet", 2), barrier.result()
+        b.barrier("meet", 2)
+        barrier.result()
         late = join("late")
         with pytest.raises(tl.KeyConflict):
             late.recv("old")
@@ -43,7 +48,8 @@ def test_a_restarted_server_gets_its_state_back(server, pair, join):
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_a_lost_peer_is_noticed_without_the_server(server, join, spawn, route, fault):
     client, peer = join(transport=route, peer_timeout=1), spawn("peer")
-    peer.call("send", "k", 1), client.recv("k")
+    peer.call("send", "k", 1)
+    client.recv("k")
     server.close()
     getattr(peer, fault)()
     with pytest.raises(tl.PeerLost):
@@ -52,7 +58,8 @@ def test_a_lost_peer_is_noticed_without_the_server(server, join, spawn, route, f
 
 def test_abort_reaches_linked_peers_without_the_server(server, pair):
     a, b = pair
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     server.close()
     a.abort("stop")
     with pytest.raises(tl.Aborted):
@@ -62,11 +69,13 @@ def test_abort_reaches_linked_peers_without_the_server(server, pair):
 def test_a_cut_to_the_server_does_not_disturb_a_link(server, join):
     with Proxy(int(server.address.rpartition(":")[2])) as proxy:
         a, b = join("a", address=proxy.address), join("b")
-        a.send("k", 1), b.recv("k")
+        a.send("k", 1)
+        b.recv("k")
         waiting = in_background(b.recv, "k")
         proxy.cut()
         eventually(lambda: b.members() == ["b", "a"])
-        a.send("k", 2), a.send("new", 3)
+        a.send("k", 2)
+        a.send("new", 3)
         assert (waiting.result(), b.recv("new")) == (2, 3)
 
 

@@ -69,7 +69,8 @@ def test_explanations_take_a_tenth_of_the_time_and_return_after_a_rest(monkeypat
 
 def test_a_sender_that_names_the_receiver_is_answered_only_if_it_is_wrong():
     core = Core("s", "r")
-    core.say("r", "claim", "right"), core.say("r", "claim", "wrong")
+    core.say("r", "claim", "right")
+    core.say("r", "claim", "wrong")
     said = core.say("s", "use", [("right", b"r"), ("wrong", b"gone"), ("unclaimed", None)])
     assert [each[:3] for each in said] == [("r", "sender", "right"), ("s", "route", "wrong"), ("r", "sender", "wrong")]
     assert all(key.senders for key in core.matcher.groups["g"].keys.values())
@@ -77,7 +78,9 @@ def test_a_sender_that_names_the_receiver_is_answered_only_if_it_is_wrong():
 
 def test_a_released_key_stays_with_its_receiver_while_a_sender_may_use_it():
     core = Core("s", "r", "other")
-    core.say("r", "claim", "k"), core.say("s", "want", "k"), core.say("r", "release", ["k"])
+    core.say("r", "claim", "k")
+    core.say("s", "want", "k")
+    core.say("r", "release", ["k"])
     assert core.say("other", "claim", "k") == [("other", "conflict", "k", "r")]
     core.say("s", "unwant", ["k"])
     assert core.matcher.groups["g"].keys == {}
@@ -175,7 +178,8 @@ class Matching(RuleBasedStateMachine):
 
     @rule(member=members, key=keys)
     def forget(self, member, key):
-        self.say(member, "release", [key]), self.say(member, "unwant", [key])
+        self.say(member, "release", [key])
+        self.say(member, "unwant", [key])
         self.routes.pop((member, key), None)
         self.released |= {key} if self.owner.get(key) == member else set()
         self.forget_unused()

@@ -84,7 +84,8 @@ class World:
                     self.forbid(send.nbytes != recv.nbytes, "the counts of a send and its receive differ")
                     ctypes.memmove(recv.address, send.address, send.nbytes)
                     self.transfers += [send.nbytes] * (send.nbytes > 1)
-                    finish(send), finish(recv)
+                    finish(send)
+                    finish(recv)
 
 
 def finish(kernel, garbage=False):

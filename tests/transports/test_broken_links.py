@@ -66,7 +66,8 @@ def test_after_a_cut_at_a_random_byte_nothing_is_missing_without_errors_at_both_
 
 def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
     with behind_proxy(join) as (sender, receiver, proxy):
-        sender.send("k", 0), receiver.recv("k")
+        sender.send("k", 0)
+        receiver.recv("k")
         proxy.swallowing = True
         sender.send("k", "swallowed")
         eventually(lambda: b"swallowed" in proxy.recorded)
@@ -75,7 +76,8 @@ def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
         proxy.swallowing = False
         with pytest.raises(tl.PeerLost):
             sender.send("k", "refused")
-        sender.send("k", 2), sender.close()
+        sender.send("k", 2)
+        sender.close()
         with pytest.raises(tl.PeerLost, match="missing from 'k'"):
             receiver.recv("k")
         assert receiver.recv("k") == 2
@@ -134,7 +136,10 @@ def test_malformed_frames_cost_only_their_connection(join, route):
     certain += [wrap((MESSAGE, (5,), *frame[2:]), bytes(8)), wrap((1, (), 7, None, None), b""), wrap((), b"")]
     mutants = [good[:at] + rng.randbytes(1) + good[at + 1 :] for at in rng.choices(range(len(good)), k=40)]
     for n, data in enumerate(certain + mutants):
-        rogue.send(f"hello{n}", 1), victim.recv(f"hello{n}"), victim.send(f"back{n}", 1), rogue.recv(f"back{n}")
+        rogue.send(f"hello{n}", 1)
+        victim.recv(f"hello{n}")
+        victim.send(f"back{n}", 1)
+        rogue.recv(f"back{n}")
         with locked(rogue):
             write = raw_writer(peers(rogue)[0].link)
             write(data)
@@ -152,7 +157,10 @@ def test_malformed_frames_cost_only_their_connection(join, route):
 
 def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
     victim, bystander, rogue = (join(name, transport="zmq") for name in ("victim", "bystander", "rogue"))
-    rogue.send("hello", 1), victim.recv("hello"), bystander.send("k", 1), victim.recv("k")
+    rogue.send("hello", 1)
+    victim.recv("hello")
+    bystander.send("k", 1)
+    victim.recv("k")
     with locked(rogue):
         peers(rogue)[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
     with pytest.raises(tl.PeerLost, match="rogue"):
@@ -163,7 +171,8 @@ def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
 
 def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypatch):
     a, b = join("a", transport="shm"), join("b")
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
 
     def refuse(*arguments):
         raise OSError("too many references")
@@ -201,7 +210,8 @@ def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
 
 def test_an_oversized_frame_is_refused_before_it_is_read(join):
     a, b = join("a", transport="shm"), join("b")
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     with locked(a):
         peers(a)[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
     with pytest.raises(tl.PeerLost, match="malformed"):
@@ -210,7 +220,8 @@ def test_an_oversized_frame_is_refused_before_it_is_read(join):
 
 def test_a_block_outside_its_segment_is_refused(join):
     a, b = join("a", transport="shm"), join("b")
-    a.send("k", 1), b.recv("k")
+    a.send("k", 1)
+    b.recv("k")
     pool, flat = Pool(shared=True), flatten(torch.ones(1 << 16))
     block = flat.capture(pool)
     block.offset = block.mapping.size - 1

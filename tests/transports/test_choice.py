@@ -99,7 +99,11 @@ def test_a_block_that_was_alive_at_a_fork_is_never_reused(join, spawn):
     child.start()  # drops this process's reference to the tensor
     with ours, theirs:
         for _ in range(5):
-            a.send("go", None), b.call("recv", "go"), b.call("send", "k", torch.zeros(100_000)), a.recv("k")
+            a.send("go", None)
+            b.call("recv", "go")
+            b.call("send", "k", torch.zeros(100_000))
+            a.recv("k")
         ours.send(None)
         assert ours.recv()
-    child.join(), child.close()
+    child.join()
+    child.close()

@@ -78,7 +78,8 @@ def test_a_send_captures_the_value_before_and_after_the_key_is_matched(pair, siz
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_send_captures_several_large_tensors_and_the_gaps_between_them(pair, step):
     a, b = pair
-    a.send("k", None), b.recv("k")
+    a.send("k", None)
+    b.recv("k")
 
     def value():
         sizes = [2 * MIB + 1, 3, 9 * MIB + 5, 300 * KIB]
@@ -93,7 +94,8 @@ def test_a_send_captures_several_large_tensors_and_the_gaps_between_them(pair, s
 def test_a_very_large_snapshot_is_not_held_beside_zeromqs_copy(join, monkeypatch):
     monkeypatch.setattr("tensorlink._memory.blocks._TOO_LARGE_TO_HOLD_TWICE", 4 * MIB)
     a, b = join(transport=["shm", "zmq"]), join(transport="zmq")
-    a.send("k", pattern(8 * MIB + 1)), a.send("k", pattern(MIB, 1))  # unmatched, so they lie side by side
+    a.send("k", pattern(8 * MIB + 1))
+    a.send("k", pattern(MIB, 1))  # unmatched, so they lie side by side
     [segment] = connector(a).default_pool._segments
     assert os.fstat(segment.fd).st_blocks * 512 > 9 * MIB
     assert torch.equal(b.recv("k"), pattern(8 * MIB + 1)) and torch.equal(b.recv("k"), pattern(MIB, 1))
@@ -108,7 +110,8 @@ def test_a_received_tensor_outlives_later_traffic_and_both_clients(pair, size):
     for seed in range(1, 20):
         a.send("k", pattern(size, seed))
         b.recv("k").zero_()
-    a.close(), b.close()
+    a.close()
+    b.close()
     gc.collect()
     assert torch.equal(view.add_(1), pattern(size, 1)[1:])
 
@@ -127,7 +130,9 @@ def test_everybody_sends_256_mib_first(run, size):
 
 def test_a_send_that_waits_for_credit_has_captured_its_value_too(join, transport):
     a, b = join(transport=transport, max_pending_bytes=0), join(transport=transport)
-    a.send("k", None), b.recv("k"), a.send("k", None)
+    a.send("k", None)
+    b.recv("k")
+    a.send("k", None)
     handle = a.isend("k", pattern(MIB))  # the only reference to it
     scribbled = [torch.zeros(MIB, dtype=torch.uint8) for _ in range(4)]
     assert b.recv("k") is None and torch.equal(b.recv("k"), pattern(MIB)) and handle.wait() == scribbled[0][0]
@@ -135,14 +140,16 @@ def test_a_send_that_waits_for_credit_has_captured_its_value_too(join, transport
 
 def test_keys_are_received_in_any_order(pair):
     a, b = pair
-    a.send("a", torch.zeros(MIB)), a.send("b", torch.ones(MIB))
+    a.send("a", torch.zeros(MIB))
+    a.send("b", torch.ones(MIB))
     assert (b.recv("b")[0], b.recv("a")[0]) == (1, 0)
 
 
 @pytest.mark.parametrize("transport", BETWEEN_PROCESSES)
 def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
     a, b = join(transport=transport), spawn("b")
-    a.send("k", 0), b.call("recv", "k")
+    a.send("k", 0)
+    b.call("recv", "k")
     b.freeze()
     for seed in range(600):
         a.send("k", pattern(30 * KIB if seed % 100 else MIB, seed % 5))
@@ -153,7 +160,8 @@ def test_a_burst_larger_than_any_socket_buffer(spawn, join, transport):
 def test_a_burst_of_more_segments_than_the_socket_holds_descriptors(spawn, join, monkeypatch):
     monkeypatch.setattr("tensorlink._memory.pool.SEGMENT_BYTES", 64 * KIB)
     a, b = join(transport="shm"), spawn("b")
-    a.send("k", 0), b.call("recv", "k")
+    a.send("k", 0)
+    b.call("recv", "k")
     pipes = peers(a)[0].link._pipes
     pipes._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
     b.freeze()
@@ -172,7 +180,8 @@ def test_first_contact_from_both_sides_at_once(join, transport):
     for attempt in range(8):
         a, b = (join(transport=transport, group=str(attempt)) for _ in range(2))
         to_a, to_b = a.irecv("a"), b.irecv("b")
-        in_background(a.send, "b", 1), b.send("a", 2)
+        in_background(a.send, "b", 1)
+        b.send("a", 2)
         assert (to_b.wait(), to_a.wait()) == (1, 2)
         assert len(peers(a)) == len(peers(b)) == 1
 
@@ -224,14 +233,16 @@ def test_steady_traffic_reuses_memory(pair):
     for _ in range(50):
         a.send("ping", torch.ones(MIB, dtype=torch.int32))
         addresses.add(b.recv("ping").data_ptr())
-        b.send("pong", None), a.recv("pong")
+        b.send("pong", None)
+        a.recv("pong")
     assert len(addresses) <= 4
 
 
 def test_idle_pools_give_their_memory_back(pair, monkeypatch):
     monkeypatch.setattr("tensorlink._memory.pool.IDLE_SECONDS", 0.1)
     a, b = pair
-    a.send("k", torch.ones(MIB, dtype=torch.int32)), b.recv("k")
+    a.send("k", torch.ones(MIB, dtype=torch.int32))
+    b.recv("k")
     pools = [pool for c in pair for pool in connector(c).pools]
     eventually(lambda: not any(pool._segments for pool in pools))
     a.send("k", torch.ones(MIB))

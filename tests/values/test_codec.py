@@ -142,7 +142,8 @@ def test_state_dicts_load_with_their_metadata():
     optimizer.step()
     got = round_trip({"model": model.state_dict(), "opt": optimizer.state_dict()})
     assert got["model"]._metadata == model.state_dict()._metadata
-    other.load_state_dict(got["model"]), other_optimizer.load_state_dict(got["opt"])
+    other.load_state_dict(got["model"])
+    other_optimizer.load_state_dict(got["opt"])
     assert_identical(other.state_dict(), model.state_dict())
     assert_identical(other_optimizer.state_dict(), optimizer.state_dict())
 
