@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from .scripts import ROOT
+from .scripts import ROOT, TORCHRUN
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -26,8 +26,7 @@ def original():
 def test_it_trains_every_stages_share_under_torchrun(original, tmp_path):
     transformers = pytest.importorskip("transformers")
     (tmp_path / "text.txt").write_text(TEXT)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", SCRIPT, MODEL, "text.txt", "--steps=2"]
+    command = [*TORCHRUN, "--nproc-per-node=2", SCRIPT, MODEL, "text.txt", "--steps=2"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert re.search(r"stage 1: .* lm_head\nsample: The lighthouse keeper", done.stdout)

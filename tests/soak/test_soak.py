@@ -19,6 +19,7 @@ def soak(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(150)
 def test_a_short_soak_passes():
     run = soak("--seed", "1", "--faults", "14", "--messages", "1000", "--time-limit", "120")
