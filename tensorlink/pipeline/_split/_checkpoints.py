@@ -23,6 +23,8 @@ class Checkpoint:
         self._source = source
         self._model = model
         self._holdings = holdings
+        if (config := self._file("config.json")) and json.loads(Path(config).read_bytes()).get("quantization_config"):
+            raise SplitError(f"the checkpoint {source!r} is quantized, and split() reads only plain weights")
         if single := self._file(_SINGLE):
             with safe_open(single, "pt") as file:
                 self._files = dict.fromkeys(file.keys(), _SINGLE)

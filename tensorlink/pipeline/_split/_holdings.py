@@ -76,6 +76,9 @@ class Holdings:
     def buffers(self) -> dict[str, Any]:
         return {name: self[name] for name in self._present if name not in self._parameters}
 
+    def held(self) -> list[str]:
+        return [*self.share, *self._borrowed]
+
     def has_all(self, names: list[str]) -> bool:
         return all(map(self._holds, names))
 
@@ -180,17 +183,27 @@ class Holdings:
             self._sources[name] = changer
 
     def _from_sources(self, chain: Chain, call: str, names: list[str], read: Callable[[Any], Any]) -> dict[str, Any]:
-        own = {name: read(self[name].detach()) for name in names if self._sources[name] == self._index}
+        own = {name: read(self[name]) for name in names if self._sources[name] == self._index}
         return chain.fold(call, own, dict.__or__) if names else {}
 
     def _renew_loans(self, chain: Chain, call: str) -> None:
-        for name, value in self._from_sources(chain, call, sorted(self._loans), lambda each: each).items():
+        """Freezing `stage.parameters()` does not reach a borrowed copy, so it follows its owner in that too."""
+        owners = self._from_sources(chain, call, sorted(self._loans), lambda each: (each.detach(), each.requires_grad))
+        for name, (value, is_trained) in owners.items():
             if name in self._borrowed:
-                self[name].copy_(value)
+                self[name].copy_(value).requires_grad_(is_trained)
 
     def _settle(self, chain: Chain, call: str) -> None:
-        for name, summary in self._from_sources(chain, call, sorted(self._loans), _summary).items():
-            if name in self._borrowed and not are_alike(summary, _summary(self[name].detach()), 1e-5):
+        owners = self._from_sources(chain, call, sorted(self._loans), lambda each: (_summary(each), each.requires_grad))
+        for name, (summary, is_trained) in owners.items():
+            if name not in self._borrowed:
+                continue
+            if call == "step" and is_trained and not self[name].requires_grad:
+                raise SplitError(
+                    f"stage {self._index} uses {name!r}, which is frozen there but not on stage "
+                    f"{self._sources[name]}. Freeze the model's layers alike on all stages"
+                )
+            if not are_alike(summary, _summary(self[name]), 1e-5):
                 raise SplitError(
                     f"stage {self._index} uses {name!r}, but its copy differs from that of stage "
                     f"{self._sources[name]}. Start all stages from the same weights"
@@ -211,11 +224,12 @@ class Holdings:
         for name, total in totals.items():
             if name in self._borrowed:
                 self[name].grad = None
-            elif self._holds(name):
+            elif self._holds(name) and self[name].requires_grad:
                 self[name].grad = add(total.to(self[name].device), self[name].grad)
 
 
 def _summary(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
     return fingerprint(tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()).cpu()
 
 

@@ -58,6 +58,7 @@ class Pass(TorchFunctionMode):
         self._log: list[Any] = []
         self._handover: Handover | None = None
         self._cuts_seen: set[int] = set()
+        self._stale_generators: set[torch.Generator] = set()  # those that an earlier part has drawn from
         self._outer_hook = saved_tensors_hook()
         self._last_hook = self._outer_hook  # under which something was last computed
 
@@ -67,7 +68,7 @@ class Pass(TorchFunctionMode):
 
     def begin(self, arguments: Any) -> Any:
         """For the first part. Returns the arguments, as `resume` does."""
-        self._tensors = Tensors(self._holdings, {})
+        self._tensors = Tensors(self._holdings, {}, {})
         self._tensors.go_live()
         self.caches.begin({})
         if not self._is_last:
@@ -76,7 +77,7 @@ class Pass(TorchFunctionMode):
 
     def resume(self, handover: Handover) -> Any:
         self._earlier = handover
-        self._tensors = Tensors(self._holdings, handover["tensors"])
+        self._tensors = Tensors(self._holdings, handover["tensors"], handover["views"])
         self._pending = [event for log in handover["logs"] for event in unpack(log)][::-1]
         return rebuild(self._pending.pop(), self._find)
 
@@ -96,6 +97,8 @@ class Pass(TorchFunctionMode):
                 self._arrive(_END)
             if self._handover is None and not self._is_last:
                 self._stop(_END)
+            if self._is_last:
+                self._tensors.check_views()
         return output if self._is_last else self._handover
 
     def enter(self, place: Place, effects: Effects | None, is_stop: bool, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -141,6 +144,8 @@ class Pass(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _DIFFERENTIATE and self.part > 0 and self._tensors.is_live:
             raise SplitError(f"{current.module} takes a gradient in its forward pass, which would stop at the cut")
+        if (generator := kwargs.get("generator")) is not None:
+            self._check_generator(generator)
         if self._is_last and self._tensors.is_live:
             self._note((args, kwargs))
             return func(*args, **kwargs)
@@ -247,8 +252,11 @@ class Pass(TorchFunctionMode):
             )
         self.is_paused = True
         states, cached = self.caches.end()
+        self._tensors.check_views()
+        tensors = self._tensors.in_use(cached)
         self._handover = {
-            "tensors": self._tensors.in_use(cached),
+            "tensors": tensors,
+            "views": self._tensors.views_among(tensors),
             "logs": [*self._earlier["logs"], pack(self._log)],
             "at": where,
             "variables": pack(self._variables()),
@@ -274,6 +282,16 @@ class Pass(TorchFunctionMode):
         if self._tensors.is_live and place.cut < max(self._cuts_seen, default=0):
             raise SplitError(f"{place.name!r} runs after a later cut. Pass at= in the order in which the modules run")
         self._cuts_seen.add(place.cut)
+
+    def _check_generator(self, generator: torch.Generator) -> None:
+        """A replay draws nothing, so this part would get the earlier part's numbers again."""
+        if not self._tensors.is_live:
+            self._stale_generators.add(generator)
+        elif generator in self._stale_generators:
+            raise SplitError(
+                f"{current.module} draws from one torch.Generator on both sides of a cut, which would repeat its "
+                "numbers. Leave out generator=, or draw them all before the cut"
+            )
 
     def _divergence(self, what: str) -> SplitError:
         return SplitError(

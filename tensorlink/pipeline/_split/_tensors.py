@@ -7,21 +7,30 @@ from typing import Any
 
 import torch
 
-from ..._torch import inside_custom_function, python_references, version_of
+from ..._torch import has_own_memory, inside_custom_function, python_references, version_of
 from ._absent import Absent, current
 from ._errors import SplitError
 from ._holdings import Holdings
 from ._values import checksum
 
+Views = dict[int, str | int]  # for a tensor's number, the name of a weight or the number of an outside tensor
+
 
 class Tensors:
-    """Args: `received` has those that were still in use when the part before stopped."""
+    """The tensors of one pass.
 
-    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor]) -> None:
+    Args:
+        received: those that were still in use when the part before stopped.
+        views: those of them that shared memory with a tensor that stayed behind.
+    """
+
+    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor], views: Views) -> None:
         self.is_live = False
         self.checksums: list[Any] = []  # of the outside tensors that have appeared since this was cleared
         self._holdings = holdings
         self._received = received
+        self._views = views
+        self._view_versions = {number: _version(received[number]) for number in views}
         self._numbers: dict[int, int] = {}  # by id
         self._all: list[Callable[[], torch.Tensor | None]] = []
         self._outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has
@@ -108,10 +117,40 @@ class Tensors:
                 found[number] = reference()
         return {number: each for number, each in found.items() if each is not None and type(each) is not Absent}
 
+    def views_among(self, sent: dict[int, torch.Tensor]) -> Views:
+        kept: dict[str | int, Any] = {name: self._holdings[name] for name in self._holdings.held()}
+        kept |= {number: tensor for number, (tensor, _, _) in self._outside.items()}
+        bases = {memory: key for key, tensor in kept.items() if (memory := _memory_of(tensor))}
+        found = {number: self._views.get(number, bases.get(_memory_of(each))) for number, each in sent.items()}
+        return {number: base for number, base in found.items() if base is not None}
+
+    def check_views(self) -> None:
+        """A view arrives as a copy. `Holdings` notices a change to the weight itself."""
+        for number, base in self._views.items():
+            is_changed = _version(self._received[number]) != self._view_versions[number]
+            if isinstance(base, str):
+                what = repr(base)
+            else:
+                tensor, version, module = self._outside[base]
+                what = f"a tensor that {module} keeps"
+                is_changed |= _version(tensor) != version
+            if is_changed:
+                raise SplitError(
+                    f"a view of {what} crosses a cut, where it becomes a copy, and the model then changes one of the "
+                    "two in place. Take the view after the cut, or change it out of place"
+                )
+
     def _add(self, tensor: torch.Tensor) -> int:
         number = self._numbers[id(tensor)] = len(self._all)
         self._all.append(weakref.ref(tensor))
         return number
+
+
+def _memory_of(tensor: torch.Tensor | None) -> Any:
+    if tensor is None or tensor.layout != torch.strided or not has_own_memory(tensor):
+        return None
+    address = tensor.untyped_storage().data_ptr()
+    return (tensor.device, address) if address else None
 
 
 def _version(tensor: torch.Tensor) -> int:

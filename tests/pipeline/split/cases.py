@@ -291,6 +291,51 @@ def a_view_changed_after_a_cut(net, x):
     return x + y
 
 
+@right(table=nn.Buffer(torch.ones(2, WIDTH)), plain=torch.ones(2, WIDTH))
+def views_that_are_only_read(net, x):
+    row, other = net.table[0], net.plain[1]
+    for block in net.blocks:
+        x = block(x.clone()).add_(row).add_(other)
+    return x
+
+
+@refused(r"a view of 'table' crosses a cut", table=nn.Buffer(torch.ones(2, WIDTH)))
+def a_buffer_changed_through_a_view(net, x):
+    row = net.table[0]
+    x = in_turn(net, x)
+    row.add_(1)
+    return x + net.table[0]
+
+
+@refused(r"a view of a tensor that the model keeps", table=torch.ones(2, WIDTH))
+def a_plain_tensor_changed_through_a_view(net, x):
+    row = net.table[0]
+    x = in_turn(net, x)
+    row.add_(1)
+    return x + net.table[0]
+
+
+@refused(r"a view of a tensor that the model keeps", table=torch.ones(2, WIDTH))
+def a_plain_tensor_changed_under_a_view(net, x):
+    row = net.table[0]
+    x = in_turn(net, x)
+    net.table.add_(1)
+    return x + row
+
+
+@right()
+def a_generator_on_one_side_of_a_cut(net, x):
+    return in_turn(net, x + torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
+
+
+@refused(r"the model draws from one torch.Generator")
+def a_generator_on_both_sides_of_a_cut(net, x):
+    generator = torch.Generator().manual_seed(1)
+    for block in net.blocks:
+        x = block(x) + torch.randn(x.shape, generator=generator)
+    return x
+
+
 @refused(r"'blocks.0' returns a generator", block=after(lambda _, x: (each for each in [x])))
 def a_result_that_is_no_data(net, x):
     for block in net.blocks:

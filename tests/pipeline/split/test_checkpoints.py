@@ -58,6 +58,16 @@ def test_experts_are_saved_so_that_they_load(tmp_path):
     torch.testing.assert_close(type(whole).from_pretrained(tmp_path).state_dict(), whole.state_dict())
 
 
+def test_a_quantized_checkpoint_is_refused(tmp_path):
+    from safetensors.torch import save_file
+
+    state = {name: each.to(torch.float8_e4m3fn) for name, each in Net().state_dict().items()}
+    save_file(state, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    with pytest.raises(SplitError, match="is quantized"):
+        on_stages(Net().to("meta"), 2, list, checkpoint=tmp_path)
+
+
 def test_what_is_missing_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         on_stages(empty_like(make("gpt2")), 2, list, checkpoint=tmp_path)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from tensorlink import GradientError
 from tensorlink.pipeline import SplitError, split
@@ -43,6 +44,30 @@ def test_a_buffer_that_two_chunks_of_one_stage_change():
 
     with pytest.raises(SplitError, match="'count', which several chunks of stage 1 use"):
         assert_model_splits(Net(counting, count=nn.Buffer(torch.zeros(()))), rows(), chunks=2)
+
+
+@pytest.mark.parametrize("register", [register_module_forward_hook, register_module_forward_pre_hook])
+def test_a_global_hook_runs_for_the_modules_inside_a_block(register):
+    def collect(module, args, *_):
+        if isinstance(module, nn.Linear):
+            module.found.append(args[0].mean())
+
+    def collecting(net, x):
+        found = []
+        for block in net.blocks:
+            block.linear.found = found
+        x = in_turn(net, x) + sum(found)
+        found.clear()
+        return x
+
+    with register(collect):
+        assert_model_splits(Net(collecting), rows(), num_stages=3)
+
+
+def test_a_view_of_a_buffer_is_followed_over_several_cuts():
+    make, text = REFUSED["a_buffer_changed_through_a_view"]
+    with pytest.raises(SplitError, match=text):
+        assert_model_splits(make(), rows(), num_stages=4)
 
 
 def test_layer_drop_and_dropout_between_modules_draw_once_for_all_stages():
@@ -96,6 +121,32 @@ def test_a_weight_first_needed_after_the_first_call_is_refused():
 
     with pytest.raises(SplitError, match=r"uses 'blocks.0.linear.weight' on stage 1"):
         on_stages(Net(sometimes), 2, lambda stage: [stage.step([x]) for x in rows()])
+
+
+def test_a_borrowed_weight_is_frozen_with_its_owner():
+    def work(stage):
+        gradients = []
+        for is_trained in (False, False, True):
+            for parameter in stage.parameters() if stage.index == 0 else ():
+                parameter.requires_grad_(is_trained)
+            stage.step(rows()[:1])
+            gradients.append(stage.module.blocks[0].linear.weight.grad)
+        return gradients
+
+    model = RIGHT["an_earlier_stages_weight"]()
+    gradients, _ = on_stages(model, 2, work)
+    model(rows()[0]).backward()
+    torch.testing.assert_close(gradients, [None, None, model.blocks[0].linear.weight.grad])
+
+
+def test_a_first_step_that_borrows_a_frozen_copy_of_a_trained_weight_is_refused():
+    def work(stage):
+        for parameter in stage.parameters():
+            parameter.requires_grad_(True)
+        stage.step(rows())
+
+    with pytest.raises(SplitError, match=r"'blocks.0.linear.weight', which is frozen there but not on stage 0"):
+        on_stages(RIGHT["an_earlier_stages_weight"]().requires_grad_(False), 2, work)
 
 
 def test_a_weight_reached_past_the_modules_is_found_and_kept_current():
