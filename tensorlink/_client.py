@@ -145,7 +145,11 @@ class GroupClient:
             with span("recv", key):
                 return self._member.call(receiving.run, self._settings.limit(timeout))
         except BaseException:
-            receiving.abandon()  # outermost, for an exception that strikes after the message has been taken
+            # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
+            # on entering any Python function, so a built-in comes first.
+            if receiving.operation.taken is not None:
+                self._member.before_next_call(receiving.give_up)
+            receiving.abandon()
             raise
 
     @outside_graphs

@@ -64,6 +64,7 @@ class Loop:
         self._wake_driver = self._ring_front
         self._handlers: dict[int, Task] = {self._front.fd: self._front.silence}
         self._urgent: deque[Task] = deque()
+        self.before_next_call = self._urgent.append  # needs no lock, and wakes nobody
         self._posted: deque[Task] = deque()
         self._deferred: deque[Task] = deque()
         self._timers: list[tuple[float, int, Task]] = []

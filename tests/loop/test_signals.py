@@ -14,6 +14,7 @@ import torch
 
 import tensorlink as tl
 from tensorlink._loop import signals
+from tensorlink._ops.receive import Receiving
 from tensorlink._transports import zmq
 
 from ..support.helpers import in_background
@@ -211,3 +212,23 @@ def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
     with pytest.raises(Alarm):
         handle.wait()
     assert handle.wait().all()
+
+
+def test_a_second_signal_cannot_keep_a_message_from_being_put_back(join, monkeypatch):
+    sender, receiver = join(), join()
+    sender.send("k", "first")
+    sender.send("k", "second")
+    run = Receiving.run
+
+    def run_and_be_signalled(*arguments):
+        value = run(*arguments)
+        signal.raise_signal(signal.SIGALRM)
+        return value
+
+    signal.signal(signal.SIGALRM, raise_alarm)
+    with monkeypatch.context() as patch, pytest.raises(Alarm):
+        patch.setattr(Receiving, "run", run_and_be_signalled)
+        patch.setattr(Receiving, "abandon", raise_alarm)  # as a signal would, before its first line
+        receiver.recv("k")
+    assert receiver.recv("k") == "first"
+    assert receiver.recv("k") == "second"
