@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tensorlink_server.wire.protocol import MemberInfo, printable
 
-from .._base.errors import LinkTimeout, log
+from .._base.errors import LinkTimeout, TensorlinkError, log
 from .._loop.loop import Loop
 from .._protocol.core import Core
 from .._protocol.operation import ENTRIES_REPORTED, PEERS_NAMED, Blocked, Operation
@@ -134,6 +134,9 @@ class Waits:
             wait.attach()
             for deadline in wait.until(wait.began + seconds):
                 self._loop.sleep(deadline, despite_halt=True)
+        except TensorlinkError:
+            if not self._loop.stopped:  # else another thread has closed the client, and nothing more will happen
+                raise
         finally:
             wait.detach()
         return operation.done
