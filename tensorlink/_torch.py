@@ -293,7 +293,10 @@ def child_slots(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Of its own, or registered for all modules."""
+    everywhere = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ..._torch import buffer_slots, has_forward_hooks, is_compiled, version_of
 from ._caches import is_cache
@@ -24,15 +23,6 @@ _BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
 
 Reader = Callable[[], Any]
-
-
-def _registry_of(register: Callable[..., Any]) -> Any:
-    """The dict in which torch keeps the hooks of this kind."""
-    with register(lambda *_: None) as handle:
-        return handle.hooks_dict_ref()
-
-
-_GLOBAL_HOOKS = [_registry_of(register_module_forward_pre_hook), _registry_of(register_module_forward_hook)]
 
 
 class Effects:
@@ -61,7 +51,7 @@ class Effects:
 
     def can_be_skipped(self, args: Any, kwargs: Any) -> bool:
         """Otherwise the later stages must replay its code, to run its hooks or to change its arguments."""
-        has_hooks = any(map(has_forward_hooks, self._inner)) or (self._inner and any(_GLOBAL_HOOKS))
+        has_hooks = any(map(has_forward_hooks, self._inner))
         if not has_hooks and not _may_change((args, *kwargs.values())):
             return True
         if self._is_compiled:
