@@ -147,7 +147,7 @@ class GroupClient:
         except BaseException:
             # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
             # on entering any Python function, so a built-in comes first.
-            if receiving.operation.taken is not None:
+            if receiving.operation.in_line or receiving.operation.taken is not None:
                 self._member.before_next_call(receiving.give_up)
             receiving.abandon()
             raise
@@ -171,6 +171,8 @@ class GroupClient:
             self._member.call(receiving.post)
             return RecvHandle(receiving, self._settings.limit(timeout))
         except BaseException:
+            if receiving.operation.in_line:  # as in `recv`
+                self._member.before_next_call(receiving.give_up)
             receiving.abandon()
             raise
 

@@ -116,6 +116,11 @@ class Loop:
         """Whether this thread is in the middle of a call. Needs no lock."""
         return get_ident() in self._callers
 
+    def is_locked_out(self) -> bool:
+        """Whether a second signal has kept this thread from returning to its call, so that it unwinds unlocked."""
+        thread = get_ident()
+        return thread not in self._callers and thread == signals.main_thread
+
     def check(self) -> None:
         """Needs no lock."""
         if self.halted is not None:

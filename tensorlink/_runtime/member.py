@@ -82,6 +82,8 @@ class Member:
 
     def step(self, action: Callable[[Core, *A], R], *arguments: *A) -> R:
         """Run a method of the protocol's `Core`, and carry out its effects."""
+        if self._loop.is_locked_out():
+            return self._loop.call(self.step, action, *arguments)
         if self._is_carrying_out:  # an effect has led here, and the new ones take their place in the queue
             return self._core.step(monotonic(), action, arguments)
         try:

@@ -15,9 +15,10 @@ import torch
 import tensorlink as tl
 from tensorlink._loop import signals
 from tensorlink._ops.receive import Receiving
+from tensorlink._protocol.core import Core
 from tensorlink._transports import zmq
 
-from ..support.helpers import in_background
+from ..support.helpers import eventually, in_background
 
 # These tests need SIGALRM for themselves, and a hang in one may hold signals back.
 pytestmark = pytest.mark.timeout(60, method="thread")
@@ -212,6 +213,58 @@ def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
     with pytest.raises(Alarm):
         handle.wait()
     assert handle.wait().all()
+
+
+def signal_twice_during_a_wait(client):
+    """The second strikes as the wait comes back from the first one's handler, before it has the lock again."""
+    loop = client._member._loop
+
+    def enter_and_be_struck(_):
+        del loop._enter
+        raise Alarm
+
+    def first_handler(*_):
+        loop._enter = enter_and_be_struck
+        raise Alarm
+
+    def signal_once_it_waits():
+        eventually(lambda: client._member._waits._long)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
+
+    signal.signal(signal.SIGALRM, first_handler)
+    signalling = in_background(signal_once_it_waits)
+    with pytest.raises(Alarm):
+        client.recv("k")
+    signalling.result()
+
+
+def test_a_wait_that_a_second_signal_ends_is_cleaned_up_under_the_lock(join, monkeypatch):
+    client, abandon, locked = join(), Core.abandon, []
+
+    def note_and_abandon(*arguments):
+        locked.append(client._member._loop._lock._is_owned())
+        abandon(*arguments)
+
+    monkeypatch.setattr(Core, "abandon", note_and_abandon)
+    signal_twice_during_a_wait(client)
+    assert locked
+    assert all(locked)
+
+
+def test_a_receive_leaves_its_line_however_many_signals_strike_its_cleanup(join, monkeypatch):
+    sender, receiver = join(), join()
+    give_up = Receiving.give_up
+
+    def be_struck_once(_):
+        Receiving.give_up = give_up
+        raise Alarm
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Receiving, "give_up", be_struck_once)
+        patch.setattr(Receiving, "abandon", raise_alarm)
+        signal_twice_during_a_wait(receiver)
+    sender.send("k", "first")
+    assert receiver.recv("k", timeout=5) == "first"
 
 
 def test_a_second_signal_cannot_keep_a_message_from_being_put_back(join, monkeypatch):
