@@ -20,12 +20,12 @@ def test_done_does_not_raise_the_abort_that_it_reads(pair):
 
 def test_close_accounts_for_a_send_that_slips_in_as_it_wakes(pair, monkeypatch):
     a, b = pair
-    a.send("k", 0)
-    b.recv("k")
-    a.send("k", 1)
+    a.send("k", 0)  # unmatched, so that close has to wait
     due = ["late"]
 
     def wake_late(*arguments):
+        if due:
+            a._member.unlocked(in_background(b.recv, "k").result)
         Waits.wait(a._member._waits, *arguments)
         if due:
             a._member.unlocked(in_background(a.send, due.pop(), 2).result)
