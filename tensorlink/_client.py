@@ -144,11 +144,13 @@ class GroupClient:
         try:
             with span("recv", key):
                 return self._member.call(receiving.run, self._settings.limit(timeout))
-        except BaseException:
+        except BaseException as error:
             # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
             # on entering any Python function, so a built-in comes first.
             if receiving.operation.in_line or receiving.operation.taken is not None:
                 self._member.before_next_call(receiving.give_up)
+            elif receiving.has_raised and error.__class__ is not PeerLost:  # a handler's exception has replaced it
+                self._member.before_next_call(receiving.put_back_error)
             receiving.abandon()
             raise
 

@@ -37,13 +37,14 @@ _NOTHING = parse_layout(flatten(None).layout)
 class Receiving:
     """A receive, and the making of its value. Unless they say otherwise, its methods need the lock."""
 
-    __slots__ = ("member", "operation", "poster", "_expected", "_grad", "_value")
+    __slots__ = ("member", "operation", "poster", "has_raised", "_expected", "_grad", "_value")
 
     def __init__(self, member: Member, key: str, expected: Expectations, grad: str) -> None:
         key, is_gradient = parse_key(key)
         self.member = member
         self.operation = Receive(key + GRAD_SUFFIX if is_gradient else key)
         self.poster: Any = None  # the task that made the handle, if there are both
+        self.has_raised = False  # the operation's own error
         self._expected = expected
         self._grad = grad
         if grad != "auto":
@@ -83,7 +84,9 @@ class Receiving:
         member, operation, grad = self.member, self.operation, self._grad
         message = operation.peek()
         if not isinstance(message, Message):
-            raise copy.copy(member.step(Core.collect_error, operation))
+            error = member.step(Core.collect_error, operation)
+            self.has_raised = True
+            raise copy.copy(error)
         layout: Layout = message.layout or _NOTHING
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
         if self._expected is not ANYTHING:
@@ -98,6 +101,10 @@ class Receiving:
     def put_back(self) -> None:
         if self.member.is_running:
             self.member.step(Core.put_back, self.operation)
+
+    def put_back_error(self) -> None:
+        if self.member.is_running:
+            self.member.step(Core.put_back_error, self.operation)
 
     def give_up(self) -> None:
         """Leave the line, having consumed nothing. It may be called at any point, and again."""

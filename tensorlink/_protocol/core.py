@@ -125,6 +125,10 @@ class Core:
             self._step.save(message)
             message.wants = NO_ANSWER
 
+    def put_back_error(self, receive: Receive) -> None:
+        """Leave to the key's next receive a `PeerLost` that was collected, but did not reach the program."""
+        self._mailboxes.put_back_error(receive)
+
     def answer(self, owed: OwedGradient, layout: bytes, payload: Any, nbytes: int) -> None:
         self._gradients.answer(owed, layout, payload, nbytes, None)
 

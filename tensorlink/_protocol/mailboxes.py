@@ -44,6 +44,7 @@ class Gap:
 
     number: int
     departure: Departure
+    error: TensorlinkError | None = None  # if a receive has had it already, and put it back
 
 
 @dataclass(eq=False)
@@ -149,7 +150,14 @@ class Mailboxes:
         box = receive.box
         self._step.dequeue(box.messages, gap)
         what = "an answer is missing from" if box.is_gradient else "messages may be missing from"
-        self.fail(receive, gap.departure.error(f"{what} {box.key!r}"), gap.departure)
+        self.fail(receive, gap.error or gap.departure.error(f"{what} {box.key!r}"), gap.departure)
+        receive.number = gap.number  # the place to which its error would go back
+
+    def put_back_error(self, receive: Receive) -> None:
+        if receive.cause is not None:
+            self._append(self._open(receive.key), Gap(receive.number, receive.cause, receive.error))
+            self._step.save(receive)
+            receive.cause = None
 
     def judge(self, receive: Receive) -> None:
         """Fail a receive on a key without senders, if there is a departure that it should hear of."""

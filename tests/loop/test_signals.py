@@ -285,3 +285,30 @@ def test_a_second_signal_cannot_keep_a_message_from_being_put_back(join, monkeyp
         receiver.recv("k")
     assert receiver.recv("k") == "first"
     assert receiver.recv("k") == "second"
+
+
+@pytest.mark.parametrize("key", ["there:grad", "back"])
+def test_a_lost_peer_that_a_signal_hides_is_reported_to_the_next_receive(join, monkeypatch, key):
+    client, peer = join(), join("peer")
+    client.send("there", torch.ones(2, requires_grad=True), grad="manual")
+    peer.send("back", 0)
+    client.recv("back")
+    with pytest.raises(ZeroDivisionError), peer:
+        peer.recv("there", grad="manual")
+        raise ZeroDivisionError
+    finish = Receiving.finish
+
+    def be_signalled_and_finish(receiving):
+        signal.raise_signal(signal.SIGALRM)
+        return finish(receiving)
+
+    signal.signal(signal.SIGALRM, raise_alarm)
+    with monkeypatch.context() as patch:
+        patch.setattr(Receiving, "finish", be_signalled_and_finish)
+        for _ in range(2):
+            with pytest.raises(Alarm):
+                client.recv(key, timeout=5)
+    with pytest.raises(tl.PeerLost, match="'peer' failed with ZeroDivisionError"):
+        client.recv(key, timeout=5)
+    with pytest.raises(tl.LinkTimeout):
+        client.recv(key, timeout=0)
