@@ -193,7 +193,10 @@ class Outboxes:
         # While messages are unread, only the link can tell what became of them.
         if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
             self._step.save(box)
-            box.receiver, box.peer, box.last_departure = receiver, peer, None
+            box.receiver, box.peer = receiver, peer
+            # The server may name a receiver whose death it has yet to learn of.
+            if peer is not None or (box.last_departure and box.last_departure.member != receiver.id):
+                box.last_departure = None
             self._advance(box)
 
     def on_link(self, peer: Peer) -> None:

@@ -357,3 +357,19 @@ def test_a_gradient_wait_names_a_receiver_that_left_before_the_send_once(pair, j
     waiting = in_background(wait)
     join().recv("h").sum().backward()
     assert waiting.exception() is None
+
+
+def test_close_still_blames_a_dead_receiver_that_the_server_named_before_it_knew(join, spawn):
+    client, peer = join(), spawn("peer")
+    client.send("k", 0)
+    peer.call("recv", "k")
+    peer.call("send", "sync", None)
+    client.recv("sync")
+    (info,) = [each.info for each in peers(client)]
+    peer.kill()
+    eventually(lambda: not peers(client) and "peer" not in client.members())
+    client.send("k", 1)
+    for notice in [("route", "k", tuple(info)), ("left", info.id, info.name, "died")]:
+        client._member.call(client._member.on_notice, notice)
+    with pytest.raises(tl.PeerLost, match="'peer'"):
+        client.close(timeout=5)
