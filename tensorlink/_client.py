@@ -105,21 +105,26 @@ class GroupClient:
         return self._settings.group
 
     @outside_graphs
-    def send(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> torch.Tensor:
+    def send(
+        self, key: str, value: Any, *, grad: str = "auto", compress: str | None = None, timeout: float | None = None
+    ) -> torch.Tensor:
         """Send `value` as it is now, without waiting for the receiver.
 
         Returns a token, whose backward pass waits for the gradient and passes it on. `grad="off"` detaches
-        the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`.
+        the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`. `compress`, which is `"bfloat16"`
+        or `"int8"`, makes large floating-point tensors and their gradients travel smaller, and less exact.
         """
         with span("send", key):
-            return sending.send(self._member, key, value, grad, self._settings.limit(timeout))
+            return sending.send(self._member, key, value, grad, self._settings.limit(timeout), compress)
 
     @outside_graphs
-    def isend(self, key: str, value: Any, *, grad: str = "auto", timeout: float | None = None) -> SendHandle:
+    def isend(
+        self, key: str, value: Any, *, grad: str = "auto", compress: str | None = None, timeout: float | None = None
+    ) -> SendHandle:
         """A `send` that never blocks. Leave the value alone until the handle's `wait()` returns the token."""
         with span("send", key):
             member, limit = self._member, self._settings.limit(timeout)
-            return SendHandle(member, key, *sending.start(member, key, value, grad, limit), limit)
+            return SendHandle(member, key, *sending.start(member, key, value, grad, limit, compress), limit)
 
     @outside_graphs
     def recv(
@@ -132,15 +137,17 @@ class GroupClient:
         out: Any = None,
         after: Tokens = None,
         grad: str = "auto",
+        plain: bool = False,
         timeout: float | None = None,
     ) -> Any:
         """Receive the next value on `key`. A receive that fails consumes nothing.
 
         `shape` and `dtype` are checked if given, and `out` is checked, filled and returned. `after` ties the
         value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
-        declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`.
+        declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`. `plain=True` gives
+        objects as dicts and tuples, so that their classes are not needed.
         """
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad)
         try:
             with span("recv", key):
                 return self._member.call(receiving.run, self._settings.limit(timeout))
@@ -165,10 +172,11 @@ class GroupClient:
         out: Any = None,
         after: Tokens = None,
         grad: str = "auto",
+        plain: bool = False,
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad)
         try:
             self._member.call(receiving.post)
             return RecvHandle(receiving, self._settings.limit(timeout))

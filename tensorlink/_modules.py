@@ -30,8 +30,16 @@ class _Endpoint(torch.nn.Module):
 class RemoteSend(_Endpoint):
     """Sends its input on `key` and returns the token. The keywords are those of `GroupClient.send`."""
 
-    def __init__(self, key: str, client: GroupClient, *, grad: str = "auto", timeout: float | None = None) -> None:
-        super().__init__(key, client, grad, timeout=timeout)
+    def __init__(
+        self,
+        key: str,
+        client: GroupClient,
+        *,
+        grad: str = "auto",
+        compress: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(key, client, grad, compress=compress, timeout=timeout)
 
     def forward(self, value: Any) -> torch.Tensor:
         return self.client.send(self.key, value, **self._options)
@@ -50,9 +58,12 @@ class RemoteRecv(_Endpoint):
         device: Device = None,
         out: Any = None,
         grad: str = "auto",
+        plain: bool = False,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(key, client, grad, shape=shape, dtype=dtype, device=device, out=out, timeout=timeout)
+        super().__init__(
+            key, client, grad, shape=shape, dtype=dtype, device=device, out=out, plain=plain, timeout=timeout
+        )
 
     def forward(self, after: Tokens = None) -> Any:
         return self.client.recv(self.key, after=after, **self._options)

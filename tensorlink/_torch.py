@@ -142,6 +142,26 @@ def with_state_dict_metadata(mapping: Any, metadata: Any) -> Any:
     return mapping
 
 
+def pytree_functions(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """How pytree flattens and unflattens exactly this class. A constant's context is the object itself, so not that."""
+    node = pytree.SUPPORTED_NODES.get(cls)
+    return None if node is None or cls in pytree.CONSTANT_NODES else (node.flatten_fn, node.unflatten_fn)
+
+
+def unchecked_tensordict(cls: Any, entries: dict[str, Any], **description: Any) -> Any:
+    """A `TensorDict` made as pytree makes one, without looking at the shapes of its entries."""
+    return cls._new_unsafe(entries, **description)
+
+
+def tensorclass_parts(value: Any) -> tuple[Any, dict[str, Any]]:
+    """The `TensorDict` inside one of tensordict's tensorclasses, and the fields that it keeps beside that."""
+    return value._tensordict, dict(value._non_tensordict)
+
+
+def tensorclass_from_parts(cls: Any, tensordict: Any, others: dict[str, Any]) -> Any:
+    return cls._from_tensordict(tensordict, others)
+
+
 def buffer_slots(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's own buffers, in a dict that can be changed without running any hook."""
     return module._buffers

@@ -299,6 +299,22 @@ def test_compiled_modules_are_recognised_and_wrapped_from_outside():
     assert module(None) is False
 
 
+def test_pytree_gives_its_functions_for_a_node_and_none_for_a_constant():
+    flatten, unflatten = _torch.pytree_functions(torch.return_types.max)
+    result = torch.ones(2).max(0)
+    assert unflatten(*flatten(result)) == result
+    constant = type("Constant", (), {"__eq__": lambda *_: True, "__hash__": lambda _: 0})
+    _torch.pytree.register_constant(constant)
+    assert _torch.pytree_functions(constant) is _torch.pytree_functions(object) is None
+
+
+def test_a_tensorclass_is_taken_apart_and_put_together():
+    tensordict = pytest.importorskip("tensordict")
+    inside, others = _torch.tensorclass_parts(tensordict.NonTensorData("text"))
+    assert _torch.tensorclass_from_parts(tensordict.NonTensorData, inside, others).data == "text"
+    assert _torch.unchecked_tensordict(type(inside), {"x": torch.ones(0)}, batch_size=torch.Size([2])).shape == (2,)
+
+
 def test_a_function_mode_can_be_left_for_a_while():
     class Counting(torch.overrides.TorchFunctionMode):
         calls = 0

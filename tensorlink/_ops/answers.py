@@ -16,8 +16,8 @@ from .._runtime.member import Member
 from .._torch import span
 from .._values.capture import Flattened
 from .._values.encode import flatten
-from .._values.expect import gradients_in, mirror
-from .._values.layout import TensorSpec
+from .._values.expect import counts_twice, gradients_in, mirror
+from .._values.skeleton import TensorSpec
 from .snapshot import lending, snapshot
 
 Gradients = Sequence[torch.Tensor | None]
@@ -37,7 +37,7 @@ def answer_from_autograd(member: Member, owed: OwedGradient, gradients: Gradient
         warn(f"the gradient of {owed.key!r} has nowhere to go: {owed.peer.departure}")
 
 
-def answer_by_hand(member: Member, key: str, answer: object) -> None:
+def answer_by_hand(member: Member, key: str, answer: object, compress: str | None) -> None:
     while True:
         member.check()
         owed = member.call(member.read, Core.oldest_owed_by, key)
@@ -46,7 +46,9 @@ def answer_by_hand(member: Member, key: str, answer: object) -> None:
                 f"there is nothing to answer on {key + GRAD_SUFFIX!r}. Each such send answers one message that "
                 f"was received with recv({key!r}, grad='manual') and that expects a gradient"
             )
-        if _answer(member, owed, answer if owed.wants == FOR_HAND else _compact(_for_autograd(owed, answer))):
+        if _answer(
+            member, owed, _for_hand(owed, answer) if owed.wants == FOR_HAND else _compact(_for_autograd(owed, answer))
+        ):
             break  # else another thread has answered that one meanwhile
     if (departure := owed.peer.departure) is not None:
         member.call(member.step, Core.mark_reported, departure)
@@ -59,6 +61,12 @@ def await_answer(member: Member, gradient: Gradient, timeout: float) -> None:
         member.wait((gradient,), timeout)
     if gradient.error is not None:
         raise copy.copy(member.step(Core.collect_error, gradient))
+
+
+def _for_hand(owed: OwedGradient, answer: object) -> object:
+    if owed.layout.has_repeats and counts_twice(answer, owed.layout):
+        return mirror(gradients_in(answer, owed.layout), owed.layout)
+    return answer
 
 
 def _for_autograd(owed: OwedGradient, answer: object) -> Gradients | None:
@@ -90,7 +98,9 @@ def _sendable(gradient: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor |
 
 def _answer(member: Member, owed: OwedGradient, answer: object) -> bool:
     """False if there had been an answer before."""
-    return member.call(_send, member, owed, None if answer is None else flatten(answer, cuda=member.cuda))
+    # Apart, because autograd gives both terms of a sum one gradient, and each may become a `.grad` at the sender.
+    flat = None if answer is None else flatten(answer, cuda=member.cuda, apart=True)
+    return member.call(_send, member, owed, flat)
 
 
 def _send(member: Member, owed: OwedGradient, answer: Flattened | None) -> bool:

@@ -1,7 +1,7 @@
 """The arguments of a receive: what it expects of a message, and where the value is to go."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 
 from .._base.errors import GradientError, MismatchError
 from .._base.settings import check_device
-from .._values.expect import check_tensor
+from .._protocol.mailboxes import Receive
+from .._runtime.member import Member
+from .._values.expect import check_classes, check_tensor
 from .._values.layout import Layout
 from .._values.out import check_out
 from .autograd import is_owed
@@ -19,24 +21,29 @@ Device = torch.device | str | int | None
 
 
 class Expectations:
-    __slots__ = ("shape", "dtype", "device", "out", "after")
+    __slots__ = ("shape", "dtype", "device", "out", "after", "plain")
 
-    def __init__(self, shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens) -> None:
+    def __init__(
+        self, shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens, plain: bool
+    ) -> None:
         self.shape = None if shape is None else _check_shape(shape)
         self.dtype = None if dtype is None else _check_dtype(dtype)
         self.device = None if device is None else check_device(device)
         self.out = out
         self.after = () if after is None else _check_tokens(after)
+        self.plain = bool(plain)
 
     def check(self, layout: Layout, attached: bool, key: str, sender: str) -> None:
         """`attached` is whether the value will join the autograd graph."""
         try:
             if self.shape is not None or self.dtype is not None:
                 check_tensor(layout.skeleton, self.shape, self.dtype)
+            if not self.plain:
+                check_classes(layout)
             if self.out is not None:
                 check_out(layout.skeleton, self.out)
         except MismatchError as error:
-            raise MismatchError(f"{_subject(key, sender)} is still queued: {error}") from None
+            raise _still_queued(key, sender, error) from None
         if attached and self.out is not None:
             raise GradientError(
                 f"{_subject(key, sender)} expects a gradient, which out= cannot carry, so it is still queued. Receive "
@@ -50,13 +57,28 @@ class Expectations:
             )
 
 
-ANYTHING = Expectations(None, None, None, None, None)
+ANYTHING = Expectations(None, None, None, None, None, False)
 
 
-def expect(shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens) -> Expectations:
-    if shape is None and dtype is None and device is None and out is None and after is None:
+def expect(
+    shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens, plain: bool = False
+) -> Expectations:
+    if shape is None and dtype is None and device is None and out is None and after is None and not plain:
         return ANYTHING
-    return Expectations(shape, dtype, device, out, after)
+    return Expectations(shape, dtype, device, out, after, plain)
+
+
+def build_objects(member: Member, operation: Receive, build: Callable[..., Any], *arguments: Any) -> Any:
+    """Make the value of a taken message without the lock, since that runs the program's own functions."""
+    try:
+        return member.unlocked(build, *arguments)
+    except MismatchError as error:
+        assert operation.taken is not None
+        raise _still_queued(operation.key, operation.taken.peer.info.name, error) from error.__cause__
+
+
+def _still_queued(key: str, sender: str, error: MismatchError) -> MismatchError:
+    return MismatchError(f"{_subject(key, sender)} is still queued: {error}")
 
 
 def _subject(key: str, sender: str) -> str:

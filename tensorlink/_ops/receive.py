@@ -25,7 +25,7 @@ from .._values.layout import Layout, parse_layout
 from .._values.out import fill
 from . import fast
 from .autograd import attach_recv, refuse_replay
-from .expectations import ANYTHING, Expectations
+from .expectations import ANYTHING, Expectations, build_objects
 from .handles import Handle
 from .owners import current_owner, current_task
 
@@ -89,7 +89,7 @@ class Receiving:
             raise copy.copy(error)
         layout: Layout = message.layout or _NOTHING
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
-        if self._expected is not ANYTHING:
+        if self._expected is not ANYTHING or layout.records:
             self._expected.check(layout, attached, operation.key, message.peer.info.name)
         owed = member.step(Core.take, operation, self._owner() if message.wants else None)
         # Kept, or an interrupt would drop it, and decline its gradient, before the message has been put back.
@@ -120,15 +120,21 @@ class Receiving:
         return self.operation.key if self._grad == "manual" else current_owner(self.poster)
 
     def _build(self, layout: Layout, payload: Payload, owed: OwedGradient | None) -> Any:
-        member, device, out = self.member, self._expected.device, self._expected.out
-        if out is not None:
-            return member.unlocked(fill, layout.skeleton, out, Decoder(payload, member.cuda))
+        member, expected = self.member, self._expected
+        device, plain = expected.device, expected.plain
+        if expected.out is not None:
+            decoder = Decoder(payload, member.cuda, plain=plain)
+            return build_objects(member, self.operation, fill, layout.skeleton, expected.out, decoder)
         if device is not None:
-            return member.unlocked(self._decode, Decoder(payload, member.cuda, device, device), layout, owed)
-        if layout.has_cuda:
+            decoder = Decoder(payload, member.cuda, device, device, plain)
+        elif layout.has_cuda:
             target = member.cuda.default_target() if member.cuda else member.settings.device
-            return member.unlocked(self._decode, Decoder(payload, member.cuda, None, target), layout, owed)
-        return self._decode(Decoder(payload), layout, owed)
+            decoder = Decoder(payload, member.cuda, None, target, plain)
+        elif layout.records or plain:
+            decoder = Decoder(payload, plain=plain)
+        else:
+            return self._decode(Decoder(payload), layout, owed)
+        return build_objects(member, self.operation, self._decode, decoder, layout, owed)
 
     def _decode(self, decoder: Decoder, layout: Layout, owed: OwedGradient | None) -> Any:
         if owed is None:

@@ -63,8 +63,8 @@ class SendHandle(Handle[torch.Tensor]):
         return send.cancelled
 
 
-def send(member: Member, key: str, value: object, grad: str, timeout: float) -> torch.Tensor:
-    operation, token = start(member, key, value, grad, timeout)
+def send(member: Member, key: str, value: object, grad: str, timeout: float, compress: str | None) -> torch.Tensor:
+    operation, token = start(member, key, value, grad, timeout, compress)
     if operation is None or operation.admitted:
         return token
     handle = SendHandle(member, key, operation, token, timeout)
@@ -79,21 +79,23 @@ def send(member: Member, key: str, value: object, grad: str, timeout: float) -> 
         raise
 
 
-def start(member: Member, key: str, value: object, grad: str, timeout: float) -> tuple[Send | None, torch.Tensor]:
+def start(
+    member: Member, key: str, value: object, grad: str, timeout: float, compress: str | None
+) -> tuple[Send | None, torch.Tensor]:
     """The operation, or None if there is nothing to wait for or to take back; and the token."""
     if grad != "auto":
         check_grad_mode(grad)
     key, is_gradient = parse_key(key)
     if is_gradient:
-        answer_by_hand(member, key, value)
+        answer_by_hand(member, key, value, compress)
         return None, plain_token()
     if backward_pass_id() >= 0:
         refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
     try:
-        flat = flatten(value, differentiable, member.cuda)
+        flat = flatten(value, differentiable, member.cuda, compress)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot send on {key!r}: {error}") from None
+        raise type(error)(f"cannot send on {key!r}: {error}") from error.__cause__
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
     operation, gradient = member.call(_submit, member, key, flat, wants)
     if gradient is not None and wants == FOR_AUTOGRAD:

@@ -14,10 +14,11 @@ from .._memory.payload import Borrowed, DevicePart, Inline, Payload
 from .._memory.pool import Pool
 from .._torch import plainly
 from .device import Gpu
-from .layout import align, dense_strides
+from .layout import ALIGNMENT, align, dense_strides
 
 INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
 
+_PADDING = memoryview(bytes(ALIGNMENT))
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # A buffer's owner, its address (0 unless it lies in order in host memory), offset, length and channels_last.
@@ -60,17 +61,25 @@ class Flattened:
         """The payload where it lies, if that is in large pieces. Valid only until the caller goes on."""
         if self.device is not None or self.host_size <= INLINE_BYTES * len(self.parts):
             return None
+        pieces = self._pieces()
+        return None if pieces is None else Borrowed(pieces, self)
+
+    def _pieces(self) -> list[memoryview] | None:
+        """The buffers and the padding between them, if all lie in order in host memory."""
         pieces, end = [], 0
         for _, address, offset, nbytes, _ in self.parts:
             if not address:
                 return None
             if offset > end:
-                pieces.append(memoryview(bytes(offset - end)))
+                pieces.append(_PADDING[: offset - end])
             pieces.append(MEMORY[address : address + nbytes])
             end = offset + nbytes
-        return Borrowed(pieces, self)
+        return pieces
 
     def _gather(self) -> bytes:
+        pieces = self._pieces()
+        if pieces is not None:
+            return b"".join(pieces)
         scratch = np.zeros(self.host_size, np.uint8)
         self._write(scratch.ctypes.data, lambda: scratch)
         return scratch.tobytes()

@@ -1,10 +1,8 @@
 """What to send in place of a value that cannot be sent. Each cure keeps the value's data."""
 
-import dataclasses
-import enum
 import types
 from collections import UserString
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import Sequence, Set, ValuesView
 
 import numpy as np
 import torch
@@ -12,8 +10,6 @@ import torch
 from .._torch import is_fake, is_wrapper_subclass
 
 _BY_TYPE: list[tuple[type | types.UnionType, str]] = [
-    (enum.Enum, "send value.value"),
-    (Mapping, "convert it first, as in dict(batch)"),
     (torch.nn.Module | torch.optim.Optimizer, "send value.state_dict()"),
     (np.ma.MaskedArray, "send (np.asarray(value), np.ma.getmaskarray(value))"),
     (np.ndarray | memoryview, "send np.asarray(value)"),
@@ -34,13 +30,11 @@ def cure_for(value: object) -> str:
     for kind, cure in _BY_TYPE:
         if isinstance(value, kind):
             return cure
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        if all(field.name in getattr(value, "__dict__", ()) for field in dataclasses.fields(value)):
-            return "send dict(vars(value))"
-        return "send {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}"
+    if any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__):
+        return "call the model with use_cache=False, or describe the cache with tensorlink.register_type"
     if not isinstance(value, type) and (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
         return "send np.asarray(value)"
-    return "convert it to tensors, arrays, numbers, str, bytes or None, in dicts, lists and tuples"
+    return "convert it to tensors and plain data, make it a dataclass, or describe it with tensorlink.register_type"
 
 
 def _for_subclass(tensor: torch.Tensor) -> str:

@@ -11,11 +11,15 @@ from .._memory.payload import DevicePart, Payload
 from .._torch import plainly
 from .capture import as_integers
 from .device import Gpu
-from .layout import TENSOR_TYPES, ArraySpec, BlobSpec, DenseSpec, Layout, SparseSpec, TensorSpec, rebuild
+from .layout import TENSOR_TYPES, Layout
+from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, SparseSpec, TensorSpec, as_object, as_plain, rebuild
 
 CPU = torch.device("cpu")
 
 Spare = tuple[torch.Tensor, int]  # an unfilled tensor and its address
+
+_TEMPLATES_KEPT = 128
+_templates: dict[object, torch.Tensor] = {}
 
 
 def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None, spare: Spare | None = None) -> torch.Tensor:
@@ -36,7 +40,7 @@ def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None, spare: Sp
 def new_tensor(spec: DenseSpec) -> Spare:
     template = spec.template
     if template is None:
-        template = spec.template = plainly(_empty, spec)
+        template = spec.template = plainly(_template, spec)
     tensor = torch.empty_like(template)  # half the cost of spelling it out
     try:
         address = tensor.data_ptr() if type(tensor) is torch.Tensor else 0
@@ -48,6 +52,17 @@ def new_tensor(spec: DenseSpec) -> Spare:
     return tensor, address
 
 
+def _template(spec: DenseSpec) -> torch.Tensor:
+    """Shared between layouts, since a counter beside a tensor makes each message's layout a new one."""
+    key = spec.dtype, spec.shape, spec.strides
+    template = _templates.get(key)
+    if template is None:
+        if len(_templates) >= _TEMPLATES_KEPT:
+            _templates.clear()
+        template = _templates[key] = _empty(spec)
+    return template
+
+
 def _empty(spec: DenseSpec) -> torch.Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
 
@@ -55,10 +70,10 @@ def _empty(spec: DenseSpec) -> torch.Tensor:
 class Decoder:
     """Makes the leaves of one message. On a block they are made in place, and keep it alive.
 
-    A target of None leaves a tensor where it has arrived.
+    A target of None leaves a tensor where it has arrived. With `plain`, objects become dicts and tuples.
     """
 
-    __slots__ = ("_payload", "_buffer", "_cuda", "_cpu_target", "_cuda_target")
+    __slots__ = ("_payload", "_buffer", "_cuda", "_cpu_target", "_cuda_target", "make")
 
     def __init__(
         self,
@@ -66,7 +81,9 @@ class Decoder:
         cuda: Gpu | None = None,
         cpu_target: torch.device | None = None,
         cuda_target: torch.device | None = None,
+        plain: bool = False,
     ) -> None:
+        self.make = as_plain if plain else as_object
         self._payload = payload
         self._buffer = payload.buffer()
         self._cuda = cuda
@@ -74,10 +91,17 @@ class Decoder:
         self._cuda_target = cuda_target
 
     def value(self, layout: Layout, made: dict[TensorSpec, Any] | None = None) -> Any:
-        """The whole value, with the leaves in `made` taken from there."""
-        if made:
-            return rebuild(layout.skeleton, lambda spec: made[spec] if spec in made else self.leaf(spec))
-        return rebuild(layout.skeleton, self.leaf)
+        """The whole value, with the leaves in `made` taken from there. Only building an object can fail."""
+        if not made and not layout.has_repeats:
+            return rebuild(layout.skeleton, self.leaf, self.make)
+        leaves = dict(made or {})
+
+        def leaf_once(spec: Any) -> Any:
+            if spec not in leaves:
+                leaves[spec] = self.leaf(spec)
+            return leaves[spec]
+
+        return rebuild(layout.skeleton, leaf_once, self.make)
 
     def leaf(self, spec: Any) -> Any:
         if isinstance(spec, TensorSpec):
@@ -87,6 +111,8 @@ class Decoder:
     def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
         if type(spec) is SparseSpec:
             return self._sparse(spec, target)
+        if type(spec) is CopySpec:
+            return self._copy(spec, self.tensor(spec.source, target))
         if spec.on_cuda and self._payload.device is not None and spec.nbytes:
             return self._from_device(spec, self._payload.device, target)
         tensor = host_tensor(spec, self._payload, self._buffer)
@@ -107,6 +133,12 @@ class Decoder:
             as_integers(out.detach()).copy_(as_integers(source))
         if out.is_cuda and self._cuda is not None:
             self._cuda.finish(out)
+
+    def _copy(self, spec: CopySpec, source: torch.Tensor) -> torch.Tensor:
+        tensor = plainly(_copy_of, spec, source)
+        if tensor.is_cuda and self._cuda is not None:
+            self._cuda.finish(tensor)
+        return tensor
 
     def _from_device(self, spec: DenseSpec, part: DevicePart, target: torch.device | None) -> torch.Tensor:
         assert self._cuda is not None
@@ -142,6 +174,12 @@ class Decoder:
         [whole] = self._payload.pieces()
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
+
+
+def _copy_of(spec: CopySpec, source: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=source.device)
+    as_integers(tensor).copy_(as_integers(source).as_strided(spec.shape, spec.source_strides))
+    return tensor
 
 
 def _copy_sparse(source: torch.Tensor, out: torch.Tensor) -> None:

@@ -1,8 +1,9 @@
 """Takes a value apart, into a layout and a list of buffers."""
 
 import math
+import re
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from tensorlink_server.wire.protocol import pack, unpack
 
 from .._base import limits
+from .._kinds import Kind, Unsendable, kind_of, name_of
 from .._torch import has_tangent, is_transformed, is_zero_tensor, plainly, sparse_parts, state_dict_metadata
 from . import layout as fmt
 from .capture import DeviceParts, Flattened, Part
@@ -18,10 +20,14 @@ from .cures import cure_for
 from .device import Gpu
 from .extent import array_fault, is_backed, tensor_fault
 from .measure import LONGEST_PLAIN, check_limits, check_size, encoded_length
+from .skeleton import Keyed, Record
+from .twins import strides_within
 
 _UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the whole value's size
 _ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
 _LONE_LAYOUTS_KEPT = 1024
+_VIEWS_COMPARED = 8  # of one address and size, so that a value with very many stays quick
+_FIRST_NAME = re.compile(r'^\["(\w+)"\]')
 
 _TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
 _lone_layouts: dict[_TensorKind, tuple[bytes, int]] = {}  # each with its payload's size
@@ -36,8 +42,18 @@ class _Refusal(Exception):
         self.place = ""
 
 
-def flatten(value: object, track_gradients: bool = False, cuda: Gpu | None = None) -> Flattened:
-    """Raises `TypeError` or `ValueError`, before any copy, for whatever a receiver could not build again."""
+def flatten(
+    value: object,
+    track_gradients: bool = False,
+    cuda: Gpu | None = None,
+    compress: str | None = None,
+    *,
+    apart: bool = False,
+) -> Flattened:
+    """Raises `TypeError` or `ValueError`, before any copy, for whatever a receiver could not build again.
+
+    With `apart`, even one tensor object that is in the value twice arrives as two.
+    """
     if type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
         # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
         try:
@@ -50,7 +66,7 @@ def flatten(value: object, track_gradients: bool = False, cuda: Gpu | None = Non
             layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
             if size and is_backed(value, address, size):
                 return Flattened(layout, size, [value] if trains else [], [(value, address, 0, size, False)], size)
-    return _Walk(value, track_gradients, cuda).flatten()
+    return _Walk(value, track_gradients, cuda, apart).flatten()
 
 
 def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
@@ -64,14 +80,18 @@ def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
 class _Walk:
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
-    def __init__(self, value: object, track_gradients: bool, cuda: Gpu | None) -> None:
+    def __init__(self, value: object, track_gradients: bool, cuda: Gpu | None, apart: bool = False) -> None:
         self._value = value
         self._unmeasured: float = _UNMEASURED
         self._text_lengths: dict[int, int] = {}
+        self._apart = apart
+        self._tensors: list[torch.Tensor] = []  # as the receiver numbers them
+        self._numbers: dict[int, int] = {}  # by id
+        self._extents: dict[tuple[int, int], list[tuple[int, int]]] = {}  # numbers and flags, by address and size
         self._sound: set[int] = set()  # the sparse tensors that have been checked
         self._track_gradients = track_gradients
         self._cuda = cuda
-        self._nbytes = self._host_size = self._device_size = self._buffers = 0
+        self._nbytes = self._unfolded = self._host_size = self._device_size = self._buffers = 0
         self._trainable: list[torch.Tensor] = []
         self._parts: list[Part] = []
         self._device_parts: list[Part] = []
@@ -80,7 +100,7 @@ class _Walk:
         try:
             layout = pack(self._node(self._value, 0))
         except _Refusal as refusal:
-            raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from None
+            raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from refusal.__cause__
         check_limits(self._buffers, self._host_size + self._device_size, len(layout))
         flat = Flattened(layout, self._nbytes, self._trainable, self._parts, self._host_size)
         if self._cuda is not None and self._device_parts:
@@ -90,19 +110,7 @@ class _Walk:
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in fmt.TENSOR_TYPES:
-            if is_transformed(value):
-                raise _Refusal(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
-            if has_tangent(value):
-                raise _Refusal(
-                    TypeError, "has a forward-mode tangent; send tuple(torch.autograd.forward_ad.unpack_dual(value))"
-                )
-            flags = 0
-            if self._track_gradients and value.requires_grad:
-                flags = fmt.REQUIRES_GRAD
-                self._trainable.append(value)
-            if value.layout is torch.strided and not value.is_nested:
-                return self._dense(value, flags)
-            return self._sparse(value, flags)
+            return self._tensor(value)
         if value is None or kind is bool or kind is float:
             return value
         if kind is int:
@@ -120,13 +128,67 @@ class _Walk:
             return fmt.LIST if kind is list else fmt.TUPLE, self._children(enumerate(value), depth)
         if kind is dict or kind is OrderedDict:
             self._spend(_ITEM_WORK * (len(value) + 1))
-            items, keys = self._children(value.items(), depth), [self._key(key) for key in value]
+            items, keys = self._children(value.items(), depth), [self._key(key, depth) for key in value]
             if kind is dict:
                 return fmt.DICT, items, keys
             return fmt.ORDERED_DICT, items, keys, self._node(state_dict_metadata(value), depth + 1)
         if kind is np.ndarray or kind is np.memmap or isinstance(value, np.generic):
             return self._array(np.asarray(value), isinstance(value, np.generic))
-        raise _Refusal(TypeError, f"is a {kind.__qualname__}, which cannot be sent; {cure_for(value)}")
+        return self._object(value, depth)
+
+    def _object(self, value: Any, depth: int) -> Any:
+        if type(value) is Keyed:
+            return self._node(value.items, depth)
+        if type(value) is not Record:
+            if kind := kind_of(type(value)):
+                value = _open(kind, value)
+            elif isinstance(value, Mapping):
+                return self._node(dict(value.items()), depth)
+            else:
+                raise _Refusal(TypeError, f"is a {type(value).__qualname__}, which cannot be sent; {cure_for(value)}")
+        _check_depth(depth)
+        self._spend(_ITEM_WORK)
+        try:
+            contents = self._node(value.contents, depth + (type(value.contents) not in (list, tuple, dict, Keyed)))
+        except _Refusal as refusal:
+            if value.kind.has_attributes:
+                refusal.place = _FIRST_NAME.sub(r".\1", refusal.place)
+            raise
+        return fmt.RECORD, value.kind.label, tuple(value.name), contents, self._context(value, depth + 1)
+
+    def _context(self, record: Record, depth: int) -> Any:
+        trainable = len(self._trainable)
+        try:
+            node = self._node(record.context, depth)
+            if len(self._trainable) > trainable:
+                raise _Refusal(TypeError, "holds a tensor that requires grad, which belongs in the children")
+        except _Refusal as refusal:
+            refusal.complaint = f"is a {record.name.qualname} whose context{refusal.place:.80} {refusal.complaint}"
+            refusal.place = ""
+            raise
+        return node
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        if id(tensor) in self._numbers and not self._apart:
+            self._count(0)
+            return fmt.REPEAT, self._numbers[id(tensor)]
+        if is_transformed(tensor):
+            raise _Refusal(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
+        if has_tangent(tensor):
+            raise _Refusal(
+                TypeError, "has a forward-mode tangent; send tuple(torch.autograd.forward_ad.unpack_dual(value))"
+            )
+        flags = 0
+        if self._track_gradients and tensor.requires_grad:
+            flags = fmt.REQUIRES_GRAD
+            self._trainable.append(tensor)
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            node = self._dense(tensor, flags, is_whole=True)
+        else:
+            node = self._sparse(tensor, flags)
+        self._numbers[id(tensor)] = len(self._tensors)
+        self._tensors.append(tensor)
+        return node
 
     def _spend(self, work: int) -> None:
         """A small value may unfold into an endless one, if its parts are shared."""
@@ -136,8 +198,7 @@ class _Walk:
             check_size(self._value)
 
     def _children(self, children: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
-        if depth >= limits.MAX_DEPTH:
-            raise _Refusal(ValueError, f"is nested more than {limits.MAX_DEPTH} deep, or contains itself")
+        _check_depth(depth)
         nodes = []
         for key, child in children:
             try:
@@ -147,15 +208,22 @@ class _Walk:
                 raise
         return nodes
 
-    def _key(self, key: object) -> Any:
+    def _key(self, key: object, depth: int) -> Any:
         if type(key) is str:
             self._spend(len(key))
             return key
-        if type(key) is int:
-            return self._node(key, 0)
+        buffers = self._buffers
+        try:
+            node = self._node(key, depth + 1)
+            if self._buffers == buffers and type(key) is not float and not _has_container(node):
+                return node
+        except _Refusal as refusal:
+            if refusal.kind is not TypeError:
+                raise
         raise _Refusal(TypeError, f"has the key {key!r:.80}, a {type(key).__qualname__}; use str or int keys")
 
-    def _dense(self, tensor: torch.Tensor, flags: int) -> Any:
+    def _dense(self, tensor: torch.Tensor, flags: int, is_whole: bool = False) -> Any:
+        """`is_whole` is false for a part of a sparse tensor."""
         dtype_name = fmt.DTYPE_NAMES.get(tensor.dtype)
         if dtype_name is None:
             raise _Refusal(TypeError, "is a quantized tensor; send value.dequantize()")
@@ -183,8 +251,22 @@ class _Walk:
                 tensor, address = plainly(_zeros_like, tensor, tensor.device), 0
             elif fault := tensor_fault(tensor):
                 raise _Refusal(ValueError, fault)
+        if is_whole and nbytes and (copy := self._copy(tensor, address or tensor.data_ptr(), nbytes, flags)):
+            return copy
         self._add(tensor, address, nbytes, flags)
         return fmt.TENSOR, dtype_name, shape, flags
+
+    def _copy(self, tensor: torch.Tensor, address: int, nbytes: int, flags: int) -> Any:
+        """The node for a tensor whose elements are in the message already, or None."""
+        earlier = self._extents.setdefault((address, nbytes), [])
+        for number, its_flags in earlier:
+            strides = strides_within(self._tensors[number], bool(its_flags & fmt.CHANNELS_LAST), tensor)
+            if strides is not None and its_flags & fmt.ON_CUDA == flags & fmt.ON_CUDA:
+                self._count(nbytes)
+                return fmt.COPY, number, tuple(tensor.shape), flags, strides
+        if len(earlier) < _VIEWS_COMPARED:
+            earlier.append((len(self._tensors), flags))
+        return None
 
     def _sparse(self, tensor: torch.Tensor, flags: int) -> Any:
         if tensor.is_nested:
@@ -226,7 +308,7 @@ class _Walk:
         return fmt.TEXT, nbytes
 
     def _add(self, owner: object, address: int, nbytes: int, flags: int = 0) -> None:
-        self._buffers += 1
+        self._count(nbytes)
         self._nbytes += nbytes
         if nbytes and flags & fmt.ON_CUDA:
             offset = fmt.align(self._device_size)
@@ -236,8 +318,13 @@ class _Walk:
             offset = fmt.align(self._host_size)
             self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
             self._host_size = offset + nbytes
-        if self._nbytes > limits.MAX_PAYLOAD_BYTES:
-            check_limits(self._buffers, self._nbytes, 0)
+
+    def _count(self, nbytes: int) -> None:
+        """The limits are on what the receiver will hold."""
+        self._buffers += 1
+        self._unfolded += nbytes
+        if self._unfolded > limits.MAX_PAYLOAD_BYTES:
+            check_limits(self._buffers, self._unfolded, 0)
 
 
 def subscript(key: object) -> str:
@@ -246,6 +333,27 @@ def subscript(key: object) -> str:
         return "[...]"
     text = repr(key)
     return f'["{text[1:-1]}"]' if isinstance(key, str) and '"' not in key else f"[{text}]"
+
+
+def _open(kind: Kind, value: object) -> Record:
+    try:
+        return Record(kind, name_of(type(value)), *kind.open(value))
+    except Unsendable as error:
+        raise _Refusal(TypeError, str(error)) from None
+    except Exception as error:
+        raise _Refusal(TypeError, f"is a {type(value).__qualname__} that failed to flatten: {error!r:.200}") from error
+
+
+def _has_container(key_node: Any) -> bool:
+    """Whether a key would arrive as something unhashable, as a frozen mapping would."""
+    if type(key_node) is not tuple:
+        return False
+    return key_node[0] == fmt.DICT or (key_node[0] == fmt.TUPLE and any(map(_has_container, key_node[1])))
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= limits.MAX_DEPTH:
+        raise _Refusal(ValueError, f"is nested more than {limits.MAX_DEPTH} deep, or contains itself")
 
 
 def _check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,14 +1,32 @@
 """Compares a message with what its receiver expects."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._base.errors import MismatchError
+from .._kinds import is_named, kind_of
 from .encode import subscript
-from .layout import ArraySpec, BlobSpec, Layout, SparseSpec, TensorSpec, rebuild
+from .layout import Layout
+from .skeleton import (
+    ArraySpec,
+    BlobSpec,
+    Keyed,
+    Record,
+    SparseSpec,
+    TensorSpec,
+    as_object,
+    as_plain,
+    as_record,
+    find_class,
+    rebuild,
+    specs_in,
+    with_keys,
+)
 
 CONTAINERS = (dict, list, tuple)
 _NAMES_SHOWN = 5
@@ -25,15 +43,46 @@ def check_tensor(skeleton: Any, shape: tuple[int, ...] | None, dtype: Any) -> No
         raise MismatchError(f"expected {' and '.join(stated)}, but the message is {describe(skeleton)}")
 
 
+def check_classes(layout: Layout) -> None:
+    for record in layout.records.values():
+        find_class(record)
+
+
 def gradients_in(answer: Any, layout: Layout) -> list[torch.Tensor | None]:
-    """Pick from a hand-made answer, shaped like the message, the gradient of each trainable tensor."""
-    found = dict(_gradients(layout.skeleton, answer, "the gradient"))
-    return [found.get(spec) for spec in layout.trainable]
+    """Pick from a hand-made answer, shaped like the message, the gradient of each trainable tensor.
+
+    A tensor that the message has in several places gets their sum. One object in two of them counts once, since that
+    is what `.grad` gives for both.
+    """
+    found: dict[TensorSpec, dict[int, torch.Tensor]] = {}
+    for spec, gradient in _gradients(layout.skeleton, answer, "the gradient"):
+        found.setdefault(spec, {})[id(gradient)] = gradient
+    return [functools.reduce(torch.add, found[spec].values()) if spec in found else None for spec in layout.trainable]
 
 
-def mirror(gradients: list[torch.Tensor | None], layout: Layout) -> Any:
-    """The inverse: gradients in the shape of the message, with None for the other buffers."""
-    return rebuild(layout.skeleton, dict(zip(layout.trainable, gradients, strict=True)).get)
+def counts_twice(answer: Any, layout: Layout) -> bool:
+    """Whether a hand-made answer has one gradient in two places of one tensor."""
+    try:
+        pairs = [(spec, id(gradient)) for spec, gradient in _gradients(layout.skeleton, answer, "")]
+    except MismatchError:
+        return False
+    return len(set(pairs)) < len(pairs)
+
+
+def mirror(gradients: Sequence[torch.Tensor | None], layout: Layout) -> Any:
+    """The inverse: gradients in the shape of the message, with None for the other buffers.
+
+    A repeated tensor has zeros in its later places, so that a backward pass from all of them is right.
+    """
+    remaining = dict(zip(layout.trainable, gradients, strict=True))
+
+    def take(spec: Any) -> torch.Tensor | None:
+        gradient = remaining.get(spec)
+        if gradient is not None and layout.has_repeats:
+            remaining[spec] = torch.zeros_like(gradient)
+        return gradient
+
+    return rebuild(layout.skeleton, take, as_record)
 
 
 def describe(thing: Any) -> str:
@@ -47,6 +96,10 @@ def describe(thing: Any) -> str:
         return f"a numpy {thing.dtype} array of shape {thing.shape}"
     if isinstance(thing, BlobSpec):
         return "a str" if thing.is_text else "a bytes"
+    if isinstance(thing, Record):
+        return f"a {thing.name}"
+    if isinstance(thing, Keyed):
+        return describe(thing.items)
     if isinstance(thing, CONTAINERS):
         return f"a {type(thing).__name__} of {len(thing)}"
     return "None" if thing is None else f"a {type(thing).__name__}"
@@ -59,24 +112,48 @@ def _gradients(skeleton: Any, answer: Any, place: str) -> Iterator[tuple[TensorS
         check_alike(skeleton, answer, place)
         yield skeleton, answer
         return
-    if isinstance(skeleton, dict) and isinstance(answer, dict):
+    if isinstance(skeleton, Record):
+        is_object = is_instance(answer, skeleton)
+        skeleton, answer = skeleton.contents, skeleton.kind.open(answer)[0] if is_object else answer
+        if is_object and isinstance(skeleton, dict):  # a ModelOutput has no entry for None
+            answer = dict.fromkeys(skeleton) | answer
+        yield from _gradients(skeleton, answer, place)
+        return
+    skeleton = keyed_like(skeleton, answer)
+    if isinstance(skeleton, dict) and isinstance(answer, Mapping):
         # Entries that expect no gradient, such as a mask, may be left out.
-        answer = {key: None for key, item in skeleton.items() if not _has_trainable(item)} | answer
+        answer = {key: None for key, item in skeleton.items() if not _has_trainable(item)} | dict(answer.items())
     for key in shared_keys(skeleton, answer, place):
         yield from _gradients(skeleton[key], answer[key], place + subscript(key))
 
 
 def _has_trainable(skeleton: Any) -> bool:
-    if isinstance(skeleton, CONTAINERS):
-        return any(map(_has_trainable, skeleton.values() if isinstance(skeleton, dict) else skeleton))
-    return isinstance(skeleton, TensorSpec) and skeleton.requires_grad
+    return any(isinstance(spec, TensorSpec) and spec.requires_grad for spec in specs_in(skeleton))
+
+
+def is_instance(value: Any, record: Record) -> bool:
+    return is_named(type(value), record.name) and kind_of(type(value)) is record.kind
+
+
+def keyed_like(skeleton: Any, other: Any) -> Any:
+    """A dict's skeleton under keys that are objects, or plain if those of `other` are. Any other stays as it is."""
+    if not isinstance(skeleton, Keyed):
+        return skeleton
+    plain = with_keys(skeleton, as_plain)
+    with contextlib.suppress(MismatchError):
+        items = with_keys(skeleton, as_object)
+        if items and not (
+            plain and isinstance(other, Mapping) and set(other) <= set(plain) and set(other) - set(items)
+        ):
+            return items
+    return plain or skeleton.items
 
 
 def shared_keys(skeleton: Any, other: Any, place: str) -> Any:
-    if isinstance(skeleton, dict) and isinstance(other, dict):
-        if skeleton.keys() != other.keys():
-            missing = [key for key in skeleton if key not in other][:_NAMES_SHOWN]
-            extra = [key for key in other if key not in skeleton][:_NAMES_SHOWN]
+    if isinstance(skeleton, dict) and isinstance(other, Mapping):
+        if skeleton.keys() != (theirs := dict.fromkeys(other.keys())).keys():
+            missing = [key for key in skeleton if key not in theirs][:_NAMES_SHOWN]
+            extra = [key for key in theirs if key not in skeleton][:_NAMES_SHOWN]
             raise MismatchError(f"{place} lacks the message's keys {missing} and has the extra keys {extra}")
         return skeleton.keys()
     if isinstance(skeleton, dict) or not isinstance(other, list | tuple) or len(skeleton) != len(other):

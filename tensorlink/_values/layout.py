@@ -6,8 +6,6 @@ On the wire it is a msgpack tree in which plain data stands for itself and all e
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +14,14 @@ import torch
 from tensorlink_server.wire.protocol import ProtocolError, unpack
 
 from .._base import limits
+from .._kinds import KINDS, Name
 from .._memory.payload import Payload
-from .._torch import state_dict_metadata, with_state_dict_metadata
+from .._torch import with_state_dict_metadata
+from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, Keyed, Record, SparseSpec, TensorSpec
 
 ALIGNMENT = 64
 
-TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT = range(10)
+TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT, RECORD, REPEAT, COPY = range(13)
 REQUIRES_GRAD, ON_CUDA, CHANNELS_LAST, COALESCED = 1, 2, 4, 8
 
 DTYPE_NAMES = {
@@ -34,63 +34,22 @@ TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may not hold its
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
+_INT = frozenset([int])
 _MAX_CACHED_BYTES = 256 << 10
 
 
-class Spec:
-    """Stands in a layout's skeleton for a leaf that lies in the payload."""
-
-    __slots__ = ()
-
-
-@dataclass(slots=True, eq=False)
-class TensorSpec(Spec):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    requires_grad: bool
-    on_cuda: bool
-
-
-@dataclass(slots=True, eq=False)
-class DenseSpec(TensorSpec):
-    strides: tuple[int, ...]
-    count: int
-    offset: int
-    nbytes: int
-    template: torch.Tensor | None = None  # an empty tensor like this one, kept by the decoder
-
-
-@dataclass(slots=True, eq=False)
-class SparseSpec(TensorSpec):
-    indices: DenseSpec
-    values: DenseSpec
-    coalesced: bool
-
-
-@dataclass(slots=True, eq=False)
-class ArraySpec(Spec):
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    is_scalar: bool
-    offset: int
-    nbytes: int
-
-
-@dataclass(slots=True, eq=False)
-class BlobSpec(Spec):
-    is_text: bool
-    offset: int
-    nbytes: int
-
-
 class Layout:
-    """A parsed and checked layout. `skeleton` is the value, with a `Spec` for each buffer."""
+    """A parsed and checked layout. `records` has one of each class that its `skeleton` names."""
 
     def __init__(self, data: bytes) -> None:
         self.host_size = 0
         self.nbytes = 0  # of the payload, without padding
         self.trainable: list[TensorSpec] = []
         self.has_cuda = False
+        self.has_repeats = False
+        self.records: dict[tuple[str, Name], Record] = {}
+        self._tensors: list[TensorSpec] = []
+        self._unfolded = 0  # the bytes that the receiver will hold
         self._device_size = 0
         self._on_device: list[DenseSpec] = []
         self._buffers = 0
@@ -109,6 +68,14 @@ class Layout:
         tag = node[0]
         if tag == TENSOR:
             return self._note(self._dense(*node[1:]))
+        if tag == REPEAT:
+            self.has_repeats = True
+            self._count(0)
+            return self._earlier(*node[1:])
+        if tag == COPY:
+            return self._note(self._copy(*node[1:]))
+        if tag == RECORD:
+            return self._record(depth, *node[1:])
         if tag == SPARSE:
             return self._note(self._sparse(*node[1:]))
         if tag == ARRAY:
@@ -121,24 +88,49 @@ class Layout:
         items = [self._node(item, depth + 1) for item in node[1]]
         if tag in (LIST, TUPLE):
             return items if tag == LIST else tuple(items)
+        buffers = self._buffers
         keys = [self._node(key, depth + 1) for key in node[2]]
-        _require(all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(keys))
-        if tag == DICT:
-            return dict(zip(keys, items, strict=True))
-        _require(tag == ORDERED_DICT)
-        return with_state_dict_metadata(OrderedDict(zip(keys, items, strict=True)), self._node(node[3], depth + 1))
+        mapping = dict(zip(keys, items, strict=True))
+        _require(buffers == self._buffers and len(mapping) == len(keys))
+        if tag != DICT:
+            _require(tag == ORDERED_DICT)
+            mapping = with_state_dict_metadata(OrderedDict(mapping), self._node(node[3], depth + 1))
+        return mapping if all(type(key) in _PLAIN for key in keys) else Keyed(mapping)
+
+    def _record(self, depth: int, label: str, name: Any, contents: Any, context: Any) -> Record:
+        _require(depth < limits.MAX_DEPTH and tuple(map(type, name)) == (str, str, int))
+        is_nested = type(contents) is tuple and contents[0] == RECORD  # a container counts itself
+        contents = self._node(contents, depth + is_nested)
+        record = Record(KINDS[label], Name(*name), contents, self._node(context, depth + 1))
+        self.records[label, record.name] = record
+        return record
+
+    def _earlier(self, index: int) -> TensorSpec:
+        _require(type(index) is int and index >= 0)
+        return self._tensors[index]
+
+    def _copy(self, index: int, shape: tuple[int, ...], flags: int, source_strides: tuple[int, ...]) -> CopySpec:
+        source, (count, strides) = self._earlier(index), _geometry(shape, flags)
+        _require(type(source) is DenseSpec and 0 < count == math.prod(source.shape))
+        _require(
+            type(source_strides) is tuple and all(type(each) is int and 0 <= each <= count for each in source_strides)
+        )
+        _require(sum((length - 1) * each for length, each in zip(shape, source_strides, strict=True)) < count)
+        self._count(count * source.dtype.itemsize)
+        return CopySpec(
+            source.dtype, shape, bool(flags & REQUIRES_GRAD), source.on_cuda, strides, source, source_strides
+        )
 
     def _note(self, spec: TensorSpec) -> TensorSpec:
         if spec.requires_grad:
             _require(spec.dtype.is_floating_point or spec.dtype.is_complex)
             self.trainable.append(spec)
         self.has_cuda |= spec.on_cuda
+        self._tensors.append(spec)
         return spec
 
     def _dense(self, dtype_name: str, shape: tuple[int, ...], flags: int) -> DenseSpec:
-        dtype, count = _DTYPES[dtype_name], _element_count(shape)
-        _require(not flags & CHANNELS_LAST or len(shape) in CHANNELS_LAST_FORMATS)
-        strides = dense_strides(shape, bool(flags & CHANNELS_LAST))
+        dtype, (count, strides) = _DTYPES[dtype_name], _geometry(shape, flags)
         nbytes = count * dtype.itemsize
         on_cuda = bool(flags & ON_CUDA)
         offset = self._reserve(nbytes, on_cuda)
@@ -170,9 +162,14 @@ class Layout:
         elif nbytes:
             self.host_size = offset + nbytes
         self.nbytes += nbytes
-        self._buffers += 1
-        _require(self.host_size + self._device_size <= limits.MAX_PAYLOAD_BYTES and self._buffers <= limits.MAX_BUFFERS)
+        self._count(nbytes)
+        _require(self.host_size + self._device_size <= limits.MAX_PAYLOAD_BYTES)
         return offset
+
+    def _count(self, nbytes: int) -> None:
+        self._buffers += 1
+        self._unfolded += nbytes
+        _require(self._unfolded <= limits.MAX_PAYLOAD_BYTES and self._buffers <= limits.MAX_BUFFERS)
 
 
 _cached_layout = functools.lru_cache(maxsize=128)(Layout)
@@ -190,19 +187,6 @@ def layout_of(data: bytes, payload: Payload) -> Layout:
     if layout.size != size or (payload.device is not None and payload.size != layout.host_size):
         raise ProtocolError(f"a payload of {size} bytes for a layout of {layout.size}")
     return layout
-
-
-def rebuild(node: Any, leaf: Callable[[Any], Any]) -> Any:
-    """A copy of a skeleton, with `leaf(spec)` in place of each spec."""
-    kind = type(node)
-    if isinstance(node, Spec):
-        return leaf(node)
-    if kind is list or kind is tuple:
-        return kind([rebuild(item, leaf) for item in node])
-    if kind is dict or kind is OrderedDict:
-        rebuilt = kind({key: rebuild(item, leaf) for key, item in node.items()})
-        return with_state_dict_metadata(rebuilt, rebuild(state_dict_metadata(node), leaf))
-    return node
 
 
 def align(offset: int) -> int:
@@ -231,6 +215,18 @@ def dtype_from_descr(descr: Any) -> np.dtype[Any]:
 def has_strides(shape: tuple[int, ...]) -> bool:
     """Whether dense strides fit in 64 bits, which a sparse or an empty tensor's need not."""
     return math.prod(filter(None, shape)) < 1 << 63
+
+
+def _geometry(shape: tuple[int, ...], flags: int) -> tuple[int, tuple[int, ...]]:
+    """A dense tensor's count of elements, and its strides."""
+    _require(type(shape) is tuple and _INT.issuperset(map(type, shape)))  # the cache takes 1.0 for 1
+    return _cached_geometry(shape, bool(flags & CHANNELS_LAST))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_geometry(shape: tuple[int, ...], channels_last: bool) -> tuple[int, tuple[int, ...]]:
+    _require(not channels_last or len(shape) in CHANNELS_LAST_FORMATS)
+    return _element_count(shape), dense_strides(shape, channels_last)
 
 
 def _element_count(shape: tuple[int, ...]) -> int:

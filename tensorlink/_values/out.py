@@ -1,20 +1,23 @@
 """Checks `out=` against a message, and fills it completely or not at all."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._base.errors import MismatchError
+from .._kinds import Setter, kind_of
 from .._torch import has_own_memory, plainly, sparse_parts
 from .capture import as_integers
 from .decode import Decoder
 from .encode import subscript
-from .expect import CONTAINERS, check_alike, mismatch, shared_keys
+from .expect import CONTAINERS, check_alike, is_instance, keyed_like, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
-from .layout import TENSOR_TYPES, ArraySpec, SparseSpec, TensorSpec, rebuild
+from .layout import TENSOR_TYPES
+from .skeleton import ArraySpec, CopySpec, Record, SparseSpec, TensorSpec, as_object, rebuild
 
 _PLACES_SHOWN = 5
 
@@ -36,8 +39,9 @@ def check_out(skeleton: Any, out: Any) -> None:
 def fill(skeleton: Any, out: Any, decoder: Decoder) -> Any:
     """Copy buffers into an `out` that has been checked, and replace its plain data.
 
-    A tuple whose items change is made anew. Raises `MismatchError`, with `out` untouched, for what only the data or an
-    attempt can show: different values for one place, and a container that refuses a new item.
+    A tuple, or an object that cannot be changed, is made anew if its plain data differs. Raises `MismatchError`, with
+    `out` untouched, for what only the data or an attempt can show: different values for one place, and a container
+    that refuses a new item.
     """
     plan = _Plan(decoder)
     result = plainly(plan.add, skeleton, out, "out")
@@ -45,41 +49,50 @@ def fill(skeleton: Any, out: Any, decoder: Decoder) -> Any:
     return result
 
 
+class _Change(NamedTuple):
+    assign: Setter
+    container: Any
+    key: Any
+    old: Any
+    new: Any
+    place: str
+
+
 class _Plan:
     """Everything that may fail is done before the first write."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
+        self._sources: dict[Any, Any] = {}  # by spec
+        self._filled: dict[Any, Any] = {}  # the latest part of `out` for each spec
         self._copies: dict[Hashable, tuple[Any, Any]] = {}  # a source and its target
-        self._items: dict[Hashable, tuple[Any, Any, Any, Any, str]] = {}  # a container, a key, old, new and the place
+        self._items: dict[Hashable, _Change] = {}  # whether they change or not
+        self._changes: list[_Change] = []
 
     def add(self, skeleton: Any, out: Any, place: str) -> Any:
         """What will stand where `out` does."""
-        if isinstance(out, tuple):
+        skeleton = keyed_like(skeleton, out)
+        if _is_open(skeleton):
+            if is_instance(out, skeleton):
+                return self._add_object(skeleton, out, place)
+            return self.add(skeleton.contents, out, place)
+        if isinstance(skeleton, CONTAINERS) and isinstance(out, tuple):
             items = [self.add(skeleton[index], item, place + subscript(index)) for index, item in enumerate(out)]
             return out if all(new is old for new, old in zip(items, out, strict=True)) else tuple(items)
         if isinstance(skeleton, CONTAINERS):
-            for key in skeleton if isinstance(skeleton, dict) else range(len(skeleton)):
-                self._add_item(skeleton[key], out, key, place + subscript(key))
+            self._add_items(skeleton, out, out, operator.setitem, place)
         elif _is_buffer(skeleton):
-            decoder = self._decoder
-            source = decoder.tensor(skeleton, None) if isinstance(skeleton, TensorSpec) else decoder.leaf(skeleton)
+            source, self._filled[skeleton] = self._source(skeleton), out
             is_subclass = isinstance(out, torch.Tensor) and type(out) not in TENSOR_TYPES and not out.is_sparse
             target = torch.Tensor.as_subclass(out, torch.Tensor) if is_subclass else out  # whose copy_ cannot refuse
             _require_same(self._copies.setdefault(_identity(target), (source, target))[0], source, place)
         else:
-            value = rebuild(skeleton, self._decoder.leaf)
+            value = rebuild(skeleton, self._decoder.leaf, self._decoder.make)
             return out if _is_same(value, out) else value
         return out
 
     def carry_out(self) -> None:
-        try:
-            self._replace_items()
-        except BaseException:
-            for container, key, old, _, _ in self._items.values():
-                if container[key] is not old:
-                    container[key] = old
-            raise
+        self._replace_items()
         copies = list(self._copies.values())
         try:
             self._copy(copies)
@@ -87,18 +100,60 @@ class _Plan:
             self._copy(copies)
             raise
 
-    def _add_item(self, skeleton: Any, container: Any, key: Any, place: str) -> None:
-        old = container[key]
-        new = self.add(skeleton, old, place)
-        _require_same(self._items.setdefault((id(container), key), (container, key, old, new, place))[3], new, place)
+    def _source(self, spec: Any) -> Any:
+        """One object for the same elements, so that tied entries need no comparing."""
+        if isinstance(spec, CopySpec):
+            source = self._source(spec.source)
+            is_alike = source.shape == spec.shape and source.stride() == spec.source_strides
+            return source if is_alike else source.as_strided(spec.shape, spec.source_strides)
+        if spec not in self._sources:
+            decoder = self._decoder
+            self._sources[spec] = decoder.tensor(spec, None) if isinstance(spec, TensorSpec) else decoder.leaf(spec)
+        return self._sources[spec]
+
+    def _add_object(self, record: Record, out: Any, place: str) -> Any:
+        contents, context = record.kind.open(out)
+        if assign := record.kind.setter(type(out)):
+            self._add_items(keyed_like(record.contents, contents), out, contents, assign, place)
+            return out
+        changes = len(self._changes)
+        is_kept = self.add(record.contents, contents, place) is contents and len(self._changes) == changes
+        if is_kept and _is_same(rebuild(record.context, self._decoder.leaf, as_object), context):
+            result = out
+        else:
+            result = as_object(
+                record, lambda spec: self._filled[spec] if spec in self._filled else self._decoder.leaf(spec)
+            )
+        held = _targets(record.contents, record.kind.open(result)[0], place)
+        if not all(_identity(target) in self._copies for target, _ in held):
+            raise MismatchError(
+                f"{place} cannot be written in place: flattening or unflattening a {record.name} copies its data. "
+                "Receive the message without out="
+            )
+        return result
+
+    def _add_items(self, skeleton: Any, container: Any, contents: Any, assign: Setter, place: str) -> None:
+        for key in skeleton if isinstance(skeleton, dict) else range(len(skeleton)):
+            old, here = contents[key], place + subscript(key)
+            change = _Change(assign, container, key, old, self.add(skeleton[key], old, here), here)
+            _require_same(self._items.setdefault((id(container), key), change).new, change.new, here)
+            if change.new is not old:
+                self._changes.append(change)
 
     def _replace_items(self) -> None:
-        for container, key, old, new, place in self._items.values():
-            if new is not old:
+        begun = []
+        try:
+            for change in self._changes:
+                begun.append(change)
                 try:
-                    container[key] = new
+                    change.assign(change.container, change.key, change.new)
                 except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-                    raise MismatchError(f"{place} cannot be replaced: {error!r:.200}") from None
+                    begun.pop()
+                    raise MismatchError(f"{change.place} cannot be replaced: {error!r:.200}") from None
+        except BaseException:
+            for change in begun:
+                change.assign(change.container, change.key, change.old)
+            raise
 
     def _copy(self, copies: list[tuple[Any, Any]]) -> None:
         while copies:
@@ -113,7 +168,10 @@ class _Plan:
 
 
 def _targets(skeleton: Any, out: Any, place: str) -> Iterator[tuple[Any, str]]:
-    if isinstance(skeleton, CONTAINERS):
+    skeleton = keyed_like(skeleton, out)
+    if _is_open(skeleton):
+        yield from _targets(skeleton.contents, _contents(skeleton, out, place), place)
+    elif isinstance(skeleton, CONTAINERS):
         for key in shared_keys(skeleton, out, place):
             yield from _targets(skeleton[key], out[key], place + subscript(key))
     elif _is_buffer(skeleton):
@@ -130,8 +188,30 @@ def _targets(skeleton: Any, out: Any, place: str) -> Iterator[tuple[Any, str]]:
         if fault := _fault(skeleton, out):
             raise MismatchError(f"{place} cannot be written in place: it {fault}")
         yield out, place
-    elif isinstance(out, (*CONTAINERS, torch.Tensor, np.ndarray)):
+    elif isinstance(out, (*CONTAINERS, torch.Tensor, np.ndarray)) and not _is_atomic(skeleton, out):
         raise mismatch(skeleton, out, place)
+
+
+def _contents(record: Record, out: Any, place: str) -> Any:
+    """An object's contents. Plain containers may stand in for it."""
+    if not is_instance(out, record):
+        if kind_of(type(out)) is not None:
+            raise mismatch(record, out, place)
+        return out
+    try:
+        return record.kind.open(out)[0]
+    except Exception as error:
+        raise MismatchError(f"{place} cannot be written in place: {error!r:.200}") from error
+
+
+def _is_open(skeleton: Any) -> bool:
+    return isinstance(skeleton, Record) and not skeleton.kind.is_atomic
+
+
+def _is_atomic(skeleton: Any, out: Any) -> bool:
+    """Whether `out` is a tuple only as a `torch.Size` is, or stands in for one."""
+    kind = skeleton.kind if isinstance(skeleton, Record) else kind_of(type(out))
+    return isinstance(out, tuple) and kind is not None and kind.is_atomic
 
 
 def _fault(spec: Any, out: Any) -> str | None:
@@ -183,9 +263,13 @@ def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor):
         if one.is_sparse:
             return _is_same(sparse_parts(one), sparse_parts(other))
-        return torch.equal(as_integers(one), as_integers(other).to(one.device))
-    if isinstance(one, tuple):
+        return one.dtype == other.dtype and torch.equal(as_integers(one), as_integers(other).to(one.device))
+    if isinstance(one, tuple | list):
         return len(one) == len(other) and all(map(_is_same, one, other))
+    if isinstance(one, dict):
+        return _is_same(list(one.items()), list(other.items()))
+    if kind := kind_of(type(one)):
+        return _is_same(kind.open(one), kind.open(other))
     if isinstance(one, np.ndarray | np.generic | float):
         one, other = np.asarray(one), np.asarray(other)
         return bool(one.dtype == other.dtype and one.tobytes() == other.tobytes())

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import io
 import random
 import struct
@@ -164,20 +163,12 @@ def test_each_tensor_is_aligned_and_has_a_storage_of_its_own(length):
     assert file.tell() < 4000
 
 
-@dataclasses.dataclass
-class Batch:
-    x: int
-
-
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 @pytest.mark.parametrize(
     ("make", "cure"),
     [
-        (lambda: collections.UserDict(a=1), r"dict\(batch\)"),
-        (lambda: collections.defaultdict(list), r"dict\(batch\)"),
-        (lambda: torch.Size([1]), r"tuple\(value\)"),
-        (lambda: {1, 2}, r"list\(value\)"),
-        (lambda: Batch(1), "vars"),
+        (lambda: collections.defaultdict(lambda: 0), r"dict\(value\)"),
+        (lambda: range(2), r"list\(value\)"),
         (lambda: torch.nn.ReLU(), "state_dict"),
         (lambda: {1.5: 1}, "str or int keys"),
         (lambda: np.array([None]), "tolist"),

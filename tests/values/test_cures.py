@@ -2,8 +2,6 @@
 
 import array
 import collections
-import dataclasses
-import enum
 import os
 import re
 import types
@@ -31,8 +29,8 @@ def cured(client, value):
     """What arrives after each cure that the refusal of `value` names."""
     with pytest.raises(TypeError) as refusal:
         client.send("k", value)
-    advice = re.split(r"; send |, as in ", str(refusal.value))[1]
-    names = {"value": value, "batch": value, "np": np, "torch": torch, "dataclasses": dataclasses}
+    advice = str(refusal.value).split("; send ")[1]
+    names = {"value": value, "np": np, "torch": torch}
     arrivals = []
     for cure in advice.split(" or "):
         client.send("k", eval(re.sub(r", which .*| for this .*", "", cure), names))
@@ -40,20 +38,11 @@ def cured(client, value):
     return arrivals
 
 
-Colour = enum.Enum("Colour", {"RED": "red"}, type=str)
-Level = enum.IntEnum("Level", {"HIGH": 3})
-Point = collections.namedtuple("Point", "x y")
-Batch = dataclasses.make_dataclass("Batch", ["x"])
-SlimBatch = dataclasses.make_dataclass("SlimBatch", ["x"], slots=True)
-
-
 def subclass(kind, **members):
     return type("Subclass", (kind,), members)
 
 
 CASES = {
-    "str enum": (lambda: Colour.RED, "red"),
-    "int enum": (lambda: Level.HIGH, 3),
     "str": (lambda: subclass(str, __str__=lambda self: "other")("text"), "text"),
     "UserString": (lambda: collections.UserString("text"), "text"),
     "int": (lambda: subclass(int)(3), 3),
@@ -62,14 +51,11 @@ CASES = {
     "bytes": (lambda: subclass(bytes)(b"ab"), b"ab"),
     "bytearray": (lambda: bytearray(b"ab"), b"ab"),
     "memoryview": (lambda: memoryview(array.array("d", [0.5])), np.array([0.5])),
-    "namedtuple": (lambda: Point(1, EYE), (1, EYE)),
-    "Size": (lambda: EYE.shape, (2, 2)),
-    "set": (lambda: {1}, [1]),
-    "deque": (lambda: collections.deque([1]), [1]),
+    "tuple": (lambda: subclass(tuple)((1, EYE)), (1, EYE)),
+    "list": (lambda: subclass(list)([EYE]), [EYE]),
+    "set": (lambda: subclass(set)({1}), [1]),
     "generator": (lambda: (n for n in range(2)), [0, 1]),
-    "mapping": (lambda: types.MappingProxyType({"a": EYE}), {"a": EYE}),
-    "dataclass": (lambda: Batch(EYE), {"x": EYE}),
-    "dataclass with slots": (lambda: SlimBatch(EYE), {"x": EYE}),
+    "defaultdict": (lambda: collections.defaultdict(lambda: 0, a=EYE), {"a": EYE}),
     "module": (lambda: torch.nn.PReLU(), collections.OrderedDict(weight=torch.tensor([0.25]))),
     "masked array": (lambda: np.ma.array([1, 2], mask=[0, 1]), (np.array([1, 2]), np.array([False, True]))),
     "recarray": (lambda: np.ones(1, "i1, f4").view(np.recarray), np.ones(1, "i1, f4")),

@@ -1,0 +1,34 @@
+"""What every kind provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+Setter = Callable[[Any, Any, Any], None]  # takes an object, a key of its contents, and the new item
+
+
+class Unsendable(Exception):
+    """Its text goes on from the value's place, as in "is a ...; send ..."."""
+
+
+class Kind(ABC):
+    """One way to open objects and build them. `build` takes whatever a peer has sent, and may raise anything."""
+
+    label: ClassVar[str]  # on the wire, and in errors
+    is_standard: ClassVar[bool] = False  # every process has its classes
+    is_atomic: ClassVar[bool] = False  # `out=` replaces it whole, as it does a number
+    has_attributes: ClassVar[bool] = False  # the keys of its contents are their names
+
+    @abstractmethod
+    def covers(self, cls: type) -> bool: ...
+
+    @abstractmethod
+    def open(self, value: Any) -> tuple[Any, Any]:
+        """The contents, which are all that `plain=True` gives, and a context with whatever else `build` needs."""
+
+    @abstractmethod
+    def build(self, cls: Any, contents: Any, context: Any) -> Any: ...
+
+    def setter(self, cls: Any) -> Setter | None:
+        """How to replace an item of such an object, unless it has to be made anew."""
+        return None
