@@ -49,7 +49,7 @@ def at(tree: Tree, path: Path) -> torch.Tensor:
     if path not in tree.tensors:
         raise GradientError(
             f"the stage before had a tensor at {path[1:]} in its output, and what arrived has none there. "
-            "Pass tensors in tuples, lists and dicts, or in a class that is rebuilt with the same attributes"
+            "Pass tensors in anything but a set, and in classes that are rebuilt with the same structure"
         )
     return tree.tensors[path]
 

@@ -1,5 +1,6 @@
 """A stage's share of the model. Nothing else in the pipeline calls a module or the loss function."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ class Share:
 
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
-        return module(*value) if isinstance(value, tuple) else module(value)
+        return module(*value) if _is_spread(module, value) else module(value)
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
@@ -43,3 +44,16 @@ class Share:
         if torch.cuda.is_initialized():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+
+def _is_spread(module: nn.Module, value: Any) -> bool:
+    """A tuple is. A namedtuple is too, unless the module takes too few arguments for that."""
+    if type(value) is tuple or not isinstance(value, tuple):
+        return type(value) is tuple
+    try:
+        inspect.signature(module.forward).bind(*value)
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript shows no signature
+        pass
+    return True

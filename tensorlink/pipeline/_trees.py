@@ -1,5 +1,6 @@
 """Finds and replaces the tensors in a nested value. Unlike a pytree, it keeps what is one object one object."""
 
+import contextlib
 import copy
 import enum
 import types
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import GroupClient
+from .._kinds import REGISTERED, Unsendable, kind_of
 from .._torch import pytree
 
 Path = tuple[int | str, ...]  # positions in containers, and names of attributes
@@ -22,7 +24,7 @@ _ATOMS = (
 class Tree:
     """A value, with each of its tensors under the first path that leads to it.
 
-    With `into_objects=False`, whatever is not a pytree container is left closed.
+    With `into_objects=False`, whatever is neither a pytree container nor registered is left closed.
     """
 
     def __init__(self, value: Any, into_objects: bool = True) -> None:
@@ -74,6 +76,11 @@ class Tree:
             return dict(enumerate(node)), kind
         if kind is dict:
             return dict(enumerate(node.values())), lambda new: dict(zip(node, new, strict=True))
+        # As `send` opens it, so that a path means the same on the next stage.
+        if (way := kind_of(kind)) and not way.is_atomic and (self._into_objects or way is REGISTERED):
+            with contextlib.suppress(Unsendable):
+                contents, context = way.open(node)
+                return {0: contents}, lambda new: way.build(kind, new[0], context)
         if not pytree.tree_is_leaf(node):
             children, structure = pytree.tree_flatten(node, is_leaf=lambda each: each is not node)
             return dict(enumerate(children)), structure.unflatten
@@ -92,6 +99,8 @@ def copy_of(value: Any, into_objects: bool = False) -> Any:
 def _contents(node: Any) -> dict[Any, Any]:
     if isinstance(node, Mapping | list | tuple):
         return dict(enumerate(node.values() if isinstance(node, Mapping) else node))
+    if isinstance(node, set | frozenset):  # its order will be another, so no path to a member must hold there
+        return {f"member {id(member)}": member for member in node}
     members = (item for kind in type(node).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())
     slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
     return {

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from .. import GroupClient
-from .._torch import pytree
 from ..pipeline import split
+from ._leaves import map_tensors
 from ._peers import run_peers
 from ._split import _TOLERANCES, _compare, _named, _Run
 
@@ -93,7 +93,7 @@ def _run_stage(
 
 
 def _copy(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
+    return map_tensors(functools.cache(torch.clone), value)  # one object stays one
 
 
 def _call(model: nn.Module, batch: Any) -> Any:

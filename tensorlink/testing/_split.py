@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from .. import GroupClient
-from .._torch import pytree, without_recompile_limits
+from .._torch import without_recompile_limits
+from ._leaves import leaves_of, map_tensors, named_leaves
 from ._peers import run_peers
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -112,10 +113,8 @@ def _run_unsplit(
     whole: nn.Module, inputs: tuple[Any, ...], output_grad: Any, dtype: torch.dtype
 ) -> tuple[_Run, list[torch.Tensor | None]]:
     model, leaves = _cast_module(whole, dtype), _cast_inputs(inputs, dtype)
-    output = model(*pytree.tree_map_only(torch.Tensor, torch.clone, leaves))
-    floats = [
-        x for x in pytree.tree_leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()
-    ]
+    output = model(*map_tensors(torch.clone, leaves))
+    floats = [x for x in leaves_of(output) if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
     if floats and not any(each.detach().to_dense().isfinite().any() for each in floats):
         raise ValueError(
             f"in {dtype}, the unsplit model's output has no finite value, so a match would prove nothing; "
@@ -123,9 +122,9 @@ def _run_unsplit(
         )
     if output_grad is None:
         generator = torch.Generator().manual_seed(0)
-        output_grad = pytree.tree_map_only(torch.Tensor, lambda x: torch.randn(x.shape, generator=generator), output)
-    output_grads = pytree.tree_leaves(output_grad)
-    pairs = itertools.zip_longest(pytree.tree_leaves(output), output_grads, fillvalue=torch.empty(0))
+        output_grad = map_tensors(lambda x: torch.randn(x.shape, generator=generator), output)
+    output_grads = leaves_of(output_grad)
+    pairs = itertools.zip_longest(leaves_of(output), output_grads, fillvalue=torch.empty(0))
     if any(isinstance(grad, torch.Tensor) and grad.shape != getattr(leaf, "shape", None) for leaf, grad in pairs):
         raise ValueError("output_grad must be nested and shaped like the output, with None for no gradient")
     if (loss := _loss(output, output_grads)).requires_grad:
@@ -147,7 +146,7 @@ def _run_part(
     def run_once(variant: _Variant) -> _Run:
         module = _cast_module(part, variant.dtype)  # afresh, because a run may change the buffers
         leaves = _cast_inputs(inputs, variant.dtype) if index == 0 else ()
-        value = pytree.tree_map_only(torch.Tensor, torch.clone, leaves) if index == 0 else client.recv(f"part{index}")
+        value = map_tensors(torch.clone, leaves) if index == 0 else client.recv(f"part{index}")
         output = _apply(module, value) if variant.backend is None else _apply_compiled(module, value, variant.backend)
         is_last = index == count - 1
         client.backward(_loss(output, variant.output_grads) if is_last else client.send(f"part{index + 1}", output))
@@ -177,25 +176,25 @@ def _cast_inputs(inputs: tuple[Any, ...], dtype: torch.dtype) -> Any:
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
-    return pytree.tree_map_only(torch.Tensor, cast, inputs)
+    return map_tensors(cast, inputs)
 
 
 def _loss(output: Any, output_grads: list[torch.Tensor | None]) -> torch.Tensor:
     """A number whose gradient with respect to the output is `output_grads`, exactly."""
     loss = torch.zeros(())
-    for leaf, gradient in zip(pytree.tree_leaves(output), output_grads, strict=False):
+    for leaf, gradient in zip(leaves_of(output), output_grads, strict=False):
         if isinstance(leaf, torch.Tensor) and isinstance(gradient, torch.Tensor) and leaf.shape == gradient.shape:
             loss = loss + (leaf * gradient.to(leaf)).sum().real.cpu()
     return loss
 
 
 def _named(root: str, value: Any) -> _Named:
-    detached = pytree.tree_map_only(torch.Tensor, torch.detach, value)
-    return {root + pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(detached)[0]}
+    leaves = named_leaves(value, root)
+    return {name: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
 
 
 def _input_gradients(leaves: Any) -> _Named:
-    return _named("inputs", pytree.tree_map(lambda leaf: getattr(leaf, "grad", None), leaves))
+    return {name: getattr(leaf, "grad", None) for name, leaf in named_leaves(leaves, "inputs").items()}
 
 
 def _merge(runs: Sequence[_Run]) -> _Run:

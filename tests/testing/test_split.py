@@ -9,6 +9,8 @@ from torch import nn
 
 from tensorlink.testing import assert_split_matches
 
+from ..values.kinds import Batch
+
 check = functools.partial(assert_split_matches, backend=None)
 IDS = torch.tensor([[0, 3, 3, 1], [2, 4, 0, 0]])
 
@@ -141,3 +143,14 @@ def test_bad_arguments(change, text):
     options = dict(change)
     with pytest.raises((TypeError, ValueError), match=text):
         check(options.pop("parts", [nn.Linear(4, 4), nn.Tanh()]), shift(), **options)
+
+
+def test_tensors_inside_objects_are_compared():
+    def part(scale, linear):
+        return Apply(lambda layer, batch: Batch(layer(batch.x) * scale, batch.n), linear)
+
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    whole, batch = nn.Sequential(part(1, first), part(1, second)), Batch(torch.ones(2, requires_grad=True), 1)
+    check(list(whole), batch, whole=whole)
+    with pytest.raises(AssertionError, match=r"output\['x'\]"):
+        check([whole[0], part(2, second)], batch, whole=whole)

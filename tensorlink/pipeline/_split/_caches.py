@@ -1,6 +1,5 @@
 """The caches of `transformers`. Each layer's entries stay on its stage, and the others learn only their shapes."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +18,6 @@ _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage
 Key = tuple[Any, ...]  # the cache's number, the half if it has two, and the layer's number
 States = dict[Key, Any]
 Snapshot = list[tuple[Any, dict[str, Any]]]
-
-
-def is_cache(value: Any) -> bool:
-    module = sys.modules.get("transformers.cache_utils")
-    return module is not None and isinstance(value, getattr(module, "Cache", ()))
 
 
 class Caches:

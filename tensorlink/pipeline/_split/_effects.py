@@ -15,9 +15,8 @@ import torch
 from torch import nn
 
 from ..._torch import buffer_slots, has_forward_hooks, is_compiled, version_of
-from ._caches import is_cache
 from ._errors import SplitError
-from ._values import ATOMS, Indescribable, checksum, describe, is_from_library, outline, rebuild
+from ._values import ATOMS, Indescribable, checksum, describe, is_cache, is_from_library, outline, rebuild
 
 _BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)

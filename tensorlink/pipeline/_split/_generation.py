@@ -12,11 +12,11 @@ from ..._torch import set_aside, without_torch_function
 from .._runner import Context, Runner
 from .._schedules import forward_only
 from .._share import Share
-from ._caches import Caches, is_cache, mirror, snapshot
+from ._caches import Caches, mirror, snapshot
 from ._errors import SplitError, label
 from ._layout import Place
 from ._model import ModelShare
-from ._values import Indescribable, checksum, describe, outline, pack, rebuild, unpack
+from ._values import Indescribable, checksum, describe, is_cache, outline, pack, rebuild, unpack
 
 _CALL = "generate"
 _LANE = "outputs"

@@ -16,13 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..._torch import inside_custom_function, outside_graphs, saved_tensors_hook, set_aside, without_torch_function
 from ._absent import LOOKS, current
-from ._caches import Caches, is_cache
+from ._caches import Caches
 from ._effects import Effects
 from ._errors import SplitError, label
 from ._holdings import Holdings
 from ._layout import Place
 from ._tensors import Tensors
-from ._values import Indescribable, describe, outline, pack, rebuild, unpack
+from ._values import Indescribable, describe, is_cache, outline, pack, rebuild, unpack
 
 Handover = dict[str, Any]
 
@@ -306,7 +306,7 @@ class Pass(TorchFunctionMode):
         except Indescribable as error:
             raise SplitError(
                 f"{current.module} {verb} a {error}, which cannot be sent to a later stage. "
-                "Use tensors and plain data, in tuples, lists, dicts or dataclasses"
+                "Use tensors and plain data, in containers or dataclasses, or call tensorlink.register_type"
             ) from None
 
     def _refer(self, value: Any) -> Any:

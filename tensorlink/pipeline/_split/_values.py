@@ -1,12 +1,12 @@
 """Python values as plain data: in full, to be rebuilt on another stage, or in outline, to be compared with its."""
 
-import dataclasses
 import enum
 import functools
+import sys
 import types
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..._kinds import KINDS, Name, Unsendable, class_for, kind_of, name_of
 from ._absent import Absent, current, is_foreign
 from ._errors import SplitError
 
@@ -41,6 +42,11 @@ def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, use_list=False, strict_map_key=False)
 
 
+def is_cache(value: Any) -> bool:
+    module = sys.modules.get("transformers.cache_utils")
+    return module is not None and isinstance(value, getattr(module, "Cache", ()))
+
+
 def is_from_library(thing: Any) -> bool:
     return (getattr(thing, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
@@ -66,12 +72,21 @@ def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
         return "slice", *[describe(each, refer) for each in (value.start, value.stop, value.step)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return "array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes()
-    if not _is_record(kind):
+    if kind is types.SimpleNamespace:
+        return "namespace", describe(vars(value), refer)
+    return _describe_object(value, refer)
+
+
+def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
+    """As `send` would open it. A cache is referred to, even where its class has been registered."""
+    kind = None if is_cache(value) or isinstance(value, nn.Module) else kind_of(type(value))
+    if kind is None:
         return refer(value)
-    if isinstance(value, enum.Enum):
-        return "record", kind.__module__, kind.__qualname__, value.name, None
-    items = tuple(value) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else None
-    return "record", kind.__module__, kind.__qualname__, describe(items, refer), describe(_fields(value), refer)
+    try:
+        parts = kind.open(value)
+    except Unsendable:
+        return refer(value)
+    return "record", kind.label, tuple(name_of(type(value))), describe(parts, refer)
 
 
 def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
@@ -97,8 +112,14 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
         case ("array", dtype, shape, data):
             array = np.frombuffer(data, dtype)
             return array[0] if shape is None else array.reshape(shape).copy()
-        case ("record", module, name, items, fields):
-            return _make_record(_find_class(module, name), rebuild(items, find), rebuild(fields, find))
+        case ("namespace", attributes):
+            return types.SimpleNamespace(**rebuild(attributes, find))
+        case ("record", label, name, parts):
+            try:
+                cls = class_for(KINDS[label], Name(*name), needs_module=False)
+            except LookupError as error:
+                raise SplitError(f"{current.module} gave an object on another stage, but {error}") from None
+            return KINDS[label].build(cls, *rebuild(parts, find))
     return find(description)
 
 
@@ -141,44 +162,8 @@ def _is_closed(kind: Any) -> bool:
     return issubclass(kind, _CLOSED) or (is_from_library(kind) and not is_data)
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(value: Any) -> Any:
+    if (kind := kind_of(type(value))) and kind.has_attributes:
+        return kind.open(value)[0]  # which is the same after it has been rebuilt
     slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__")
     return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
-
-
-def _is_record(kind: type) -> bool:
-    is_named_tuple = issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
-    return is_named_tuple or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum | types.SimpleNamespace)
-
-
-def _make_record(kind: Any, items: Any, fields: dict[str, Any]) -> Any:
-    if issubclass(kind, enum.Enum):
-        return kind[items]
-    if issubclass(kind, tuple):
-        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
-    record = kind.__new__(kind)
-    for key, value in (items or {}).items():
-        record[key] = value
-    for name, value in fields.items():
-        if hasattr(record, "__dict__"):
-            vars(record)[name] = value
-        else:
-            object.__setattr__(record, name, value)
-    return record
-
-
-@functools.lru_cache(maxsize=64)
-def _find_class(module: str, name: str) -> type:
-    """Among the classes that exist, so that nothing is imported and a local class is found too."""
-
-    def classes(base: type) -> Iterator[type]:
-        subclasses: list[type] = type.__subclasses__(base)
-        for kind in reversed(subclasses):
-            yield kind
-            yield from classes(kind)
-
-    modules = ("__main__", "__mp_main__") if module in ("__main__", "__mp_main__") else (module,)
-    for kind in classes(object):
-        if kind.__qualname__ == name and kind.__module__ in modules and _is_record(kind):
-            return kind
-    raise SplitError(f"{current.module} gave a {module}.{name} on another stage, and this process has no such class")
