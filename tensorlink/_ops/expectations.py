@@ -68,8 +68,8 @@ def expect(
     return Expectations(shape, dtype, device, out, after, plain)
 
 
-def build_objects(member: Member, operation: Receive, build: Callable[..., Any], *arguments: Any) -> Any:
-    """Make the value of a taken message without the lock, since that runs the program's own functions."""
+def build_unlocked(member: Member, operation: Receive, build: Callable[..., Any], *arguments: Any) -> Any:
+    """Make the value of a taken message while other threads use the client. A failure names the key and the peer."""
     try:
         return member.unlocked(build, *arguments)
     except MismatchError as error:

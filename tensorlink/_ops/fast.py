@@ -12,7 +12,7 @@ from .._runtime.member import Member
 from .._values.capture import INLINE_BYTES, Flattened
 from .._values.decode import Decoder, host_tensor, new_tensor
 from .._values.skeleton import DenseSpec
-from .expectations import build_objects
+from .expectations import build_unlocked
 from .snapshot import lending, snapshot
 
 DECLINED: Any = object()
@@ -45,8 +45,8 @@ def receive(member: Member, operation: Receive, deadline: float) -> Any:
     spec, payload = message.layout.skeleton, message.payload
     if type(spec) is not DenseSpec:
         box.hint = None
-        if message.layout.records:
-            return build_objects(member, operation, Decoder(payload).value, message.layout)
+        if message.layout.takes_work:
+            return build_unlocked(member, operation, Decoder(payload).value, message.layout)
         return Decoder(payload).value(message.layout)
     box.hint = spec if payload.inline else None
     return host_tensor(spec, payload, None, spare if spec is guess else None)

@@ -25,7 +25,7 @@ from .._values.layout import Layout, parse_layout
 from .._values.out import fill
 from . import fast
 from .autograd import attach_recv, refuse_replay
-from .expectations import ANYTHING, Expectations, build_objects
+from .expectations import ANYTHING, Expectations, build_unlocked
 from .handles import Handle
 from .owners import current_owner, current_task
 
@@ -124,17 +124,17 @@ class Receiving:
         device, plain = expected.device, expected.plain
         if expected.out is not None:
             decoder = Decoder(payload, member.cuda, plain=plain)
-            return build_objects(member, self.operation, fill, layout.skeleton, expected.out, decoder)
+            return build_unlocked(member, self.operation, fill, layout.skeleton, expected.out, decoder)
         if device is not None:
             decoder = Decoder(payload, member.cuda, device, device, plain)
         elif layout.has_cuda:
             target = member.cuda.default_target() if member.cuda else member.settings.device
             decoder = Decoder(payload, member.cuda, None, target, plain)
-        elif layout.records or plain:
+        elif layout.takes_work:
             decoder = Decoder(payload, plain=plain)
         else:
             return self._decode(Decoder(payload), layout, owed)
-        return build_objects(member, self.operation, self._decode, decoder, layout, owed)
+        return build_unlocked(member, self.operation, self._decode, decoder, layout, owed)
 
     def _decode(self, decoder: Decoder, layout: Layout, owed: OwedGradient | None) -> Any:
         if owed is None:

@@ -47,6 +47,7 @@ class Layout:
         self.trainable: list[TensorSpec] = []
         self.has_cuda = False
         self.has_repeats = False
+        self.takes_work = False  # whether making the value may take long, or run the program's own functions
         self.records: dict[tuple[str, Name], Record] = {}
         self._tensors: list[TensorSpec] = []
         self._unfolded = 0  # the bytes that the receiver will hold
@@ -103,6 +104,7 @@ class Layout:
         contents = self._node(contents, depth + is_nested)
         record = Record(KINDS[label], Name(*name), contents, self._node(context, depth + 1))
         self.records[label, record.name] = record
+        self.takes_work = True
         return record
 
     def _earlier(self, index: int) -> TensorSpec:
@@ -117,6 +119,7 @@ class Layout:
         )
         _require(sum((length - 1) * each for length, each in zip(shape, source_strides, strict=True)) < count)
         self._count(count * source.dtype.itemsize)
+        self.takes_work = True
         return CopySpec(
             source.dtype, shape, bool(flags & REQUIRES_GRAD), source.on_cuda, strides, source, source_strides
         )

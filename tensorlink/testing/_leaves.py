@@ -20,7 +20,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def named_leaves(value: Any, root: str = "") -> dict[str, Any]:
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for path, leaf in pytree.tree_flatten_with_path(value)[0]:
         name, kind = root + pytree.keystr(path), _kind(leaf)
         leaves |= named_leaves(kind.open(leaf)[0], name) if kind else {name: leaf}
