@@ -16,6 +16,7 @@ from ._base.errors import (
 )
 from ._base.stats import KeyStats
 from ._client import GroupClient
+from ._kinds import register_type
 from ._modules import RemoteRecv, RemoteSend
 from ._ops.handles import wait_any
 from ._ops.receive import RecvHandle
@@ -39,5 +40,6 @@ __all__ = [
     "TensorlinkError",
     "TensorlinkWarning",
     "__version__",
+    "register_type",
     "wait_any",
 ]

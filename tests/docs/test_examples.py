@@ -22,7 +22,7 @@ def example(page, text):
     return code
 
 
-@numbered(blocks("docs/api.md", "python"))
+@numbered(blocks("docs/api.md", "python") + blocks("docs/values.md", "python"))
 def test_an_example_of_the_api_passes_its_own_assertions(code, join):
     exec(code, {"torch": torch, "nn": nn, "tl": tl, "client": join(), "front": nn.ReLU(), "head": nn.ReLU()})
 
