@@ -1,6 +1,6 @@
 """What `GroupClient.stats` reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -9,6 +9,7 @@ class Route:
 
     transport: str | None
     reason: str | None = None  # why not by a faster transport
+    crosses_network: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,4 @@ class KeyStats:
     messages: int
     bytes: int  # of tensors and arrays, without headers or padding
     reason: str | None  # why no faster transport is in use
+    wire_bytes: int = field(default=0, compare=False)  # as they travelled: compressed and padded, without headers

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from .._base.descriptor import Descriptor
 from . import forks, holds
+from .copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .mapping import Mapping, buffer_at, can_shrink, sealed_memfd
 from .payload import Payload
 
@@ -25,15 +26,19 @@ def whole_pages(size: int) -> int:
 class Lease(Generic[R]):
     """The pages of a block, from when they are handed out until nobody uses them."""
 
-    __slots__ = ("region", "start", "end", "loan", "lane", "heirs")
+    __slots__ = ("region", "start", "end", "loan", "lanes", "heirs")
 
     def __init__(self, region: R, start: int, end: int, loan: int = -1) -> None:
         self.region = region
         self.start = start
         self.end = end
         self.loan = loan  # its number, if a peer has lent it to us
-        self.lane = 0  # that of the peer to whom we have lent it, until it is returned
+        self.lanes: tuple[int, ...] = ()  # one for each of our loans of it that has not been returned
         self.heirs: tuple[forks.Relative, ...] = ()
+
+    def end_loan(self, lane: int) -> None:
+        index = self.lanes.index(lane)
+        self.lanes = self.lanes[:index] + self.lanes[index + 1 :]
 
     def is_inherited(self) -> bool:
         """Whether a forked process may still have tensors on it."""
@@ -49,14 +54,14 @@ class Region(Mapping):
         """Nobody will hand these pages out again."""
         if lease.heirs:
             forks.notice_exits()
-        if not lease.lane and not lease.is_inherited():
+        if not lease.lanes and not lease.is_inherited():
             self.release_pages(lease.start, lease.end)
 
 
 class Block(Payload):
     """Part of a region, which gets it back when the last reference goes."""
 
-    __slots__ = ("mapping", "offset", "address", "lease", "_born")
+    __slots__ = ("mapping", "offset", "address", "lease", "is_kept", "_born")
 
     def __init__(self, lease: Lease[Any], size: int) -> None:
         self.mapping = region = lease.region
@@ -64,20 +69,30 @@ class Block(Payload):
         self.address = region.address + lease.start
         self.size = size
         self.inline = self.device = None
+        self.is_kept = False
         self._born = forks.count
         self.lease = lease
 
     def pieces(self) -> list[memoryview]:
         return [memoryview(self.buffer()).cast("B")[: self.size]]
 
+    def keep(self) -> None:
+        self.is_kept = True
+
     def chunks(self, limit: int) -> Iterator[memoryview]:
-        """A very large block's pages go back to the system as fast as they are read."""
+        """Unless it is kept, a very large block's pages go back to the system as fast as they are read."""
         start = self.offset
         for chunk in super().chunks(limit):
             yield chunk
-            if self.size >= _TOO_LARGE_TO_HOLD_TWICE and isinstance(self.mapping, Segment):
+            if self.size >= _TOO_LARGE_TO_HOLD_TWICE and isinstance(self.mapping, Segment) and not self.is_kept:
                 self.mapping.release_pages(start, start + len(chunk))
             start += len(chunk)
+
+    def copy_to(self, address: int) -> None:
+        if self.size < TWO_CORES_FROM_BYTES:
+            super().copy_to(address)
+        else:
+            copy_on_two_cores([(address, self.address, self.size)], self)
 
     def buffer(self) -> Any:
         """It keeps the block alive. Only its first `size` bytes exist."""
@@ -164,14 +179,31 @@ class PeerSegment(Region):
         super().__init__(os.fstat(file.fileno()).st_size, file)
         self.returns = returns
         self.loans: dict[int, holds.Range] = {}  # those that have not been returned
+        self.kept_loans: set[int] = set()  # of those, the ones whose pages may be lent to others too, or again
         self.held_by_others = [(0, self.size)]  # as of the last sweep
 
-    def borrow(self, loan: int, offset: int, size: int) -> Block:
+    def borrow(self, loan: int, offset: int, size: int, is_kept: bool) -> Block:
         if type(offset) is not int or type(size) is not int or not 0 <= offset < offset + size <= self.size:
             raise ValueError("a block outside its segment")
         end = offset + whole_pages(size)
         self.loans[loan] = offset, end
+        if is_kept:
+            self.kept_loans.add(loan)
         return Block(Lease(self, offset, end, loan), size)
+
+    def end_loan(self, loan: int) -> None:
+        self.loans.pop(loan, None)
+        self.kept_loans.discard(loan)
+
+    def discard(self, lease: Lease["PeerSegment"]) -> None:
+        if lease.loan in self.kept_loans:
+            if lease.is_inherited():
+                return
+            self.end_loan(lease.loan)
+            held = [*self.held_by_others, *self.loans.values()]
+            if any(start < lease.end and lease.start < end for start, end in held):
+                return  # a later sweep releases the pages
+        super().discard(lease)
 
     def leave(self) -> None:
         """The link has ended, so hold only the blocks that are still in use, and release each as it goes."""

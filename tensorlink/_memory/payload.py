@@ -35,6 +35,19 @@ class Payload(ABC):
     def pieces(self) -> list[memoryview]:
         """The host bytes, in order."""
 
+    def keep(self) -> None:  # noqa: B027
+        """From now on it may be sent more than once, so no link may use it up."""
+
+    def part(self, start: int, end: int) -> "Payload":
+        """Some of the host bytes of a payload that is in one piece, without a copy."""
+        [whole] = self.pieces()
+        return Pieces([whole[start:end]], self)
+
+    @staticmethod
+    def joined(parts: list["Payload"]) -> "Payload":
+        """The opposite of `part`."""
+        return Pieces([piece for part in parts for piece in part.pieces()], parts)
+
     def chunks(self, limit: int) -> Iterator[memoryview]:
         """The host bytes, at most `limit` at a time. This may use the payload up."""
         for piece in self.pieces():
@@ -69,12 +82,10 @@ class Inline(Payload):
         return [memoryview(self.inline)]
 
 
-class Borrowed(Payload):
-    """Pieces of the caller's own memory, which are valid only until its call returns."""
+class Pieces(Payload):
+    """Views of memory that `owner` keeps alive."""
 
     __slots__ = ("_pieces", "_owner")
-
-    is_borrowed = True
 
     def __init__(self, pieces: list[memoryview], owner: object) -> None:
         self.size = sum(map(len, pieces))
@@ -84,6 +95,14 @@ class Borrowed(Payload):
 
     def pieces(self) -> list[memoryview]:
         return self._pieces
+
+
+class Borrowed(Pieces):
+    """Pieces of the caller's own memory, which are valid only until its call returns."""
+
+    __slots__ = ()
+
+    is_borrowed = True
 
 
 EMPTY = Inline(b"")

@@ -38,7 +38,7 @@ class Pool:
         length = whole_pages(size)
         # Steady traffic gets back just the block that it needs. Whoever pops a lease owns it, so this needs no lock.
         if len(self._returns) == 1 and (lease := _pop(self._returns)):
-            if lease.end - lease.start == length and not (lease.lane or lease.heirs or self._closed):
+            if lease.end - lease.start == length and not (lease.lanes or lease.heirs or self._closed):
                 return Block(_note_use(lease), size)
             self._returns.append(lease)
         return Block(self._alone(self._lease, length) or self._lease_new_segment(length), size)
@@ -100,7 +100,7 @@ class Pool:
             segment.blocks -= 1
             if segment.used_at is None:
                 segment.used_at = monotonic()
-            if lease.lane or lease.heirs:
+            if lease.lanes or lease.heirs:
                 self._elsewhere.append(lease)
             else:
                 segment.give_back(lease.start, lease.end)
@@ -115,7 +115,7 @@ class Pool:
                 if segment.used_at is not None:
                     segment.release_free_pages(beyond=segment.reach)
                 segment.reach = 0
-        inherited = {lease.region for lease in self._elsewhere if not lease.lane}
+        inherited = {lease.region for lease in self._elsewhere if not lease.lanes}
         for segment in list(self._segments):
             if self._closed or (segment.used_at is not None and now - segment.used_at >= IDLE_SECONDS):
                 segment.release_free_pages()
@@ -132,7 +132,7 @@ class Pool:
             segment, start, end = lease.region, lease.start, lease.end
             if segment.dropped:
                 continue
-            if lease.is_inherited() or (lease.lane and holds.is_held(segment.fd, lease.lane, start, end)):
+            if lease.is_inherited() or any(holds.is_held(segment.fd, lane, start, end) for lane in lease.lanes):
                 self._elsewhere.append(lease)
             else:
                 segment.release_pages(start, end)

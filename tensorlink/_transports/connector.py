@@ -65,7 +65,7 @@ class Connector:
     info: MemberInfo  # known once `listen` has run
 
     def __init__(self, loop: Loop, settings: Settings, events: ConnectorEvents) -> None:
-        private_pool = Pool(shared=False)
+        self.private_pool = private_pool = Pool(shared=False)
         self._transports = [kind(loop, private_pool) for kind in carriers(settings.transports)]
         self.pools = {private_pool, *(transport.pool for transport in self._transports)}
         # A value captured before its key is matched goes where it needs no second copy on any route.

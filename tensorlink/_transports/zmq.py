@@ -41,7 +41,7 @@ class ZmqTransport(Transport):
 
 class ZmqLink(Link):
     def __init__(self, loop: Loop, pool: Pool, connection: Connection, reason: str | None) -> None:
-        super().__init__(loop, pool, Route(ZmqTransport.name, reason))
+        super().__init__(loop, pool, Route(ZmqTransport.name, reason, crosses_network=True))
         self._connection = connection
         self._unsent: deque[Iterator[bool]] = deque()  # each sends one ZeroMQ message at every step
         self._arriving: tuple[Frame, Block] | None = None

@@ -1,8 +1,8 @@
 """Two processes on one host: the sender lends a block of its pool, and the receiver's tensor is that block.
 
 Only payloads lie in shared memory. Pipes carry the rest, as `[frame, payload, returned]`: the payload is bytes or
-`[segment, offset, size]`, and `returned` lists the loans that this end has finished with. A segment's descriptor
-travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
+`[segment, offset, size, is_kept]`, and `returned` lists the loans that this end has finished with. A segment's
+descriptor travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class ShmLink(Link):
         self._can_send = True
 
         self._lanes: dict[Segment, int] = {}  # our segments that the peer has mapped, and where it holds their pages
-        self._lent: dict[int, Block] = {}
+        self._lent: dict[int, tuple[Block, int]] = {}  # by loan, each with its lane
         self._loans_made = 0
         self._borrowed = Borrowings(pipes.take_descriptor, leftovers)
 
@@ -63,7 +63,7 @@ class ShmLink(Link):
     def close_in_child(self) -> None:
         self._pipes.close_descriptors()
 
-    def _lend(self, payload: Payload) -> tuple[int, int, int]:
+    def _lend(self, payload: Payload) -> tuple[int, int, int, bool]:
         """Where the peer finds the payload."""
         block = payload.lendable()
         if block is None:  # it was captured for a route that has since changed
@@ -73,12 +73,13 @@ class ShmLink(Link):
         if segment not in self._lanes:
             fd, self._lanes[segment] = segment.open_for_peer()
             self._pipes.send_descriptor(fd)
-        block.lease.lane = self._lanes[segment]  # the peer's tensors outlive the link
-        self._lent[self._loans_made] = block
+        lane = self._lanes[segment]
+        block.lease.lanes += (lane,)  # the peer's tensors outlive the link
+        self._lent[self._loans_made] = block, lane
         self._loans_made += 1
         if block.size >= WORTH_RECLAIMING_BYTES:
             self._loop.defer(self._send_returns)  # a reply is when a program lets go of what it had received
-        return segment.number, block.offset, block.size
+        return segment.number, block.offset, block.size, block.is_kept
 
     def _send_returns(self) -> None:
         if self._borrowed.returns:
@@ -119,7 +120,8 @@ class ShmLink(Link):
         try:
             frame, payload, returned = packet
             for loan in returned:
-                self._lent.pop(loan).lease.lane = 0
+                block, lane = self._lent.pop(loan)
+                block.lease.end_loan(lane)
             if frame is None:
                 self._borrowed.unmap(payload)
                 return

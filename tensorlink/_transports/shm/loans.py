@@ -72,12 +72,12 @@ class Borrowings:
         self._inherited: list[Lease[PeerSegment]] = []  # returned only when our forked children have gone
         self._loans_taken = 0
 
-    def borrow(self, number: int, offset: int, size: int) -> Block:
+    def borrow(self, number: int, offset: int, size: int, is_kept: bool) -> Block:
         segment = self._segments.get(number)
         if segment is None:
             segment = self._segments[number] = PeerSegment(self._take_descriptor(), self.returns)
         self._loans_taken += 1
-        return segment.borrow(self._loans_taken - 1, offset, size)
+        return segment.borrow(self._loans_taken - 1, offset, size, is_kept)
 
     def unmap(self, number: int | None) -> None:
         if number in self._segments:
@@ -91,7 +91,7 @@ class Borrowings:
             if lease.heirs and lease.is_inherited():
                 self._inherited.append(lease)
             else:
-                del lease.region.loans[lease.loan]
+                lease.region.end_loan(lease.loan)
                 returned.append(lease.loan)
         return returned
 
