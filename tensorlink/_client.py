@@ -1,6 +1,7 @@
 """`GroupClient`: the public front."""
 
 import json
+import math
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ import torch
 
 from tensorlink_server.wire.auth import Curve, find_secret
 
-from ._base.errors import PeerLost, TensorlinkError, log
+from ._base.errors import KeyConflict, PeerLost, TensorlinkError, log
 from ._base.keys import check_label
 from ._base.settings import Settings, check_amount, check_device, check_own_address
 from ._base.stats import KeyStats
@@ -18,6 +19,7 @@ from ._ops import autograd
 from ._ops import group as group_calls
 from ._ops import send as sending
 from ._ops.expectations import Device, Tokens, expect
+from ._ops.publish import Reading, publish
 from ._ops.receive import Receiving, RecvHandle
 from ._ops.send import SendHandle
 from ._protocol.core import Core
@@ -44,6 +46,8 @@ class GroupClient:
         encrypt: also encrypt what crosses the network. Needs a secret.
         peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
         max_pending_bytes: `send` blocks while more than this is unread on its key.
+        max_total_pending_bytes: the same for all keys together.
+        elastic: a member's death raises `PeerLost` only on the keys that it was known to use.
         bind: where to listen for peers. By default, the interface by which the server was reached.
         advertise: the address that peers should dial, if it is not that one.
     """
@@ -64,6 +68,8 @@ class GroupClient:
         encrypt: bool = False,
         peer_timeout: float = 15.0,
         max_pending_bytes: float = 1 << 30,
+        max_total_pending_bytes: float = math.inf,
+        elastic: bool = False,
         bind: str | None = None,
         advertise: str | None = None,
     ) -> None:
@@ -76,6 +82,8 @@ class GroupClient:
             encrypt=bool(encrypt),
             peer_timeout=check_amount("peer_timeout", peer_timeout, positive=True),
             max_pending_bytes=check_amount("max_pending_bytes", max_pending_bytes),
+            max_total_pending_bytes=check_amount("max_total_pending_bytes", max_total_pending_bytes),
+            elastic=bool(elastic),
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
@@ -138,6 +146,7 @@ class GroupClient:
         after: Tokens = None,
         grad: str = "auto",
         plain: bool = False,
+        shared: bool = False,
         timeout: float | None = None,
     ) -> Any:
         """Receive the next value on `key`. A receive that fails consumes nothing.
@@ -145,9 +154,10 @@ class GroupClient:
         `shape` and `dtype` are checked if given, and `out` is checked, filled and returned. `after` ties the
         value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
         declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`. `plain=True` gives
-        objects as dicts and tuples, so that their classes are not needed.
+        objects as dicts and tuples, so that their classes are not needed. With `shared=True` several clients
+        may receive on the key, and each message goes to one of them.
         """
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad, shared)
         try:
             with span("recv", key):
                 return self._member.call(receiving.run, self._settings.limit(timeout))
@@ -156,7 +166,7 @@ class GroupClient:
             # on entering any Python function, so a built-in comes first.
             if receiving.operation.in_line or receiving.operation.taken is not None:
                 self._member.before_next_call(receiving.give_up)
-            elif receiving.has_raised and error.__class__ is not PeerLost:  # a handler's exception has replaced it
+            elif receiving.has_raised and error.__class__ not in (PeerLost, KeyConflict):  # a handler's has replaced it
                 self._member.before_next_call(receiving.put_back_error)
             receiving.abandon()
             raise
@@ -173,10 +183,11 @@ class GroupClient:
         after: Tokens = None,
         grad: str = "auto",
         plain: bool = False,
+        shared: bool = False,
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad)
+        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad, shared)
         try:
             self._member.call(receiving.post)
             return RecvHandle(receiving, self._settings.limit(timeout))
@@ -185,6 +196,40 @@ class GroupClient:
                 self._member.before_next_call(receiving.give_up)
             receiving.abandon()
             raise
+
+    @outside_graphs
+    def discard(self, key: str) -> int:
+        """Drop this client's messages on `key` that have not left, and return their number."""
+        return self._member.call(sending.discard, self._member, key)
+
+    @outside_graphs
+    def publish(self, key: str, value: Any, *, compress: str | None = None) -> None:
+        """Make a copy of `value` the newest on `key`, for any number of readers. It never waits for one."""
+        with span("send", key):
+            publish(self._member, key, value, compress)
+
+    @outside_graphs
+    def latest(
+        self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
+    ) -> Any:
+        """The newest value published on `key` if this client has not had it, or else the next. Otherwise as `recv`."""
+        reading = Reading(self._member, key, expect(None, None, device, out, None, plain))
+        try:
+            with span("recv", key):
+                return self._member.call(reading.run, self._settings.limit(timeout))
+        except BaseException:
+            reading.abandon()
+            raise
+
+    @outside_graphs
+    def ilatest(
+        self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
+    ) -> RecvHandle:
+        """A `latest` that never blocks. The handle keeps fetching newer values until its `wait()` returns one."""
+        reading = Reading(self._member, key, expect(None, None, device, out, None, plain))
+        handle = RecvHandle(reading, self._settings.limit(timeout))  # first: if it is dropped, it leaves the line
+        self._member.call(reading.post)
+        return handle
 
     @outside_graphs
     def backward(self, *roots: torch.Tensor) -> None:

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .state import Group, Member
-from .wire.protocol import Wait, describe_wait, printable
+from .state import Group, Key, Member
+from .wire.protocol import PUBLISHED, SHARED, SOLE, Wait, describe_wait, printable
 
 _MEMBERS_SHOWN = 8
 _KEYS_COMPARED = 500
@@ -91,11 +91,11 @@ def _deadlock(member: Member, waits: list[Wait]) -> dict[Member, list[Wait]]:
 
 
 def _near_misses(groups: dict[str, Group], group: Group, wait: Wait) -> Iterator[str]:
-    receiving = wait.kind == "recv"
+    receiving = wait.kind in ("recv", "latest")
     unmatched = (
         name
         for name, key in reversed(group.keys.items())
-        if name != wait.key and not key.matched and (key.receiver is None) == receiving
+        if name != wait.key and not key.matched and bool(key.receivers) != receiving
     )
     candidates = {name[-_CHARACTERS_COMPARED:].lower(): name for name in itertools.islice(unmatched, _KEYS_COMPARED)}
     close = difflib.get_close_matches(wait.key[-_CHARACTERS_COMPARED:].lower(), candidates, n=3, cutoff=0.5)
@@ -104,7 +104,7 @@ def _near_misses(groups: dict[str, Group], group: Group, wait: Wait) -> Iterator
         yield f"{'Similar' if close else 'Other'} keys that {state}: {', '.join(map(repr, names))}."
     for other in groups.values():
         key = other.keys.get(wait.key)
-        if other is not group and key is not None and not key.matched and (key.receiver is None) == receiving:
+        if other is not group and key is not None and not key.matched and bool(key.receivers) != receiving:
             yield f"The key is unmatched in group {other.name!r} too, but this is group {group.name!r}."
 
 
@@ -112,22 +112,30 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
     return {
         "name": group.name,
         "members": [_member_status(member, now) for member in group.members.values()],
-        "keys": [
-            {
-                "key": name,
-                "receiver": None if key.receiver is None else key.receiver.info.name,
-                "senders": [sender.info.name for sender in key.senders],
-                "unread_messages": sum(sender.backlogs.get(name, (0, 0))[0] for sender in key.senders),
-                "unread_bytes": sum(sender.backlogs.get(name, (0, 0))[1] for sender in key.senders),
-            }
-            for name, key in group.keys.items()
-        ],
+        "keys": [_key_status(name, key) for name, key in group.keys.items()],
         "barriers": [
             {"name": name, "size": each.size, "arrived": [waiter.info.name for waiter, _ in each.arrivals]}
             for name, each in group.barriers.items()
         ],
         "lost": [{"name": name, "cause": cause} for name, cause in group.deaths.items()],
     }
+
+
+def _key_status(name: str, key: Key) -> dict[str, Any]:
+    senders, receivers = ([member.info.name for member in members] for members in (key.senders, key.receivers))
+    backlogs = [sender.backlogs[name] for sender in key.senders if name in sender.backlogs]
+    status = {
+        "key": name,
+        "receiver": receivers[0] if receivers and key.kind == SOLE else None,
+        "senders": senders,
+        "unread_messages": sum(messages for messages, _ in backlogs),
+        "unread_bytes": sum(size for _, size in backlogs),
+    }
+    if key.kind == SHARED:
+        return status | {"workers": receivers}
+    if key.kind == PUBLISHED:
+        return status | {"senders": [], "publisher": senders[0] if senders else None, "readers": receivers}
+    return status
 
 
 def _member_status(member: Member, now: float) -> dict[str, Any]:

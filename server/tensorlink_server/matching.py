@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from . import diagnosis
+from . import conflicts, diagnosis
 from .budget import Budget
-from .state import Barrier, Group, Member
+from .state import Barrier, Group, Key, Member
 from .wire.protocol import (
+    PUBLISHED,
+    SHARED,
+    SOLE,
     VERSION,
     MemberInfo,
     Message,
@@ -29,11 +32,16 @@ Outgoing = list[tuple[bytes, Message]]
 _DEATHS_REMEMBERED = 64
 _SHORTEST_IMPOSED_TIMEOUT = 1.5  # three of the slowest heartbeats
 _TOO_BUSY = "The server has too many waits to explain, so it skipped this one."
+_NEWS_OF_A_RECEIVER = {SOLE: "route", SHARED: "worker", PUBLISHED: "reader"}
 
 _SIGNATURES = {
     "join": record(is_count, is_key, is_member_info, is_seconds),
     "status": record(is_count),
     "claim": record(is_key),
+    "share": record(is_key),
+    "read": record(is_key),
+    "publish": record(is_key),
+    "meet": record(is_key, is_token),
     "release": record(many(is_key)),
     "want": record(is_key),
     "use": record(many(record(is_key, optional(is_token)))),
@@ -103,28 +111,55 @@ class Matcher:
         self._connected[connection] = group.members[info.id] = member
         self._tell(member, "welcome")
 
-    def _claim(self, member: Member, name: str) -> None:
+    def _claim(self, member: Member, name: str, kind: str = SOLE) -> None:
         key = member.group.key(name)
-        if key.receiver is not None and key.receiver is not member:
-            self._tell(member, "conflict", name, key.receiver.info.name)
+        if reason := conflicts.against_receiving(name, key, member, kind):
+            self._tell(member, "conflict", name, kind, reason)
             return
-        if key.receiver is None:
+        if kind != SOLE or not key.receivers:  # a worker or a reader claims again when it needs a new link
             for sender in key.senders:
-                self._tell(sender, "route", name, member.info)
-        key.receiver, key.released = member, False
+                self._tell(sender, _NEWS_OF_A_RECEIVER[kind], name, member.info)
+        key.kind, key.released = kind, False
         key.matched |= bool(key.senders)
-        member.claims[name] = None
+        key.receivers[member] = member.claims[name] = None
         self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
+
+    def _share(self, member: Member, name: str) -> None:
+        self._claim(member, name, SHARED)
+
+    def _read(self, member: Member, name: str) -> None:
+        self._claim(member, name, PUBLISHED)
 
     def _want(self, member: Member, name: str, known_receiver: bytes | None = None) -> None:
         key = member.group.key(name)
-        key.senders[member] = None
-        member.wants[name] = None
-        if key.receiver is not None:
+        if reason := conflicts.against_sending(name, key):
+            self._tell(member, "conflict", name, "want", reason)
+        else:
+            self._add_sender(member, name, key, known_receiver)
+
+    def _publish(self, member: Member, name: str) -> None:
+        key = member.group.key(name)
+        if reason := conflicts.against_publishing(name, key, member):
+            self._tell(member, "conflict", name, "publish", reason)
+        else:
+            key.kind = PUBLISHED
+            self._add_sender(member, name, key)
+            self._tell(member, "published", name)
+
+    def _add_sender(self, member: Member, name: str, key: Key, known_receiver: bytes | None = None) -> None:
+        key.senders[member] = member.wants[name] = None
+        for receiver in key.receivers:
             key.matched = True
-            if key.receiver.info.id != known_receiver:
-                self._tell(member, "route", name, key.receiver.info)
-            self._tell(key.receiver, "sender", name, member.info)
+            if receiver.info.id != known_receiver:
+                self._tell(member, _NEWS_OF_A_RECEIVER[key.kind], name, receiver.info)
+            self._tell(receiver, "sender", name, member.info)
+
+    def _meet(self, member: Member, name: str, other_id: bytes) -> None:
+        """Two readers of one key want a link. Their tickets come from here, since other links may be in the clear."""
+        other = member.group.members.get(other_id)
+        if other is not None and name in member.claims and name in other.claims:
+            self._tell(other, "meet", member.info, False)
+            self._tell(member, "meet", other.info, True)
 
     def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:
@@ -132,8 +167,18 @@ class Matcher:
 
     def _release(self, member: Member, names: tuple[str, ...]) -> None:
         for name in filter(member.claims.__contains__, names):
-            member.group.keys[name].released = True
-            self._forget_if_unused(member.group, name)
+            key = member.group.keys[name]
+            if key.kind == SOLE and key.senders:  # one of them may have a message in flight
+                key.released = True
+            else:
+                self._unclaim(member, name)
+
+    def _unclaim(self, member: Member, name: str) -> None:
+        key = member.group.keys[name]
+        del member.claims[name], key.receivers[member]
+        if not key.receivers:
+            key.released = key.matched = False
+        self._forget_if_unused(member.group, name)
 
     def _unwant(self, member: Member, names: tuple[str, ...]) -> None:
         for name in filter(member.wants.__contains__, names):
@@ -143,9 +188,9 @@ class Matcher:
 
     def _forget_if_unused(self, group: Group, name: str) -> None:
         key = group.keys[name]
-        if not key.senders and (key.receiver is None or key.released):
-            if key.receiver is not None:
-                del key.receiver.claims[name]
+        if not key.senders and (not key.receivers or key.released):
+            for receiver in key.receivers:
+                del receiver.claims[name]
             del group.keys[name]
 
     def _arrive(self, member: Member, request: int, name: str, size: int) -> None:
@@ -205,7 +250,7 @@ class Matcher:
         group, info = member.group, member.info
         if cause is None:
             concerned = [sender for name in member.claims for sender in group.keys[name].senders]
-            concerned += list(filter(None, (group.keys[name].receiver for name in member.wants)))
+            concerned += [receiver for name in member.wants for receiver in group.keys[name].receivers]
         else:
             concerned = list(group.members.values())
         self._remove(member)
@@ -220,10 +265,8 @@ class Matcher:
     def _remove(self, member: Member) -> None:
         group = member.group
         self._unwant(member, tuple(member.wants))
-        for name in member.claims:
-            key = group.keys[name]
-            key.receiver, key.released, key.matched = None, False, False
-            self._forget_if_unused(group, name)
+        for name in list(member.claims):
+            self._unclaim(member, name)
         for name, barrier in list(group.barriers.items()):
             barrier.arrivals = [arrival for arrival in barrier.arrivals if arrival[0] is not member]
             if not barrier.arrivals:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .wire.protocol import MemberInfo, Wait
+from .wire.protocol import SOLE, MemberInfo, Wait
 
 
 @dataclass(eq=False)
@@ -19,9 +19,12 @@ class Member:
 
 @dataclass(eq=False)
 class Key:
-    receiver: Member | None = None
-    senders: dict[Member, None] = field(default_factory=dict)  # an ordered set
-    released: bool = False  # the receiver forgot the key, but keeps it while a sender may still use it
+    """The receivers of a published key are its readers, and its one sender is its publisher."""
+
+    kind: str = SOLE
+    receivers: dict[Member, None] = field(default_factory=dict)  # ordered sets
+    senders: dict[Member, None] = field(default_factory=dict)
+    released: bool = False  # its sole receiver forgot the key, but keeps it while a sender may still use it
     matched: bool = False
 
 

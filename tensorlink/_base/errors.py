@@ -41,7 +41,7 @@ class MismatchError(TensorlinkError, ValueError):
 
 
 class KeyConflict(TensorlinkError):
-    """Another client already receives on the key."""
+    """The key is already in a use that rules this one out."""
 
     __module__ = "tensorlink"
 

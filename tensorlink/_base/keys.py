@@ -33,4 +33,12 @@ def _parse_key(key: str) -> tuple[str, bool]:
     return base, is_gradient
 
 
+def check_data_key(key: str, call: str) -> str:
+    """For a call that has nothing to do with gradients."""
+    base, is_gradient = parse_key(key)
+    if is_gradient:
+        raise ValueError(f"key {key!r}: the suffix {GRAD_SUFFIX!r} is reserved, and {call} does not take it")
+    return base
+
+
 _parse_plain_key = functools.lru_cache(maxsize=RECENT_KEYS)(_parse_key)

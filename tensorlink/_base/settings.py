@@ -1,11 +1,17 @@
 """A client's options, checked."""
 
+import math
 import numbers
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 import torch
 
 from tensorlink_server.wire.addresses import Address, parse_address
+
+
+def _machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,9 @@ class Settings:
     max_pending_bytes: float
     bind: Address | None
     advertise: Address | None
+    elastic: bool = False
+    max_total_pending_bytes: float = math.inf
+    machine_memory: int = field(default_factory=_machine_memory)
 
     @property
     def round_trip_timeout(self) -> float:

@@ -5,6 +5,8 @@ from typing import Any
 
 from tensorlink_server.wire.protocol import Wait, describe_wait, printable
 
+from .._base.errors import listed
+
 _KEYS_SHOWN = 40
 
 
@@ -31,12 +33,21 @@ def _group_lines(group: dict[str, Any]) -> Iterator[str]:
 
 
 def _needs_attention(key: dict[str, Any]) -> tuple[int, bool]:
-    return key["unread_messages"], key["receiver"] is None or not key["senders"]
+    return key["unread_messages"], not (_receivers(key) and _senders(key))
 
 
 def _key_row(key: dict[str, Any]) -> tuple[str, ...]:
     unread = f"{key['unread_messages']} ({key['unread_bytes']:,} bytes)" if key["unread_messages"] else "-"
-    return key["key"], key["receiver"] or "-", ", ".join(key["senders"]) or "-", unread
+    kind = " (published)" if "readers" in key else " (shared)" if "workers" in key else ""
+    return key["key"] + kind, _receivers(key) or "-", _senders(key) or "-", unread
+
+
+def _receivers(key: dict[str, Any]) -> str:
+    return key["receiver"] or listed(key.get("workers") or key.get("readers") or ())
+
+
+def _senders(key: dict[str, Any]) -> str:
+    return key.get("publisher") or ", ".join(key["senders"])
 
 
 def _doing(waits: list[dict[str, Any]]) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from tensorlink_server.wire.protocol import SHARED
+
 from .._base.errors import LinkTimeout, TensorlinkError
-from .._base.keys import GRAD_SUFFIX, parse_key
+from .._base.keys import GRAD_SUFFIX, check_data_key, parse_key
 from .._base.settings import check_grad_mode
 from .._memory.payload import EMPTY, Payload
 from .._protocol.core import Core
@@ -39,10 +41,13 @@ class Receiving:
 
     __slots__ = ("member", "operation", "poster", "has_raised", "_expected", "_grad", "_value")
 
-    def __init__(self, member: Member, key: str, expected: Expectations, grad: str) -> None:
+    def __init__(self, member: Member, key: str, expected: Expectations, grad: str, shared: bool) -> None:
         key, is_gradient = parse_key(key)
         self.member = member
         self.operation = Receive(key + GRAD_SUFFIX if is_gradient else key)
+        if shared:
+            check_data_key(self.operation.key, "shared=True")
+            self.operation.kind = SHARED
         self.poster: Any = None  # the task that made the handle, if there are both
         self.has_raised = False  # the operation's own error
         self._expected = expected
@@ -73,7 +78,7 @@ class Receiving:
                     return value
             self.post()
             while not operation.done:
-                member.wait((operation,), timeout, began)
+                self._sleep(timeout, began)
             return self.finish()
         except BaseException:
             self.give_up()
@@ -116,6 +121,9 @@ class Receiving:
         if self.operation.in_line or self.operation.taken is not None:
             self.member.step_soon(lambda core: core.abandon(self.operation))
 
+    def _sleep(self, timeout: float, began: float) -> None:
+        self.member.wait((self.operation,), timeout, began)
+
     def _owner(self) -> Hashable:
         return self.operation.key if self._grad == "manual" else current_owner(self.poster)
 
@@ -147,7 +155,7 @@ class Receiving:
 class RecvHandle(Handle[Any]):
     """A receive that holds its place in line until `wait` completes it, it is cancelled, or it is dropped.
 
-    `GroupClient.irecv` makes it.
+    `GroupClient.irecv` and `GroupClient.ilatest` make it.
     """
 
     __module__ = "tensorlink"

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 
 from .._base.errors import TensorlinkError
-from .._base.keys import parse_key
+from .._base.keys import check_data_key, parse_key
 from .._base.settings import check_grad_mode
 from .._protocol.core import Core
 from .._protocol.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from .._protocol.gradients import Gradient
 from .._protocol.operation import Operation
-from .._protocol.outboxes import Send
+from .._protocol.sends import Send
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs
 from .._values.capture import Flattened
@@ -92,15 +92,26 @@ def start(
     if backward_pass_id() >= 0:
         refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
-    try:
-        flat = flatten(value, differentiable, member.cuda, compress)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot send on {key!r}: {error}") from error.__cause__
+    flat = flatten_for(member, "send on", key, value, differentiable, compress)
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
     operation, gradient = member.call(_submit, member, key, flat, wants)
     if gradient is not None and wants == FOR_AUTOGRAD:
         return operation, attach_send(member, gradient, flat.trainable, timeout)
     return operation, plain_token()
+
+
+def flatten_for(
+    member: Member, verb: str, key: str, value: object, differentiable: bool, compress: str | None
+) -> Flattened:
+    try:
+        return flatten(value, differentiable, member.cuda, compress)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot {verb} {key!r}: {error}") from error.__cause__
+
+
+def discard(member: Member, key: str) -> int:
+    member.check()
+    return member.step(Core.discard, check_data_key(key, "discard()"))
 
 
 def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Gradient | None]:

@@ -8,12 +8,13 @@ links pass through, and only their sizes and routes are read.
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, Wait, printable
+from tensorlink_server.wire.protocol import SHARED, SOLE, VERSION, MemberInfo, Wait, printable
 from tensorlink_server.wire.protocol import Message as Notice
 
-from .._base.errors import TensorlinkError
+from .._base.errors import KeyConflict, TensorlinkError
 from .._base.stats import KeyStats
 from .closing import Farewell, Flush
+from .credit import Credit
 from .departures import Departure, Departures
 from .effects import Abort, CloseLink
 from .frames import ABORT, ANSWER, CLAIM, GOODBYE, MESSAGE, NO_ANSWER, RECEIPTS, SYNC, Frame, parse_frame
@@ -21,10 +22,12 @@ from .gradients import Gradient, Gradients, OwedGradient
 from .links import Links
 from .lookups import Lookups
 from .mailboxes import Mailboxes, Message, Receive
+from .many import OneToMany
 from .operation import Blocked, Operation
-from .outboxes import Outboxes, Send
+from .outboxes import Outboxes
 from .peer import Peer, Routes
 from .recent import Traffic
+from .sends import Send
 from .server import Request, Server
 from .shortcuts import Shortcuts
 from .step import Step
@@ -38,7 +41,6 @@ R = TypeVar("R")
 
 class Core:
     aborted = False
-    _own_id = b""
     _closing: Flush | Farewell | None = None
 
     def __init__(self, settings: "Settings", server_address: str, parse_layout: Callable[[bytes, Any], Any]) -> None:
@@ -49,16 +51,16 @@ class Core:
         self._settings = settings
         self._parse_layout = parse_layout
         self._traffic = Traffic(step)
-        self._departures = Departures(step)
+        self._departures = Departures(step, settings.elastic)
         self._server = Server(step, server_address, self._departures)
         self._lookups = Lookups(step, self._server)
-        self._outboxes = Outboxes(step, settings.max_pending_bytes, self._traffic, self._departures, self._lookups)
+        self._outboxes = Outboxes(step, Credit(step, settings), self._traffic, self._departures, self._lookups)
         self._mailboxes = Mailboxes(step, self._server, self._departures)
         self._gradients = Gradients(step, self._mailboxes, self._traffic)
         self._watcher = Watcher(step, self._server, self._outboxes, self._mailboxes, self._gradients)
-        self._links = Links(
-            step, settings.name, self._departures, self._outboxes, self._mailboxes, self._gradients, self._watcher
-        )
+        boxes = self._outboxes, self._mailboxes
+        self._many = many = OneToMany(step, self._server, self._lookups, *boxes, self._traffic, parse_layout)
+        self._links = Links(step, settings.name, self._departures, *boxes, self._gradients, many, self._watcher)
         self.peers = self._links.peers
         self.shortcuts = Shortcuts(step, self._outboxes, self._mailboxes, self._traffic, parse_layout)
 
@@ -79,6 +81,8 @@ class Core:
     # The program's calls.
 
     def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send, Gradient | None]:
+        if key not in self._outboxes.boxes and self._many.is_published(key):
+            raise KeyConflict(f"cannot send on {key!r}, because it is published: a key is never also a mailbox")
         send = self._outboxes.submit(key, wants, layout, payload, nbytes)
         return send, self._gradients.expect(send) if wants and send.error is None else None
 
@@ -86,14 +90,31 @@ class Core:
         if self._outboxes.cancel(send):
             self._gradients.stop_expecting(send)
 
+    def discard(self, key: str) -> int:
+        sends = self._outboxes.discard(key)
+        for send in sends:
+            self._gradients.on_discarded(send)
+        return len(sends)
+
+    def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
+        return self._many.publications.publish(key, layout, payload, nbytes)
+
     def receive(self, receive: Receive) -> None:
         self._mailboxes.post(receive)
+        if receive.kind is not SOLE and receive.in_line:
+            self._many.taker(receive.box).on_receive(receive.box)
+
+    def settle(self, receive: Receive) -> None:
+        """Let a reader whose time is up have a version that has come, even if there may be a newer one."""
+        self._many.subscriptions.settle(receive.box)
 
     def abandon(self, receive: Receive) -> None:
         """End a receive at any point, so that it has consumed nothing."""
         self.put_back(receive)
         if receive.in_line:
             self._mailboxes.fail(receive, TensorlinkError(f"the receive on {receive.key!r} was cancelled"))
+            if receive.kind is not SOLE:
+                self._many.taker(receive.box).on_given_up(receive.box)
 
     def take(self, receive: Receive, owner: Hashable) -> OwedGradient | None:
         """Consume the message that `receive.peek()` shows. `owner` is to answer it, if it expects a gradient."""
@@ -103,7 +124,9 @@ class Core:
             message.receipt_due = False
             message.peer.acknowledge(message.id, is_large=message.payload.inline is None)
         self._watcher.unwatch(receive)  # now, since it holds the payload
-        self._count(receive, message, 1)
+        self._traffic.count_received(receive.key, message, 1)
+        if receive.kind is not SOLE:
+            self._many.taker(receive.box).on_taken(receive.box, message)
         receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
         return owed
 
@@ -117,7 +140,9 @@ class Core:
         if message is None:
             return
         self._mailboxes.put_back(receive, message)
-        self._count(receive, message, -1)
+        self._traffic.count_received(receive.key, message, -1)
+        if receive.kind is not SOLE:
+            self._many.taker(receive.box).on_given_up(receive.box)
         receive.owed = None
         if owed is not None and owed.is_open:
             self._gradients.drop(owed)
@@ -155,7 +180,7 @@ class Core:
     def flush(self) -> Flush:
         self._outboxes.lift_limit()
         self._step.save(self)
-        self._closing = flush = Flush(self._outboxes, self.peers)
+        self._closing = flush = Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)
         return flush
 
     def leave(self, cause: str | None) -> Farewell:
@@ -200,8 +225,10 @@ class Core:
         if kind == MESSAGE:
             key, message_id, wants, layout = fields
             layout = self._parse_layout(layout, payload)
-            self._mailboxes.deliver(key, Message(step.next_number(), peer, message_id, wants, layout, payload, True))
+            message = Message(step.next_number(), peer, message_id, wants, layout, payload, True)
             peer.received += 1
+            if (box := self._mailboxes.deliver(key, message)).kind is SHARED:
+                self._many.workers.on_message(peer, box)
         elif kind == ANSWER:
             self._on_answer(peer, payload, *fields)
             peer.received += 1
@@ -213,6 +240,8 @@ class Core:
             peer.on_sync()
         elif kind == ABORT:
             self._on_abort(*fields)
+        elif kind != GOODBYE:
+            self._many.on_frame(peer, kind, fields, payload)
         else:
             peer.held = fields[0]
             step.emit(CloseLink(peer.link))
@@ -229,13 +258,13 @@ class Core:
 
     def on_server_found(self, own: MemberInfo) -> None:
         """Join, and tell a server that may be a new one everything that it must know."""
-        self._step.save(self)
-        self._own_id = own.id
-        self._server.on_found()
+        self._server.on_found(own.id)
         self._server.tell("join", VERSION, self._settings.group, tuple(own), self._settings.peer_timeout)
         self._mailboxes.claim_again()
-        for key in self._outboxes.boxes:
-            self._lookups.ask(key)
+        self._many.publications.claim_again()
+        for key, box in self._outboxes.boxes.items():
+            if not box.is_refused:  # or it might take the key from its publisher
+                self._lookups.ask(key)
         self._server.ask_again()
 
     def on_join_answered(self) -> None:
@@ -253,8 +282,20 @@ class Core:
                 self._links.on_sender(key, MemberInfo(*sender))
             case "claimed", key, senders:
                 self._links.on_claimed(key, [MemberInfo(*sender) for sender in senders])
-            case "conflict", key, name:
-                self._mailboxes.on_conflict(key, name)
+            case "worker", key, worker:
+                self._links.on_worker(key, MemberInfo(*worker))
+            case "reader", key, reader:
+                self._links.on_reader(key, MemberInfo(*reader))
+            case "meet", other, as_sender:
+                self._links.on_meeting(MemberInfo(*other), as_sender)
+            case "published", key:
+                self._many.publications.on_published(key)
+            case "conflict", key, "want", reason:
+                self._links.on_refused(key, reason)
+            case "conflict", key, "publish", reason:
+                self._many.publications.on_conflict(key, reason)
+            case "conflict", key, kind, reason:
+                self._mailboxes.on_conflict(key, kind, reason)
             case "parked", number:
                 self._server.on_parked(number)
                 self._watcher.judge_all()
@@ -277,10 +318,13 @@ class Core:
         self._mailboxes.boxes.trim()
         self._outboxes.boxes.trim()
         self._outboxes.ask_for_missing_links()
+        if not self._links.leaving:
+            self._many.on_tick()
         self._watcher.judge_all()
 
     def release(self) -> None:
         """Let go of all messages, after the member has left."""
+        self._many.release()
         for boxes in (self._mailboxes.boxes, self._outboxes.boxes):
             for key in list(boxes):
                 self._step.pop(boxes, key)  # type: ignore[misc]
@@ -289,7 +333,7 @@ class Core:
 
     def new_peer(self, other: MemberInfo, link: Routes) -> Peer:
         """For `on_link`."""
-        return Peer(self._step, other, link, other.id == self._own_id, self.peers)
+        return Peer(self._step, other, link, other.id == self._server.own_id, self.peers)
 
     def is_online(self) -> bool:
         return self._server.online
@@ -310,7 +354,10 @@ class Core:
         return self._lookups.expects_announcement and key not in self._outboxes.boxes
 
     def is_matching(self, operation: Operation, now: float) -> bool:
-        return isinstance(operation, Receive) and self._mailboxes.is_matching(operation, now)
+        if not isinstance(operation, Receive) or not operation.in_line:
+            return False
+        is_asking = operation.kind is not SOLE and self._many.taker(operation.box).is_asking(operation.box, now)
+        return is_asking or self._mailboxes.is_matching(operation, now)
 
     def owed_by(self, owner: Hashable) -> list[OwedGradient]:
         return list(self._gradients.owed_by(owner))
@@ -326,12 +373,6 @@ class Core:
 
     def describe(self, operation: Operation) -> Blocked:
         return self._watcher.describe(operation)
-
-    def _count(self, receive: Receive, message: Message, sign: int) -> None:
-        if not message.peer.is_self:  # else it was counted as it was sent
-            layout = message.layout
-            route = message.peer.route_of(layout and layout.has_cuda)
-            self._traffic.count(receive.key, route, sign, sign * layout.nbytes if layout else 0)
 
     def _on_answer(self, peer: Peer, payload: Any, message_id: int, layout: bytes | None, failure: str | None) -> None:
         number, answer, departure = self._step.next_number(), None, None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorlink_server.wire.protocol import printable
 
-from .._base.errors import PeerLost
+from .._base.errors import KeyConflict, PeerLost, TensorlinkError
 from .step import Step
 
 _REMEMBERED = 1024
@@ -32,7 +32,7 @@ class Departure:
     def __str__(self) -> str:
         return f"{self.name!r} {printable(self.cause or 'closed its client')}"
 
-    def error(self, context: str) -> PeerLost:
+    def error(self, context: str) -> TensorlinkError:
         return PeerLost(f"{context}: {self}", self.name, self.clean)
 
     def mark_reported(self, step: Step) -> None:
@@ -40,11 +40,22 @@ class Departure:
         self.reported_at = min(self.reported_at, step.next_number())
 
 
+class Refusal(Departure):
+    """The server has turned a sender away from a published key. Its messages fail as if their receiver had gone."""
+
+    def __str__(self) -> str:
+        return printable(self.cause or "")
+
+    def error(self, context: str) -> TensorlinkError:
+        return KeyConflict(f"{context}: {self}")
+
+
 class Departures:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, elastic: bool) -> None:
         self._step = step
+        self._elastic = elastic
         self._by_member: dict[bytes, Departure] = {}
-        self._deaths: dict[bytes, Departure] = {}  # those that were not clean
+        self._deaths: dict[bytes, Departure] = {}  # those that may explain a key without a partner
 
     def record(self, departure: Departure) -> Departure:
         """The link and the server both report a departure. The first report stands for both."""
@@ -53,7 +64,7 @@ class Departures:
         if len(self._by_member) >= _REMEMBERED:
             self.forget(next(iter(self._by_member)))
         self._step.put(self._by_member, departure.member, departure)
-        if not departure.clean:
+        if not departure.clean and not self._elastic:
             self._step.put(self._deaths, departure.member, departure)
         return departure
 

@@ -6,11 +6,25 @@ the last frame, and they return the sender's credit.
 
 from typing import Any
 
-from tensorlink_server.wire.protocol import ProtocolError, is_count, is_flag, is_key, is_text, optional, record
+from tensorlink_server.wire.protocol import (
+    ProtocolError,
+    is_count,
+    is_flag,
+    is_key,
+    is_text,
+    is_token,
+    many,
+    optional,
+    record,
+)
 
 Frame = tuple[Any, ...]
 
 MESSAGE, ANSWER, RECEIPTS, SYNC, ABORT, GOODBYE, CLAIM = range(7)
+NEWS, NOTHING, CLOSING = range(7, 10)  # on shared and on published keys
+ASK, RETURN, FINISHED = range(10, 13)  # from a worker
+FETCH, GOT, BYPASS, PULL, WAITING = range(13, 18)  # from a reader
+VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(18, 24)  # to a reader
 
 # Whether a message expects a gradient, and who will take it at the sender.
 NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
@@ -23,14 +37,35 @@ def _is_message(fields: Frame) -> bool:
     return is_key(key) and type(message_id) is int and type(wants) is int and wants in _WANTS and type(layout) is bytes
 
 
+def _is_layout(layout: object) -> bool:
+    return type(layout) is bytes
+
+
 _FIELDS = {
     MESSAGE: _is_message,
-    ANSWER: record(is_count, optional(lambda layout: type(layout) is bytes), optional(is_text)),  # id, layout, failure
+    ANSWER: record(is_count, optional(_is_layout), optional(is_text)),  # id, layout, failure
     RECEIPTS: record(is_count),  # how many messages and answers have arrived
     SYNC: record(),
     ABORT: record(is_text, is_text),  # name, reason
     GOODBYE: record(is_count, optional(is_text)),  # as for RECEIPTS, and the cause
     CLAIM: record(is_key, is_flag),  # key, granted
+    NEWS: record(is_key),
+    NOTHING: record(is_key),
+    CLOSING: record(),
+    ASK: record(is_key),
+    RETURN: record(is_count),  # a message's id
+    FINISHED: record(many(is_count)),  # likewise
+    FETCH: record(is_key, optional(is_token)),  # key, the version that the reader has
+    GOT: record(is_key, is_token),  # key, version
+    BYPASS: record(is_key, is_token, is_token, is_flag),  # key, version, the source that failed, only from you
+    PULL: record(is_key, is_token, is_count),  # key, version, index
+    WAITING: record(is_key),
+    VERSION: record(is_key, is_token, _is_layout),
+    OFFER: record(is_key, is_token, _is_layout, is_count, is_token),  # key, version, layout, size, source
+    SOURCE: record(is_key, is_token, is_token),  # key, version, source
+    RESIGN: record(is_key),
+    CHUNK: record(is_key, is_token, is_count),  # key, version, index
+    MISSING: record(is_key, is_token),  # key, version
 }
 
 

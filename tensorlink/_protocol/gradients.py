@@ -9,12 +9,12 @@ from tensorlink_server.wire.protocol import ProtocolError
 
 from .._base.keys import GRAD_SUFFIX
 from .departures import Departure
-from .frames import ANSWER, FOR_HAND, NO_ANSWER
+from .frames import ANSWER, FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from .mailboxes import Gap, Mailboxes, Message
 from .operation import Operation
-from .outboxes import Send
 from .peer import Peer
-from .recent import Traffic
+from .recent import Traffic, size_on_wire
+from .sends import Send
 from .step import Step
 
 
@@ -67,6 +67,13 @@ class Gradients:
             self._step.dequeue(self._expected_by_hand[send.box.key], gradient)
             self._hand_over(send.box.key)
 
+    def on_discarded(self, send: Send) -> None:
+        """Its token may be in a graph already, and then gets no gradient."""
+        if send.wants == FOR_AUTOGRAD:
+            self._settle(self._expected[send.number], None, None)
+        else:
+            self.stop_expecting(send)
+
     def next_by_hand(self, gradient_key: str) -> Send | None:
         """The message whose answer a receive on `"<key>:grad"` is waiting for."""
         line = self._expected_by_hand.get(gradient_key.removesuffix(GRAD_SUFFIX))
@@ -101,7 +108,8 @@ class Gradients:
         if owed.peer.departure is None:
             owed.peer.say(ANSWER, owed.message_id, layout, failure, payload=payload)
             if layout is not None:
-                self._traffic.count(owed.key + GRAD_SUFFIX, owed.peer.route_of(payload.device), 1, nbytes)
+                route = owed.peer.route_of(payload.device)
+                self._traffic.count(owed.key + GRAD_SUFFIX, route, 1, nbytes, size_on_wire(payload))
 
     def drop(self, owed: OwedGradient) -> None:
         step, line = self._step, self._owed[owed.owner]
@@ -127,9 +135,8 @@ class Gradients:
         if gradient.send.wants == FOR_HAND:
             self._hand_over(key)
         elif answer is not None:
-            self._traffic.count(
-                key + GRAD_SUFFIX, answer.peer.route_of(answer.layout.has_cuda), 1, answer.layout.nbytes
-            )
+            route = answer.peer.route_of(answer.layout.has_cuda)
+            self._traffic.count(key + GRAD_SUFFIX, route, 1, answer.layout.nbytes, size_on_wire(answer.payload))
 
     def _hand_over(self, key: str) -> None:
         """Queue answers for `recv` in the order of their sends, whatever order they came in."""

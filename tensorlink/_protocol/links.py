@@ -4,10 +4,11 @@ import math
 
 from tensorlink_server.wire.protocol import MemberInfo
 
-from .departures import Departure, Departures
+from .departures import Departure, Departures, Refusal
 from .effects import Connect, Log, StopConnecting
 from .gradients import Gradients
 from .mailboxes import Mailboxes
+from .many import OneToMany
 from .outboxes import Outboxes
 from .peer import Peer
 from .step import Step
@@ -27,19 +28,22 @@ class Links:
         outboxes: Outboxes,
         mailboxes: Mailboxes,
         gradients: Gradients,
+        many: OneToMany,
         watcher: Watcher,
     ) -> None:
         self.peers: dict[Peer, None] = {}
-        self.peer_of: dict[bytes, Peer] = {}
+        self.peer_of = many.peer_of
         self._step = step
         self._name = name
         self._departures = departures
         self._outboxes = outboxes
         self._mailboxes = mailboxes
         self._gradients = gradients
+        self._many = many
         self._watcher = watcher
 
     def leave(self, cause: str | None) -> None:
+        self._many.workers.leave()
         for peer in self.peers:
             peer.say_goodbye(cause)
         self._step.save(self)
@@ -54,11 +58,17 @@ class Links:
             self._step.put(self.peer_of, other.id, peer)
             self._departures.forget(other.id)
             self._outboxes.on_link(peer)
+            self._many.on_link(peer)
 
     def on_unreachable(self, other: MemberInfo, cause: str) -> None:
         departure = Departure(other.id, other.name, cause, self._step.next_number())
         self._step.emit(Log(f"{self._name!r} has no link: {departure}"))
-        self._gradients.on_departure(departure, self._outboxes.on_unreachable(departure), [])
+        failed = self._outboxes.on_unreachable(departure)
+        for box in self._many.dispatch.on_absent(departure):
+            if not box.receivers():
+                failed += self._outboxes.fail_unsent(box, departure)
+        self._gradients.on_departure(departure, failed, [])
+        self._many.on_absent(departure)
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
 
@@ -66,6 +76,26 @@ class Links:
         if not self._departures.is_final(receiver.id):
             self._outboxes.on_route(key, receiver, self.peer_of.get(receiver.id))
             self._connect(receiver, as_sender=True)
+
+    def on_refused(self, key: str, reason: str) -> None:
+        if box := self._outboxes.boxes.get(key):
+            refusal = Refusal(b"", "", reason, self._step.next_number())
+            self._gradients.on_departure(refusal, self._outboxes.fail_unsent(box, refusal), [])
+            box.is_refused = True
+
+    def on_worker(self, key: str, worker: MemberInfo) -> None:
+        if not self._departures.is_final(worker.id):
+            self._many.dispatch.on_worker(key, worker)
+            self._connect(worker, as_sender=True)
+
+    def on_reader(self, key: str, reader: MemberInfo) -> None:
+        if not self._departures.is_final(reader.id):
+            self._many.publications.on_reader(key, reader)
+            self._connect(reader, as_sender=True)
+
+    def on_meeting(self, other: MemberInfo, as_sender: bool) -> None:
+        if not self._departures.is_final(other.id):
+            self._connect(other, as_sender)
 
     def on_sender(self, key: str, sender: MemberInfo) -> None:
         if not self._departures.is_final(sender.id):
@@ -84,8 +114,10 @@ class Links:
     def on_left(self, departure: Departure) -> None:
         if departure.member not in self.peer_of:  # else the link will tell, after its last messages
             self._step.emit(StopConnecting(departure.member))
-            self._outboxes.on_left(departure.member)
-            self._mailboxes.on_departure(self._departures.record(departure))
+            departure = self._departures.record(departure)
+            self._outboxes.on_left(departure)
+            self._many.on_absent(departure)
+            self._mailboxes.on_departure(departure)
             self._watcher.judge_all()
 
     def on_lost(self, peer: Peer, departure: Departure) -> None:
@@ -100,6 +132,7 @@ class Links:
         if not departure.clean:
             step.emit(Log(f"{self._name!r} lost a peer: {departure}"))
         self._departures.record(departure)
+        self._many.on_lost(peer, departure)
         self._gradients.on_departure(departure, self._outboxes.on_link_lost(peer, departure), list(peer.unanswered))
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorlink_server.wire.protocol import MemberInfo
+from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE, MemberInfo, printable
 
 from .._base.errors import KeyConflict, TensorlinkError
 from .._base.keys import GRAD_SUFFIX
@@ -25,6 +25,7 @@ from .step import Step, position
 
 _LOST_SENDERS_KEPT = 256
 _MATCHING_SECONDS = 1.0
+_CALLS = {SOLE: "recv()", SHARED: "recv(shared=True)", PUBLISHED: "latest()"}
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class Gap:
 class Mailbox:
     key: str
     is_gradient: bool  # holds answers for `recv("<key>:grad")`, and is unknown to the server
+    kind: str
     messages: deque[Message | Gap] = field(default_factory=deque)
     receives: deque["Receive"] = field(default_factory=deque)
     asked: bool = False
@@ -61,12 +63,17 @@ class Mailbox:
     unheard: dict[bytes, None] = field(default_factory=dict)  # senders whose first message is on its way
     lost: dict[bytes, Departure] = field(default_factory=dict)
     lost_reported_at: float = math.inf
+    is_pinned: bool = False  # it must not be forgotten
     hint: Any = None  # the fast path's guess at the next message, which the protocol ignores
+
+    def mail(self) -> list[Message]:
+        return [each for each in self.messages if isinstance(each, Message)]
 
 
 class Receive(Operation):
     """A place in a mailbox's line. It completes when a message is there for it, or none will come."""
 
+    kind = SOLE  # of key that it expects
     number = 0  # its place in line
     since = 0  # the moment at which the call began
     box: Mailbox  # once it has been posted
@@ -87,10 +94,11 @@ class Receive(Operation):
 
     def describe(self) -> Blocked:
         box = self.box
-        notes = [] if box.senders else ["Nobody sends on that key."]
+        kind, verb = ("latest", "publishes") if box.kind == PUBLISHED else ("recv", "sends on")
+        notes = [] if box.senders else [f"Nobody {verb} that key."]
         if self.in_line and (ahead := position(box.receives, self)):
             notes.append(f"{ahead} earlier receives are ahead in line; wait() for their handles, or cancel() them.")
-        return Blocked("recv", box.key, list(box.senders.values()), notes)
+        return Blocked(kind, box.key, list(box.senders.values()), notes)
 
 
 class Mailboxes:
@@ -105,9 +113,16 @@ class Mailboxes:
 
     def post(self, receive: Receive) -> None:
         step, key, announced_to = self._step, receive.key, None
-        if self._claims_come_first and key not in self.boxes and not key.endswith(GRAD_SUFFIX):
-            announced_to = self._announce(self.last_sender, key, granted=False)  # first: it races with a send
-        box = self._open(key)
+        if (known := self.boxes.get(key)) is None:
+            if self._claims_come_first and receive.kind is SOLE and not key.endswith(GRAD_SUFFIX):
+                announced_to = self._announce(self.last_sender, key, granted=False)  # first: it races with a send
+        elif known.kind is not receive.kind:
+            if known.asked or known.messages or known.receives:
+                old, new = _CALLS[known.kind], _CALLS[receive.kind]
+                receive.complete(step, KeyConflict(f"this client already uses {old} on {key!r}, which rules out {new}"))
+                return
+            step.pop(self.boxes, key)  # the server had refused it
+        box = self._open(key, receive.kind)
         if announced_to is not None:
             box.announced_to = announced_to
         step.save(receive)
@@ -127,7 +142,7 @@ class Mailboxes:
 
     def put_back(self, receive: Receive, message: Message) -> None:
         """Undo `take`. Both go back to their old places in line."""
-        step, box = self._step, self._open(receive.key)
+        step, box = self._step, self._open(receive.key, receive.kind)
         step.save(receive)
         receive.box, receive.in_line, receive.taken = box, True, None
         step.enqueue(box.messages, message)
@@ -136,6 +151,17 @@ class Mailboxes:
         if position(box.receives, receive) >= entitled:  # an earlier receive has been put back meanwhile
             receive.reopen(step)
             box.receives[entitled - 1].complete(step)
+
+    def append(self, box: Mailbox, entry: Message | Gap) -> None:
+        self._step.enqueue(box.messages, entry)
+        if len(box.messages) <= len(box.receives):
+            box.receives[len(box.messages) - 1].complete(self._step)
+
+    def withdraw(self, box: Mailbox, message: Message) -> None:
+        """Undo `append`. The last receive that was entitled to a message waits again."""
+        self._step.dequeue(box.messages, message)
+        if len(box.messages) < len(box.receives):
+            box.receives[len(box.messages)].reopen(self._step)
 
     def fail(self, receive: Receive, error: TensorlinkError, cause: Departure | None = None) -> None:
         """Take a receive out of its line, which moves those behind it up."""
@@ -155,7 +181,7 @@ class Mailboxes:
 
     def put_back_error(self, receive: Receive) -> None:
         if receive.cause is not None:
-            self._append(self._open(receive.key), Gap(receive.number, receive.cause, receive.error))
+            self.append(self._open(receive.key, receive.kind), Gap(receive.number, receive.cause, receive.error))
             self._step.save(receive)
             receive.cause = None
 
@@ -167,12 +193,14 @@ class Mailboxes:
         if box.lost and box.lost_reported_at >= receive.since:
             *earlier, last = sorted(box.lost.values(), key=lambda departure: departure.happened_at)
             deaths = "".join(f": {each}; then" for each in [each for each in earlier if not each.clean][-3:])
-            self.fail(receive, last.error(f"no sender of {box.key!r} is left{deaths}"), last)
+            role = "publisher" if box.kind == PUBLISHED else "sender"
+            self.fail(receive, last.error(f"no {role} of {box.key!r} is left{deaths}"), last)
         elif (box.claimed or not self._server.online) and (death := self._departures.unreported_death(receive.since)):
             self.blame_unmatched(receive, death)
 
     def blame_unmatched(self, receive: Receive, departure: Departure) -> None:
-        context = f"nobody sends on {receive.key!r} yet, and a member of the group has gone"
+        verb = "publishes" if receive.kind == PUBLISHED else "sends on"
+        context = f"nobody {verb} {receive.key!r} yet, and a member of the group has gone"
         self.fail(receive, departure.error(context), departure)
 
     def on_reported(self, receive: Receive, departure: Departure) -> None:
@@ -189,7 +217,7 @@ class Mailboxes:
         unsettled = bool(box.unheard) or (not box.claimed and not box.is_gradient and self._server.online)
         return unsettled and now - box.asked_at < _MATCHING_SECONDS
 
-    def deliver(self, key: str, message: Message) -> None:
+    def deliver(self, key: str, message: Message) -> Mailbox:
         step, peer = self._step, message.peer
         box = self._open(key)  # if we had forgotten the key, the server has kept it ours for this sender
         if self.last_sender is not peer:
@@ -199,24 +227,26 @@ class Mailboxes:
             step.save(box)
             box.announced_to = None
         if peer.info.id not in box.senders:
-            self._add_sender(box, peer.info)
+            self.add_sender(box, peer.info)
             message.number = step.next_number()  # behind any gap
         if box.unheard:
             step.pop(box.unheard, peer.info.id)
-        self._append(box, message)
+        self.append(box, message)
+        return box
 
     def deliver_answer(self, key: str, answer: Message | Gap) -> None:
-        self._append(self._open(key + GRAD_SUFFIX), answer)
+        self.append(self._open(key + GRAD_SUFFIX), answer)
 
     def unread(self) -> Iterator[tuple[str, int]]:
         for key, box in self.boxes.items():
-            if count := sum(isinstance(each, Message) and each.layout is not None for each in box.messages):
+            count = sum(each.layout is not None for each in box.mail())
+            if count and box.kind != PUBLISHED:
                 yield key, count
 
     def claim_again(self) -> None:
         for key, box in self.boxes.items():
             if box.asked:
-                self._server.tell("claim", key)
+                self._server.tell(box.kind, key)
 
     def on_claimed(self, key: str) -> None:
         box = self.boxes.get(key)
@@ -225,23 +255,34 @@ class Mailboxes:
         self._step.save(self)
         self._step.save(box)
         box.claimed = True
+        if box.kind is not SOLE:
+            return
         self._claims_come_first = not box.senders
         if box.announced_to is None and box.receives and not box.senders:
             box.announced_to = self.last_sender
         self._announce(box.announced_to, key, granted=True)
 
-    def on_conflict(self, key: str, receiver: str) -> None:
-        if box := self.boxes.get(key):
+    def on_conflict(self, key: str, kind: str, reason: str) -> None:
+        if (box := self.boxes.get(key)) and box.kind == kind:
             self._step.save(box)
             box.asked = box.claimed = False
             for receive in [each for each in box.receives if not each.done]:
-                self.fail(receive, KeyConflict(f"{receiver!r} already receives on {key!r}, and a key has one receiver"))
+                self.fail(receive, KeyConflict(printable(reason)))
 
     def on_sender(self, key: str, sender: MemberInfo) -> None:
         box = self.boxes.get(key)
         if box is not None and sender.id not in box.senders:
-            self._add_sender(box, sender)
+            self.add_sender(box, sender)
             self._step.put(box.unheard, sender.id, None)
+
+    def add_sender(self, box: Mailbox, sender: MemberInfo) -> None:
+        step = self._step
+        if box.lost_reported_at < math.inf:
+            step.save(box)
+            box.lost, box.lost_reported_at = {}, math.inf
+        elif (departure := step.pop(box.lost, sender.id)) and box.kind is SOLE:  # back after an unreported break
+            self.append(box, Gap(step.next_number(), departure))
+        step.put(box.senders, sender.id, sender)
 
     def on_departure(self, departure: Departure) -> None:
         step, member = self._step, departure.member
@@ -250,22 +291,17 @@ class Mailboxes:
             step.pop(box.unheard, member)
             step.put_recent(box.lost, member, departure, _LOST_SENDERS_KEPT)
 
-    def _open(self, key: str) -> Mailbox:
+    def _open(self, key: str, kind: str = SOLE) -> Mailbox:
         box = self.boxes.get(key)
         if box is None:
-            box = self.boxes.add(key, Mailbox(key, key.endswith(GRAD_SUFFIX)))
+            box = self.boxes.add(key, Mailbox(key, key.endswith(GRAD_SUFFIX), kind))
         else:
             self.boxes.move_to_end(key)
         if not box.asked and not box.is_gradient:
             self._step.save(box)
             box.asked, box.asked_at = True, self._step.now
-            self._server.tell("claim", key)
+            self._server.tell(box.kind, key)
         return box
-
-    def _append(self, box: Mailbox, entry: Message | Gap) -> None:
-        self._step.enqueue(box.messages, entry)
-        if len(box.messages) <= len(box.receives):
-            box.receives[len(box.messages) - 1].complete(self._step)
 
     def _announce(self, peer: Peer | None, key: str, granted: bool) -> Peer | None:
         if peer is None or peer.departure is not None:
@@ -273,20 +309,12 @@ class Mailboxes:
         peer.say(CLAIM, key, granted)
         return peer
 
-    def _add_sender(self, box: Mailbox, sender: MemberInfo) -> None:
-        step = self._step
-        if box.lost_reported_at < math.inf:
-            step.save(box)
-            box.lost, box.lost_reported_at = {}, math.inf
-        elif departure := step.pop(box.lost, sender.id):  # it is back after a break that nobody has heard of
-            self._append(box, Gap(step.next_number(), departure))
-        step.put(box.senders, sender.id, sender)
-
     def _is_idle(self, box: Mailbox) -> bool:
         if box.announced_to is not None and self._step.now - box.asked_at < 2 * ANNOUNCEMENT_SECONDS:
             return False  # that peer may send without asking the server
         # A gap alone keeps no old key, since a key that was for one step is never read again.
-        return not box.receives and not any(box.is_gradient or type(each) is Message for each in box.messages)
+        has_mail = any(box.is_gradient or type(each) is Message for each in box.messages)
+        return not (box.receives or has_mail or box.is_pinned)
 
     def _on_forgotten(self, boxes: list[Mailbox]) -> None:
         self._server.tell("release", tuple(box.key for box in boxes if not box.is_gradient))

@@ -1,4 +1,4 @@
-"""The sending side of each key: its route, its credit, and the messages that nobody has read yet.
+"""The sending side of each key: its route, and the messages that nobody has read yet.
 
 A message is blocked while it lacks credit, and unsent while the key has no route. It is unread from the moment at
 which it has credit until its receipt comes.
@@ -6,92 +6,34 @@ which it has credit until its receipt comes.
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
-from .._base.errors import PeerLost, TensorlinkError, listed
+from .._base.errors import TensorlinkError, listed
+from .credit import Credit
 from .departures import Departure, Departures
 from .effects import Log
-from .frames import MESSAGE
+from .frames import MESSAGE, NEWS
 from .lookups import Lookups
-from .operation import Blocked, Operation
 from .peer import Peer
-from .recent import RecentKeys, Traffic
+from .recent import RecentKeys, Traffic, size_on_wire
+from .sends import Failure, Outbox, Send
 from .step import Step
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
-OVERHEAD_BYTES = 256  # charged for each message, so that empty ones cannot pile up without bound
 _OLD_FAILURES_KEPT = 16
 
 
-@dataclass(eq=False)
-class Failure:
-    """Messages of one key that went down with their receiver."""
-
-    key: str
-    departure: Departure
-    unread: int = 0
-    delivered: bool = True  # all of them reached a receiver that then closed, and was warned
-
-    def error(self) -> PeerLost:
-        return self.departure.error(f"{self.unread} message(s) sent on {self.key!r} may never have been read")
-
-
-@dataclass(eq=False)
-class Outbox:
-    key: str
-    needs_lookup: bool = False  # it has lost its receiver, so the next send asks for another
-    receiver: MemberInfo | None = None
-    peer: Peer | None = None
-    blocked: deque["Send"] = field(default_factory=deque)
-    unsent: deque["Send"] = field(default_factory=deque)
-    unread: int = 0
-    unread_bytes: int = 0
-    failure: Failure | None = None  # for the next call to raise
-    last_departure: Departure | None = None  # of its receiver, until it has another
-
-    def is_idle(self) -> bool:
-        return not self.unread and not self.blocked
-
-
-class Send(Operation):
-    """One message. It completes when it has credit, which is when `send` may return."""
-
-    admitted = False  # it has credit
-    cancelled = False
-    peer: Peer | None = None  # set once it has left
-    failure: Failure | None = None
-
-    def __init__(self, step: Step, box: Outbox, wants: int, layout: bytes, payload: Any, nbytes: int) -> None:
-        self.callbacks = []
-        self.number = step.next_number()  # also its id on the wire
-        self.began = step.now
-        self.box = box
-        self.wants = wants
-        self.layout = layout
-        self.payload = payload
-        self.nbytes = nbytes
-        self.cost: int = payload.size + (payload.device.size if payload.device else 0) + len(layout) + OVERHEAD_BYTES
-
-    def describe(self, kind: str) -> Blocked:
-        box = self.box
-        receiver = box.receiver if self.peer is None else self.peer.info
-        notes = [] if receiver else ["Nobody receives on that key."]
-        if kind == "send":
-            notes.append(f"{box.unread} messages of {box.unread_bytes:,} bytes are unread, above max_pending_bytes.")
-        return Blocked(kind, box.key, [receiver] if receiver else [], notes)
-
-
 class Outboxes:
-    def __init__(self, step: Step, limit: float, traffic: Traffic, departures: Departures, lookups: Lookups) -> None:
+    def __init__(self, step: Step, credit: Credit, traffic: Traffic, departures: Departures, lookups: Lookups) -> None:
         self.boxes: RecentKeys[Outbox] = RecentKeys(step, Outbox.is_idle, self._on_forgotten)
         self.unrouted: OrderedDict[Outbox, None] = OrderedDict()  # those that hold unsent messages
+        self.starved: dict[Outbox, None] = {}  # those that hold blocked ones, in the order of their turns
         self._old_failures: dict[str, Failure] = {}  # of forgotten keys, for `close` to raise
         self._step = step
-        self.limit = limit
+        self.credit = credit
         self._traffic = traffic
         self._departures = departures
         self._lookups = lookups
@@ -116,26 +58,57 @@ class Outboxes:
             step.enqueue(box.blocked, send)
             self._advance(box)
         if box.needs_lookup:
-            box.needs_lookup = False
-            self._lookups.ask(key)
+            self._look_up(box)
         return send
 
     def has_credit(self, box: Outbox) -> bool:
-        return not box.blocked and box.unread_bytes <= self.limit
+        return not box.blocked and self.credit.allows(box)
 
-    def cancel(self, send: Send) -> bool:
+    def cancel(self, send: Send, verb: str = "cancelled") -> bool:
         """Take back a message that has not left."""
         step, box = self._step, send.box
         if send.peer is not None or send.failure is not None or send.cancelled:
             return False
         step.dequeue(box.unsent if send.admitted else box.blocked, send)
-        send.complete(step, TensorlinkError(f"the send on {box.key!r} was cancelled"))
-        send.cancelled, send.payload = True, None
+        send.complete(step, TensorlinkError(f"the send on {box.key!r} was {verb}"))
         if send.admitted:
-            self._traffic.count(box.key, None, -1, -send.nbytes)
+            self._traffic.count(box.key, None, -1, -send.nbytes, -size_on_wire(send.payload))
             self._return_credit(box, send.cost)
-            self._advance(box)
+        send.cancelled, send.payload = True, None
+        self._advance(box)
+        self._feed_starved()
         return True
+
+    def discard(self, key: str) -> list[Send]:
+        """Cancel all that has not left. The newest go first, so that none gets an earlier one's credit."""
+        box = self.boxes.get(key)
+        return [send for send in reversed([*box.unsent, *box.blocked]) if self.cancel(send, "discarded")] if box else []
+
+    def hand_out(self, box: Outbox, worker: Peer) -> Send:
+        """Send a shared key's oldest message. It keeps its payload, in case it comes back."""
+        send = box.unsent[0]
+        layout, payload = send.layout, send.payload
+        payload.keep()
+        self._send_oldest(box, worker)
+        send.layout, send.payload = layout, payload
+        self._advance(box)
+        return send
+
+    def take_back(self, send: Send, worker: Peer) -> None:
+        """Undo `hand_out`, for a message that the worker has not read."""
+        step = self._step
+        step.pop(worker.unread, send.number)
+        step.pop(worker.unanswered, send.number)
+        step.save(send)
+        send.peer = None
+        step.enqueue(send.box.unsent, send)
+        self._advance(send.box)
+
+    def write_off(self, send: Send, worker: Peer) -> None:
+        """Return the credit of a message that was handed out, and whose receipt will never come."""
+        if self._step.pop(worker.unread, send.number):
+            self._return_credit(send.box, send.cost)
+            self._advance(send.box)
 
     def judge(self, send: Send, waiting_since: int) -> None:
         if departure := self.orphaned_by(send, waiting_since):
@@ -145,14 +118,14 @@ class Outboxes:
     def on_reported(self, send: Send, departure: Departure) -> None:
         """The program has heard of this departure from a call on the message's key, so the next need not raise."""
         box = send.box
-        if box.failure is not None and box.failure.departure is departure:
+        if box.failure is not None and box.failure.is_told_by(self._step, send, departure):
             self._step.save(box)
             box.failure = None
 
     def orphaned_by(self, send: Send, waiting_since: float) -> Departure | None:
         """The unreported departure that may explain why a message has found no receiver."""
         box = send.box
-        if send.peer is not None or box.receiver is not None or self._step.now - send.began < _LOOKUP_SECONDS:
+        if send.peer is not None or box.receivers() or self._step.now - send.began < _LOOKUP_SECONDS:
             return None
         if box.last_departure is not None and box.last_departure.reported_at >= waiting_since:
             return box.last_departure
@@ -160,7 +133,7 @@ class Outboxes:
 
     def stranded_by(self, send: Send) -> Departure | None:
         """The same for `close`, which loses the message by giving up, and so needs a death that concerns it."""
-        if send.box.receiver is not None:
+        if send.box.receivers():
             return None
         departure = self.orphaned_by(send, math.inf)
         if departure is not None and departure is send.box.last_departure and not departure.clean:
@@ -183,9 +156,8 @@ class Outboxes:
 
     def lift_limit(self) -> None:
         """At close, the receiver is to hold everything, whether or not it is reading."""
-        self._step.save(self)
-        self.limit = math.inf
-        for box in self.boxes.values():
+        self.credit.lift()
+        for box in list(self.starved):
             self._advance(box)
 
     def on_route(self, key: str, receiver: MemberInfo, peer: Peer | None) -> None:
@@ -193,7 +165,7 @@ class Outboxes:
         # While messages are unread, only the link can tell what became of them.
         if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
             self._step.save(box)
-            box.receiver, box.peer = receiver, peer
+            box.receiver, box.peer, box.left = receiver, peer, None
             # The server may name a receiver whose death it has yet to learn of.
             if peer is not None or (box.last_departure and box.last_departure.member != receiver.id):
                 box.last_departure = None
@@ -216,9 +188,10 @@ class Outboxes:
                 boxes[box] = None
             box.unread -= 1
             box.unread_bytes -= cost
-        for box in boxes:
-            if box.blocked:
-                self._advance(box)
+        step.save(self.credit)
+        self.credit.total -= sum([cost for _, cost, _ in read])
+        if self.starved:
+            self._feed_starved(boxes)
 
     def on_link_lost(self, peer: Peer, departure: Departure) -> list[Send]:
         """Fail what the peer had not read. Returns the sends that were blocked behind that, which fail too."""
@@ -231,26 +204,31 @@ class Outboxes:
         refused = []
         for box, cost, position in unread.values():
             refused += self._lose(box, cost, departure, was_held=position <= peer.held)
+        self._feed_starved()
         return refused
 
     def on_unreachable(self, departure: Departure) -> list[Send]:
         """Fail the messages that were waiting for the link. Returns them."""
+        return [send for box in self._routed_to(departure.member) for send in self.fail_unsent(box, departure)]
+
+    def fail_unsent(self, box: Outbox, departure: Departure) -> list[Send]:
+        """Returns those messages, and the sends that were blocked behind them."""
         step, failed = self._step, []
-        for box in self._routed_to(departure.member):
-            step.save(box)
-            step.pop(self.unrouted, box)
-            unsent, box.unsent, box.receiver, box.needs_lookup = box.unsent, deque(), None, True
-            for send in unsent:
-                failed += [send, *self._lose(box, send.cost, departure, was_held=False)]
-                step.save(send)
-                send.failure, send.payload = box.failure, None
+        step.save(box)
+        step.pop(self.unrouted, box)
+        unsent, box.unsent, box.receiver, box.needs_lookup = box.unsent, deque(), None, True
+        for send in unsent:
+            failed += [send, *self._lose(box, send.cost, departure, was_held=False)]
+            step.save(send)
+            send.failure, send.payload = box.failure, None
+        self._feed_starved()
         return failed
 
-    def on_left(self, member: bytes) -> None:
+    def on_left(self, departure: Departure) -> None:
         """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
-        for box in self._routed_to(member):
+        for box in self._routed_to(departure.member):
             self._step.save(box)
-            box.receiver = None
+            box.receiver, box.left = None, departure
 
     def _routed_to(self, member: bytes) -> list[Outbox]:
         return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]
@@ -260,34 +238,56 @@ class Outboxes:
         step = self._step
         step.save(box)
         while box.unsent and box.peer is not None:
-            send = box.unsent[0]
-            step.dequeue(box.unsent, send)
-            step.save(send)
-            self._traffic.count(box.key, box.peer.route_of(send.payload.device), 0, 0)
-            self._transmit(send, box.peer)
-        while box.blocked and box.unread_bytes <= self.limit:
+            self._send_oldest(box, box.peer)
+        while box.blocked and self.credit.allows(box):
             send = box.blocked[0]
             step.dequeue(box.blocked, send)
+            step.pop(self.starved, box)  # it has had its turn
             send.complete(step)
             self._admit(send, box.peer)
         if box.blocked and box.peer is not None:
             box.peer.sync()
-        if box.unsent:
-            step.put(self.unrouted, box, None)
-        else:
-            step.pop(self.unrouted, box)
+        if box.unsent and box.needs_lookup:  # it was blocked when its link was lost
+            self._look_up(box)
+        if box.unsent and box.idle_workers:
+            for worker in box.idle_workers:
+                worker.say(NEWS, box.key)
+            box.idle_workers = {}
+        for table, line in (self.unrouted, box.unsent), (self.starved, box.blocked):
+            if line:
+                step.put(table, box, None)
+            else:
+                step.pop(table, box)
+
+    def _look_up(self, box: Outbox) -> None:
+        box.needs_lookup = box.is_refused = False
+        self._lookups.ask(box.key)
+
+    def _feed_starved(self, repaid: Collection[Outbox] = ()) -> None:
+        """After credit has returned to these boxes. Under a total limit any box may use it, and they take turns."""
+        for box in list(self.starved if self.credit.total_limit < math.inf else repaid):
+            if box.blocked and (box in repaid or self.credit.allows(box)):
+                self._advance(box)
 
     def _admit(self, send: Send, peer: Peer | None) -> None:
         """The caller has saved the message and its box."""
-        box = send.box
-        send.admitted = True
-        box.unread += 1
-        box.unread_bytes += send.cost
-        self._traffic.count(box.key, peer.route_of(send.payload.device) if peer else None, 1, send.nbytes)
+        box, route = send.box, peer.route_of(send.payload.device) if peer else None
+        box.admitted += 1
+        send.admitted, send.position = True, box.admitted
+        self.credit.charge(box, 1, send.cost)
+        self.credit.warn_if_high(self.boxes.values())
+        self._traffic.count(box.key, route, 1, send.nbytes, size_on_wire(send.payload))
         if peer is None:
             self._step.enqueue(box.unsent, send)
         else:
             self._transmit(send, peer)
+
+    def _send_oldest(self, box: Outbox, peer: Peer) -> None:
+        send = box.unsent[0]
+        self._step.dequeue(box.unsent, send)
+        self._step.save(send)
+        self._traffic.count(box.key, peer.route_of(send.payload.device), 0, 0, 0)
+        self._transmit(send, peer)
 
     def _transmit(self, send: Send, peer: Peer) -> None:
         peer.say(MESSAGE, send.box.key, send.number, send.wants, send.layout, payload=send.payload)
@@ -298,8 +298,7 @@ class Outboxes:
 
     def _return_credit(self, box: Outbox, cost: int) -> None:
         self._step.save(box)
-        box.unread -= 1
-        box.unread_bytes -= cost
+        self.credit.charge(box, -1, -cost)
 
     def _lose(self, box: Outbox, cost: int, departure: Departure, was_held: bool) -> list[Send]:
         """An unread message has gone down with its receiver. Returns the sends that were blocked behind it."""
@@ -309,6 +308,7 @@ class Outboxes:
         failure.unread += 1
         failure.delivered &= departure.clean and was_held and not box.blocked
         blocked, box.blocked = list(box.blocked), deque()
+        self._step.pop(self.starved, box)
         for send in blocked:
             self._refuse(send, failure)
         return blocked

@@ -7,7 +7,7 @@ from tensorlink_server.wire.protocol import MemberInfo
 from .._base.stats import Route
 from .departures import Departure
 from .effects import Transmit
-from .frames import ANSWER, GOODBYE, MESSAGE, RECEIPTS, SYNC
+from .frames import ANSWER, CLOSING, GOODBYE, MESSAGE, RECEIPTS, SYNC
 from .step import Step
 
 MAX_UNSENT_RECEIPTS = 256
@@ -31,6 +31,8 @@ class Peer:
         self.is_self = is_self
         self.departure: Departure | None = None
         self.leaving = False  # we have said goodbye
+        self.is_closing = False  # it wants to leave, once we have settled what it has for us
+        self.knows_of_closing = False  # we have told it the same
         self.sent = 0  # messages and answers
         self.held = 0  # how many of them the peer is known to have
         self.received = 0
@@ -78,6 +80,11 @@ class Peer:
     def on_sync(self) -> None:
         self.say(RECEIPTS, self.received)
         self.is_short_of_credit = True
+
+    def say_closing(self) -> None:
+        if not self.knows_of_closing:
+            self.say(CLOSING)
+            self.knows_of_closing = True
 
     def say_goodbye(self, cause: str | None) -> None:
         """The peer answers by closing the link. What it sends meanwhile is not held, and it knows."""

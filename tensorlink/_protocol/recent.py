@@ -3,11 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._base.keys import RECENT_KEYS
 from .._base.stats import KeyStats, Route
 from .step import Step
+
+if TYPE_CHECKING:
+    from .mailboxes import Message
 
 _BATCH = 128
 _NO_ROUTE = Route(None)
@@ -50,6 +53,11 @@ class Counts:
     route: Route
     messages: int = 0
     bytes: int = 0
+    wire_bytes: int = 0
+
+
+def size_on_wire(payload: Any) -> int:
+    return int(payload.size + (payload.device.size if payload.device else 0))
 
 
 class Traffic:
@@ -59,16 +67,27 @@ class Traffic:
         self._step = step
         self.by_key: RecentKeys[Counts] = RecentKeys(step, lambda _: True, lambda _: None)
 
-    def count(self, key: str, route: Route | None, messages: int, nbytes: int) -> Counts:
+    def count(self, key: str, route: Route | None, messages: int, nbytes: int, wire_bytes: int) -> None:
         counts = self.by_key.get(key)
         if counts is None:
-            return self.by_key.add(key, Counts(route or _NO_ROUTE, max(messages, 0), max(nbytes, 0)))
+            self.by_key.add(key, Counts(route or _NO_ROUTE, max(messages, 0), max(nbytes, 0), max(wire_bytes, 0)))
+            return
         self.by_key.move_to_end(key)
         self._step.save(counts)
         counts.route = route or counts.route
         counts.messages += messages
         counts.bytes += nbytes
-        return counts
+        counts.wire_bytes += wire_bytes
+
+    def count_received(self, key: str, message: "Message", sign: int) -> None:
+        """A sign of -1 is for a message that is put back."""
+        if not message.peer.is_self:  # else it was counted as it was sent
+            layout = message.layout
+            sizes = (sign * layout.nbytes, sign * size_on_wire(message.payload)) if layout else (0, 0)
+            self.count(key, message.peer.route_of(layout and layout.has_cuda), sign, *sizes)
 
     def snapshot(self) -> dict[str, KeyStats]:
-        return {key: KeyStats(c.route.transport, c.messages, c.bytes, c.route.reason) for key, c in self.by_key.items()}
+        return {
+            key: KeyStats(counts.route.transport, counts.messages, counts.bytes, counts.route.reason, counts.wire_bytes)
+            for key, counts in self.by_key.items()
+        }

@@ -30,6 +30,7 @@ class Request(Operation):
 
 class Server:
     online = False  # what we tell the server now reaches it after our join
+    own_id = b""
     _reported: object = _NOTHING_REPORTED
 
     def __init__(self, step: Step, address: str, departures: Departures) -> None:
@@ -76,9 +77,9 @@ class Server:
         if is_stuck and (death := self._departures.unreported_death(waiting_since)):
             request.blame(self._step, death, f"barrier {request.blocked.key!r} may never fill")
 
-    def on_found(self) -> None:
+    def on_found(self, own_id: bytes) -> None:
         self._step.save(self)
-        self.online, self._reported = True, _NOTHING_REPORTED
+        self.own_id, self.online, self._reported = own_id, True, _NOTHING_REPORTED
 
     def ask_again(self) -> None:
         for number in sorted(self._requests):

@@ -8,11 +8,14 @@ takes both paths at random.
 from collections.abc import Callable
 from typing import Any
 
+from tensorlink_server.wire.protocol import SOLE
+
 from .frames import MESSAGE, NO_ANSWER, Frame
 from .mailboxes import Mailbox, Mailboxes, Message, Receive
-from .outboxes import OVERHEAD_BYTES, Outboxes
+from .outboxes import Outboxes
 from .peer import MAX_UNSENT_RECEIPTS, Peer
 from .recent import Traffic
+from .sends import OVERHEAD_BYTES
 from .step import Step
 
 
@@ -27,16 +30,17 @@ class Shortcuts:
     ) -> None:
         self._step = step
         self._outboxes = outboxes
+        self._credit = outboxes.credit
         self._mailboxes = mailboxes
         self._counts = traffic.by_key
         self._parse_layout = parse_layout
 
     def steady_peer(self, key: str) -> Peer | None:
         """The key's receiver, if a message could leave for it now."""
-        box = self._outboxes.boxes.get(key)
-        if not box or box.blocked or box.failure or box.needs_lookup or box.unread_bytes > self._outboxes.limit:
+        box, credit = self._outboxes.boxes.get(key), self._credit
+        if not box or box.blocked or box.failure or box.needs_lookup or box.unread_bytes > credit.limit:
             return None
-        return box.peer if key in self._counts else None
+        return box.peer if key in self._counts and credit.total <= credit.threshold else None
 
     def frame_for(self, peer: Peer, key: str, layout: bytes) -> Frame:
         """The caller sends it, and only then calls `sent`, so that the receiver does not wait for the books."""
@@ -45,21 +49,25 @@ class Shortcuts:
     def sent(self, peer: Peer, frame: Frame, size: int, nbytes: int) -> None:
         _, receipts, key, number, _, layout = frame
         boxes, counts, cost = self._outboxes.boxes, self._counts[key], size + len(layout) + OVERHEAD_BYTES
-        box = boxes[key]
+        box, credit = boxes[key], self._credit
         boxes.move_to_end(key)
         self._counts.move_to_end(key)
-        before = peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes
+        before = peer.sent, box.unread, box.unread_bytes, credit.total
+        counted = counts.route, counts.messages, counts.bytes, counts.wire_bytes
         try:
             peer.sent += 1
             peer.unread[number] = box, cost, peer.sent
             peer.receipts.clear()
             box.unread += 1
             box.unread_bytes += cost
+            credit.total += cost
             counts.route = peer.link.route
             counts.messages += 1
             counts.bytes += nbytes
+            counts.wire_bytes += size
         except BaseException:
-            peer.sent, box.unread, box.unread_bytes, counts.route, counts.messages, counts.bytes = before
+            peer.sent, box.unread, box.unread_bytes, credit.total = before
+            counts.route, counts.messages, counts.bytes, counts.wire_bytes = counted
             peer.receipts[:] = receipts
             peer.unread.pop(number, None)
             raise
@@ -72,29 +80,30 @@ class Shortcuts:
         if kind is not MESSAGE or wants is not NO_ANSWER or type(message_id) is not int or type(layout) is not bytes:
             return None
         box = self._mailboxes.boxes.get(key) if type(key) is str else None
-        if not box or box.receives or box.unheard or box.announced_to or not box.asked or box.is_gradient:
+        if not box or box.receives or box.unheard or box.announced_to or not box.asked or box.kind is not SOLE:
             return None
         if peer.leaving or peer.info.id not in box.senders or type(receipts) is not tuple or len(receipts) > 1:
             return None
         read = peer.unread.get(receipts[0]) if receipts and type(receipts[0]) is int else None
         outbox, cost, _ = read or (None, 0, 0)
-        if receipts and (not outbox or outbox.blocked):
+        if receipts and (not outbox or self._outboxes.starved):
             return None
         parsed = self._parse_layout(layout, payload)
         message = Message(self._step.next_number(), peer, message_id, NO_ANSWER, parsed, payload, True)
-        before = peer.received, self._mailboxes.last_sender
+        before = peer.received, self._mailboxes.last_sender, self._credit.total
         credit = outbox and (outbox.unread, outbox.unread_bytes)
         try:
             if outbox:
                 del peer.unread[receipts[0]]
                 outbox.unread -= 1
                 outbox.unread_bytes -= cost
+                self._credit.total -= cost
             peer.received += 1
             self._mailboxes.last_sender = peer
             box.messages.append(message)
             return message
         except BaseException:
-            peer.received, self._mailboxes.last_sender = before
+            peer.received, self._mailboxes.last_sender, self._credit.total = before
             if read and outbox and credit:
                 peer.unread[receipts[0]] = read
                 outbox.unread, outbox.unread_bytes = credit
@@ -106,7 +115,8 @@ class Shortcuts:
         """The mailbox in which a receive may look for a moment, before it takes its place in line."""
         box = self._mailboxes.boxes.get(receive.key)
         receive.since = self._step.next_number()
-        return box if box and box.senders and box.asked and not box.receives else None
+        is_steady = box and box.senders and box.asked and not box.receives and box.kind is receive.kind is SOLE
+        return box if is_steady else None
 
     def take(self, receive: Receive) -> Message | None:
         """Consume the next message, if its receipt can join a batch. For a large one, follow with `Core.hurry`."""
@@ -124,7 +134,7 @@ class Shortcuts:
         boxes.move_to_end(key)
         self._counts.move_to_end(key)
         receive.number, receive.box, receive.done = self._step.next_number(), box, True
-        before = counts.route, counts.messages, counts.bytes
+        before = counts.route, counts.messages, counts.bytes, counts.wire_bytes
         try:
             receive.taken = message
             box.messages.popleft()
@@ -133,9 +143,10 @@ class Shortcuts:
             counts.route = peer.link.route
             counts.messages += 1
             counts.bytes += message.layout.nbytes
+            counts.wire_bytes += message.payload.size
             return message
         except BaseException:
-            counts.route, counts.messages, counts.bytes = before
+            counts.route, counts.messages, counts.bytes, counts.wire_bytes = before
             del peer.receipts[receipts:]
             message.receipt_due, receive.taken = True, None
             if not box.messages or box.messages[0] is not message:

@@ -10,7 +10,8 @@ from .closing import Flush
 from .gradients import Gradient, Gradients
 from .mailboxes import Gap, Mailboxes, Receive
 from .operation import Blocked, Operation
-from .outboxes import Outboxes, Send
+from .outboxes import Outboxes
+from .sends import Send
 from .server import Request, Server
 from .step import Step
 
@@ -70,7 +71,9 @@ class Watcher:
             case Receive() | Flush():
                 return operation.describe()
             case Send():
-                return operation.describe("send")
+                blocked = operation.describe("send")
+                blocked.notes = [*blocked.notes, self._outboxes.credit.explain(operation.box)]
+                return blocked
             case Gradient():
                 return operation.send.describe("gradient")
             case Request():

@@ -62,7 +62,7 @@ class Member:
             loop.close()
             raise
         self._waits = Waits(self, loop, self._connector.explain_missing_link)
-        self.default_pool = self._connector.default_pool
+        self.default_pool, self.private_pool = self._connector.default_pool, self._connector.private_pool
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
         self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out

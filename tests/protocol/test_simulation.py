@@ -10,6 +10,9 @@ import pytest
 from tensorlink._protocol.core import Core
 from tensorlink._protocol.gradients import Gradients
 from tensorlink._protocol.mailboxes import Mailboxes
+from tensorlink._protocol.many.dispatch import Dispatch
+from tensorlink._protocol.many.relay import Relay
+from tensorlink._protocol.many.subscriptions import Subscriptions
 from tensorlink._protocol.outboxes import Outboxes
 
 from .simulation.checker import Violation
@@ -25,6 +28,7 @@ def test_every_promise_holds_under_faults(part):
     counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
+    assert counts.pop("versions") > counts.pop("shared messages") > 300
     assert len(counts) == 7 + 3  # the kinds of fault, and the shortcuts
     assert min(counts.values()) > 50
 
@@ -52,10 +56,10 @@ BUGS = {
         "no loss without an error: .* has vanished",
     ),
     "a broken link leaves no gap in the mailbox": (
-        (Mailboxes, "_add_sender", "self._append(box, Gap(step.next_number(), departure))", "pass"),
+        (Mailboxes, "add_sender", "self.append(box, Gap(step.next_number(), departure))", "pass"),
         "no loss without an error: .* was not told",
     ),
-    "queued messages leave newest first": ((Outboxes, "_advance", "box.unsent[0]", "box.unsent[-1]"), "order"),
+    "queued messages leave newest first": ((Outboxes, "_send_oldest", "box.unsent[0]", "box.unsent[-1]"), "order"),
     "a message stays queued after it is taken": (
         (Mailboxes, "take", "step.dequeue(box.messages, message)", "pass"),
         "exactly once",
@@ -66,6 +70,26 @@ BUGS = {
     ),
     "a restarted server is not told of claims": (
         (Core, "on_server_found", "self._mailboxes.claim_again()", "pass"),
+        "no wait without an end",
+    ),
+    "a dead worker's message is sent again": (
+        (Dispatch, "on_lost", "is_unread and departure.final", "is_unread"),
+        "exactly once",
+    ),
+    "the job that a worker died on is not reported": (
+        (Dispatch, "on_lost", "not departure.clean and not is_answered", "is_unread"),
+        "no loss without an error",
+    ),
+    "a version is handed out without asking for a newer": (
+        (Subscriptions, "_advance", "subscription.checked > first.number", "True"),
+        "newest version",
+    ),
+    "a reader forgets which version it has had": (
+        (Subscriptions, "_arrive", "subscription.has, subscription.came_at = name,", "subscription.came_at ="),
+        "newest version",
+    ),
+    "a chunk is skipped after a bypass": (
+        (Relay, "on_source", "len(transfer.chunks)", "len(transfer.chunks) + 1"),
         "no wait without an end",
     ),
     "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),

@@ -81,7 +81,8 @@ def test_a_released_key_stays_with_its_receiver_while_a_sender_may_use_it():
     core.say("r", "claim", "k")
     core.say("s", "want", "k")
     core.say("r", "release", ["k"])
-    assert core.say("other", "claim", "k") == [("other", "conflict", "k", "r")]
+    reason = "'r' already receives on 'k', and a key has one receiver"
+    assert core.say("other", "claim", "k") == [("other", "conflict", "k", "claim", reason)]
     core.say("s", "unwant", ["k"])
     assert core.matcher.groups["g"].keys == {}
 

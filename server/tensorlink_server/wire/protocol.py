@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-VERSION = 3
+VERSION = 4
 
 MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192
@@ -15,6 +15,9 @@ _SHORT_ARRAY = 1024
 _PACKER_BYTES_KEPT = 256 << 10
 
 Message = tuple[Any, ...]
+
+# The kinds of key. Each is also the operation by which a member asks to receive on such a key.
+SOLE, SHARED, PUBLISHED = "claim", "share", "read"
 
 
 class ProtocolError(ValueError):
@@ -45,6 +48,7 @@ class Wait(NamedTuple):
 
 WAIT_PHRASES = {
     "recv": "a message on {}",
+    "latest": "a new version of {}",
     "send": "its messages on {} to be read",
     "gradient": "the gradient of {}",
     "barrier": "barrier {}",

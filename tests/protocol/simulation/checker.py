@@ -13,6 +13,10 @@ def require(condition, rule, detail):
         raise Violation(f"{rule}: {detail}")
 
 
+def is_shared(key):
+    return key.startswith("pool/") and not key.endswith(":grad")
+
+
 @dataclass(eq=False)
 class Letter:
     """The content of one message, and what has become of it."""
@@ -27,6 +31,7 @@ class Letter:
     receiver: str | None = None
     gradient: str | None = None  # as its receiver answered
     answers: int = 0
+    is_spoilt: bool = False  # its worker was killed before it had finished with it
 
     def __repr__(self):
         return f"<{self.sender} to {self.key!r} no. {self.number}>"
@@ -48,6 +53,8 @@ class Checker:
         require(letter.key == key, "order", f"{letter} came out of {key!r}")
         require(letter.receiver is None, "exactly once", f"{receiver} got {letter} after {letter.receiver} had")
         letter.receiver = receiver
+        if is_shared(key):  # one that was handed back comes after later ones
+            return
         senders = self._last_read.setdefault((receiver, key), {})
         previous, was_warned = senders.get(letter.sender, (None, True))
         senders[letter.sender] = letter, False
@@ -75,6 +82,10 @@ class Checker:
         for letter in self.letters:
             letter.excused |= letter.sender == sender and letter.arrived and not letter.link.closed
 
+    def on_worker_killed(self, letters):
+        for letter in letters:
+            letter.is_spoilt = letter.gradient is None
+
     def on_left_unread(self, letters):
         """A receiver has closed, and was warned of these."""
         for letter in letters:
@@ -90,5 +101,5 @@ class Checker:
     def check_at_the_end(self):
         for letter in self.letters:
             require(letter.accepted or letter.excused or not letter.receiver, "exactly once", f"{letter} was not sent")
-            is_lost = letter.accepted and letter.receiver is None
+            is_lost = letter.accepted and (letter.receiver is None or letter.is_spoilt)
             require(not is_lost or letter.excused, "no loss without an error", f"{letter} has vanished")

@@ -1,6 +1,7 @@
 """One run: programs at work among faults, then a calm in which every wait must end, then an orderly close."""
 
 import itertools
+import math
 from collections import Counter
 from unittest import mock
 
@@ -16,6 +17,7 @@ from .program import Program
 
 FAULTS_IN_A_RUN = 50
 KEYS_REMEMBERED = 6  # so that keys are forgotten all the time
+WORKERS = {"pool/x": "bcd", "pool/y": "ab"}  # the other members send there
 
 
 def simulate(seed, trace=None, interrupter=None):
@@ -34,6 +36,7 @@ class Cluster:
         self.checker = Checker()
         self.server = Server(self.world)
         self.members = {}  # all that there have been, by id
+        self.newest = {}  # the version on each published key
         self._random = self.world.random
         self._trace = trace
         self._interrupter = interrupter
@@ -58,6 +61,9 @@ class Cluster:
         self._close_all()
         self.checker.check_at_the_end()
         self._counts["messages"] = sum(letter.receiver is not None for letter in self.checker.letters)
+        self._counts["shared messages"] = sum(
+            bool(each.receiver) and each.key in WORKERS for each in self.checker.letters
+        )
         self._counts["answers"] = sum(letter.answers for letter in self.checker.letters)
         return self._counts
 
@@ -82,13 +88,20 @@ class Cluster:
         return result
 
     def steady_keys(self, except_of):
-        return [f"{name}/{suffix}" for name in self._names if name != except_of for suffix in "xy"]
+        sole = [f"{name}/{suffix}" for name in self._names if name != except_of for suffix in "xy"]
+        return sole + [key for key, workers in WORKERS.items() if except_of not in workers]
+
+    def published_keys(self, except_of):
+        return [f"{name}/weights" for name in self._names if name != except_of]
 
     def keys_of(self, name):
-        return [f"{name}/x", f"{name}/y", *self._step_keys[name]]
+        return [f"{name}/x", f"{name}/y", *self._step_keys[name], *(key for key in WORKERS if name in WORKERS[key])]
+
+    def count(self, what):
+        self._counts[what] += 1
 
     def on_read(self, key):
-        if key in (keys := self._step_keys[key[0]]):
+        if key in (keys := self._step_keys.get(key[0], ())):
             keys.remove(key)
 
     def on_gone(self, program):
@@ -97,7 +110,9 @@ class Cluster:
             self.world.after(self._random.random() * 0.6, self._start, program.name)
 
     def _start(self, name):
-        member = Member(self, name, next(self._numbers), self._random.choice([0, 1000, 1e9, 1e9]))
+        choice = self._random.choice
+        options = {"elastic": choice([False, False, True]), "max_total_pending_bytes": choice([3000, 1e9, math.inf])}
+        member = Member(self, name, next(self._numbers), choice([0, 1000, 1e9, 1e9]), **options)
         self.members[member.info.id] = member
         self._programs[name] = Program(self, member)
 
@@ -156,6 +171,7 @@ class Cluster:
         if program := self._pick(list(self._programs.values())):
             program.member.kill()
             self.checker.excuse_sender(program.label)
+            self.checker.on_worker_killed(itertools.chain(*program.in_hand.values()))
             self.on_gone(program)
         return program
 
@@ -198,27 +214,38 @@ class Cluster:
                 if not isinstance(operation, Receive) or operation.key.endswith(":grad"):
                     yield f"{program.label} waits for {core.describe(operation)}"
             yield from (f"{program.label} owes the answer to {letter}" for _, letter in program.owed)
+            yield from (f"{program.label} lacks {version}" for version in program.versions.missing())
             yield from (f"{program.label} has unread {backlog}" for backlog in core._outboxes.backlogs())
 
     def _check_that_state_is_flat(self):
         self.world.run_for(2 * ANNOUNCEMENT_SECONDS + 1)
+        in_hand = sum(len(letters) for each in self._programs.values() for letters in each.in_hand.values())
         for program in self._programs.values():
             core, gradients = program.member.core, program.member.core._gradients
-            awaited = sum(map(bool, program.receives.values()))
+            awaited = sum(map(bool, program.receives.values())) + len(self.published_keys(except_of=program.name))
             sizes = {
-                "outboxes": len(core._outboxes.boxes) - KEYS_REMEMBERED,
+                "outboxes": sum(not box.in_hand for box in core._outboxes.boxes.values()) - KEYS_REMEMBERED,
                 "mailboxes": len(core._mailboxes.boxes) - KEYS_REMEMBERED - awaited,
                 "watched operations": len(core._watcher._watched) - len(program.waits),
                 "unrouted keys": len(core._outboxes.unrouted),
                 "expected gradients": len(gradients._expected) + len(gradients._expected_by_hand),
                 "owed gradients": sum(map(len, gradients._owed.values())) - len(program.owed),
                 "messages in flight": sum(len(peer.unread) + len(peer.unanswered) for peer in core.peers),
+                "bytes of credit in use": abs(core._outboxes.credit.total),
+                "blocked keys": len(core._outboxes.starved),
+                "messages in workers' hands": sum(map(len, core._many.dispatch._handed.values())) - in_hand,
+                "versions in transit": sum(
+                    reader.in_transit is not None
+                    for publication in core._many.publications.by_key.values()
+                    for reader in publication.readers.values()
+                ),
                 "peers": len(core.peers) - len(self._names),
             }
             excess = {what: size for what, size in sizes.items() if size > 0}
             require(not excess, "flat state", f"{program.label} has too many: {excess}")
         cores = [program.member.core for program in self._programs.values()]
         remembered = {key for core in cores for key in (*core._outboxes.boxes, *core._mailboxes.boxes)}
+        remembered |= {program.versions.key for program in self._programs.values()}
         stale = self.server.matcher.groups["group"].keys.keys() - remembered
         require(not stale, "flat state", f"only the server remembers {stale}")
 

@@ -11,6 +11,7 @@ from tensorlink._protocol.frames import MESSAGE
 from tensorlink_server.matching import Matcher
 from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
 
+from .checker import require
 from .network import Host, connect
 
 PEER_TIMEOUT = 1.0
@@ -27,6 +28,19 @@ class Payload(NamedTuple):
     device: None = None
     nbytes: int = 100
     has_cuda: bool = False
+
+    def keep(self):
+        pass
+
+    def part(self, start, end):
+        return Payload((self.content, start), end - start)
+
+    @staticmethod
+    def joined(parts):
+        whole = parts[0].content[0]
+        places = itertools.accumulate((part.size for part in parts[:-1]), initial=0)
+        require([part.content for part in parts] == [(whole, place) for place in places], "whole versions", parts)
+        return Payload(whole, sum(part.size for part in parts))
 
 
 def _on_arrival(layout, payload):
@@ -53,11 +67,11 @@ class Server(Host):
 
 
 class Member(Host):
-    def __init__(self, cluster, name, number, max_pending_bytes):
+    def __init__(self, cluster, name, number, max_pending_bytes, **options):
         super().__init__(cluster.world)
         self.label = f"{name}#{number}"
         self.info = MemberInfo(self.label.encode(), name, "address", ("simulated",), False, b"ticket")
-        settings = Settings("group", name, 1e9, (), None, False, PEER_TIMEOUT, max_pending_bytes, None, None)
+        settings = Settings("group", name, 1e9, (), None, False, PEER_TIMEOUT, max_pending_bytes, None, None, **options)
         self.core = Core(settings, "server", _on_arrival)
         self.server_end = None
         self._cluster = cluster

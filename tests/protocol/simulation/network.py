@@ -75,10 +75,9 @@ class Host:
 class End:
     """One end of a connection. Its owner sets `on_data` and `on_end`."""
 
-    route = device_route = Route("simulated")
-
-    def __init__(self, host):
+    def __init__(self, host, route):
         self.host = host
+        self.route = self.device_route = route
         self.other = None
         self.closed = False
         self.on_data = self.on_end = None
@@ -130,6 +129,7 @@ class End:
 
 
 def connect(one, other):
-    ends = End(one), End(other)
+    route = Route("simulated", crosses_network=one.world.random.random() < 0.8)
+    ends = End(one, route), End(other, route)
     ends[0].other, ends[1].other = ends[1], ends[0]
     return ends

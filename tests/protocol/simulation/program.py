@@ -6,9 +6,11 @@ from tensorlink import KeyConflict
 from tensorlink._protocol.core import Core
 from tensorlink._protocol.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
 from tensorlink._protocol.mailboxes import Message, Receive
+from tensorlink_server.wire.protocol import SHARED
 
-from .checker import require
+from .checker import is_shared, require
 from .hosts import RETRY, Payload
+from .versions import Versions
 
 
 class Program:
@@ -25,12 +27,15 @@ class Program:
         self._sends = {}  # with their letters, until they have succeeded or failed
         self._by_hand = defaultdict(deque)  # the letters whose answers are due on each "<key>:grad"
         self.owed = []
+        self.in_hand = defaultdict(list)  # what it has taken on each shared key, since it last asked there
+        self.versions = Versions(cluster, self)
         self._boxes = {}
 
     def act(self):
         """Do one random thing."""
         actions = [self._send_somewhere, self._receive_somewhere, self._answer_one, self._cancel_one]
-        self._random.choices(actions, [6, 5, 3, 1])[0]()
+        actions += [self._discard, self.versions.publish, self.versions.read_somewhere]
+        self._random.choices(actions, [7, 6, 3, 1, 0.2, 1, 2.5])[0]()
 
     def catch_up(self):
         """Answer everything, and wait on every key."""
@@ -39,6 +44,7 @@ class Program:
         for key in self._cluster.keys_of(self.name):
             if not self.receives[key]:
                 self.receive(key)
+        self.versions.catch_up()
 
     def send(self, key, wants=None):
         letter = self._checker.write(self.label, key)
@@ -57,10 +63,13 @@ class Program:
         if send.done:
             self._on_sent(send)
         else:
-            self._wait(send, self._on_sent)
+            self.wait(send, self._on_sent)
 
     def receive(self, key):
         receive = Receive(key)
+        if is_shared(key):
+            receive.kind = SHARED
+            self.in_hand[key].clear()
         is_steady = self.member.core.shortcuts.steady_mailbox(receive) and not self.receives[key]
         if is_steady and (message := self.member.shortcut("take", receive)):
             self._note_mailbox(receive)
@@ -69,7 +78,7 @@ class Program:
             return
         self.member.step(Core.receive, receive)
         self.receives[key].append(receive)
-        self._wait(receive, self._on_ready)
+        self.wait(receive, self._on_ready)
 
     def close(self):
         """As `close()` does. A flush that takes too long is an error, which excuses what it has not delivered."""
@@ -78,7 +87,7 @@ class Program:
         for send, (letter, _) in self._sends.items():
             letter.accepted = send.failure is None and not send.cancelled  # closing lifts the limit, and these go too
         flush = self.member.step(Core.flush)
-        self._wait(flush, self._on_flushed)
+        self.wait(flush, self._on_flushed)
         flush.callbacks.append(lambda _: self._checker.on_closed(self.label))
         if flush.done:
             self._checker.on_closed(self.label)
@@ -86,10 +95,9 @@ class Program:
 
     def give_up_flush(self, flush):
         if self.waits.pop(flush, None):
-            self._checker.on_closed(self.label)
             self._on_flushed(flush)
 
-    def _wait(self, operation, on_done):
+    def wait(self, operation, on_done):
         self.waits[operation] = on_done
         if not operation.callbacks:
             operation.callbacks.append(self._wake)
@@ -115,6 +123,7 @@ class Program:
 
     def _cancel_one(self):
         candidates = [each for each in self.waits if each in self._sends or isinstance(each, Receive)]
+        candidates = [each for each in candidates if each not in self.versions.calls]
         if not candidates:
             return
         operation = self._random.choice(candidates)
@@ -124,6 +133,16 @@ class Program:
             self.member.step(Core.abandon, operation)
             self.receives[operation.key].remove(operation)
             del self.waits[operation]
+
+    def _discard(self):
+        key = self._random.choice(self._cluster.steady_keys(except_of=self.name))
+        box = self.member.core._outboxes.boxes.get(key)
+        queued = [*box.unsent, *box.blocked] if box else []
+        if not any(send.wants == FOR_HAND for send in queued):  # whose answers this program has asked for already
+            letters = [send.payload.content for send in queued]
+            require(self.member.step(Core.discard, key) == len(letters), "exactly once", f"{letters} were miscounted")
+            for letter in letters:
+                letter.accepted, letter.gradient = False, "none"
 
     def _answer_one(self):
         if self.owed:
@@ -140,7 +159,7 @@ class Program:
         if send.error is not None:
             self.member.step(Core.collect_error, send)
             if send.failure is None and not send.cancelled:  # no receiver yet; wait for a replacement
-                self._wait(send, self._on_sent)
+                self.wait(send, self._on_sent)
                 return
             if not send.cancelled:
                 self._checker.on_send_error(self.label, key)
@@ -149,7 +168,7 @@ class Program:
         else:
             letter.accepted = True
             if send.wants == FOR_AUTOGRAD:
-                self._wait(gradient, lambda _: self._on_gradient(gradient, letter))
+                self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
             elif send.wants == FOR_HAND:
                 self.receive(key + ":grad")
         del self._sends[send]
@@ -163,7 +182,7 @@ class Program:
             self._checker.on_send_error(self.label, letter.key)
             self._checker.on_answer(letter, "error")
         else:
-            self._wait(gradient, lambda _: self._on_gradient(gradient, letter))
+            self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
 
     def _on_ready(self, receive):
         """Receives are finished in the order of their line, so that the order of their values means something."""
@@ -193,6 +212,8 @@ class Program:
             return
         self._checker.on_received(self.label, key, entry.payload.content)
         self._cluster.on_read(key)
+        if is_shared(key):
+            self.in_hand[key].append(entry.payload.content)
         if owed is not None:
             self.owed.append((owed, entry.payload.content))
 
@@ -224,10 +245,12 @@ class Program:
         if flush.error is not None or not flush.done:
             for key in flush.undelivered_keys():
                 self._checker.on_send_error(self.label, key)
+            self._checker.on_closed(self.label)  # the rest may have found a receiver since the flush gave up
+        self.in_hand.clear()  # a worker that says goodbye has finished
         farewell = self.member.step(Core.leave, None)
-        unread = [each for key, _ in core.unread() for each in core._mailboxes.boxes[key].messages]
-        self._checker.on_left_unread(each.payload.content for each in unread if getattr(each, "receipt_due", False))
-        self._wait(farewell, self._on_left)
+        boxes = [core._mailboxes.boxes[key] for key, _ in core.unread() if not key.endswith(":grad")]
+        self._checker.on_left_unread(each.payload.content for box in boxes for each in box.mail())
+        self.wait(farewell, self._on_left)
         self.member.after(1.0, self._on_left, farewell)
 
     def _on_left(self, _):

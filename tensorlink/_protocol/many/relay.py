@@ -1,0 +1,165 @@
+"""A large version on its way along a chain of readers: pulling its chunks from a source, and passing them on."""
+
+from typing import Any, NamedTuple
+
+from tensorlink_server.wire.protocol import ProtocolError
+
+from ..._base.limits import MAX_PAYLOAD_BYTES
+from ..frames import BYPASS, CHUNK, MISSING, PULL, WAITING
+from ..peer import Peer
+from ..server import Server
+from ..step import Step
+
+CHUNK_BYTES = 512 << 10
+
+_WINDOW = 16  # chunks that have been pulled, and have not come
+_SILENCE_SECONDS = 1.5  # a source that is waiting for chunks itself says so more often than this
+_STARVATION_SECONDS = 4.0  # and is bypassed all the same after this
+_STALLS_ALLOWED = 2  # then the chunks come from the publisher
+_KEEP_SECONDS = 1.0  # for a version that has been superseded, since its last use
+
+
+def bounds(index: int, size: int) -> tuple[int, int]:
+    if index * CHUNK_BYTES >= size:
+        raise ProtocolError("a chunk beyond the end of its version")
+    return index * CHUNK_BYTES, min((index + 1) * CHUNK_BYTES, size)
+
+
+class Transfer:
+    source: bytes | None = None  # a member's id; None while the publisher is choosing another
+    peer: Peer | None = None  # the link that our pulls went by
+    pulled = 0
+    stalls = 0
+
+    def __init__(self, publisher: Peer, name: bytes, layout: bytes, size: int, now: float) -> None:
+        if not 0 < size <= MAX_PAYLOAD_BYTES:
+            raise ProtocolError(f"an offer of {size} bytes")
+        self.publisher = publisher
+        self.name = name
+        self.layout = layout
+        self.size = size
+        self.length = -(-size // CHUNK_BYTES)
+        self.chunks: dict[int, Any] = {}
+        self.heard_at = self.fed_at = self.used_at = now
+
+    def has_stalled(self, now: float) -> bool:
+        """There is no way around the publisher, so only the end of its link ends a wait for that."""
+        is_relayed = self.source not in (None, self.publisher.info.id)
+        return is_relayed and (now - self.heard_at > _SILENCE_SECONDS or now - self.fed_at > _STARVATION_SECONDS)
+
+
+class _Pull(NamedTuple):
+    peer: Peer
+    name: bytes
+    chunk: int
+
+
+class Relay:
+    """One reader's part in the chains of one key."""
+
+    incoming: Transfer | None = None
+    _whole: Transfer | None = None  # the last that arrived, for readers that come later
+    _pulls: tuple[_Pull, ...] = ()  # of others, for chunks that we do not have yet
+
+    def __init__(self, step: Step, key: str, server: Server, peer_of: dict[bytes, Peer]) -> None:
+        self._step = step
+        self._key = key
+        self._server = server
+        self._peer_of = peer_of
+
+    def begin(self, transfer: Transfer, source: bytes) -> None:
+        self._step.save(self)
+        self.incoming = transfer
+        self.on_source(transfer.name, source)
+
+    def cancel(self) -> None:
+        self._step.save(self)
+        self.incoming = None
+
+    def serve(self, is_fetching: bool) -> None:
+        """Answer the pulls that can be answered. During a fetch, any version may be about to be offered to us."""
+        known = {each.name: each for each in (self._whole, self.incoming) if each}
+        waiting = []
+        for pull in self._pulls:
+            transfer = known.get(pull.name)
+            if pull.peer.departure is not None:
+                continue
+            if transfer and pull.chunk in transfer.chunks:
+                pull.peer.say(CHUNK, self._key, pull.name, pull.chunk, payload=transfer.chunks[pull.chunk])
+                self._step.save(transfer)
+                transfer.used_at = self._step.now
+            elif (pull.chunk < transfer.length) if transfer else (is_fetching and not self.incoming):
+                waiting.append(pull)
+            else:
+                pull.peer.say(MISSING, self._key, pull.name)
+        self._step.save(self)
+        self._pulls = tuple(waiting)
+
+    def on_pull(self, peer: Peer, name: bytes, index: int) -> None:
+        self._step.save(self)
+        self._pulls += (_Pull(peer, name, index),)
+
+    def on_source(self, name: bytes, source: bytes) -> None:
+        if (transfer := self.incoming) and transfer.name == name:
+            self._step.save(transfer)
+            transfer.source, transfer.peer, transfer.pulled = source, None, len(transfer.chunks)
+            transfer.heard_at = transfer.fed_at = self._step.now
+            if source not in self._peer_of:
+                self._server.tell("meet", self._key, source)
+            self.pull()
+
+    def on_chunk(self, name: bytes, index: int, chunk: Any) -> Transfer | None:
+        """Returns the transfer, if that was its last chunk. One from a source that we have bypassed is as good."""
+        step, transfer = self._step, self.incoming
+        if transfer is None or transfer.name != name or index != len(transfer.chunks):
+            return None
+        start, end = bounds(index, transfer.size)
+        if chunk.size != end - start:
+            raise ProtocolError(f"a chunk of {chunk.size} bytes")
+        step.put(transfer.chunks, index, chunk)
+        step.save(transfer)
+        transfer.heard_at = transfer.fed_at = transfer.used_at = step.now
+        if len(transfer.chunks) < transfer.length:
+            self.pull()
+            return None
+        step.save(self)
+        self._whole, self.incoming = transfer, None
+        return transfer
+
+    def on_waiting(self, peer: Peer) -> None:
+        if (transfer := self.incoming) and transfer.peer is peer:
+            self._step.save(transfer)
+            transfer.heard_at = self._step.now
+
+    def on_failed(self, member: bytes, name: bytes | None = None) -> None:
+        """That member has gone, or lacks the version of that name."""
+        if (transfer := self.incoming) and transfer.source == member and name in (None, transfer.name):
+            self._bypass(transfer)
+
+    def on_tick(self, is_superseded: bool) -> None:
+        now = self._step.now
+        for peer in {pull.peer: None for pull in self._pulls}:
+            peer.say(WAITING, self._key)
+        if self._whole and (is_superseded or self.incoming) and now - self._whole.used_at > _KEEP_SECONDS:
+            self._step.save(self)
+            self._whole = None
+        if (transfer := self.incoming) and transfer.has_stalled(now):
+            self._step.save(transfer)
+            transfer.stalls += 1
+            self._bypass(transfer)
+
+    def pull(self) -> None:
+        """Keep the window full, if there is a link to the source."""
+        transfer = self.incoming
+        peer = self._peer_of.get(transfer.source) if transfer and transfer.source else None
+        if transfer and peer:
+            self._step.save(transfer)
+            first, end = max(transfer.pulled, len(transfer.chunks)), len(transfer.chunks) + _WINDOW
+            transfer.peer, transfer.pulled = peer, min(end, transfer.length)
+            for index in range(first, transfer.pulled):
+                peer.say(PULL, self._key, transfer.name, index)
+
+    def _bypass(self, transfer: Transfer) -> None:
+        transfer.publisher.say(BYPASS, self._key, transfer.name, transfer.source, transfer.stalls >= _STALLS_ALLOWED)
+        self._step.save(transfer)
+        transfer.source = transfer.peer = None

@@ -1,0 +1,139 @@
+"""A worker's side of a shared key. It asks one sender for each receive that waits, and hands back what is left over."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..frames import ASK, FINISHED, RETURN
+from ..mailboxes import Mailbox, Mailboxes, Message
+from ..peer import Peer
+from ..step import Step, position
+
+ANSWER_SECONDS = 0.25  # a poll waits this long for a sender, and a receive then asks the next one as well
+_KEEP_SECONDS = 0.1  # the least time for which a spare message waits for another receive
+
+
+@dataclass(eq=False)
+class _Share:
+    box: Mailbox
+    offers: dict[Peer, None] = field(default_factory=dict)  # senders that may have a message, in the order of turns
+    asks: dict[Peer, float] = field(default_factory=dict)  # those that owe an answer, and since when
+    in_hand: dict[tuple[Peer, int], None] = field(default_factory=dict)  # what was taken since the last receive began
+    transfer_seconds: float = 0.0
+    has_timer: bool = False
+
+
+class Workers:
+    def __init__(self, step: Step, mailboxes: Mailboxes) -> None:
+        self._step = step
+        self._mailboxes = mailboxes
+        self._shares: dict[str, _Share] = {}
+
+    def is_asking(self, box: Mailbox, now: float) -> bool:
+        share = self._shares.get(box.key)
+        return share is not None and any(now - since < ANSWER_SECONDS for since in share.asks.values())
+
+    def on_receive(self, box: Mailbox) -> None:
+        """A program that asks for more has finished with what it had."""
+        share = self._share(box)
+        for sender in {sender: None for sender, _ in share.in_hand if sender.departure is None}:
+            sender.say(FINISHED, tuple(message_id for each, message_id in share.in_hand if each is sender))
+        self._step.save(share)
+        share.in_hand = {}
+        self._advance(share)
+
+    def on_taken(self, box: Mailbox, message: Message) -> None:
+        share = self._share(box)
+        self._step.put(share.in_hand, (message.peer, message.id), None)
+        self._advance(share)
+
+    def on_given_up(self, box: Mailbox) -> None:
+        share = self._share(box)
+        for message in box.mail():  # one may have been put back
+            self._step.pop(share.in_hand, (message.peer, message.id))
+        self._advance(share)
+
+    def on_news(self, sender: Peer, box: Mailbox) -> None:
+        share = self._share(box)
+        self._step.put(share.offers, sender, None)
+        self._advance(share)
+
+    def on_nothing(self, sender: Peer, box: Mailbox) -> None:
+        share = self._share(box)
+        self._step.pop(share.offers, sender)
+        self._step.pop(share.asks, sender)
+        self._advance(share)
+
+    def on_message(self, sender: Peer, box: Mailbox) -> None:
+        step, share = self._step, self._share(box)
+        step.save(share)
+        share.transfer_seconds = step.now - share.asks.get(sender, step.now)
+        step.pop(share.asks, sender)
+        self._advance(share)
+
+    def on_closing(self) -> None:
+        for share in self._shares.values():
+            self._advance(share)
+
+    def on_lost(self, sender: Peer) -> None:
+        for share in self._shares.values():
+            self._step.pop(share.offers, sender)
+            self._step.pop(share.asks, sender)
+            self._advance(share)
+
+    def on_tick(self) -> None:
+        for key, share in list(self._shares.items()):
+            if self._mailboxes.boxes.get(key) is not share.box:
+                self._step.pop(self._shares, key)
+            elif share.asks:
+                self._advance(share)
+
+    def leave(self) -> None:
+        """Our goodbye tells the senders that we have not read these, so they go to other workers."""
+        for share in self._shares.values():
+            for message in filter(_can_go_back, share.box.mail()):
+                self._mailboxes.withdraw(share.box, message)
+
+    def _share(self, box: Mailbox) -> _Share:
+        share = self._shares.get(box.key)
+        if share is None or share.box is not box:
+            self._step.put(self._shares, box.key, share := _Share(box))
+        return share
+
+    def _advance(self, share: _Share) -> None:
+        step, box = self._step, share.box
+        for message in filter(_can_go_back, box.mail()):
+            if message.peer.is_closing and position(box.messages, message) < len(box.receives):
+                self._keep(message)
+        coming = sum(step.now - since < ANSWER_SECONDS for since in share.asks.values())
+        wanted = len(box.receives) - len(box.messages) - coming
+        for sender in [each for each in share.offers if each not in share.asks][: max(wanted, 0)]:
+            step.pop(share.offers, sender)
+            step.put(share.offers, sender, None)
+            step.put(share.asks, sender, step.now)
+            sender.say(ASK, box.key)
+        if len(box.messages) > len(box.receives) and not share.has_timer:
+            step.save(share)
+            share.has_timer = True
+            # For as long as it took to come, or a program that polls over a slow link would never get one.
+            step.later(max(_KEEP_SECONDS, share.transfer_seconds), partial(self._hand_back_spares, share))
+        step.save(box)
+        box.is_pinned = bool(share.asks or share.in_hand)
+
+    def _hand_back_spares(self, share: _Share) -> None:
+        box = share.box
+        self._step.save(share)
+        share.has_timer = False
+        for message in list(box.messages)[len(box.receives) :]:
+            if isinstance(message, Message) and _can_go_back(message):
+                self._mailboxes.withdraw(box, message)
+                message.peer.say(RETURN, message.id)
+
+    def _keep(self, message: Message) -> None:
+        """Promise a sender that is closing that its message will not come back."""
+        self._step.save(message)
+        message.receipt_due = False
+        message.peer.acknowledge(message.id, is_large=True)
+
+
+def _can_go_back(message: Message) -> bool:
+    return message.receipt_due and message.peer.departure is None and not message.peer.leaving
