@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from typing import NamedTuple
 
 # How late a call may end: closing and explaining a timeout take a moment, and the machine may be busy.
@@ -43,6 +44,8 @@ class History:
         yield from self._unknown_to_sender()
         yield from self._unknown_to_receiver()
         yield from self._unsettled_steps()
+        yield from self._mishandled_jobs()
+        yield from self._misread_versions()
         yield from self._late(limit)
         yield from self._false_alarms()
 
@@ -121,6 +124,34 @@ class History:
                     yield Violation("duplicated", f"{_describe(step)} arrived, though it was taken back")
                 elif not (has_arrived if step.key in answered else is_excused):
                     yield Violation("silently lost", f"{_describe(step)}, or its gradient")
+
+    def _mishandled_jobs(self):
+        """Each job on the shared key is handled once, or counted in an error that its sender gets."""
+        handled = _grouped(self.of("handled"), _identity)
+        yield from (Violation("duplicated", _describe(events[1])) for events in handled.values() if events[1:])
+        # These may not have heard the last of their jobs. A signal can take the place of an error.
+        endings = self.of("killed", "close told", "close gave up")
+        cut_short = endings + [event for event in self.of("sender interrupted") if event.key == "jobs"]
+        errors = _grouped(self.of("sender told"), lambda event: (event.key, event.life))
+        for life, jobs in _grouped(self.of("job sent"), lambda event: event.life).items():
+            lost = [job for job in jobs if _identity(job) not in handled]
+            reported = sum(int(count) for each in errors["jobs", life] for count in re.findall(r"^\d+", each.detail))
+            if len(lost) > reported and not any(event.life == life for event in cut_short):
+                yield Violation("silently lost", f"{_describe(lost[-1])}: {len(lost)} lost, and {reported} reported")
+
+    def _misread_versions(self):
+        """A reader gets ever newer versions, and in the end the last."""
+        readings = _grouped(self.of("read"), lambda event: (event.key, event.life))
+        for stream in readings.values():
+            for versions in _grouped(stream, lambda event: event.sender).values():
+                for before, after in itertools.pairwise(versions):
+                    if after.number <= before.number:
+                        kind = "duplicated" if after.number == before.number else "reordered"
+                        yield Violation(kind, f"{after.life} read {_describe(after)} after number {before.number}")
+        last = {event.key: event for event in self.of("published")}
+        for end in self.of("read all"):
+            if _identity(last[end.key]) not in map(_identity, readings[end.key, end.life]):
+                yield Violation("silently lost", f"{end.life} never read {_describe(last[end.key])}")
 
     def _late(self, limit):
         late = [event for event in self.of("overdue") if self._running_time(event) > limit + GRACE_SECONDS]

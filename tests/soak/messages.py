@@ -8,9 +8,9 @@ import torch
 _WEIGHTS = 3000
 
 
-def make(key, sender, number, rng, trainable=False):
-    """Sizes spread evenly over the powers of two up to 128 KiB, and one in fifty is up to 3 MiB."""
-    size = rng.randrange(3 << 20) if rng.random() < 0.02 else int(2 ** rng.uniform(0, 17))
+def make(key, sender, number, rng, trainable=False, size=None):
+    """By default sizes spread evenly over the powers of two up to 128 KiB, and one in fifty is up to 3 MiB."""
+    size = size or (rng.randrange(3 << 20) if rng.random() < 0.02 else int(2 ** rng.uniform(0, 17)))
     words = np.random.default_rng(rng.getrandbits(32)).bit_generator.random_raw(size // 8)
     message = {"sender": sender, "number": number, "data": torch.from_numpy(words.view(np.int64))}
     message["weights"] = torch.full((rng.randrange(1, _WEIGHTS),), float(number), requires_grad=trainable)

@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ def test_a_short_soak_passes():
     assert "1 server freeze, 1 server kill, 3 worker freeze, 4 worker kill" in run.stdout
     assert "2 worker no memory, 1 worker restart, 2 worker signals" in run.stdout
     assert "cut short: 0 calls" not in run.stdout
+    assert re.search(r"one to many: [1-9][\d,]* shared jobs, [1-9][\d,]* published", run.stdout)
     assert "transports: shm, zmq\n" in run.stdout
 
 
@@ -139,6 +141,27 @@ def test_each_per_step_key_is_accounted_for_by_itself():
     assert found(*step(0, "withdrawn", "received")) == ["duplicated"]
     assert found(*step(0), Event("killed", SENDER, 5)) == []
     assert found(*step(0), *step(1), Event("killed", SENDER, 5)) == ["silently lost"]
+
+
+def test_a_shared_job_is_handled_once_or_counted_in_an_error():
+    sent = [FAULT, *(Event("job sent", SENDER, number, "jobs", SENDER, number) for number in range(3))]
+    handled = [Event("handled", RECEIVER, 5, "jobs", SENDER, number) for number in range(3)]
+    error = Event("sender told", SENDER, 6, "jobs", detail="1 message(s) sent on 'jobs' may have died")
+    assert found(*sent, *handled) == found(*sent, *handled[1:], error) == []
+    assert found(*sent, *handled[1:]) == found(*sent, handled[0], error) == ["silently lost"]
+    assert found(*sent, *handled, handled[0]._replace(life="w2.1")) == ["duplicated"]
+
+
+def test_a_reader_gets_ever_newer_versions_and_the_last():
+    def reading(*numbers):
+        published = [Event("published", SENDER, number, "w", SENDER, number) for number in range(3)]
+        read = [Event("read", RECEIVER, 5 + place, "w", SENDER, number) for place, number in enumerate(numbers)]
+        return found(*published, *read, Event("read all", RECEIVER, 20, "w"))
+
+    assert reading(0, 2) == []
+    assert reading(2, 2) == ["duplicated"]
+    assert reading(2, 1) == ["reordered"]
+    assert reading(0, 1) == ["silently lost"]
 
 
 def test_a_late_wait_is_flagged_unless_its_own_process_was_frozen():

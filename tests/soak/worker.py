@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import enum
+import functools
 import logging
 import multiprocessing
 import os
@@ -32,6 +33,7 @@ _POLL = 0.05
 _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
 _MESSAGES_HELD = 8
+_VERSION_BYTES = 1100 << 10  # three chunks
 _FAILURES = {
     tl.PeerLost: "told",
     tl.LinkTimeout: "gave up",
@@ -46,11 +48,13 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 class Stream(NamedTuple):
     kind: str
     sender: int
-    receiver: int
+    receiver: int | None = None  # None stands for all the other workers
 
     @property
     def key(self):
-        return f"{self.kind}/w{self.receiver}"
+        if self.kind == "jobs":
+            return self.kind
+        return f"{self.kind}/w{self.sender if self.receiver is None else self.receiver}"
 
 
 # Each worker hears two senders on one key, answers a third with gradients, and a fourth on per-step keys.
@@ -59,6 +63,10 @@ STREAMS = [
     for slot in range(WORKERS)
     for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5)]
 ]
+# Two send jobs to all the others. Two publish, and the second over ZeroMQ, so that its readers form chains.
+JOBS = {1: Stream("jobs", 1), 7: Stream("jobs", 7)}
+VERSIONS = [Stream("weights", 0), Stream("weights", 3)]
+STREAMS += [*JOBS.values(), *VERSIONS]
 
 
 class Order(enum.IntEnum):
@@ -114,9 +122,12 @@ class Worker:
             max_pending_bytes=2 << 20,
         )
         loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
+        loops |= {"jobs": self._send_jobs, "weights": self._publish}
         jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
         jobs += [(self._receive, kind) for kind in ("values", "gradients")]
         jobs.append((self._receive_steps,))
+        jobs += [(self._read, stream) for stream in VERSIONS if stream.sender != self._slot]
+        jobs += [] if self._slot in JOBS else [(self._do_jobs,)]
         random.Random(f"{self._seed} {self._life}").shuffle(jobs)
         self._supervise(jobs)
         for key, stats in self._client.stats().items():
@@ -188,7 +199,7 @@ class Worker:
                     yield rng
             time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE))
 
-    def _sends(self, stream, trainable):
+    def _sends(self, stream, trainable, event="sent"):
         """Yields each message that was sent, with its token. A failed send must have no effect, so it is repeated."""
         number = 0
         for rng in self._turns(stream):
@@ -199,13 +210,51 @@ class Worker:
                 self._note("maybe sent", stream.key, message)
                 number += 1
             elif token is not None:
-                self._journal.write("sent", stream.key, sender=self._life, number=number)
+                self._journal.write(event, stream.key, sender=self._life, number=number)
                 number += 1
                 yield message, token
 
     def _send_values(self, stream):
         for message, _ in self._sends(stream, trainable=False):
             message["data"].zero_()  # the send has captured it
+
+    def _send_jobs(self, stream):
+        for _ in self._sends(stream, trainable=False, event="job sent"):
+            time.sleep(_POLL)
+
+    def _do_jobs(self):
+        for job in self._arrivals("jobs", functools.partial(self._client.recv, shared=True)):
+            self._note("handled" if messages.is_intact("jobs", job) else "corrupt", "jobs", job)
+            self._board.delivered[STREAMS.index(JOBS[int(job["sender"][1])])] += 1
+            del job
+
+    def _publish(self, stream):
+        for number, rng in enumerate(self._turns(stream)):
+            version = messages.make(stream.key, self._life, number, rng, size=_VERSION_BYTES)
+            with self._call("publisher", stream.key):
+                self._client.publish(stream.key, version)
+                self._note("published", stream.key, version)
+            time.sleep(_MEAN_PAUSE)
+
+    def _read(self, stream):
+        for version in self._arrivals(stream.key, self._client.latest):
+            self._note("read" if messages.is_intact(stream.key, version) else "corrupt", stream.key, version)
+            self._board.delivered[STREAMS.index(stream)] += 1
+            version["data"].zero_()  # it is this reader's own
+            del version
+        if self._order == Order.FINISH:
+            self._journal.write("read all", stream.key)
+
+    def _arrivals(self, key, receive):
+        """Yields what comes, until it is time to leave, or to finish and nothing more comes."""
+        while self._order != Order.LEAVE:
+            arrived, finishing = [], self._order == Order.FINISH
+            with self._call("receiver", key) as outcome:
+                arrived.append(receive(key, timeout=TIMEOUT / 4))
+            if arrived:
+                yield arrived.pop()
+            elif finishing and outcome.failure != "interrupted":
+                return
 
     def _send_for_gradients(self, stream):
         for message, token in self._sends(stream, trainable=True):
