@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import bulk, growth, pingpong, resources, schedules, server, splitting, training
+from . import bulk, growth, one_to_many, pingpong, resources, schedules, server, splitting, training
 from .pair import Pair
 from .report import Report
 
@@ -27,6 +27,11 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "split-layers": splitting.layers,
         "split-memory": splitting.memory,
     },
+    "one-to-many": {
+        "publish": one_to_many.publish,
+        "publish-over-tcp": one_to_many.publish_over_tcp,
+        "shared-key": one_to_many.shared_key,
+    },
     "growth": {
         "keys": growth.keys,
         "tensors": growth.tensors,
@@ -36,4 +41,4 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
-NEED_TRANSFORMERS = {"state-dict", "pipeline-gpt2", *SECTIONS["split"]}
+NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", *SECTIONS["split"]}
