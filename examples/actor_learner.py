@@ -1,4 +1,4 @@
-"""Actors play a game and send their experience to one key. A learner answers each with fresh weights.
+"""A learner publishes its weights and hands out prompts. Actors take them, play, and send trajectories back.
 
 Halfway through, one actor is killed and replaced, while the others carry on.
 """
@@ -7,6 +7,7 @@ import collections
 import contextlib
 import multiprocessing
 import os
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -15,6 +16,15 @@ from torch.nn.functional import mse_loss
 import tensorlink as tl
 
 ACTORS, CHOICES, GAMES, ROUNDS, EXPLORATION = 3, 4, 64, 100, 0.1
+PROMPTS_AHEAD = 2 * ACTORS
+
+
+@dataclass
+class Trajectory:
+    actor: int  # its process id
+    shown: torch.Tensor
+    choice: torch.Tensor
+    reward: torch.Tensor
 
 
 def make_policy():
@@ -22,44 +32,50 @@ def make_policy():
     return nn.Sequential(nn.Linear(CHOICES, 32), nn.ReLU(), nn.Linear(32, CHOICES))
 
 
-def play(policy):
-    """The game shows some numbers, and pays 1 for pointing at the largest."""
-    shown = torch.randn(GAMES, CHOICES)
-    choice = torch.where(torch.rand(GAMES) < EXPLORATION, torch.randint(CHOICES, (GAMES,)), policy(shown).argmax(1))
-    return shown, choice, (choice == shown.argmax(1)).float()
-
-
 @torch.no_grad()
+def play(policy, shown):
+    """The game shows some numbers, and pays 1 for pointing at the largest."""
+    choice = torch.where(torch.rand(GAMES) < EXPLORATION, torch.randint(CHOICES, (GAMES,)), policy(shown).argmax(1))
+    return Trajectory(os.getpid(), shown, choice, (choice == shown.argmax(1)).float())
+
+
 def actor(address, name):
     torch.set_num_threads(1)
     policy = make_policy()
-    with tl.GroupClient(address, name=name) as client, contextlib.suppress(tl.Aborted):
+    with tl.GroupClient(address, name=name, elastic=True) as client, contextlib.suppress(tl.Aborted):
+        client.latest("weights", out=policy.state_dict())
         while True:
-            client.send("experience", {"name": name, "pid": os.getpid(), "games": play(policy)})
-            client.recv(f"weights/{name}", out=policy.state_dict())
+            prompt = client.recv("prompts", shared=True)
+            with contextlib.suppress(tl.LinkTimeout):  # there are no newer weights
+                client.latest("weights", out=policy.state_dict(), timeout=0)
+            client.send("trajectories", play(policy, prompt))
+
+
+def send_prompt(client):
+    while True:
+        try:
+            return client.send("prompts", torch.randn(GAMES, CHOICES))
+        except tl.PeerLost as lost:  # this send had no effect, and an earlier prompt may have died with the actor
+            print(f"{lost.peer} has died, perhaps with a prompt")
+            send_prompt(client)
 
 
 def learn(client, policy, optimizer, actors):
     """Train until each of the actors has played ROUNDS more rounds."""
-    rounds, rewards = collections.Counter(), {}
-    while any(rounds[process.pid] < ROUNDS for process in actors.values()):
+    rewards = collections.defaultdict(list)
+    while any(len(rewards[process.pid]) < ROUNDS for process in actors.values()):
         if not all(process.is_alive() for process in actors.values()):
             raise SystemExit("an actor has ended by itself")
-        message = client.recv("experience")
-        shown, choice, reward = message["games"]
+        trajectory = client.recv("trajectories")
+        send_prompt(client)
         optimizer.zero_grad()
-        mse_loss(policy(shown)[torch.arange(GAMES), choice], reward).backward()
+        mse_loss(policy(trajectory.shown)[torch.arange(GAMES), trajectory.choice], trajectory.reward).backward()
         optimizer.step()
-        key = f"weights/{message['name']}"
-        try:
-            client.send(key, policy.state_dict())
-        except tl.PeerLost:  # news that an actor died with weights unread; the next send goes to its replacement
-            client.send(key, policy.state_dict())
-        rounds[message["pid"]] += 1
-        rewards.setdefault(message["pid"], collections.deque(maxlen=20)).append(reward.mean().item())
+        client.publish("weights", policy.state_dict())
+        rewards[trajectory.actor].append(trajectory.reward.mean())
     for name, process in actors.items():
-        recent = rewards[process.pid]
-        print(f"{name} (pid {process.pid}): {rounds[process.pid]} rounds, now wins {sum(recent) / len(recent):.0%}")
+        played = rewards[process.pid]
+        print(f"{name} (pid {process.pid}): {len(played)} rounds, now wins {torch.stack(played[-20:]).mean():.0%}")
 
 
 def start_actor(address, name):
@@ -73,7 +89,10 @@ def main():
     torch.set_num_threads(1)
     policy = make_policy()
     optimizer = torch.optim.Adam(policy.parameters(), lr=1e-2)
-    with tl.GroupServer() as server, tl.GroupClient(server.address, name="learner") as client:
+    with tl.GroupServer() as server, tl.GroupClient(server.address, name="learner", elastic=True) as client:
+        client.publish("weights", policy.state_dict())
+        for _ in range(PROMPTS_AHEAD):
+            send_prompt(client)
         actors = {f"actor{i}": start_actor(server.address, f"actor{i}") for i in range(ACTORS)}
         learn(client, policy, optimizer, actors)
 
