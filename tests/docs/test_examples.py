@@ -27,6 +27,12 @@ def test_an_example_of_the_api_passes_its_own_assertions(code, join):
     exec(code, {"torch": torch, "nn": nn, "tl": tl, "client": join(), "front": nn.ReLU(), "head": nn.ReLU()})
 
 
+@numbered(blocks("docs/workers.md", "python"))
+def test_an_example_of_one_to_many_passes_its_own_assertions(code, join, server):
+    clients = {name: join(name) for name in ("trainer", "worker", "other")}
+    exec(code, {"torch": torch, "nn": nn, "tl": tl, "address": server.address, **clients})
+
+
 @numbered(TRAINING_STEPS)
 def test_a_split_step_gives_the_unsplit_gradients(code, join):
     torch.manual_seed(0)
