@@ -1,8 +1,10 @@
-# A pipeline stage for docker-compose.yml. On Linux this torch is the CUDA build, which also runs without a GPU.
+# A pipeline stage for docker-compose.yml.
 FROM python:3.11-slim
 
+# Where torch comes from. If this is empty, pip uses its usual index, which has the CUDA build.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # A layer of its own, so that a change to the source does not download it again.
-RUN pip install --no-cache-dir torch==2.13.0
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
 
 WORKDIR /app
 COPY pyproject.toml README.md ./

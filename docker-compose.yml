@@ -6,8 +6,8 @@
 name: tensorlink
 
 x-stage: &stage
-  build:
-    context: .
+  image: ${COMPOSE_PROJECT_NAME:-tensorlink}-stage
+  pull_policy: never  # stage0 builds it for all three
   init: true
   environment:
     TENSORLINK_ADDRESS: server:29600
@@ -28,6 +28,8 @@ services:
 
   stage0:
     <<: *stage
+    build:
+      context: .
     command: [python, examples/cluster.py, --stage, "0"]
 
   stage1:
