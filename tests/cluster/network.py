@@ -13,7 +13,7 @@ def obstacle():
     """Why this user cannot make hosts, or None."""
     if sys.platform != "linux":
         return "network namespaces need Linux"
-    if missing := [tool for tool in ("ip", "unshare", "nsenter", "setpriv", "mount") if not shutil.which(tool)]:
+    if missing := [tool for tool in ("ip", "unshare", "nsenter", "mount") if not shutil.which(tool)]:
         return f"network namespaces need {', '.join(missing)} (from iproute2 and util-linux)"
     probe = ["unshare", "--net", "--mount", "--uts", "ip", "link", "add", "probe", "type", "veth"]
     if refusal := subprocess.run(probe, capture_output=True, text=True).stderr.strip():

@@ -22,8 +22,8 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("REQUIRE_CLUSTER_TESTS") else pytest.skip)(reason)
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, **options)
+def run(*command, timeout=LIMIT, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done.stdout
 
