@@ -109,7 +109,7 @@ def test_the_server_may_start_last(project, start):
 def test_compose_exits_with_the_code_of_a_failing_stage(project, with_services, start):
     failing = with_services(stage1={"command": ["python", "examples/cluster.py", "--stage=middle"]})
     assert "invalid int value" in start(*failing.command, "up", "--abort-on-container-failure").finish(2)
-    assert project.exit_codes() == {"server": 0, "stage0": 143, "stage1": 2, "stage2": 143}
+    assert project.exit_codes() == {"server": 0, "stage0": 143, "stage1": 2, "stage2": 143}, project.run("logs", "-t")
 
 
 def test_sigterm_to_a_stage_fails_its_neighbours_and_ends_the_cluster(project, training):
