@@ -21,7 +21,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 
 BATCH, MICRO_BATCH, WIDTH, TEST_IMAGES = 64, 16, 128, 360
-TIMEOUT = 120
+TIMEOUT, SECONDS_TO_LEAVE = 120, 5
 
 
 def load_data(device):
@@ -74,9 +74,16 @@ def run_as_threads(options):
         list(pool.map(run, range(options.stages), parts))
 
 
+def leave(number, frame):
+    """An exception, unlike the default action, tells the other stages why this one is leaving."""
+    # Python drops the exception if it strikes inside a finalizer, so an alarm makes sure.
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + number))
+    signal.alarm(SECONDS_TO_LEAVE)
+    sys.exit(128 + number)
+
+
 def run_as_process(options):
-    # An exception, unlike the default action, tells the other stages why this one is leaving.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, leave)
     await_secret_file()
     with tl.GroupClient(name=f"stage{options.stage}", timeout=TIMEOUT) as client:
         train(client, build_part(options.stage, options.stages), options.stage, options)
