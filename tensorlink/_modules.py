@@ -9,6 +9,7 @@ from ._base.keys import parse_key
 from ._base.settings import check_grad_mode
 from ._client import GroupClient
 from ._ops.expectations import Device, Tokens
+from ._values.compression import check_compress
 
 
 class _Endpoint(torch.nn.Module):
@@ -39,6 +40,7 @@ class RemoteSend(_Endpoint):
         compress: str | None = None,
         timeout: float | None = None,
     ) -> None:
+        check_compress(compress)
         super().__init__(key, client, grad, compress=compress, timeout=timeout)
 
     def forward(self, value: Any) -> torch.Tensor:

@@ -15,6 +15,7 @@ from .._protocol.gradients import Gradient, OwedGradient
 from .._runtime.member import Member
 from .._torch import span
 from .._values.capture import Flattened
+from .._values.compression import check_compress
 from .._values.encode import flatten
 from .._values.expect import counts_twice, gradients_in, mirror
 from .._values.skeleton import TensorSpec
@@ -28,7 +29,7 @@ def answer_from_autograd(member: Member, owed: OwedGradient, gradients: Gradient
     with span("send", owed.key + GRAD_SUFFIX):
         answer = _homeward(owed, gradients)
         shaped = mirror(answer, owed.layout) if answer and owed.wants == FOR_HAND else _compact(answer)
-        if not _answer(member, owed, shaped):
+        if not _answer(member, owed, shaped, None):
             raise GradientError(
                 f"the message on {owed.key!r} from {owed.peer.info.name!r} has been answered already, by an "
                 "earlier backward pass or by client.backward(). Add the losses up and run one backward pass"
@@ -38,6 +39,7 @@ def answer_from_autograd(member: Member, owed: OwedGradient, gradients: Gradient
 
 
 def answer_by_hand(member: Member, key: str, answer: object, compress: str | None) -> None:
+    check_compress(compress)
     while True:
         member.check()
         owed = member.call(member.read, Core.oldest_owed_by, key)
@@ -46,9 +48,8 @@ def answer_by_hand(member: Member, key: str, answer: object, compress: str | Non
                 f"there is nothing to answer on {key + GRAD_SUFFIX!r}. Each such send answers one message that "
                 f"was received with recv({key!r}, grad='manual') and that expects a gradient"
             )
-        if _answer(
-            member, owed, _for_hand(owed, answer) if owed.wants == FOR_HAND else _compact(_for_autograd(owed, answer))
-        ):
+        shaped = _for_hand(owed, answer) if owed.wants == FOR_HAND else _compact(_for_autograd(owed, answer))
+        if _answer(member, owed, shaped, compress):
             break  # else another thread has answered that one meanwhile
     if (departure := owed.peer.departure) is not None:
         member.call(member.step, Core.mark_reported, departure)
@@ -96,10 +97,11 @@ def _sendable(gradient: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor |
     return gradient.cpu()
 
 
-def _answer(member: Member, owed: OwedGradient, answer: object) -> bool:
-    """False if there had been an answer before."""
+def _answer(member: Member, owed: OwedGradient, answer: object, compress: str | None) -> bool:
+    """False if there had been an answer before. By default it is compressed as its message was."""
+    compress = compress or owed.layout.compress
     # Apart, because autograd gives both terms of a sum one gradient, and each may become a `.grad` at the sender.
-    flat = None if answer is None else flatten(answer, cuda=member.cuda, apart=True)
+    flat = None if answer is None else flatten(answer, False, member.cuda, compress, apart=True)
     return member.call(_send, member, owed, flat)
 
 

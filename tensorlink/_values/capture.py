@@ -36,7 +36,7 @@ class Flattened:
     """A value's layout and buffers. The buffers are still the caller's until `capture` copies them."""
 
     layout: bytes
-    nbytes: int  # without padding
+    nbytes: int  # without padding, and before any compression
     trainable: list[torch.Tensor]
     parts: list[Part]
     host_size: int

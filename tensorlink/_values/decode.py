@@ -12,7 +12,18 @@ from .._torch import plainly
 from .capture import as_integers
 from .device import Gpu
 from .layout import TENSOR_TYPES, Layout
-from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, SparseSpec, TensorSpec, as_object, as_plain, rebuild
+from .skeleton import (
+    ArraySpec,
+    BlobSpec,
+    CopySpec,
+    DenseSpec,
+    PackedSpec,
+    SparseSpec,
+    TensorSpec,
+    as_object,
+    as_plain,
+    rebuild,
+)
 
 CPU = torch.device("cpu")
 
@@ -112,7 +123,9 @@ class Decoder:
         if type(spec) is SparseSpec:
             return self._sparse(spec, target)
         if type(spec) is CopySpec:
-            return self._copy(spec, self.tensor(spec.source, target))
+            return self._finished(plainly(_copy_of, spec, self.tensor(spec.source, target)))
+        if type(spec) is PackedSpec:
+            return self._unpacked(spec, target)
         if spec.on_cuda and self._payload.device is not None and spec.nbytes:
             return self._from_device(spec, self._payload.device, target)
         tensor = host_tensor(spec, self._payload, self._buffer)
@@ -131,11 +144,15 @@ class Decoder:
             out.detach().copy_(source)
         else:
             as_integers(out.detach()).copy_(as_integers(source))
-        if out.is_cuda and self._cuda is not None:
-            self._cuda.finish(out)
+        self._finished(out)
 
-    def _copy(self, spec: CopySpec, source: torch.Tensor) -> torch.Tensor:
-        tensor = plainly(_copy_of, spec, source)
+    def _unpacked(self, spec: PackedSpec, target: torch.device | None) -> torch.Tensor:
+        """On a GPU if that is the target, so that the smaller form crosses the bus."""
+        place = target if target is None or target.type == "cuda" else CPU
+        tensor = self._finished(plainly(_unpack, spec, self.tensor(spec.packed, place)))
+        return tensor if place == target else tensor.to(target)
+
+    def _finished(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cuda and self._cuda is not None:
             self._cuda.finish(tensor)
         return tensor
@@ -174,6 +191,12 @@ class Decoder:
         [whole] = self._payload.pieces()
         data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
         return data.decode(errors="surrogatepass") if spec.is_text else data
+
+
+def _unpack(spec: PackedSpec, packed: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=packed.device)
+    spec.codec.unpack(packed, tensor.as_strided((tensor.numel(),), (1,)))
+    return tensor
 
 
 def _copy_of(spec: CopySpec, source: torch.Tensor) -> torch.Tensor:

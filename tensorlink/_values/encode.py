@@ -12,14 +12,16 @@ import torch
 from tensorlink_server.wire.protocol import pack, unpack
 
 from .._base import limits
-from .._kinds import Kind, Unsendable, kind_of, name_of
+from .._kinds import Exact, Kind, Unsendable, kind_of, name_of
 from .._torch import has_tangent, is_transformed, is_zero_tensor, plainly, sparse_parts, state_dict_metadata
 from . import layout as fmt
-from .capture import DeviceParts, Flattened, Part
+from .buffers import Buffers
+from .capture import Flattened
+from .compression import check_compress, codec_for
 from .cures import cure_for
 from .device import Gpu
 from .extent import array_fault, is_backed, tensor_fault
-from .measure import LONGEST_PLAIN, check_limits, check_size, encoded_length
+from .measure import LONGEST_PLAIN, check_size, encoded_length
 from .skeleton import Keyed, Record
 from .twins import strides_within
 
@@ -52,9 +54,11 @@ def flatten(
 ) -> Flattened:
     """Raises `TypeError` or `ValueError`, before any copy, for whatever a receiver could not build again.
 
-    With `apart`, even one tensor object that is in the value twice arrives as two.
+    `compress` is as for `send`. With `apart`, even one tensor object that is in the value twice arrives as two.
     """
-    if type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
+    if compress is not None:
+        check_compress(compress)
+    elif type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
         # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
         try:
             address = value.data_ptr()
@@ -66,11 +70,11 @@ def flatten(
             layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
             if size and is_backed(value, address, size):
                 return Flattened(layout, size, [value] if trains else [], [(value, address, 0, size, False)], size)
-    return _Walk(value, track_gradients, cuda, apart).flatten()
+    return _Walk(value, track_gradients, cuda, compress, apart).flatten()
 
 
 def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
-    flat = _Walk(tensor, kind[2], None).flatten()
+    flat = _Walk(tensor, kind[2], None, None, False).flatten()
     if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
         _lone_layouts.clear()
     _lone_layouts[kind] = known = flat.layout, flat.nbytes
@@ -80,7 +84,9 @@ def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
 class _Walk:
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
-    def __init__(self, value: object, track_gradients: bool, cuda: Gpu | None, apart: bool = False) -> None:
+    def __init__(
+        self, value: object, track_gradients: bool, cuda: Gpu | None, compress: str | None, apart: bool
+    ) -> None:
         self._value = value
         self._unmeasured: float = _UNMEASURED
         self._text_lengths: dict[int, int] = {}
@@ -91,21 +97,16 @@ class _Walk:
         self._sound: set[int] = set()  # the sparse tensors that have been checked
         self._track_gradients = track_gradients
         self._cuda = cuda
-        self._nbytes = self._unfolded = self._host_size = self._device_size = self._buffers = 0
+        self._compress = compress
+        self._buffers = Buffers()
         self._trainable: list[torch.Tensor] = []
-        self._parts: list[Part] = []
-        self._device_parts: list[Part] = []
 
     def flatten(self) -> Flattened:
         try:
             layout = pack(self._node(self._value, 0))
         except _Refusal as refusal:
             raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from refusal.__cause__
-        check_limits(self._buffers, self._host_size + self._device_size, len(layout))
-        flat = Flattened(layout, self._nbytes, self._trainable, self._parts, self._host_size)
-        if self._cuda is not None and self._device_parts:
-            flat.device = DeviceParts(self._cuda, self._device_parts, self._device_size)
-        return flat
+        return self._buffers.finish(layout, self._trainable, self._cuda)
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -139,6 +140,11 @@ class _Walk:
     def _object(self, value: Any, depth: int) -> Any:
         if type(value) is Keyed:
             return self._node(value.items, depth)
+        if type(value) is Exact and (compress := self._compress):
+            self._compress = None
+            node = self._object(value, depth)
+            self._compress = compress
+            return node
         if type(value) is not Record:
             if kind := kind_of(type(value)):
                 value = _open(kind, value)
@@ -170,7 +176,7 @@ class _Walk:
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if id(tensor) in self._numbers and not self._apart:
-            self._count(0)
+            self._buffers.add_shared(0)
             return fmt.REPEAT, self._numbers[id(tensor)]
         if is_transformed(tensor):
             raise _Refusal(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
@@ -212,10 +218,10 @@ class _Walk:
         if type(key) is str:
             self._spend(len(key))
             return key
-        buffers = self._buffers
+        buffers = self._buffers.count
         try:
             node = self._node(key, depth + 1)
-            if self._buffers == buffers and type(key) is not float and not _has_container(node):
+            if self._buffers.count == buffers and type(key) is not float and not _has_container(node):
                 return node
         except _Refusal as refusal:
             if refusal.kind is not TypeError:
@@ -253,7 +259,12 @@ class _Walk:
                 raise _Refusal(ValueError, fault)
         if is_whole and nbytes and (copy := self._copy(tensor, address or tensor.data_ptr(), nbytes, flags)):
             return copy
-        self._add(tensor, address, nbytes, flags)
+        if self._compress and (
+            codec := codec_for(self._compress, tensor.dtype, shape, bool(flags & fmt.CHANNELS_LAST))
+        ):
+            self._buffers.add(tensor, 0, nbytes, flags, codec)
+            return fmt.PACKED, dtype_name, shape, flags, self._compress
+        self._buffers.add(tensor, address, nbytes, flags)
         return fmt.TENSOR, dtype_name, shape, flags
 
     def _copy(self, tensor: torch.Tensor, address: int, nbytes: int, flags: int) -> Any:
@@ -262,7 +273,7 @@ class _Walk:
         for number, its_flags in earlier:
             strides = strides_within(self._tensors[number], bool(its_flags & fmt.CHANNELS_LAST), tensor)
             if strides is not None and its_flags & fmt.ON_CUDA == flags & fmt.ON_CUDA:
-                self._count(nbytes)
+                self._buffers.add_shared(nbytes)
                 return fmt.COPY, number, tuple(tensor.shape), flags, strides
         if len(earlier) < _VIEWS_COMPARED:
             earlier.append((len(self._tensors), flags))
@@ -294,37 +305,18 @@ class _Walk:
             raise _Refusal(TypeError, f"is an array of dtype {array.dtype!s:.200}; send value.tolist()")
         if array.nbytes and (fault := array_fault(array)):
             raise _Refusal(ValueError, fault)
-        self._add(array, array.ctypes.data if array.flags.c_contiguous else 0, array.nbytes)
+        self._buffers.add(array, array.ctypes.data if array.flags.c_contiguous else 0, array.nbytes)
         return fmt.ARRAY, descr, _check_shape(array.shape), is_scalar
 
     def _blob(self, value: str | bytes) -> Any:
         if isinstance(value, bytes):
-            self._add(value, np.frombuffer(value, np.uint8).ctypes.data, len(value))
+            self._buffers.add(value, np.frombuffer(value, np.uint8).ctypes.data, len(value))
             return fmt.BYTES, len(value)
         if id(value) not in self._text_lengths:
             self._text_lengths[id(value)] = encoded_length(value)
         nbytes = self._text_lengths[id(value)]
-        self._add(value, 0, nbytes)
+        self._buffers.add(value, 0, nbytes)
         return fmt.TEXT, nbytes
-
-    def _add(self, owner: object, address: int, nbytes: int, flags: int = 0) -> None:
-        self._count(nbytes)
-        self._nbytes += nbytes
-        if nbytes and flags & fmt.ON_CUDA:
-            offset = fmt.align(self._device_size)
-            self._device_parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
-            self._device_size = offset + nbytes
-        elif nbytes:
-            offset = fmt.align(self._host_size)
-            self._parts.append((owner, address, offset, nbytes, bool(flags & fmt.CHANNELS_LAST)))
-            self._host_size = offset + nbytes
-
-    def _count(self, nbytes: int) -> None:
-        """The limits are on what the receiver will hold."""
-        self._buffers += 1
-        self._unfolded += nbytes
-        if self._unfolded > limits.MAX_PAYLOAD_BYTES:
-            check_limits(self._buffers, self._unfolded, 0)
 
 
 def subscript(key: object) -> str:

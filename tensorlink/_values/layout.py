@@ -17,11 +17,12 @@ from .._base import limits
 from .._kinds import KINDS, Name
 from .._memory.payload import Payload
 from .._torch import with_state_dict_metadata
-from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, Keyed, Record, SparseSpec, TensorSpec
+from .compression import codec_for
+from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, Keyed, PackedSpec, Record, SparseSpec, TensorSpec
 
 ALIGNMENT = 64
 
-TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT, RECORD, REPEAT, COPY = range(13)
+TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT, RECORD, REPEAT, COPY, PACKED = range(14)
 REQUIRES_GRAD, ON_CUDA, CHANNELS_LAST, COALESCED = 1, 2, 4, 8
 
 DTYPE_NAMES = {
@@ -43,10 +44,11 @@ class Layout:
 
     def __init__(self, data: bytes) -> None:
         self.host_size = 0
-        self.nbytes = 0  # of the payload, without padding
+        self.nbytes = 0  # of the payload, without padding, before any compression
         self.trainable: list[TensorSpec] = []
         self.has_cuda = False
         self.has_repeats = False
+        self.compress: str | None = None  # how its large tensors have travelled, and so their gradients will
         self.takes_work = False  # whether making the value may take long, or run the program's own functions
         self.records: dict[tuple[str, Name], Record] = {}
         self._tensors: list[TensorSpec] = []
@@ -69,6 +71,8 @@ class Layout:
         tag = node[0]
         if tag == TENSOR:
             return self._note(self._dense(*node[1:]))
+        if tag == PACKED:
+            return self._note(self._packed(*node[1:]))
         if tag == REPEAT:
             self.has_repeats = True
             self._count(0)
@@ -113,7 +117,7 @@ class Layout:
 
     def _copy(self, index: int, shape: tuple[int, ...], flags: int, source_strides: tuple[int, ...]) -> CopySpec:
         source, (count, strides) = self._earlier(index), _geometry(shape, flags)
-        _require(type(source) is DenseSpec and 0 < count == math.prod(source.shape))
+        _require(isinstance(source, DenseSpec | PackedSpec) and 0 < count == math.prod(source.shape))
         _require(
             type(source_strides) is tuple and all(type(each) is int and 0 <= each <= count for each in source_strides)
         )
@@ -142,9 +146,22 @@ class Layout:
             self._on_device.append(spec)
         return spec
 
+    def _packed(self, dtype_name: str, shape: tuple[int, ...], flags: int, method: str) -> PackedSpec:
+        dtype, (count, strides) = _DTYPES[dtype_name], _geometry(shape, flags)
+        codec = codec_for(method, dtype, shape, bool(flags & CHANNELS_LAST))
+        if codec is None:
+            raise ValueError("such a tensor is never compressed")
+        saved = count * dtype.itemsize - codec.nbytes
+        self.nbytes += saved
+        self._unfolded += saved
+        self.compress, self.takes_work = method, True
+        packed = self._dense("uint8", (codec.nbytes,), flags & ON_CUDA)
+        return PackedSpec(dtype, shape, bool(flags & REQUIRES_GRAD), packed.on_cuda, strides, codec, packed)
+
     def _sparse(self, shape: tuple[int, ...], flags: int, index_node: Any, value_node: Any) -> SparseSpec:
         _element_count(shape)
-        indices, values = self._dense(*index_node[1:]), self._dense(*value_node[1:])
+        indices = self._dense(*index_node[1:])
+        values = self._packed(*value_node[1:]) if value_node[0] == PACKED else self._dense(*value_node[1:])
         sparse_dims, entries = indices.shape
         _require(indices.dtype is torch.int64 and sparse_dims <= len(shape))
         _require(values.shape == (entries, *shape[sparse_dims:]))

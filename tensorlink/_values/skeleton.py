@@ -11,6 +11,7 @@ import torch
 from .._base.errors import MismatchError
 from .._kinds import Kind, Name, class_for
 from .._torch import state_dict_metadata, with_state_dict_metadata
+from .compression import Codec
 
 _OR_PLAIN = "or take the message as dicts and tuples with plain=True"
 
@@ -39,6 +40,15 @@ class DenseSpec(TensorSpec):
 
 
 @dataclass(slots=True, eq=False)
+class PackedSpec(TensorSpec):
+    """A dense tensor that has travelled compressed."""
+
+    strides: tuple[int, ...]
+    codec: Codec
+    packed: DenseSpec
+
+
+@dataclass(slots=True, eq=False)
 class CopySpec(TensorSpec):
     """A tensor of its own, whose elements have travelled as another's."""
 
@@ -50,7 +60,7 @@ class CopySpec(TensorSpec):
 @dataclass(slots=True, eq=False)
 class SparseSpec(TensorSpec):
     indices: DenseSpec
-    values: DenseSpec
+    values: DenseSpec | PackedSpec
     coalesced: bool
 
 
