@@ -26,6 +26,12 @@ def check_int(what: str, value: Any) -> int:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
 
 
+def check_compress(compress: Any) -> str | None:
+    if compress is not None and not (isinstance(compress, str) and compress in ("bfloat16", "int8")):
+        raise ValueError(f"compress must be None, 'bfloat16' or 'int8', not {compress!r:.80}")
+    return compress
+
+
 def check_data(index: int, num_stages: int, inputs: MicroBatches, targets: MicroBatches) -> None:
     if index == 0 and inputs is None:
         raise ValueError("the first stage needs inputs: a list of micro-batches")

@@ -23,6 +23,7 @@ class MicroBatch:
     """
 
     entry: Entry
+    compress: str | None  # for the gradients that go back
 
     def __init__(self, compute: Callable[[Any, Any], Any], stream: Stream | None) -> None:
         self._compute = compute
@@ -35,6 +36,7 @@ class MicroBatch:
     def forward(self, parcel: Parcel, replay: Replay | None) -> tuple[Tree, Views]:
         """The result, and the inputs that shared memory. With a `replay`, the activations are dropped."""
         self._places = parcel.places
+        self.compress = parcel.compress
         self._replay = replay
         pair = self._admit(parcel.pair)
         views = Views(parcel.views, Tree(pair).tensors if parcel.views else {})

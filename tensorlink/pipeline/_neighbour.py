@@ -5,6 +5,7 @@ the neighbour's. Its first message says who the neighbour is. Before that, the s
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from time import monotonic
@@ -60,14 +61,16 @@ class Neighbour:
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
             client.irecv(self._inward).cancel()  # claims the key, so that the server can say who this stage is
 
-    def send(self, call: str, content: Any, lane: str = "", may_block: bool = True) -> None:
+    def send(
+        self, call: str, content: Any, lane: str = "", may_block: bool = True, compress: str | None = None
+    ) -> None:
         """Messages keep their order within a lane, and `recv` may take one lane ahead of another."""
         if not lane or monotonic() - self._listened_at > _DEAF_SECONDS:
             self._read_what_has_come()  # it may have failed, or left between two calls
         while True:
             self._rule_out_its_death()
             try:
-                self._post((call, lane, content), may_block)
+                self._post((call, lane, content), may_block, compress)
                 return
             except (PeerLost, LinkTimeout) as error:
                 self._read_what_has_come()  # its last words say more
@@ -112,8 +115,9 @@ class Neighbour:
         if self._stopped and self._notice:
             self._notice.cancel()
 
-    def _post(self, message: Any, may_block: bool) -> None:
-        handle = self._client.isend(self._outward, message, grad="off")
+    def _post(self, message: Any, may_block: bool, compress: str | None) -> None:
+        isend = functools.partial(self._client.isend, self._outward, grad="off", compress=compress)
+        handle = isend(message)
         if handle.done() or not handle.cancel():
             try:
                 handle.wait()
@@ -123,9 +127,9 @@ class Neighbour:
             return
         self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
         if may_block:
-            self._client.send(self._outward, message, grad="off")
+            self._client.send(self._outward, message, grad="off", compress=compress)
         else:  # a copy, since the module may reuse its memory
-            self._posted.append(self._client.isend(self._outward, copy_of(message, into_objects=True), grad="off"))
+            self._posted.append(isend(copy_of(message, into_objects=True)))
 
     def _judge(self, loss: PeerLost) -> None:
         if loss.peer == self._name:

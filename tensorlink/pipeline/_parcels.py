@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import GradientError
+from .._kinds import Exact
 from ._sharded import is_sharded, put_together, spread_like, take_apart
 from ._trees import Path, Tree
 from ._views import View
@@ -19,9 +20,12 @@ class Parcel(NamedTuple):
     pair: tuple[Any, Any]  # the value, and the target that travels with it
     places: Sequence[Path] = ()  # where the chunk before expects gradients
     views: Mapping[Path, View] = {}
+    compress: str | None = None  # how it came, and how its gradients go back
+    data: Sequence[torch.Tensor] | None = None  # those that are still the caller's own; all of them if None
 
 
-def pack(pair: Tree, views: Mapping[Path, View]) -> dict[str, Any]:
+def pack(pair: Tree, views: Mapping[Path, View], source: Parcel, compress: str | None) -> dict[str, Any]:
+    """`source` is what the chunk started from."""
     parts = {path: take_apart(tensor) for path, tensor in pair.tensors.items()}
     shares = {path: share for path, (share, _) in parts.items() if share is not pair.tensors[path]}
     output, target = pair.replace(shares) if shares else pair.value
@@ -31,7 +35,19 @@ def pack(pair: Tree, views: Mapping[Path, View]) -> dict[str, Any]:
         "views": [(path, tuple(view)) for path, view in views.items()],
         "layouts": [(path, layout) for path, (_, layout) in parts.items() if layout],
     }
-    return {"output": output, "target": target} | {name: note for name, note in notes.items() if note}
+    message = {"output": output, "target": target} | {name: note for name, note in notes.items() if note}
+    if compress:
+        return {"data": Exact([parts[path][0] for path in _data_in(pair, source)]), "compress": compress} | message
+    return message
+
+
+def _data_in(pair: Tree, source: Parcel) -> list[Path]:
+    """What is no activation: the target, and such inputs as labels and masks, which are only passed on beside one."""
+    targets = set(map(id, Tree(pair.value[1]).tensors.values()))
+    inputs = set(map(id, Tree(source.pair).tensors.values() if source.data is None else source.data))
+    has_activation = any(id(each) not in inputs | targets for each in pair.tensors.values())
+    data = targets | inputs if has_activation else targets
+    return [path for path, tensor in pair.tensors.items() if id(tensor) in data]
 
 
 def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tensor]]) -> Parcel:
@@ -42,7 +58,9 @@ def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tens
         tree.repeats.update(message.get("repeats", ()))
         layouts = message.get("layouts", ())
         pair = tree.replace({path: put_together(at(tree, path), layout, parameters()) for path, layout in layouts})
-    return Parcel(pair, message.get("places", ()), {path: View(*view) for path, view in message.get("views", ())})
+    views = {path: View(*view) for path, view in message.get("views", ())}
+    data = message["data"].value if "data" in message else ()
+    return Parcel(pair, message.get("places", ()), views, message.get("compress"), data)
 
 
 def at(tree: Tree, path: Path) -> torch.Tensor:

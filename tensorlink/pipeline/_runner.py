@@ -30,6 +30,7 @@ class Context(NamedTuple):
     tracer: Tracer
     stream_for: Callable[[Action], Stream | None]
     is_replayed: bool
+    compress: str | None
 
 
 class Runner:
@@ -63,7 +64,9 @@ class Runner:
         if self._position.ends_model(action.chunk):
             self.results.append(result.value)
         else:
-            self._send(self._chain.downstream, "activations", action, pack(result, views.among(result.tensors)))
+            compress = self._context.compress
+            message = pack(result, views.among(result.tensors), parcel, compress)
+            self._send(self._chain.downstream, "activations", action, message, compress)
         return batch
 
     def _stream_for(self, action: Action) -> Stream | None:
@@ -86,10 +89,10 @@ class Runner:
         with self._tracer.span("wait", f"wait for {lane}", action.chunk, action.micro_batch):
             return source.recv(self._context.call, lane)
 
-    def _send(self, destination: Neighbour, lane: str, action: Action, content: Any) -> None:
+    def _send(self, destination: Neighbour, lane: str, action: Action, content: Any, compress: str | None) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
         with self._tracer.span("transfer", f"send {lane}", action.chunk, action.micro_batch):
-            destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring)
+            destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring, compress=compress)
 
 
 class StepRunner(Runner):
@@ -172,7 +175,7 @@ class StepRunner(Runner):
                     run_backward(roots + extra, [*seeds, *map(torch.ones_like, extra)])
         if not self._position.begins_model(action.chunk):
             message = pack_gradients(batch.entry.gradients), self.has_epilogue
-            self._send(self._chain.upstream, "gradients", action, message)
+            self._send(self._chain.upstream, "gradients", action, message, batch.compress)
 
     def _take_weight_gradient(self, action: Action) -> None:
         batch, split = self._put_off.pop(action.micro_batch)

@@ -15,7 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from .. import GroupClient
 from ._boundary import CallersGraph
 from ._chain import Chain
-from ._checks import MicroBatches, check_chunks, check_data, check_int, check_type, check_weights
+from ._checks import MicroBatches, check_chunks, check_compress, check_data, check_int, check_type, check_weights
 from ._plan import Plan
 from ._randomness import Stream, derive_seed
 from ._reductions import Reductions
@@ -47,6 +47,7 @@ class Stage:
         recompute: drop the activations after the forward pass, and compute them again for the backward pass.
         scaler: this stage's `GradScaler`. All stages then hold one scale and skip the same steps.
         tied: this stage's copies of weights that other stages hold too, under names that those stages use.
+        compress: `"bfloat16"` or `"int8"`, for the activations that this stage sends and for their gradients.
 
     Attributes:
         losses: on the last stage, the last step's loss for each micro-batch. None elsewhere.
@@ -68,6 +69,7 @@ class Stage:
         recompute: bool = False,
         scaler: GradScaler | None = None,
         tied: Mapping[str, torch.Tensor] | None = None,
+        compress: str | None = None,
     ) -> None:
         chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
@@ -89,6 +91,7 @@ class Stage:
         self._name = name
         self._seed = None if seed is None else check_int("seed", seed)
         self._recompute = bool(recompute)
+        self._compress = check_compress(compress)
         self._calls = {"step": 0, "forward": 0}
         self._replicas = Replicas(self._share.modules())
         self._ties = Ties()
@@ -268,7 +271,9 @@ class Stage:
             part = self._position.part(action.chunk)
             return Stream(derive_seed(self._seed, call, self._calls[call], part, action.micro_batch), devices)
 
-        return Context(call, self._position, self._share, self._chain, self._tracer, stream_for, is_replayed)
+        return Context(
+            call, self._position, self._share, self._chain, self._tracer, stream_for, is_replayed, self._compress
+        )
 
     def _loss_gradient(self, shares: list[float], number: int, loss: torch.Tensor) -> torch.Tensor | None:
         """The gradient of the scaled mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""

@@ -1,0 +1,102 @@
+"""`compress=` acts on activations and their gradients, and on nothing else."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
+
+from ..values.test_compression import noise, squeezed
+from .split import support as splitting
+from .support import SCHEDULES, WIDTH, Then, gradients, layers, on_stages, step, unsplit_step
+
+ROWS = 512
+
+
+class Squeeze(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, method):
+        ctx.method = method
+        return squeezed(x, method)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return squeezed(gradient, ctx.method), None
+
+
+def with_lossy_links(modules, method):
+    return [part for module in modules for part in (lambda x: Squeeze.apply(x, method), module)][1:]
+
+
+@pytest.mark.parametrize("method", ["bfloat16", "int8"])
+@pytest.mark.parametrize("options", [*({"schedule": each} for each in SCHEDULES), {"recompute": True}], ids=str)
+def test_a_step_is_that_of_a_model_with_lossy_links_and_exact_targets(method, options):
+    modules, inputs, targets = layers(4), noise(2, ROWS, WIDTH).unbind(), noise(2 * ROWS, WIDTH).chunk(2)
+    whole = copy.deepcopy(modules)
+    loss = unsplit_step(with_lossy_links(whole, method), inputs, targets)
+    *_, got = on_stages(modules, lambda stage: step(stage, inputs, targets), compress=method, **options)
+    torch.testing.assert_close(got, loss, rtol=1e-6, atol=0)
+    torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)), rtol=1e-5, atol=1e-8)
+
+
+def test_gradients_come_back_as_the_activations_went():
+    modules, x = layers(2), noise(ROWS, WIDTH)
+    whole = copy.deepcopy(modules)
+    unsplit_step(with_lossy_links(whole, "int8"), [x], [x])
+    run_peers(
+        lambda client: Stage(modules[0], client, 0, 2, compress="int8").step([x], [x]),
+        lambda client: Stage(modules[1], client, 1, 2, loss_fn=nn.functional.mse_loss).step(),
+    )
+    torch.testing.assert_close(gradients(modules[0]), gradients(whole[0]), rtol=1e-6, atol=0)
+
+
+def test_an_input_that_is_the_only_output_counts_as_an_activation():
+    x = noise(ROWS, WIDTH)
+    _, [got] = on_stages(
+        [nn.Identity()] * 2, lambda stage: stage.forward(None if stage.index else [x]), compress="int8"
+    )
+    assert torch.equal(got, squeezed(x, "int8"))
+
+
+def test_tied_weights_sums_and_broadcasts_are_exact():
+    weight, x = nn.Parameter(noise(ROWS, WIDTH)), noise(ROWS, WIDTH)
+
+    def work(index, client):
+        module = Then(lambda h: h * module.weight)
+        module.weight = copy.deepcopy(weight)
+        own = []
+        module.weight.register_hook(lambda gradient: own.append(gradient.clone()))
+        stage = Stage(module, client, index, 2, loss_fn=torch.dist, tied={"w": module.weight}, compress="int8")
+        step(stage, [x], [x])
+        return own[0], module.weight.grad, stage.broadcast(x), stage.all_reduce(x)
+
+    first, last = run_peers(lambda client: work(0, client), lambda client: work(1, client))
+    for got in (first, last):
+        torch.testing.assert_close(got[1:], (first[0] + last[0], x, 2 * x), rtol=0, atol=0)
+
+
+def test_split_compresses_activations_but_not_labels_or_checkpoints():
+    def regression(net, x, labels):
+        return splitting.in_turn(net, x) - labels + net.bias
+
+    model = splitting.Net(regression, bias=nn.Parameter(noise(ROWS, WIDTH)))
+    x, labels = noise(2, ROWS, WIDTH)
+    whole = copy.deepcopy(model)
+    loss = (nn.Sequential.forward(with_lossy_links(whole.blocks, "int8"), x) - labels + whole.bias).square().mean()
+
+    def work(stage):
+        return stage.step([{"x": x, "labels": labels}]), stage.full_state_dict()
+
+    (_, state), *_, (got, _) = splitting.on_stages(
+        model, 4, work, at=["blocks.1", "blocks.2", "blocks.3"], compress="int8"
+    )
+    assert got == loss != whole(x, labels)
+    torch.testing.assert_close(state, whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_bad_method_is_refused(join):
+    with pytest.raises(ValueError, match="compress must be None, 'bfloat16' or 'int8'"):
+        Stage(nn.Identity(), join(), 0, 1, compress="int4")
