@@ -103,6 +103,8 @@ class Decoder:
 
     def value(self, layout: Layout, made: dict[TensorSpec, Any] | None = None) -> Any:
         """The whole value, with the leaves in `made` taken from there. Only building an object can fail."""
+        if not made and type(layout.skeleton) is DenseSpec:
+            return self.leaf(layout.skeleton)
         if not made and not layout.has_repeats:
             return rebuild(layout.skeleton, self.leaf, self.make)
         leaves = dict(made or {})
@@ -120,12 +122,8 @@ class Decoder:
         return self._array(spec) if type(spec) is ArraySpec else self._blob(spec)
 
     def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
-        if type(spec) is SparseSpec:
-            return self._sparse(spec, target)
-        if type(spec) is CopySpec:
-            return self._finished(plainly(_copy_of, spec, self.tensor(spec.source, target)))
-        if type(spec) is PackedSpec:
-            return self._unpacked(spec, target)
+        if type(spec) is not DenseSpec:
+            return self._derived(spec, target)
         if spec.on_cuda and self._payload.device is not None and spec.nbytes:
             return self._from_device(spec, self._payload.device, target)
         tensor = host_tensor(spec, self._payload, self._buffer)
@@ -145,6 +143,11 @@ class Decoder:
         else:
             as_integers(out.detach()).copy_(as_integers(source))
         self._finished(out)
+
+    def _derived(self, spec: Any, target: torch.device | None) -> torch.Tensor:
+        if type(spec) is CopySpec:
+            return self._finished(plainly(_copy_of, spec, self.tensor(spec.source, target)))
+        return self._unpacked(spec, target) if type(spec) is PackedSpec else self._sparse(spec, target)
 
     def _unpacked(self, spec: PackedSpec, target: torch.device | None) -> torch.Tensor:
         """On a GPU if that is the target, so that the smaller form crosses the bus."""

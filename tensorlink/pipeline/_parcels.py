@@ -21,7 +21,7 @@ class Parcel(NamedTuple):
     places: Sequence[Path] = ()  # where the chunk before expects gradients
     views: Mapping[Path, View] = {}
     compress: str | None = None  # how it came, and how its gradients go back
-    data: Sequence[torch.Tensor] | None = None  # those that are still the caller's own; all of them if None
+    data: Sequence[torch.Tensor] | None = None  # its tensors that are no activations; without word, any may be
 
 
 def pack(pair: Tree, views: Mapping[Path, View], source: Parcel, compress: str | None) -> dict[str, Any]:
@@ -45,8 +45,9 @@ def _data_in(pair: Tree, source: Parcel) -> list[Path]:
     """What is no activation: the target, and such inputs as labels and masks, which are only passed on beside one."""
     targets = set(map(id, Tree(pair.value[1]).tensors.values()))
     inputs = set(map(id, Tree(source.pair).tensors.values() if source.data is None else source.data))
-    has_activation = any(id(each) not in inputs | targets for each in pair.tensors.values())
-    data = targets | inputs if has_activation else targets
+    data = targets | inputs
+    if data.issuperset(map(id, pair.tensors.values())):  # so it is the inputs that are the activations
+        data = targets
     return [path for path, tensor in pair.tensors.items() if id(tensor) in data]
 
 
@@ -59,7 +60,7 @@ def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tens
         layouts = message.get("layouts", ())
         pair = tree.replace({path: put_together(at(tree, path), layout, parameters()) for path, layout in layouts})
     views = {path: View(*view) for path, view in message.get("views", ())}
-    data = message["data"].value if "data" in message else ()
+    data = message["data"].value if "data" in message else None
     return Parcel(pair, message.get("places", ()), views, message.get("compress"), data)
 
 

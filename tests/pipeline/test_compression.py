@@ -1,6 +1,7 @@
 """`compress=` acts on activations and their gradients, and on nothing else."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -53,6 +54,20 @@ def test_gradients_come_back_as_the_activations_went():
     torch.testing.assert_close(gradients(modules[0]), gradients(whole[0]), rtol=1e-6, atol=0)
 
 
+def test_one_link_alone_is_compressed_and_spares_what_is_passed_on():
+    class Doubling(nn.Module):
+        def forward(self, h, labels):
+            return 2 * h, labels
+
+    def work(index, client):
+        stage = Stage(Doubling(), client, index, 3, compress="int8" if index == 1 else None)
+        return stage.forward(None if index else [(x, labels)])
+
+    x, labels = noise(2, ROWS, WIDTH)
+    *_, [got] = run_peers(*(functools.partial(work, index) for index in range(3)))
+    torch.testing.assert_close(got, (2 * squeezed(4 * x, "int8"), labels), rtol=0, atol=0)
+
+
 def test_an_input_that_is_the_only_output_counts_as_an_activation():
     x = noise(ROWS, WIDTH)
     _, [got] = on_stages(
@@ -95,6 +110,17 @@ def test_split_compresses_activations_but_not_labels_or_checkpoints():
     )
     assert got == loss != whole(x, labels)
     torch.testing.assert_close(state, whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_compressed_model_generates_alike_on_all_stages():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=3, n_embd=48, vocab_size=64, bos_token_id=0, eos_token_id=0)).eval()
+    options = {"inputs": torch.arange(1, 61)[None], "max_new_tokens": 3, "pad_token_id": 0}
+    for tokens in splitting.on_stages(model, 3, lambda stage: stage.generate(**options), compress="int8"):
+        assert torch.equal(tokens, model.generate(**options))
 
 
 def test_a_bad_method_is_refused(join):

@@ -81,19 +81,20 @@ def test_small_rows_keep_their_precision_beside_huge_ones(method, dtype, exponen
 def test_infinities_nan_and_a_masks_extremes_leave_their_neighbours_alone(method, dtype):
     largest, sent = torch.finfo(dtype).max, noise(SMALLEST + 1, dtype=dtype)
     sent[[0, 1, 2, -1]] = torch.tensor([math.inf, -math.inf, math.nan, math.inf], dtype=dtype)
-    sent[128:192], sent[192:256], sent[300] = math.nan, 0, math.nan
+    sent[128:256] = sent[400] = math.nan
+    sent[256:384] = 0
     got, is_finite = squeezed(sent, method), sent.isfinite()
     torch.testing.assert_close(got[~is_finite], sent[~is_finite], equal_nan=True)
     assert_near(got[is_finite], sent[is_finite])
-    assert not got[192:256].any()
+    assert not got[256:384].any()
 
     sent = noise(SMALLEST, dtype=dtype)
-    sent[0], sent[1], sent[64] = largest, -largest, 0.99 * largest
+    sent[0], sent[1], sent[128] = largest, -largest, 0.99 * largest
     got = squeezed(sent, method)
     assert got.isfinite().all()
     assert_near(got, sent)
     if method == "int8" or dtype is not torch.float64:
-        assert_near(got[2:64], sent[2:64])
+        assert_near(got[2:128], sent[2:128])
 
 
 @each_method
