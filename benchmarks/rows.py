@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import bulk, growth, one_to_many, pingpong, resources, schedules, server, splitting, training
+from . import bulk, compression, growth, one_to_many, pingpong, resources, schedules, server, splitting, training
 from .pair import Pair
 from .report import Report
 
@@ -32,6 +32,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "publish-over-tcp": one_to_many.publish_over_tcp,
         "shared-key": one_to_many.shared_key,
     },
+    "compress": {"compress-step": compression.slow_link, "compress-loss": compression.fine_tuning},
     "growth": {
         "keys": growth.keys,
         "tensors": growth.tensors,
@@ -41,4 +42,4 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
-NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", *SECTIONS["split"]}
+NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", "compress-loss", *SECTIONS["split"]}

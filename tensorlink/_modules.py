@@ -61,11 +61,11 @@ class RemoteRecv(_Endpoint):
         out: Any = None,
         grad: str = "auto",
         plain: bool = False,
+        shared: bool = False,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(
-            key, client, grad, shape=shape, dtype=dtype, device=device, out=out, plain=plain, timeout=timeout
-        )
+        super().__init__(key, client, grad, shape=shape, dtype=dtype, device=device, out=out, timeout=timeout)
+        self._options |= {"plain": plain, "shared": shared}
 
     def forward(self, after: Tokens = None) -> Any:
         return self.client.recv(self.key, after=after, **self._options)

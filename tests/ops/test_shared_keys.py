@@ -199,7 +199,7 @@ def test_shared_and_sole_receivers_do_not_mix(join):
         worker.recv("jobs:grad", shared=True)
     handles[0].cancel()
     worker.send("jobs", 1)
-    assert sole.recv("jobs", shared=True) == 1
+    assert tl.RemoteRecv("jobs", sole, shared=True)() == 1
 
 
 def test_status_shows_the_workers_and_the_backlog(join):
