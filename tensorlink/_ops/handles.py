@@ -76,6 +76,18 @@ class Handle(ABC, Generic[T]):
         return error
 
 
+class DerivedHandle(Handle[T]):
+    """Stands for another handle, from whose result a subclass's `wait` makes its own."""
+
+    def __init__(self, source: Handle[Any]) -> None:
+        super().__init__(source._member, source._key, source._operation, source._timeout)
+        self._source = source
+
+    def cancel(self) -> bool:
+        """Take the call back. True only if it has had no effect."""
+        return self._source.cancel()
+
+
 @outside_graphs
 def wait_any(handles: Iterable[H], timeout: float | None = None) -> H:
     """Sleep until one of the handles' `wait()` would not block, and return that handle. It consumes nothing.
@@ -87,7 +99,9 @@ def wait_any(handles: Iterable[H], timeout: float | None = None) -> H:
     candidates = list(handles)
     for each in candidates:
         if not isinstance(each, Handle):
-            raise TypeError(f"wait_any() takes the handles of isend() and irecv(), not a {type(each).__name__}")
+            raise TypeError(
+                f"wait_any() takes the handles of isend(), irecv() and icall(), not a {type(each).__name__}"
+            )
     if not candidates:
         raise ValueError("wait_any() needs at least one handle")
     member = candidates[0]._member

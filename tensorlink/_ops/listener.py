@@ -1,0 +1,114 @@
+"""The receiving end of the requests on one key."""
+
+from weakref import WeakValueDictionary
+
+from .._base.errors import KeyConflict, PeerLost, log
+from .._protocol.core import Core
+from .._protocol.frames import FOR_REPLY
+from .._protocol.mailboxes import Message, Receive
+from .._runtime.member import Member
+from . import group
+from .requests import Request, check_request_key
+
+_listeners: "WeakValueDictionary[tuple[int, str], Listener]" = WeakValueDictionary()  # by member and key
+
+
+class Listener:
+    """`GroupClient.listen` makes it. One thread at a time may call `next`."""
+
+    def __init__(self, member: Member, key: str) -> None:
+        self._member = member
+        self._key = check_request_key(key)
+        self._receive: Receive | None = None  # while it is in line
+        self._is_closed = False
+        if member.cuda is not None:
+            member.cuda.note_caller()
+        member.call(self._claim)
+
+    def next(self, timeout: float) -> Request | None:
+        """None if nothing came in time, or after `close`. Being idle is normal, so this wait is never reported."""
+        return self._member.call(self._next, timeout)
+
+    def close(self) -> None:
+        """Refuse all requests, until the client listens on the key again."""
+        if self._member.is_running:
+            self._member.call(self._close)
+
+    def _claim(self) -> None:
+        member, place = self._member, (id(self._member), self._key)
+        member.check()
+        if earlier := _listeners.get(place):
+            if not earlier._is_closed:
+                raise KeyConflict(f"{member.settings.name!r} already serves {self._key!r}")
+            earlier._leave_line()
+        _listeners[place] = self
+        try:
+            receive = self._line_up()
+            group.ask(member, "members", member.settings.round_trip_timeout)  # the server answers in order
+            if receive.error is not None:
+                raise receive.error
+        except BaseException:
+            self._leave_line()
+            del _listeners[place]
+            raise
+
+    def _next(self, timeout: float) -> Request | None:
+        member = self._member
+        member.check()
+        if self._is_closed:
+            return None
+        receive = self._receive or self._line_up()
+        if not receive.done:
+            member.wait_briefly(receive, timeout)
+            member.check()
+        if self._is_closed or not receive.done:
+            return None
+        self._receive, message = None, receive.peek()
+        if not isinstance(message, Message):
+            if isinstance(error := member.step(Core.collect_error, receive), PeerLost):
+                return None  # a link has broken, which its requests' sender has heard of too
+            raise error
+        owed = member.step(Core.take, receive, self._key_as_owner)
+        if message.wants == FOR_REPLY:
+            return Request(member, message, owed)  # type: ignore[arg-type]
+        log.warning("dropped a message from %r on %r, which takes only calls", message.peer.info.name, self._key)
+        if owed is not None:
+            member.step(Core.decline, owed)
+        return None
+
+    @property
+    def _key_as_owner(self) -> tuple[str]:
+        """Of the answers that are owed. The key itself stands for `send("<key>:grad")`."""
+        return (self._key,)
+
+    def _close(self) -> None:
+        if not self._is_closed and self._member.is_running:
+            self._is_closed = True
+            self._leave_line()
+            self._refuse()
+
+    def _refuse(self, _: object = None) -> None:
+        """A callback, so that it needs no thread. It ends when an ordinary message shows that the key has a new use."""
+        member = self._member
+        while (receive := self._receive or self._line_up()).done:
+            message = receive.peek()
+            if isinstance(message, Message) and message.wants == FOR_REPLY:
+                member.step(Core.decline, member.step(Core.take, receive, self._key_as_owner))  # type: ignore[arg-type]
+            elif isinstance(message, Message) or not isinstance(member.step(Core.collect_error, receive), PeerLost):
+                self._leave_line()
+                return
+            self._receive = None
+        receive.callbacks[:] = [self._refuse]
+
+    def _line_up(self) -> Receive:
+        receive = Receive(self._key)
+        self._member.step(Core.receive, receive)
+        self._receive = receive
+        return receive
+
+    def _leave_line(self) -> None:
+        receive, self._receive = self._receive, None
+        if receive is not None and self._member.is_running:
+            if self._refuse in receive.callbacks:
+                receive.callbacks.remove(self._refuse)
+            self._member.step(Core.abandon, receive)

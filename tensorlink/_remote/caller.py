@@ -1,0 +1,209 @@
+"""The caller's side of a call: the request, the result, and the autograd node that stands for the owner's graph."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from .._base.errors import GradientError, MismatchError, PeerLost, TensorlinkError
+from .._client import GroupClient
+from .._torch import keeps_graph, outside_graphs, will_run
+from . import messages
+from .messages import BACKWARD, CALL, GRAD, STEP, ZERO_GRAD, Head
+from .releases import Lease, Releases
+from .workers import current_turn
+
+if TYPE_CHECKING:
+    from .._ops.requests import Attach, Parcel, RequestHandle, Sender, Trainable
+
+Gradients = Sequence[torch.Tensor | None]
+
+# Stands for the owner's parameters. It makes a result require grad, and only a pass that adds to `.grad` reaches it.
+with torch.inference_mode(False):
+    _PARAMETERS = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+    _ACCUMULATOR = get_gradient_edge(_PARAMETERS).node
+
+_numbers = itertools.count(-1, -1)  # apart from those of requests, since one list releases both
+
+
+class Caller:
+    """What a service tells apart: one `RemoteModule`, with its own gradients."""
+
+    def __init__(self, key: str, client: GroupClient, timeout: float | None, compress: str | None) -> None:
+        self.key = key
+        self.releases = Releases(key, client)
+        self._client = client
+        self._timeout = timeout
+        self._compress = compress
+        self._number = next(_numbers)
+        self._lease = Lease(self.releases, self._number, is_over=True)  # on the gradients that the service keeps for us
+        self._has_gradients = False
+
+    def __deepcopy__(self, memo: object) -> "Caller":
+        return Caller(self.key, self._client, self._timeout, self._compress)
+
+    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> Any:
+        released, call = self.releases.take(), None
+        try:
+            call = self._start(method, args, kwargs, training, released)
+            return call.result(wait_for(call.handle))
+        except BaseException:
+            self.releases.add(*released)
+            if call is not None:
+                call.abandon()
+            raise
+
+    def start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> "Call":
+        call = self._start(method, args, kwargs, training, [])
+        # The result joins the graph later, and the program may change these in place meanwhile.
+        call.inputs = [each.clone() for each in call.inputs]
+        return call
+
+    def backward(self, what: str, number: int, gradients: Gradients, accumulates: bool) -> tuple[Gradients, bool]:
+        """The gradients of the call's inputs, and whether the owner has freed its graph."""
+        input_gradients, is_freed, are_kept = self._ask(BACKWARD, what, number, gradients, accumulates, keeps_graph())
+        if are_kept:
+            self._has_gradients, self._lease.is_over = True, False
+        return input_gradients, is_freed
+
+    def step(self) -> None:
+        self._ask(STEP, "step()", self._has_gradients)
+        self._has_gradients = False
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._ask(ZERO_GRAD, "zero_grad()", bool(set_to_none))
+        self._has_gradients = False
+
+    def read(self, reply: "Parcel", what: str, attach: "Attach | None" = None) -> Any:
+        try:
+            value = reply.open(attach)
+        except MismatchError as error:
+            raise MismatchError(f"cannot take the result of {what} from the service {self.key!r}: {error}") from error
+        return messages.read_reply(value, self.key, reply.sender.name, what)
+
+    def _start(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None, released: list[int]
+    ) -> "Call":
+        grad_mode = messages.current_grad_mode()
+        head = self._head(CALL, method, training, grad_mode, messages.current_autocast())
+        inputs: Trainable = [] if grad_mode == GRAD else None
+        return Call(self, method, self._request(messages.write_request(head, args, kwargs, released), inputs), inputs)
+
+    def _ask(self, action: str, what: str, *args: Any) -> Any:
+        released, handle = self.releases.take(), None
+        try:
+            handle = self._request(messages.write_request(self._head(action), args, {}, released), None)
+            return self.read(wait_for(handle), what)
+        except BaseException as error:
+            self.releases.add(*released)
+            if isinstance(error, PeerLost):
+                self._has_gradients = False  # the program has now been told of their loss
+            if handle is not None:
+                _take_back(handle)
+            raise
+
+    def _head(self, action: str, *details: Any) -> Head:
+        return Head(action, self._number, self._compress, current_turn() is not None, *details)
+
+    def _request(self, request: object, trainable: "Trainable") -> "RequestHandle":
+        return self._client.request(
+            self.key, request, compress=self._compress, trainable=trainable, timeout=self._timeout
+        )
+
+
+class Call:
+    """A request that has been sent. Its lease on the owner's graph passes to the result."""
+
+    def __init__(self, caller: Caller, method: str, handle: "RequestHandle", inputs: "Trainable") -> None:
+        self.handle = handle
+        self.inputs = inputs or []  # the arguments' tensors that require grad
+        self._caller = caller
+        self._what = f"{method}()"
+        self._lease = None if inputs is None else Lease(caller.releases, handle.number)
+
+    def result(self, reply: "Parcel") -> Any:
+        lease, inputs = self._lease, self.inputs
+        self._lease, self.inputs = None, []
+        if lease is None:
+            return self._caller.read(reply, self._what)
+        graph = None
+
+        def attach(outputs: list[torch.Tensor]) -> Any:
+            nonlocal graph
+            graph = _RemoteGraph(self._caller, self._what, reply.sender, lease, [each.device for each in inputs])
+            # The outputs go in as a list, so that they come out as new results that accept in-place operations.
+            return _Remote.apply(graph, outputs, _PARAMETERS, *inputs)  # type: ignore[no-untyped-call]
+
+        if torch.is_grad_enabled():
+            result = self._caller.read(reply, self._what, attach)
+        else:
+            with torch.inference_mode(False), torch.enable_grad():  # as it was when the call began
+                result = self._caller.read(reply, self._what, attach)
+        lease.is_over = graph is None
+        return result
+
+    def abandon(self) -> None:
+        """Now, because the exception's traceback may keep this call alive for long."""
+        _take_back(self.handle)
+        if self._lease is not None:
+            self._lease.end()
+
+
+def wait_for(handle: "RequestHandle", timeout: float | None = None) -> "Parcel":
+    turn = current_turn()
+    if turn is None:
+        return handle.wait(timeout)
+    with turn.giving_way():  # the reply may depend on a call back to this thread's own service
+        return handle.wait(timeout)
+
+
+def _take_back(handle: "RequestHandle") -> None:
+    """A request that has found no owner must not run later, when nobody is waiting for it."""
+    with contextlib.suppress(TensorlinkError):
+        handle.cancel()
+
+
+class _RemoteGraph:
+    """Lives as long as anything computed from the result."""
+
+    def __init__(self, caller: Caller, what: str, owner: "Sender", lease: Lease, devices: list[torch.device]) -> None:
+        self._caller = caller
+        self._what = what
+        self._owner = owner
+        self._lease = lease
+        self._devices = devices
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        if all(gradient is None for gradient in gradients):
+            return [None] * len(self._devices)
+        key = self._caller.key
+        if torch.is_grad_enabled():
+            raise GradientError(
+                f"create_graph=True cannot reach into the service {key!r}, because gradients travel as plain tensors. "
+                "Have one of its methods take the first derivative, and return that"
+            )
+        if self._lease.is_over:
+            raise GradientError(
+                f"this is a second backward pass through {self._what} of the service {key!r}, which has freed that "
+                "graph. Add the losses up and run one pass, or give the first one retain_graph=True"
+            )
+        self._owner.check(f"the graph of {self._what} has gone with the owner of the service {key!r}")
+        what, accumulates = f"the backward pass of {self._what}", will_run(_ACCUMULATOR)
+        results, self._lease.is_over = self._caller.backward(what, self._lease.number, gradients, accumulates)
+        return [None if each is None else each.to(device) for each, device in zip(results, self._devices, strict=True)]
+
+
+class _Remote(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _RemoteGraph, outputs: list[torch.Tensor], *edges: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.graph = graph
+        return tuple(outputs)
+
+    @staticmethod
+    @outside_graphs
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, None, *ctx.graph.backward(gradients)

@@ -1,0 +1,68 @@
+"""Earlier values of tensors that change in place, kept only while an open call's graph may need them."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from weakref import WeakSet
+
+import torch
+
+from .._torch import set_version, version_of
+
+
+class _Copy(NamedTuple):
+    data: torch.Tensor
+    version: int  # which autograd compares with the one that it saved
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Copy":
+        return cls(tensor.detach().clone(), version_of(tensor))
+
+
+class Moment:
+    """The tensors as they were when a call ran. It holds a copy of those that have changed since."""
+
+    def __init__(self) -> None:
+        self.copies: dict[torch.Tensor, _Copy] = {}
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """In the tensors' own memory, so that saved views and checkpointed layers see the old values too."""
+        present = {tensor: _Copy.of(tensor) for tensor in self.copies}
+        try:
+            _put(self.copies)
+            yield
+        finally:
+            _put(present)
+
+
+class History:
+    """All the calls between two changes share one moment, so a change costs one copy at most."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._moments: WeakSet[Moment] = WeakSet()
+
+    def now(self) -> Moment:
+        with self._lock:
+            moment = next((each for each in self._moments if not each.copies), None) or Moment()
+            self._moments.add(moment)
+            return moment
+
+    def before_change(self, tensors: Iterable[torch.Tensor]) -> None:
+        with self._lock:
+            moments = list(self._moments)
+            for tensor in tensors if moments else ():
+                if lacking := [moment for moment in moments if tensor not in moment.copies]:
+                    copy = _Copy.of(tensor)
+                    for moment in lacking:
+                        moment.copies[tensor] = copy
+
+
+def _put(copies: dict[torch.Tensor, _Copy]) -> None:
+    with torch.no_grad():
+        for tensor, copy in copies.items():
+            tensor.copy_(copy.data)
+    for tensor, copy in copies.items():  # afterwards, since views of one tensor share a counter
+        set_version(tensor, copy.version)

@@ -1,0 +1,112 @@
+"""What a caller and a service say to each other.
+
+A request is a dict with a head and the arguments. A reply is a lone tensor, or a pair of an outcome and its
+details. Both are shaped so that a repeated call has the same layout, which the client then need not parse again.
+"""
+
+import functools
+import json
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+
+from .._base.errors import MismatchError, PeerLost, TensorlinkError
+
+CALL, BACKWARD, STEP, ZERO_GRAD, RELEASE = "call", "backward", "step", "zero_grad", "release"
+GRAD, NO_GRAD, INFERENCE = "grad", "no_grad", "inference"
+
+_RETURNED, _RAISED, _FORGOTTEN = range(3)
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class RemoteError(TensorlinkError, RuntimeError):
+    """A call raised at the owner, whose name is `peer`. `type_name`, `text` and `traceback` describe what it raised."""
+
+    __module__ = "tensorlink"
+
+    def __init__(self, message: str = "", peer: str = "", type_name: str = "", text: str = "", traceback: str = ""):
+        super().__init__(message)
+        self.peer = peer
+        self.type_name = type_name
+        self.text = text
+        self.traceback = traceback
+
+
+class Forgotten(Exception):
+    """The service lacks something that the caller had left with an earlier one."""
+
+
+class Head(NamedTuple):
+    """What stays the same from one request to the next."""
+
+    action: str
+    caller: int  # tells apart the RemoteModules of one client
+    compress: str | None = None
+    is_nested: bool = False  # a service makes it, in the middle of a call
+    method: str = ""
+    training: bool | None = None  # None leaves the target as its owner has it
+    grad_mode: str = NO_GRAD
+    autocast: tuple[tuple[str, str], ...] = ()  # device types, each with its dtype's name
+
+
+def current_grad_mode() -> str:
+    return INFERENCE if torch.is_inference_mode_enabled() else GRAD if torch.is_grad_enabled() else NO_GRAD
+
+
+def current_autocast() -> tuple[tuple[str, str], ...]:
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return tuple([(device, str(torch.get_autocast_dtype(device))) for device in enabled])
+
+
+def write_request(head: Head, args: tuple[Any, ...], kwargs: dict[str, Any], released: list[int]) -> dict[str, Any]:
+    """`released` holds the numbers of the calls and the callers that the service may forget."""
+    request: dict[str, Any] = {"head": _pack(head), "args": args}
+    if kwargs:
+        request["kwargs"] = kwargs
+    if released:
+        request["released"] = released
+    return request
+
+
+def read_request(request: dict[str, Any]) -> tuple[Head, tuple[Any, ...], dict[str, Any], list[int]]:
+    return _unpack(request["head"]), request["args"], request.get("kwargs", {}), request.get("released", [])
+
+
+def returned(result: Any) -> Any:
+    return result if type(result) is torch.Tensor else (_RETURNED, result)
+
+
+def raised(error: BaseException) -> Any:
+    if isinstance(error, Forgotten):
+        return _FORGOTTEN, str(error)
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its text cannot be printed)"
+    details = type(error).__name__, text, "".join(traceback.format_exception(error))
+    return _RAISED, [each.encode(errors="backslashreplace").decode() for each in details]
+
+
+def read_reply(reply: Any, key: str, owner: str, what: str) -> Any:
+    """The result. `what` names the request, for an error."""
+    if type(reply) is torch.Tensor:
+        return reply
+    if type(reply) is not tuple or len(reply) != 2:
+        raise MismatchError(f"{owner!r} answers on {key!r}, but not as tl.serve does")
+    outcome, details = reply
+    if outcome == _RETURNED:
+        return details
+    if outcome == _FORGOTTEN:
+        raise PeerLost(f"the service {key!r} has been restarted, by {owner!r}, so {details}", owner)
+    name, text, trace = details
+    summary = f"{what} of the service {key!r} failed at {owner!r} with {name}{': ' if text else ''}{text}"
+    raise RemoteError(f"{summary}\n\nAt {owner!r}:\n{trace.rstrip()}", owner, name, text, trace)
+
+
+_pack = functools.lru_cache(maxsize=256)(json.dumps)
+
+
+@functools.lru_cache(maxsize=256)
+def _unpack(head: str) -> Head:
+    return Head(*json.loads(head))

@@ -1,0 +1,71 @@
+"""Runs a target under a caller's modes: training or evaluation, grad mode and autocast."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from .messages import GRAD, INFERENCE, Head
+from .module import RemoteModule
+
+
+class TrainingMode:
+    """Switches the target's modules for the jobs that run together, and back after the last of them."""
+
+    def __init__(self, roots: list[torch.nn.Module]) -> None:
+        self._roots = roots
+        self._lock = threading.Lock()
+        self._users = 0
+        self._owners_choice: dict[torch.nn.Module, tuple[bool, bool | None]] = {}
+
+    def switch_for(self, training: bool | None) -> bool | None:
+        """None if the modules are as wanted already, so that such calls need not wait for each other."""
+        if training is None:
+            return None
+        with self._lock:
+            modes = self._owners_choice if self._users else self._modes()
+            return training if any(chosen != training for _, chosen in modes.values()) else None
+
+    @contextlib.contextmanager
+    def switched(self, training: bool) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    self._owners_choice = self._modes()
+                    for root in self._roots:
+                        root.train(training)
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._switch_back()
+
+    def _modes(self) -> dict[torch.nn.Module, tuple[bool, bool | None]]:
+        """Each module's flag, and the mode that decides what it does."""
+        modules = (module for root in self._roots for module in root.modules())
+        return {
+            each: (each.training, each.chosen_mode if isinstance(each, RemoteModule) else each.training)
+            for each in modules
+        }
+
+    def _switch_back(self) -> None:
+        for root in self._roots:
+            root.train(self._owners_choice[root][0])  # a module's own `train` may do more than set the flag
+        for module, (training, chosen) in self._owners_choice.items():
+            module.training = training
+            if isinstance(module, RemoteModule):
+                module.chosen_mode = chosen
+
+
+def enter_callers_modes(stack: contextlib.ExitStack, head: Head) -> None:
+    """Grad mode and autocast belong to a thread. A service's threads are otherwise in grad mode."""
+    if head.grad_mode != GRAD:
+        stack.enter_context(torch.inference_mode() if head.grad_mode == INFERENCE else torch.no_grad())
+    for device, name in head.autocast:
+        if device == "cpu" or torch.cuda.is_available():
+            dtype = getattr(torch, name.removeprefix("torch."))
+            # A cast that was cached without grad would cut the graph of a call that runs beside this one.
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=head.grad_mode == GRAD))
