@@ -27,7 +27,7 @@ from .handles import Handle
 from .send import submit
 
 Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-Trainable = list[torch.Tensor] | None
+Track = Callable[[list[torch.Tensor]], object]
 
 
 class Sender:
@@ -68,7 +68,7 @@ class Parcel:
         self._payload = message.payload
 
     def open(self, attach: Attach | None = None) -> Any:
-        """The value, once. `attach` gets the copies of its sender's `trainable`, and returns what stands for them."""
+        """The value, once. `attach` gets the copies of what its sender's `track` got, and returns their stand-ins."""
         member, layout, target = self._member, self._layout, None
         if layout.has_cuda:
             target = member.cuda.default_target() if member.cuda else member.settings.device
@@ -89,10 +89,10 @@ class Request(Parcel):
         self.number = message.id  # that of its handle
         self._owed = owed
 
-    def reply(self, value: object, *, compress: str | None = None, trainable: Trainable = None) -> None:
+    def reply(self, value: object, *, compress: str | None = None, track: Track | None = None) -> None:
         """Never waits, and does nothing if the sender has gone. The keywords are those of `GroupClient.request`."""
         member, owed = self._member, self._owed
-        member.call(send_answer, member, owed, _flatten(member, owed.key, value, compress, trainable))
+        member.call(send_answer, member, owed, _flatten(member, owed.key, value, compress, track))
 
     def refuse(self) -> None:
         """The sender gets `PeerLost`, as it would after the listener had closed."""
@@ -149,14 +149,14 @@ class RequestHandle(Handle[Parcel]):
 
 
 def request(
-    member: Member, key: str, value: object, compress: str | None, trainable: Trainable, timeout: float
+    member: Member, key: str, value: object, compress: str | None, track: Track | None, timeout: float
 ) -> RequestHandle:
     key = check_request_key(key)
     if backward_pass_id() >= 0:
         refuse_replay(key)
     if member.cuda is not None:
         member.cuda.note_caller()
-    _, answer = member.call(submit, member, key, _flatten(member, key, value, compress, trainable), FOR_REPLY)
+    _, answer = member.call(submit, member, key, _flatten(member, key, value, compress, track), FOR_REPLY)
     assert answer is not None
     return RequestHandle(member, key, answer, timeout)
 
@@ -168,11 +168,11 @@ def check_request_key(key: str) -> str:
     return base
 
 
-def _flatten(member: Member, key: str, value: object, compress: str | None, trainable: Trainable) -> Flattened:
+def _flatten(member: Member, key: str, value: object, compress: str | None, track: Track | None) -> Flattened:
     try:
-        flat = flatten(value, trainable is not None, member.cuda)
+        flat = flatten(value, track is not None, member.cuda)
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot send on {key!r}: {error}") from error.__cause__
-    if trainable is not None:
-        trainable += flat.trainable
+    if track is not None:
+        track(flat.trainable)
     return flat

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,14 +11,13 @@ from .._base.errors import GradientError, MismatchError, PeerLost, TensorlinkErr
 from .._client import GroupClient
 from .._torch import keeps_graph, outside_graphs, will_run
 from . import messages
+from .graphs import Gradients, on_device
 from .messages import BACKWARD, CALL, GRAD, STEP, ZERO_GRAD, Head
 from .releases import Lease, Releases
 from .workers import current_turn
 
 if TYPE_CHECKING:
-    from .._ops.requests import Attach, Parcel, RequestHandle, Sender, Trainable
-
-Gradients = Sequence[torch.Tensor | None]
+    from .._ops.requests import Attach, Parcel, RequestHandle, Sender, Track
 
 # Stands for the owner's parameters. It makes a result require grad, and only a pass that adds to `.grad` reaches it.
 with torch.inference_mode(False):
@@ -89,13 +87,16 @@ class Caller:
     ) -> "Call":
         grad_mode = messages.current_grad_mode()
         head = self._head(CALL, method, training, grad_mode, messages.current_autocast())
-        inputs: Trainable = [] if grad_mode == GRAD else None
-        return Call(self, method, self._request(messages.write_request(head, args, kwargs, released), inputs), inputs)
+        request = messages.write_request(head, args, kwargs, released)
+        if grad_mode != GRAD:
+            return Call(self, method, self._request(request), None)
+        inputs: list[torch.Tensor] = []
+        return Call(self, method, self._request(request, inputs.extend), inputs)
 
     def _ask(self, action: str, what: str, *args: Any) -> Any:
         released, handle = self.releases.take(), None
         try:
-            handle = self._request(messages.write_request(self._head(action), args, {}, released), None)
+            handle = self._request(messages.write_request(self._head(action), args, {}, released))
             return self.read(wait_for(handle), what)
         except BaseException as error:
             self.releases.add(*released)
@@ -108,16 +109,14 @@ class Caller:
     def _head(self, action: str, *details: Any) -> Head:
         return Head(action, self._number, self._compress, current_turn() is not None, *details)
 
-    def _request(self, request: object, trainable: "Trainable") -> "RequestHandle":
-        return self._client.request(
-            self.key, request, compress=self._compress, trainable=trainable, timeout=self._timeout
-        )
+    def _request(self, request: object, track: "Track | None" = None) -> "RequestHandle":
+        return self._client.request(self.key, request, compress=self._compress, track=track, timeout=self._timeout)
 
 
 class Call:
     """A request that has been sent. Its lease on the owner's graph passes to the result."""
 
-    def __init__(self, caller: Caller, method: str, handle: "RequestHandle", inputs: "Trainable") -> None:
+    def __init__(self, caller: Caller, method: str, handle: "RequestHandle", inputs: list[torch.Tensor] | None) -> None:
         self.handle = handle
         self.inputs = inputs or []  # the arguments' tensors that require grad
         self._caller = caller
@@ -193,7 +192,7 @@ class _RemoteGraph:
         self._owner.check(f"the graph of {self._what} has gone with the owner of the service {key!r}")
         what, accumulates = f"the backward pass of {self._what}", will_run(_ACCUMULATOR)
         results, self._lease.is_over = self._caller.backward(what, self._lease.number, gradients, accumulates)
-        return [None if each is None else each.to(device) for each, device in zip(results, self._devices, strict=True)]
+        return list(map(on_device, results, self._devices))
 
 
 class _Remote(torch.autograd.Function):

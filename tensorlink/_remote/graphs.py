@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._base.errors import GradientError
+from .._torch import backward_from_edges
 from .history import Moment
 
 Gradients = Sequence[torch.Tensor | None]
@@ -23,58 +26,73 @@ class _Pass(threading.local):
 _pass = _Pass()
 
 
+class _Output(NamedTuple):
+    """Where a tensor of the result is in the graph. Its memory is not needed."""
+
+    edge: GradientEdge
+    device: torch.device
+    keeper: torch.Tensor | None  # the edge to a custom function does not keep that function's graph alive
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Output":
+        edge = get_gradient_edge(tensor)
+        return cls(edge, tensor.device, tensor if isinstance(edge.node, BackwardCFunction) else None)
+
+
 class Graph:
     """It exists from the moment that the request is read, so that a release can never come before it."""
 
     def __init__(self) -> None:
-        self.outputs: list[Any] = []  # the result's tensors that require grad; None once a pass has used one up
         self.moments: list[Moment] = []
         self.training: bool | None = None
         self.entry = object()  # identifies it to the node of its inputs, which must not keep it alive
         self._input_count = 0
+        self._outputs: dict[int, _Output] = {}  # by position, until a pass has used them up
 
     @property
     def is_freed(self) -> bool:
-        return all(output is None for output in self.outputs)
+        return not self._outputs
 
-    def attach(self, inputs: list[torch.Tensor]) -> Any:
+    def begin_at(self, inputs: list[torch.Tensor]) -> Any:
         self._input_count = len(inputs)
         # They go in as a list, so that they come out as new results that accept in-place operations.
         return _Inputs.apply(self.entry, inputs, _CALLER)  # type: ignore[no-untyped-call]
 
+    def end_at(self, outputs: list[torch.Tensor]) -> None:
+        self._outputs = dict(enumerate(map(_Output.of, outputs)))
+
     def backward(self, gradients: Gradients, accumulates: bool, retains: bool) -> Gradients:
         """The gradients of the inputs. Those of the parameters are computed only if it `accumulates`."""
+        outputs = self._outputs
         used = {index for index, gradient in enumerate(gradients) if gradient is not None}
-        if any(self.outputs[index] is None for index in used):
+        if not used <= outputs.keys():
             raise GradientError(
                 "this is a second backward pass through a part of the result whose graph has been freed. "
                 "Add the losses up and run one pass, or give the first one retain_graph=True"
             )
-        roots = [(self.outputs[index], gradient) for index, gradient in enumerate(gradients) if gradient is not None]
+        edges = [outputs[index].edge for index in used]
+        seeds = [on_device(gradients[index], outputs[index].device) for index in used]
         # An output that lies on the way from another, as logits do from a loss, is used up as well.
         hooks = [
-            output.grad_fn.register_prehook(lambda _, index=index: used.add(index))
-            for index, output in enumerate(self.outputs)
-            if index not in used and output is not None and output.grad_fn is not None
+            outputs[index].edge.node.register_prehook(lambda _, index=index: used.add(index))
+            for index in outputs.keys() - used
         ]
         _pass.graph, _pass.gradients = self, [None] * self._input_count
         try:
             # On this thread, because a device's one engine thread may be waiting for this very pass.
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(
-                    [output for output, _ in roots],
-                    [gradient.to(output.device) for output, gradient in roots],
-                    retain_graph=retains,
-                    inputs=None if accumulates else [_CALLER],
-                )
+                backward_from_edges(edges, seeds, retains, () if accumulates else (_CALLER,))
             return _pass.gradients
         finally:
             _pass.graph, _pass.gradients = None, []
             for hook in hooks:
                 hook.remove()
             if not retains:
-                self.outputs = [None if index in used else output for index, output in enumerate(self.outputs)]
-                self.moments = [] if self.is_freed else self.moments
+                self._outputs = {index: output for index, output in outputs.items() if index not in used}
+
+
+def on_device(gradient: Any, device: torch.device) -> Any:
+    return gradient if gradient is None or gradient.device == device else gradient.to(device)
 
 
 class _Inputs(torch.autograd.Function):

@@ -14,7 +14,7 @@ from .target import KeptGradients, Target
 from .workers import Turn
 
 if TYPE_CHECKING:
-    from .._ops.requests import Request, Trainable
+    from .._ops.requests import Request, Track
 
 
 class Session:
@@ -29,7 +29,7 @@ def read_job(request: "Request", session: Session, target: Target) -> "Job | Non
     """None if the request needs no turn, and has been answered."""
     try:
         graph = Graph()
-        head, args, kwargs, released = messages.read_request(request.open(graph.attach))
+        head, args, kwargs, released = messages.read_request(request.open(graph.begin_at))
         for number in released:
             session.graphs.pop(number, None)
             session.gradients.pop(number, None)
@@ -50,7 +50,7 @@ def _reply_with_error(request: "Request", error: BaseException) -> None:
 
 class Job(ABC):
     training: bool | None = None
-    _trainable: "Trainable" = None  # gets the result's tensors that require grad
+    _track: "Track | None" = None  # gets the result's tensors that require grad
 
     def __init__(self, request: "Request", head: Head, session: Session, target: Target) -> None:
         self.is_nested = head.is_nested
@@ -70,7 +70,7 @@ class Job(ABC):
         try:
             with turn:
                 result = self._compute()
-            self._request.reply(messages.returned(result), compress=self._head.compress, trainable=self._trainable)
+            self._request.reply(messages.returned(result), compress=self._head.compress, track=self._track)
         except BaseException as error:  # even SystemExit, which would only end this thread
             _reply_with_error(self._request, error)
 
@@ -90,11 +90,11 @@ class _Call(Job):
         self._kwargs = kwargs
         if head.grad_mode == GRAD:
             session.graphs[request.number] = graph
-            self._trainable = graph.outputs
+            self._track = graph.end_at
 
     def run(self, turn: Turn) -> None:
         super().run(turn)
-        if not self._graph.outputs:
+        if self._graph.is_freed:
             self._session.graphs.pop(self._request.number, None)
 
     def _compute(self) -> Any:
