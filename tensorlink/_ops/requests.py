@@ -170,7 +170,7 @@ def check_request_key(key: str) -> str:
 
 def _flatten(member: Member, key: str, value: object, compress: str | None, track: Track | None) -> Flattened:
     try:
-        flat = flatten(value, track is not None, member.cuda)
+        flat = flatten(value, track is not None, member.cuda, compress)
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot send on {key!r}: {error}") from error.__cause__
     if track is not None:

@@ -136,11 +136,15 @@ class Call:
             # The outputs go in as a list, so that they come out as new results that accept in-place operations.
             return _Remote.apply(graph, outputs, _PARAMETERS, *inputs)  # type: ignore[no-untyped-call]
 
-        if torch.is_grad_enabled():
-            result = self._caller.read(reply, self._what, attach)
-        else:
-            with torch.inference_mode(False), torch.enable_grad():  # as it was when the call began
+        try:
+            if torch.is_grad_enabled():
                 result = self._caller.read(reply, self._what, attach)
+            else:
+                with torch.inference_mode(False), torch.enable_grad():  # as it was when the call began
+                    result = self._caller.read(reply, self._what, attach)
+        except BaseException:
+            lease.end()
+            raise
         lease.is_over = graph is None
         return result
 
