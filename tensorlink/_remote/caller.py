@@ -62,7 +62,7 @@ class Caller:
 
     def backward(self, what: str, number: int, gradients: Gradients, accumulates: bool) -> tuple[Gradients, bool]:
         """The gradients of the call's inputs, and whether the owner has freed its graph."""
-        input_gradients, is_freed, are_kept = self._ask(BACKWARD, what, number, gradients, accumulates, keeps_graph())
+        is_freed, are_kept, *input_gradients = self._ask(BACKWARD, what, number, accumulates, keeps_graph(), *gradients)
         if are_kept:
             self._has_gradients, self._lease.is_over = True, False
         return input_gradients, is_freed

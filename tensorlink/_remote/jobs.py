@@ -110,7 +110,7 @@ class _Call(Job):
 class _Backward(Job):
     def __init__(self, request: "Request", head: Head, session: Session, target: Target, *args: Any) -> None:
         super().__init__(request, head, session, target)
-        self._number, self._gradients, self._accumulates, self._retains = args
+        self._number, self._accumulates, self._retains, *self._gradients = args
         if self._number not in session.graphs:
             raise Forgotten("the graph of a call from before that has gone")
         self._graph = session.graphs[self._number]
@@ -135,7 +135,7 @@ class _Backward(Job):
         finally:
             if self._graph.is_freed:
                 self._session.graphs.pop(self._number, None)
-        return gradients, self._graph.is_freed, self._kept is not None
+        return self._graph.is_freed, self._kept is not None, *gradients
 
 
 class _Step(Job):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from .._base.errors import LinkTimeout
+from .._base.errors import LinkTimeout, TensorlinkError
 from .._base.keys import GRAD_SUFFIX, parse_key
 from .._base.settings import check_amount
 from .._client import GroupClient
@@ -91,6 +91,8 @@ class CallHandle(DerivedHandle[Any]):
             raise self._still_pending(error) from None
         with self._opening:
             if self._outcome is None:
+                # It stands after Ctrl-C, since a second attempt could not join the result to the graph.
+                self._outcome = None, TensorlinkError(f"wait() was interrupted as it took a result of {self._key!r}")
                 try:
                     self._outcome = self._call.result(reply), None
                 except Exception as error:

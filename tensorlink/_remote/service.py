@@ -4,6 +4,7 @@ import atexit
 import copy
 import math
 import operator
+import os
 import threading
 from collections.abc import Iterable
 from time import monotonic
@@ -26,6 +27,7 @@ _SWEEP_SECONDS = 0.25  # how soon the service notices that a caller, or its own 
 _FINISHING_SECONDS = 5.0
 
 _live: "WeakSet[Service]" = WeakSet()  # its threads keep a service alive
+os.register_at_fork(after_in_child=_live.clear)
 
 
 def serve(

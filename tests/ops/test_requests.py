@@ -1,0 +1,67 @@
+"""Requests and their replies, on which remote modules are built."""
+
+import pytest
+import torch
+
+import tensorlink as tl
+
+from ..support.helpers import eventually
+
+
+def test_each_reply_finds_its_request_in_any_order(pair):
+    a, b = pair
+    listener = b.listen("k")
+    handles = [a.request("k", number) for number in range(3)]
+    requests = [listener.next(10) for _ in handles]
+    assert [each.number for each in requests] == [each.number for each in handles]
+    assert len({each.sender for each in requests}) == 1 and requests[0].sender.name == "a"
+    for request in reversed(requests):
+        request.reply(request.open() * 2)
+    assert [handle.wait().open() for handle in handles] == [0, 2, 4]
+    assert listener.next(0) is None
+
+
+def test_the_tensors_that_require_grad_are_shown_at_both_ends(join):
+    client, x, tracked = join(), torch.ones(2, requires_grad=True), []
+    listener = client.listen("k")
+    client.request("k", {"mask": torch.zeros(2), "x": x}, track=tracked.extend)
+    value = listener.next(10).open(lambda tensors: [each + 1 for each in tensors])
+    assert len(tracked) == 1 and tracked[0] is x
+    assert (value["mask"].tolist(), value["x"].tolist()) == ([0, 0], [2, 2])
+
+
+def test_a_dropped_request_is_refused(join):
+    a, listener = join("a"), join("b").listen("k")
+    handle = a.request("k", 1)
+    assert listener.next(10)
+    with pytest.raises(tl.PeerLost, match="'b' receives on 'k', but is not serving it"):
+        handle.wait()
+
+
+def test_a_request_that_waits_for_credit_goes_in_its_turn_or_fails_with_its_receiver(join):
+    a, b = join("a", max_pending_bytes=0), join("b")
+    listener = b.listen("k")
+    handles = [a.request("k", number) for number in range(5)]
+    assert handles.pop(1).cancel()
+    for expected, handle in zip((0, 2), handles, strict=False):
+        request = listener.next(10)
+        request.reply(request.open())
+        assert handle.wait().open() == expected
+    b.close()
+    for handle in handles[2:]:
+        with pytest.raises(tl.PeerLost, match="'b' closed its client"):
+            handle.wait()
+    a.close()  # every loss has been raised by its own handle
+
+
+def test_a_request_that_failed_for_want_of_a_receiver_never_reaches_the_next(join):
+    a, b = join("a"), join("b")
+    listener = b.listen("k")
+    first = a.request("k", "first")
+    listener.next(10).reply(None)
+    b.close()
+    eventually(lambda: first.wait().sender.has_gone)
+    with pytest.raises(tl.PeerLost):
+        a.request("k", "failed").wait()
+    a.request("k", "later")
+    assert join("c").listen("k").next(10).open() == "later"
