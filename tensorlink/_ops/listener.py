@@ -16,10 +16,12 @@ _listeners: "WeakValueDictionary[tuple[int, str], Listener]" = WeakValueDictiona
 class Listener:
     """`GroupClient.listen` makes it. One thread at a time may call `next`."""
 
+    _receive: Receive | None = None  # while it is in line
+
     def __init__(self, member: Member, key: str) -> None:
         self._member = member
         self._key = check_request_key(key)
-        self._receive: Receive | None = None  # while it is in line
+        self._owner = object()  # of the replies that are owed, which no `client.backward` may answer
         self._is_closed = False
         if member.cuda is not None:
             member.cuda.note_caller()
@@ -33,6 +35,10 @@ class Listener:
         """Refuse all requests, until the client listens on the key again."""
         if self._member.is_running:
             self._member.call(self._close)
+
+    def __del__(self) -> None:
+        if self._receive is not None and self._member.is_running:
+            self._member.step_soon(Core.abandon, self._receive)
 
     def _claim(self) -> None:
         member, place = self._member, (id(self._member), self._key)
@@ -68,18 +74,13 @@ class Listener:
             if isinstance(error := member.step(Core.collect_error, receive), PeerLost):
                 return None  # a link has broken, which its requests' sender has heard of too
             raise error
-        owed = member.step(Core.take, receive, self._key_as_owner)
+        owed = member.step(Core.take, receive, self._owner)
         if message.wants == FOR_REPLY:
             return Request(member, message, owed)  # type: ignore[arg-type]
         log.warning("dropped a message from %r on %r, which takes only calls", message.peer.info.name, self._key)
         if owed is not None:
             member.step(Core.decline, owed)
         return None
-
-    @property
-    def _key_as_owner(self) -> tuple[str]:
-        """Of the answers that are owed. The key itself stands for `send("<key>:grad")`."""
-        return (self._key,)
 
     def _close(self) -> None:
         if not self._is_closed and self._member.is_running:
@@ -93,7 +94,7 @@ class Listener:
         while (receive := self._receive or self._line_up()).done:
             message = receive.peek()
             if isinstance(message, Message) and message.wants == FOR_REPLY:
-                member.step(Core.decline, member.step(Core.take, receive, self._key_as_owner))  # type: ignore[arg-type]
+                member.step(Core.decline, member.step(Core.take, receive, self._owner))  # type: ignore[arg-type]
             elif isinstance(message, Message) or not isinstance(member.step(Core.collect_error, receive), PeerLost):
                 self._leave_line()
                 return

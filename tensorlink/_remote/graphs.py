@@ -81,7 +81,7 @@ class Graph:
         try:
             # On this thread, because a device's one engine thread may be waiting for this very pass.
             with torch.autograd.set_multithreading_enabled(False):
-                backward_from_edges(edges, seeds, retains, () if accumulates else (_CALLER,))
+                backward_from_edges(edges, seeds, retain_graph=retains, inputs=() if accumulates else (_CALLER,))
             return _pass.gradients
         finally:
             _pass.graph, _pass.gradients = None, []

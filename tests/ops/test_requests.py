@@ -65,3 +65,10 @@ def test_a_request_that_failed_for_want_of_a_receiver_never_reaches_the_next(joi
         a.request("k", "failed").wait()
     a.request("k", "later")
     assert join("c").listen("k").next(10).open() == "later"
+
+
+def test_a_dropped_listener_leaves_the_key_to_the_next(join):
+    client = join()
+    client.listen("k")
+    client.request("k", 1)
+    assert client.listen("k").next(10).open() == 1
