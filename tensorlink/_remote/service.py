@@ -49,30 +49,21 @@ def serve(
         methods: the names of the target's methods that are offered too.
         threads: how many calls may run at once.
     """
-    return Service(key, client, target, optimizer=optimizer, methods=methods, threads=threads)
+    if not isinstance(client, GroupClient):
+        raise TypeError(f"serve() takes a key, a GroupClient and then the target, not {client!r:.80}")
+    if operator.index(threads) < 1:
+        raise ValueError(f"threads must be 1 or more, not {threads}")
+    return Service(key, client, Target(target, methods, optimizer), threads)
 
 
 class Service:
-    """A target that is being served, as `serve` describes. It is a context manager."""
+    """A target that is being served. `serve` makes it, and it is a context manager."""
 
     __module__ = "tensorlink"
 
-    def __init__(
-        self,
-        key: str,
-        client: GroupClient,
-        target: Any,
-        *,
-        optimizer: torch.optim.Optimizer | None = None,
-        methods: Iterable[str] = (),
-        threads: int = 1,
-    ) -> None:
-        if not isinstance(client, GroupClient):
-            raise TypeError(f"serve() takes a key, a GroupClient and then the target, not {client!r:.80}")
-        if operator.index(threads) < 1:
-            raise ValueError(f"threads must be 1 or more, not {threads}")
+    def __init__(self, key: str, client: GroupClient, target: Target, threads: int) -> None:
         self.key = key
-        self._target = Target(target, methods, optimizer)
+        self._target = target
         self._sessions: dict[Sender, Session] = {}
         self._next_sweep = 0.0
         self._ended = threading.Event()
