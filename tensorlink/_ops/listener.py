@@ -3,12 +3,13 @@
 from weakref import WeakValueDictionary
 
 from .._base.errors import KeyConflict, PeerLost, log
+from .._base.keys import check_data_key
 from .._protocol.core import Core
 from .._protocol.frames import FOR_REPLY
 from .._protocol.mailboxes import Message, Receive
 from .._runtime.member import Member
 from . import group
-from .requests import Request, check_request_key
+from .requests import Request
 
 _listeners: "WeakValueDictionary[tuple[int, str], Listener]" = WeakValueDictionary()  # by member and key
 
@@ -20,7 +21,7 @@ class Listener:
 
     def __init__(self, member: Member, key: str) -> None:
         self._member = member
-        self._key = check_request_key(key)
+        self._key = check_data_key(key, "a service")
         self._owner = object()  # of the replies that are owed, which no `client.backward` may answer
         self._is_closed = False
         if member.cuda is not None:

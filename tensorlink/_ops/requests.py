@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._base.errors import PeerLost, TensorlinkError
-from .._base.keys import parse_key
+from .._base.keys import check_data_key
 from .._protocol.core import Core
 from .._protocol.frames import FOR_REPLY
 from .._protocol.gradients import Gradient, OwedGradient
@@ -20,11 +20,10 @@ from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs, span
 from .._values.capture import Flattened
 from .._values.decode import Decoder
-from .._values.encode import flatten
 from .answers import await_answer, send_answer
 from .autograd import refuse_replay
 from .handles import Handle
-from .send import submit
+from .send import flatten_for, submit
 
 Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 Track = Callable[[list[torch.Tensor]], object]
@@ -151,7 +150,7 @@ class RequestHandle(Handle[Parcel]):
 def request(
     member: Member, key: str, value: object, compress: str | None, track: Track | None, timeout: float
 ) -> RequestHandle:
-    key = check_request_key(key)
+    key = check_data_key(key, "request()")
     if backward_pass_id() >= 0:
         refuse_replay(key)
     if member.cuda is not None:
@@ -161,18 +160,8 @@ def request(
     return RequestHandle(member, key, answer, timeout)
 
 
-def check_request_key(key: str) -> str:
-    base, is_gradient = parse_key(key)
-    if is_gradient:
-        raise ValueError(f"key {key!r}: that suffix is reserved for gradients")
-    return base
-
-
 def _flatten(member: Member, key: str, value: object, compress: str | None, track: Track | None) -> Flattened:
-    try:
-        flat = flatten(value, track is not None, member.cuda, compress)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot send on {key!r}: {error}") from error.__cause__
+    flat = flatten_for(member, "send on", key, value, track is not None, compress)
     if track is not None:
         track(flat.trainable)
     return flat

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from .._base.errors import LinkTimeout, TensorlinkError
-from .._base.keys import GRAD_SUFFIX, parse_key
+from .._base.keys import check_data_key
 from .._base.settings import check_amount
 from .._client import GroupClient
 from .._ops.handles import DerivedHandle
@@ -33,9 +33,7 @@ class RemoteModule(torch.nn.Module):
         super().__init__()
         if not isinstance(client, GroupClient):
             raise TypeError(f"RemoteModule takes a key and then a GroupClient, not {client!r:.80}")
-        if parse_key(key)[1]:
-            raise ValueError(f"key {key!r}: the suffix {GRAD_SUFFIX!r} is reserved")
-        self.key = key
+        self.key = check_data_key(key, "RemoteModule")
         self.client = client
         self.chosen_mode: bool | None = None  # `training`, once `train` or `eval` has been called
         self._caller = Caller(key, client, None if timeout is None else check_amount("timeout", timeout), compress)

@@ -196,6 +196,13 @@ def test_a_call_may_come_before_its_service_and_be_cancelled(owner, caller):
     assert calls == [2]
 
 
+def test_discard_cancels_the_calls_that_have_not_left(caller):
+    handle = tl.RemoteModule("model", caller).icall("forward")
+    assert caller.discard("model") == 1
+    with pytest.raises(tl.TensorlinkError, match="'model' was"):
+        handle.wait()
+
+
 def test_a_handle_joins_the_graph_as_it_was_at_the_call(serve):
     model, x = mlp(), torch.randn(4, requires_grad=True)
     expected = copy.deepcopy((model, x))
