@@ -72,3 +72,12 @@ def test_a_dropped_listener_leaves_the_key_to_the_next(join):
     client.listen("k")
     client.request("k", 1)
     assert client.listen("k").next(10).open() == 1
+
+
+def test_a_request_fails_if_no_transport_reaches_its_listener(join):
+    a, listener = join("a", transport="shm"), join("b", transport="zmq").listen("k")
+    handle = a.request("k", 1)
+    with pytest.raises(tl.PeerLost, match="'b'"):
+        handle.wait()
+    assert not handle.cancel() and listener.next(0) is None
+    a.close()
