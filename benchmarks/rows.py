@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 
-from . import bulk, compression, growth, one_to_many, pingpong, resources, schedules, server, splitting, training
+from . import (
+    bulk,
+    compression,
+    growth,
+    one_to_many,
+    pingpong,
+    remote,
+    resources,
+    schedules,
+    server,
+    splitting,
+    training,
+)
 from .pair import Pair
 from .report import Report
 
@@ -12,6 +24,8 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "pingpong": {"pingpong": pingpong.table},
     "work": {
         "backward": training.backward,
+        "remote-call": remote.call,
+        "remote-backward": remote.backward,
         "many-tensors": bulk.many_tensors,
         "state-dict": bulk.state_dict,
         "stream": bulk.stream,

@@ -42,8 +42,8 @@ def backward(pair: Pair, report: Report) -> None:
         }
         steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
         agents = {
-            "rpc/default": lambda: _rpc_agent(pair, by_rpc, transports=None),
-            "rpc/tcp": lambda: _rpc_agent(pair, by_rpc, transports=["uv"]),
+            "rpc/default": lambda: rpc_agent(pair, by_rpc, transports=None),
+            "rpc/tcp": lambda: rpc_agent(pair, by_rpc, transports=["uv"]),
         }
         times = pair.race(steps, check, agents)
     report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
@@ -93,7 +93,7 @@ def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tenso
 
 
 @contextlib.contextmanager
-def _rpc_agent(pair: Pair, step: Step, transports: list[str] | None) -> Iterator[None]:
+def rpc_agent(pair: Pair, step: Step, transports: list[str] | None) -> Iterator[None]:
     """Its default transport spins even when idle, which would take a core from the other contenders."""
     store = f"file://{pair.options.folder}/{pair.fresh_name()}"
     options = rpc.TensorPipeRpcBackendOptions(init_method=store, _transports=transports)

@@ -21,6 +21,7 @@ from ._modules import RemoteRecv, RemoteSend
 from ._ops.handles import wait_any
 from ._ops.receive import RecvHandle
 from ._ops.send import SendHandle
+from ._remote import RemoteError, RemoteModule, Service, serve
 
 __all__ = [
     "Aborted",
@@ -34,12 +35,16 @@ __all__ = [
     "MismatchError",
     "PeerLost",
     "RecvHandle",
+    "RemoteError",
+    "RemoteModule",
     "RemoteRecv",
     "RemoteSend",
     "SendHandle",
+    "Service",
     "TensorlinkError",
     "TensorlinkWarning",
     "__version__",
     "register_type",
+    "serve",
     "wait_any",
 ]

@@ -19,8 +19,10 @@ from ._ops import autograd
 from ._ops import group as group_calls
 from ._ops import send as sending
 from ._ops.expectations import Device, Tokens, expect
+from ._ops.listener import Listener
 from ._ops.publish import Reading, publish
 from ._ops.receive import Receiving, RecvHandle
+from ._ops.requests import RequestHandle, Track, request
 from ._ops.send import SendHandle
 from ._protocol.core import Core
 from ._runtime import exit as at_exit
@@ -230,6 +232,28 @@ class GroupClient:
         handle = RecvHandle(reading, self._settings.limit(timeout))  # first: if it is dropped, it leaves the line
         self._member.call(reading.post)
         return handle
+
+    @outside_graphs
+    def request(
+        self,
+        key: str,
+        value: Any,
+        *,
+        compress: str | None = None,
+        track: Track | None = None,
+        timeout: float | None = None,
+    ) -> RequestHandle:
+        """Send `value` to the client that listens on `key`, without blocking. The handle's `wait()` returns the reply.
+
+        No gradient comes back by itself. `track` is called with the tensors that require grad, before they leave.
+        """
+        with span("send", key):
+            return request(self._member, key, value, compress, track, self._settings.limit(timeout))
+
+    @outside_graphs
+    def listen(self, key: str) -> Listener:
+        """Claim `key` for requests, which the listener hands out, and which may be answered in any order."""
+        return Listener(self._member, key)
 
     @outside_graphs
     def backward(self, *roots: torch.Tensor) -> None:

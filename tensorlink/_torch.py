@@ -77,6 +77,18 @@ def in_backward_pass() -> bool:
     return backward_pass_id() != -1
 
 
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # this pass's retain_graph
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward pass runs this node, as it may not if its `inputs` were named."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def run_first(node: Any) -> None:
     """Have autograd run this node as soon as it is ready, ahead of all others."""
     node._set_sequence_nr(_FIRST_IN_LINE)
@@ -248,10 +260,12 @@ def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch
     return results if isinstance(results, tuple) else (results,)
 
 
-def backward_from_edges(edges: Sequence[Any], gradients: Sequence[torch.Tensor]) -> None:
+def backward_from_edges(
+    edges: Sequence[Any], gradients: Sequence[torch.Tensor], *, retain_graph: bool = False, inputs: tuple[Any, ...] = ()
+) -> None:
     """Go on from a node's results, which unlike those that `backward` takes may have a broadcast shape."""
     torch.autograd.graph._engine_run_backward(
-        tuple(edges), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True
+        tuple(edges), tuple(gradients), retain_graph, False, inputs, allow_unreachable=True, accumulate_grad=True
     )
 
 

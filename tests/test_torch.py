@@ -162,8 +162,20 @@ def test_a_node_can_be_put_ahead_of_newer_ones():
     assert order == ["older", "newer"]
 
 
-def test_the_version_counts_changes_in_place():
-    assert _torch.version_of(torch.zeros(1).add_(1).add_(1)) == 2
+def test_a_pass_tells_whether_it_keeps_the_graph_and_which_nodes_it_runs():
+    x, other = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    y, node, seen = x + other, torch.autograd.graph.get_gradient_edge(other).node, []
+    y.register_hook(lambda _: seen.append((_torch.keeps_graph(), _torch.will_run(node))))
+    _torch.backward_from_edges([y], [torch.ones(())], retain_graph=True, inputs=(x,))
+    y.backward()
+    assert seen == [(True, False), (False, True)]
+
+
+def test_the_version_counts_changes_in_place_and_can_be_set():
+    tensor = torch.zeros(1).add_(1).add_(1)
+    assert _torch.version_of(tensor) == 2
+    _torch.set_version(tensor, 1)
+    assert _torch.version_of(tensor) == 1
 
 
 def test_an_uncoalesced_sparse_tensor_shows_its_parts():

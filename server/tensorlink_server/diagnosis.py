@@ -79,8 +79,8 @@ def _deadlock(member: Member, waits: list[Wait]) -> dict[Member, list[Wait]]:
         for each in stuck[current]:
             awaited = _awaited(current, each)
             has_mail = each.kind == "recv" and any(each.key in other.backlogs for other in awaited)
-            if not awaited or has_mail or each.kind == "transfer":
-                return {}  # nobody is to blame, or a message is on its way
+            if not awaited or has_mail or each.kind in ("transfer", "call"):
+                return {}  # nobody is to blame, a message is on its way, or a service's own threads are at work
             for other in awaited:
                 if other not in stuck:
                     if not other.waits:

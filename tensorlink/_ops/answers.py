@@ -102,10 +102,10 @@ def _answer(member: Member, owed: OwedGradient, answer: object, compress: str | 
     compress = compress or owed.layout.compress
     # Apart, because autograd gives both terms of a sum one gradient, and each may become a `.grad` at the sender.
     flat = None if answer is None else flatten(answer, False, member.cuda, compress, apart=True)
-    return member.call(_send, member, owed, flat)
+    return member.call(send_answer, member, owed, flat)
 
 
-def _send(member: Member, owed: OwedGradient, answer: Flattened | None) -> bool:
+def send_answer(member: Member, owed: OwedGradient, answer: Flattened | None) -> bool:
     member.check()
     link: Any = owed.peer.link
     payload = EMPTY if answer is None else snapshot(member, answer, link, leaves_at_once=True)

@@ -94,7 +94,7 @@ def start(
     differentiable = grad != "off" and torch.is_grad_enabled()
     flat = flatten_for(member, "send on", key, value, differentiable, compress)
     wants = FOR_HAND if differentiable and grad == "manual" else FOR_AUTOGRAD if flat.trainable else NO_ANSWER
-    operation, gradient = member.call(_submit, member, key, flat, wants)
+    operation, gradient = member.call(submit, member, key, flat, wants)
     if gradient is not None and wants == FOR_AUTOGRAD:
         return operation, attach_send(member, gradient, flat.trainable, timeout)
     return operation, plain_token()
@@ -114,7 +114,7 @@ def discard(member: Member, key: str) -> int:
     return member.step(Core.discard, check_data_key(key, "discard()"))
 
 
-def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Gradient | None]:
+def submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Gradient | None]:
     if not wants and fast.send(member, key, flat):
         return None, None
     member.check()
@@ -122,8 +122,8 @@ def _submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send
     if link is None and member.read(Core.expects_announcement, key):
         member.poll()
     payload = snapshot(member, flat, link, leaves_at_once)
-    submit = partial(member.step, Core.send, key, wants, flat.layout, payload, flat.nbytes)
-    operation, gradient = lending(member, link, submit) if payload.is_borrowed else submit()
+    step = partial(member.step, Core.send, key, wants, flat.layout, payload, flat.nbytes)
+    operation, gradient = lending(member, link, step) if payload.is_borrowed else step()
     if operation.error is not None:
         raise copy.copy(member.step(Core.collect_error, operation))
     return operation, gradient

@@ -26,8 +26,8 @@ ASK, RETURN, FINISHED = range(10, 13)  # from a worker
 FETCH, GOT, BYPASS, PULL, WAITING = range(13, 18)  # from a reader
 VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(18, 24)  # to a reader
 
-# Whether a message expects a gradient, and who will take it at the sender.
-NO_ANSWER, FOR_AUTOGRAD, FOR_HAND = _WANTS = (0, 1, 2)
+# Whether a message expects a gradient, and who will take it at the sender. A request expects a reply instead.
+NO_ANSWER, FOR_AUTOGRAD, FOR_HAND, FOR_REPLY = _WANTS = (0, 1, 2, 3)
 
 
 def _is_message(fields: Frame) -> bool:

@@ -9,7 +9,7 @@ from tensorlink_server.wire.protocol import ProtocolError
 
 from .._base.keys import GRAD_SUFFIX
 from .departures import Departure
-from .frames import ANSWER, FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
+from .frames import ANSWER, FOR_AUTOGRAD, FOR_HAND, FOR_REPLY, NO_ANSWER
 from .mailboxes import Gap, Mailboxes, Message
 from .operation import Operation
 from .peer import Peer
@@ -28,6 +28,11 @@ class Gradient(Operation):
         self.callbacks = []
         self.number = send.number
         self.send = send
+
+    @property
+    def hopeless(self) -> str:
+        what = "reply will come from the service" if self.send.wants == FOR_REPLY else "gradient will come for"
+        return f"no {what} {self.send.box.key!r}"
 
 
 @dataclass(eq=False)
@@ -66,6 +71,8 @@ class Gradients:
         if gradient is not None and send.wants == FOR_HAND:
             self._step.dequeue(self._expected_by_hand[send.box.key], gradient)
             self._hand_over(send.box.key)
+        elif gradient is not None and send.wants == FOR_REPLY:  # its sender waits for the reply alone
+            gradient.complete(self._step, send.error)
 
     def on_discarded(self, send: Send) -> None:
         """Its token may be in a graph already, and then gets no gradient."""
@@ -92,6 +99,9 @@ class Gradients:
         for message_id in unanswered + [send.number for send in failed]:
             if gradient := self._expected.get(message_id):
                 self._settle(gradient, None, departure)
+                if gradient.send.wants == FOR_REPLY:  # a request reports its own loss, so no later call need do so
+                    self._step.save(gradient.send.box)
+                    gradient.send.box.failure = None
 
     def owe(self, key: str, message: Message, owner: Hashable) -> OwedGradient:
         number = self._step.next_number()
@@ -109,7 +119,7 @@ class Gradients:
             owed.peer.say(ANSWER, owed.message_id, layout, failure, payload=payload)
             if layout is not None:
                 route = owed.peer.route_of(payload.device)
-                self._traffic.count(owed.key + GRAD_SUFFIX, route, 1, nbytes, size_on_wire(payload))
+                self._traffic.count(_answers_on(owed.key, owed.wants), route, 1, nbytes, size_on_wire(payload))
 
     def drop(self, owed: OwedGradient) -> None:
         step, line = self._step, self._owed[owed.owner]
@@ -130,13 +140,14 @@ class Gradients:
         if failure is None:
             gradient.complete(step)
         else:
-            gradient.blame(step, failure, f"no gradient will come for {key!r}")
+            gradient.blame(step, failure, gradient.hopeless)
         gradient.settled, gradient.answer = True, answer
         if gradient.send.wants == FOR_HAND:
             self._hand_over(key)
         elif answer is not None:
             route = answer.peer.route_of(answer.layout.has_cuda)
-            self._traffic.count(key + GRAD_SUFFIX, route, 1, answer.layout.nbytes, size_on_wire(answer.payload))
+            name = _answers_on(key, gradient.send.wants)
+            self._traffic.count(name, route, 1, answer.layout.nbytes, size_on_wire(answer.payload))
 
     def _hand_over(self, key: str) -> None:
         """Queue answers for `recv` in the order of their sends, whatever order they came in."""
@@ -155,3 +166,8 @@ class Gradients:
             gradient.answer = None
         if not line:
             step.pop(self._expected_by_hand, key)
+
+
+def _answers_on(key: str, wants: int) -> str:
+    """Their name in the statistics."""
+    return key + (":reply" if wants == FOR_REPLY else GRAD_SUFFIX)

@@ -15,7 +15,7 @@ from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE, MemberInfo,
 from .._base.errors import KeyConflict, TensorlinkError
 from .._base.keys import GRAD_SUFFIX
 from .departures import Departure, Departures
-from .frames import CLAIM
+from .frames import CLAIM, FOR_REPLY
 from .lookups import ANNOUNCEMENT_SECONDS
 from .operation import Blocked, Operation
 from .peer import Peer
@@ -239,7 +239,8 @@ class Mailboxes:
 
     def unread(self) -> Iterator[tuple[str, int]]:
         for key, box in self.boxes.items():
-            count = sum(each.layout is not None for each in box.mail())
+            # A request's sender hears that it went unread.
+            count = sum(each.layout is not None and each.wants != FOR_REPLY for each in box.mail())
             if count and box.kind != PUBLISHED:
                 yield key, count
 

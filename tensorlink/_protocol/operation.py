@@ -33,7 +33,7 @@ class Blocked:
     def __str__(self) -> str:
         names = ", ".join(repr(info.name) for info in self.peers[:PEERS_NAMED])
         names += ", ..." * (len(self.peers) > PEERS_NAMED)
-        preposition = "from" if self.kind in ("recv", "latest", "gradient") else "by"
+        preposition = "from" if self.kind in ("recv", "latest", "gradient", "call") else "by"
         return describe_wait(Wait(self.kind, self.key)) + (f" {preposition} {names}" if names else "")
 
 

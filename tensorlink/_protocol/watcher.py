@@ -7,6 +7,7 @@ operations that somebody is waiting for, and only until the program has been tol
 from .._base.errors import TensorlinkError
 from .._base.keys import GRAD_SUFFIX
 from .closing import Flush
+from .frames import FOR_REPLY
 from .gradients import Gradient, Gradients
 from .mailboxes import Gap, Mailboxes, Receive
 from .operation import Blocked, Operation
@@ -75,7 +76,7 @@ class Watcher:
                 blocked.notes = [*blocked.notes, self._outboxes.credit.explain(operation.box)]
                 return blocked
             case Gradient():
-                return operation.send.describe("gradient")
+                return operation.send.describe("call" if operation.send.wants == FOR_REPLY else "gradient")
             case Request():
                 return operation.blocked
         return Blocked("server", self._server.address, notes=["Is tensorlink-server running there?"])
@@ -85,7 +86,7 @@ class Watcher:
             self._judge_receive(operation)
         elif isinstance(operation, Gradient):
             if departure := self._outboxes.orphaned_by(operation.send, self._watched[operation]):
-                operation.blame(self._step, departure, f"no gradient will come for {operation.send.box.key!r}")
+                operation.blame(self._step, departure, operation.hopeless)
         elif isinstance(operation, Send):
             self._outboxes.judge(operation, self._watched[operation])
         elif isinstance(operation, Request):

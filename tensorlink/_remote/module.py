@@ -12,6 +12,7 @@ from .._base.settings import check_amount
 from .._client import GroupClient
 from .._ops.handles import DerivedHandle
 from .._torch import outside_graphs
+from .._values.compression import check_compress
 from .caller import Call, Caller, wait_for
 
 
@@ -33,6 +34,7 @@ class RemoteModule(torch.nn.Module):
         super().__init__()
         if not isinstance(client, GroupClient):
             raise TypeError(f"RemoteModule takes a key and then a GroupClient, not {client!r:.80}")
+        check_compress(compress)
         self.key = check_data_key(key, "RemoteModule")
         self.client = client
         self.chosen_mode: bool | None = None  # `training`, once `train` or `eval` has been called

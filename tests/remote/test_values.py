@@ -89,3 +89,14 @@ def test_a_value_that_cannot_be_rebuilt_is_an_error_and_blocks_nothing(serve):
         remote(x, wrap=True)
     eventually(lambda: not model.graphs)
     assert kept.value and remote(3) == 3
+
+
+def test_compress_applies_to_arguments_results_and_both_gradients(serve, caller):
+    serve(lambda x: x * 2)
+    x, direction = torch.randn(1 << 16, requires_grad=True), torch.randn(1 << 16)
+    y = tl.RemoteModule("model", caller, compress="int8")(x)
+    y.dot(direction).backward()
+    torch.testing.assert_close([y, x.grad], [2 * x, 2 * direction], atol=0.1, rtol=0)
+    assert [each.wire_bytes < 0.3 * each.bytes for each in caller.stats().values()] == [True, True]
+    with pytest.raises(ValueError, match="compress must be"):
+        tl.RemoteModule("model", caller, compress="zip")

@@ -51,6 +51,7 @@ WAIT_PHRASES = {
     "latest": "a new version of {}",
     "send": "its messages on {} to be read",
     "gradient": "the gradient of {}",
+    "call": "a reply of the service {}",
     "barrier": "barrier {}",
     "close": "{} to be delivered before it closes",
     "transfer": "a transfer on {}",
