@@ -105,10 +105,11 @@ class Matcher:
             self._remove(earlier)  # it reconnected before we saw its old connection end
         group = self.groups.setdefault(group_name, Group(group_name))
         if group.deaths.pop(info.name, None) is not None:
-            for other in group.members.values():
-                self._tell(other, "replaced", info.name)
+            self._tell_all(group, "replaced", info.name)
         member = Member(connection, info, group, peer_timeout)
         self._connected[connection] = group.members[info.id] = member
+        for name in group.published:
+            self._tell(member, "reserved", name)
         self._tell(member, "welcome")
 
     def _claim(self, member: Member, name: str, kind: str = SOLE) -> None:
@@ -120,6 +121,8 @@ class Matcher:
             for sender in key.senders:
                 self._tell(sender, _NEWS_OF_A_RECEIVER[kind], name, member.info)
         key.kind, key.released = kind, False
+        if kind == PUBLISHED:
+            self._reserve(member.group, name)
         key.matched |= bool(key.senders)
         key.receivers[member] = member.claims[name] = None
         self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
@@ -143,8 +146,15 @@ class Matcher:
             self._tell(member, "conflict", name, "publish", reason)
         else:
             key.kind = PUBLISHED
+            self._reserve(member.group, name)
             self._add_sender(member, name, key)
             self._tell(member, "published", name)
+
+    def _reserve(self, group: Group, name: str) -> None:
+        """A `send` does not wait for the server, so it can only be refused by what its client knows."""
+        if name not in group.published:
+            group.published[name] = None
+            self._tell_all(group, "reserved", name)
 
     def _add_sender(self, member: Member, name: str, key: Key, known_receiver: bytes | None = None) -> None:
         key.senders[member] = member.wants[name] = None
@@ -158,8 +168,10 @@ class Matcher:
         """Two readers of one key want a link. Their tickets come from here, since other links may be in the clear."""
         other = member.group.members.get(other_id)
         if other is not None and name in member.claims and name in other.claims:
-            self._tell(other, "meet", member.info, False)
-            self._tell(member, "meet", other.info, True)
+            self._tell(other, "meet", name, member.info, False)
+            self._tell(member, "meet", name, other.info, True)
+        else:
+            self._tell(member, "absent", other_id)
 
     def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:
@@ -192,6 +204,9 @@ class Matcher:
             for receiver in key.receivers:
                 del receiver.claims[name]
             del group.keys[name]
+            if name in group.published:
+                del group.published[name]
+                self._tell_all(group, "freed", name)
 
     def _arrive(self, member: Member, request: int, name: str, size: int) -> None:
         barrier = member.group.barriers.setdefault(name, Barrier(size))
@@ -264,6 +279,7 @@ class Matcher:
 
     def _remove(self, member: Member) -> None:
         group = member.group
+        del self._connected[member.connection], group.members[member.info.id]
         self._unwant(member, tuple(member.wants))
         for name in list(member.claims):
             self._unclaim(member, name)
@@ -271,12 +287,15 @@ class Matcher:
             barrier.arrivals = [arrival for arrival in barrier.arrivals if arrival[0] is not member]
             if not barrier.arrivals:
                 del group.barriers[name]
-        del self._connected[member.connection], group.members[member.info.id]
         if not group.members:
             del self.groups[group.name]
 
     def _tell(self, member: Member, *message: object) -> None:
         self._outgoing.append((member.connection, message))
+
+    def _tell_all(self, group: Group, *message: object) -> None:
+        for member in group.members.values():
+            self._tell(member, *message)
 
     def _take_outgoing(self) -> Outgoing:
         outgoing, self._outgoing = self._outgoing, []

@@ -39,6 +39,7 @@ class Group:
     name: str
     members: dict[bytes, Member] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
+    published: dict[str, None] = field(default_factory=dict)  # which every member is told of
     barriers: dict[str, Barrier] = field(default_factory=dict)
     deaths: dict[str, str] = field(default_factory=dict)  # recent ones not yet replaced: name to cause
 

@@ -76,6 +76,8 @@ class Receiving:
                 value = fast.receive(member, operation, began + (timeout if timeout < MOMENT else MOMENT))
                 if value is not fast.DECLINED:
                     return value
+            if operation.kind is SHARED:
+                operation.worker = current_owner()
             self.post()
             while not operation.done:
                 self._sleep(timeout, began)
@@ -96,6 +98,8 @@ class Receiving:
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
         if self._expected is not ANYTHING or layout.records:
             self._expected.check(layout, attached, operation.key, message.peer.info.name)
+        if operation.kind is SHARED:
+            operation.worker = current_owner(self.poster)
         owed = member.step(Core.take, operation, self._owner() if message.wants else None)
         # Kept, or an interrupt would drop it, and decline its gradient, before the message has been put back.
         value = self._value = self._build(layout, message.payload or EMPTY, owed if attached else None)

@@ -119,8 +119,8 @@ def submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send 
         return None, None
     member.check()
     link, leaves_at_once = member.way_out(key)
-    if link is None and member.read(Core.expects_announcement, key):
-        member.poll()
+    if link is None and member.read(Core.is_new, key):
+        member.poll()  # for an announcement, or the news that the key is a published one
     payload = snapshot(member, flat, link, leaves_at_once)
     step = partial(member.step, Core.send, key, wants, flat.layout, payload, flat.nbytes)
     operation, gradient = lending(member, link, step) if payload.is_borrowed else step()

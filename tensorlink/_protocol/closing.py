@@ -14,9 +14,13 @@ from .sends import Outbox
 from .server import Request
 from .step import Step
 
+_MENTION_AFTER = 1.0  # for a key that may simply not have been matched yet
+
 
 class Flush(Operation):
     """Completes when the receivers hold all that was sent, or what is left has no hope."""
+
+    waits_for_readers = False  # and for nothing else, so running out of time loses no message
 
     def __init__(self, name: str, began: float, outboxes: Outboxes, many: OneToMany, peers: dict[Peer, None]) -> None:
         super().__init__()
@@ -32,13 +36,16 @@ class Flush(Operation):
         behind = [peer for peer in self._peers if peer.held < peer.sent]
         for peer in behind:
             peer.sync()
-        unsettled = [member for _, member in self._many.unsettled(self._began)]
-        for member in unsettled:
+        workers = [worker.info for _, worker in self._many.dispatch.unread()]
+        readers = [reader for _, reader in self._many.readers_behind(self._began)]
+        for member in workers + readers:
             self._many.hurry(member)
         hopeful = [box for box in self._outboxes.unrouted if not self._outboxes.stranded_by(box.unsent[0])]
         self._mention_deserted(step, hopeful)
-        if not (behind or unsettled or hopeful):
-            self.complete(step, self._loss())
+        step.save(self)
+        self.waits_for_readers = not (behind or workers or hopeful)
+        if self.waits_for_readers and not readers:
+            self.complete(step, self.loss())
 
     def undelivered_keys(self) -> list[str]:
         keys = [failure.key for failure in self._outboxes.failures() if not failure.delivered]
@@ -48,25 +55,28 @@ class Flush(Operation):
     def describe(self) -> Blocked:
         for box in self._outboxes.unrouted:
             return box.unsent[0].describe("close")
-        for key, member in self._in_transit():
+        for key, member in [*self._in_transit(), *self._many.readers_behind(self._began)]:
             return Blocked("close", key, [member])
         return Blocked("close", "gradients", [peer.info for peer in self._peers if peer.held < peer.sent])
 
     def _mention_deserted(self, step: Step, boxes: list[Outbox]) -> None:
-        """A key whose receiver has left may get another, but more often the program would rather not wait."""
-        deserted = [box for box in boxes if box.deserted_by() and box not in self._mentioned]
+        """A key without a receiver may get one, but often the program would rather not wait."""
+        is_late = step.now - self._began > _MENTION_AFTER
+        deserted = [box for box in boxes if not box.receivers() and (is_late or box.last_departure)]
+        deserted = [box for box in deserted if box not in self._mentioned]
         for box in deserted:
             step.put(self._mentioned, box, None)
         if deserted:
             keys = listed(f"{len(box.unsent)} on {box.key!r}" for box in deserted)
             step.emit(
                 Log(
-                    f"{self._name!r} is closing, and waits for a new receiver of its unsent messages ({keys}), because "
-                    f"{deserted[0].deserted_by()}. To drop them instead, call client.discard(key) before close()"
+                    f"{self._name!r} is closing, and waits for a receiver of its unsent messages ({keys}), because "
+                    f"{deserted[0].last_departure or 'there is none'}. To drop them instead, call client.discard(key) "
+                    "before close()"
                 )
             )
 
-    def _loss(self) -> TensorlinkError | None:
+    def loss(self) -> TensorlinkError | None:
         """The error for what has been lost on the way, if anything has."""
         departures = [failure.departure for failure in self._outboxes.failures() if not failure.delivered]
         departures += filter(None, (self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted))
@@ -78,7 +88,7 @@ class Flush(Operation):
     def _in_transit(self) -> Iterator[tuple[str, MemberInfo]]:
         for peer in self._peers:
             yield from ((box.key, peer.info) for box, _, position in peer.unread.values() if position > peer.held)
-        yield from self._many.unsettled(self._began)
+        yield from ((key, worker.info) for key, worker in self._many.dispatch.unread())
 
 
 class Farewell(Operation):

@@ -81,7 +81,7 @@ class Core:
     # The program's calls.
 
     def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send, Gradient | None]:
-        if key not in self._outboxes.boxes and self._many.is_published(key):
+        if self._many.is_published(key):
             raise KeyConflict(f"cannot send on {key!r}, because it is published: a key is never also a mailbox")
         send = self._outboxes.submit(key, wants, layout, payload, nbytes)
         return send, self._gradients.expect(send) if wants and send.error is None else None
@@ -102,7 +102,7 @@ class Core:
     def receive(self, receive: Receive) -> None:
         self._mailboxes.post(receive)
         if receive.kind is not SOLE and receive.in_line:
-            self._many.taker(receive.box).on_receive(receive.box)
+            self._many.taker(receive.box).on_receive(receive)
 
     def settle(self, receive: Receive) -> None:
         """Let a reader whose time is up have a version that has come, even if there may be a newer one."""
@@ -114,7 +114,7 @@ class Core:
         if receive.in_line:
             self._mailboxes.fail(receive, TensorlinkError(f"the receive on {receive.key!r} was cancelled"))
             if receive.kind is not SOLE:
-                self._many.taker(receive.box).on_given_up(receive.box)
+                self._many.taker(receive.box).on_given_up(receive)
 
     def take(self, receive: Receive, owner: Hashable) -> OwedGradient | None:
         """Consume the message that `receive.peek()` shows. `owner` is to answer it, if it expects a gradient."""
@@ -126,7 +126,7 @@ class Core:
         self._watcher.unwatch(receive)  # now, since it holds the payload
         self._traffic.count_received(receive.key, message, 1)
         if receive.kind is not SOLE:
-            self._many.taker(receive.box).on_taken(receive.box, message)
+            self._many.taker(receive.box).on_taken(receive, message)
         receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
         return owed
 
@@ -142,7 +142,7 @@ class Core:
         self._mailboxes.put_back(receive, message)
         self._traffic.count_received(receive.key, message, -1)
         if receive.kind is not SOLE:
-            self._many.taker(receive.box).on_given_up(receive.box)
+            self._many.taker(receive.box).on_given_up(receive)
         receive.owed = None
         if owed is not None and owed.is_open:
             self._gradients.drop(owed)
@@ -261,7 +261,7 @@ class Core:
         self._server.on_found(own.id)
         self._server.tell("join", VERSION, self._settings.group, tuple(own), self._settings.peer_timeout)
         self._mailboxes.claim_again()
-        self._many.publications.claim_again()
+        self._many.on_server_found()
         for key, box in self._outboxes.boxes.items():
             if not box.is_refused:  # or it might take the key from its publisher
                 self._lookups.ask(key)
@@ -286,15 +286,11 @@ class Core:
                 self._links.on_worker(key, MemberInfo(*worker))
             case "reader", key, reader:
                 self._links.on_reader(key, MemberInfo(*reader))
-            case "meet", other, as_sender:
-                self._links.on_meeting(MemberInfo(*other), as_sender)
-            case "published", key:
-                self._many.publications.on_published(key)
+            case "meet", key, other, we_pull:
+                self._links.on_meeting(key, MemberInfo(*other), we_pull)
             case "conflict", key, "want", reason:
                 self._links.on_refused(key, reason)
-            case "conflict", key, "publish", reason:
-                self._many.publications.on_conflict(key, reason)
-            case "conflict", key, kind, reason:
+            case "conflict", key, kind, reason if kind != "publish":
                 self._mailboxes.on_conflict(key, kind, reason)
             case "parked", number:
                 self._server.on_parked(number)
@@ -308,7 +304,7 @@ class Core:
             case "aborted", name, reason:
                 self._on_abort(name, reason)
             case _:
-                raise ValueError(f"unknown notice {notice!r:.40}")
+                self._many.on_notice(notice)
 
     def on_timer(self, action: Callable[[], None]) -> None:
         action()
@@ -350,8 +346,8 @@ class Core:
         box = self._outboxes.boxes.get(key)
         return (None, False) if box is None or box.peer is None else (box.peer.link, self._outboxes.has_credit(box))
 
-    def expects_announcement(self, key: str) -> bool:
-        return self._lookups.expects_announcement and key not in self._outboxes.boxes
+    def is_new(self, key: str) -> bool:
+        return key not in self._outboxes.boxes
 
     def is_matching(self, operation: Operation, now: float) -> bool:
         if not isinstance(operation, Receive) or not operation.in_line:
@@ -381,6 +377,8 @@ class Core:
         elif layout is not None:
             answer = Message(number, peer, message_id, NO_ANSWER, self._parse_layout(layout, payload), payload)
         self._gradients.on_answer(peer, message_id, answer, departure)
+        if answer or departure:  # "no gradient" may be said before the work has begun
+            self._many.dispatch.on_finished(peer, message_id)
 
     def _on_announcement(self, peer: Peer, key: str, granted: bool) -> None:
         if granted:

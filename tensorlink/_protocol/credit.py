@@ -37,7 +37,7 @@ class Credit:
 
     def lift(self) -> None:
         self._step.save(self)
-        self.limit = self.total_limit = math.inf
+        self.limit = self.total_limit = self.threshold = math.inf
 
     def warn_if_high(self, boxes: Iterable[Outbox]) -> None:
         if self.total <= self.threshold or self.threshold == self.total_limit:

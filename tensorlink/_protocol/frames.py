@@ -13,7 +13,6 @@ from tensorlink_server.wire.protocol import (
     is_key,
     is_text,
     is_token,
-    many,
     optional,
     record,
 )
@@ -25,6 +24,8 @@ NEWS, NOTHING, CLOSING = range(7, 10)  # on shared and on published keys
 ASK, RETURN, FINISHED = range(10, 13)  # from a worker
 FETCH, GOT, BYPASS, PULL, WAITING = range(13, 18)  # from a reader
 VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(18, 24)  # to a reader
+
+ANSWER_SECONDS = 0.25  # how long a poll waits for the answer to an ask or a fetch
 
 # Whether a message expects a gradient, and who will take it at the sender. A request expects a reply instead.
 NO_ANSWER, FOR_AUTOGRAD, FOR_HAND, FOR_REPLY = _WANTS = (0, 1, 2, 3)
@@ -54,7 +55,7 @@ _FIELDS = {
     CLOSING: record(),
     ASK: record(is_key),
     RETURN: record(is_count),  # a message's id
-    FINISHED: record(many(is_count)),  # likewise
+    FINISHED: record(is_count),  # likewise
     FETCH: record(is_key, optional(is_token)),  # key, the version that the reader has
     GOT: record(is_key, is_token),  # key, version
     BYPASS: record(is_key, is_token, is_token, is_flag),  # key, version, the source that failed, only from you

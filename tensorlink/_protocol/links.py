@@ -64,8 +64,8 @@ class Links:
         departure = Departure(other.id, other.name, cause, self._step.next_number())
         self._step.emit(Log(f"{self._name!r} has no link: {departure}"))
         failed = self._outboxes.on_unreachable(departure)
-        for box in self._many.dispatch.on_absent(departure):
-            if not box.receivers():
+        for box in self._many.dispatch.shared_with(other.id):
+            if len(box.receivers()) == 1:
                 failed += self._outboxes.fail_unsent(box, departure)
         self._gradients.on_departure(departure, failed, [])
         self._many.on_absent(departure)
@@ -93,9 +93,11 @@ class Links:
             self._many.publications.on_reader(key, reader)
             self._connect(reader, as_sender=True)
 
-    def on_meeting(self, other: MemberInfo, as_sender: bool) -> None:
+    def on_meeting(self, key: str, other: MemberInfo, we_pull: bool) -> None:
         if not self._departures.is_final(other.id):
-            self._connect(other, as_sender)
+            self._connect(other, as_sender=we_pull)
+            if not we_pull:
+                self._many.subscriptions.on_meeting(key, other)
 
     def on_sender(self, key: str, sender: MemberInfo) -> None:
         if not self._departures.is_final(sender.id):
@@ -115,7 +117,7 @@ class Links:
         if departure.member not in self.peer_of:  # else the link will tell, after its last messages
             self._step.emit(StopConnecting(departure.member))
             departure = self._departures.record(departure)
-            self._outboxes.on_left(departure)
+            self._outboxes.on_left(departure.member)
             self._many.on_absent(departure)
             self._mailboxes.on_departure(departure)
             self._watcher.judge_all()

@@ -23,8 +23,6 @@ class _Announcement(NamedTuple):
 
 
 class Lookups:
-    expects_announcement = False
-
     def __init__(self, step: Step, server: Server) -> None:
         self._step = step
         self._server = server
@@ -36,8 +34,6 @@ class Lookups:
         step = self._step
         news = step.pop(self._announced, key)
         if news is None or news.peer.departure is not None or step.now - news.heard_at > ANNOUNCEMENT_SECONDS:
-            step.save(self)
-            self.expects_announcement = False
             self.ask(key)
             return None
         if not self._untold:
@@ -51,8 +47,6 @@ class Lookups:
 
     def on_announcement(self, peer: Peer, key: str, granted: bool, in_use: bool) -> None:
         step = self._step
-        step.save(self)
-        self.expects_announcement = True
         if not in_use:
             step.put_recent(self._announced, key, _Announcement(peer, granted, step.now), _ANNOUNCEMENTS_KEPT)
         elif granted and key in self._untold:

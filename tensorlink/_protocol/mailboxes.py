@@ -6,7 +6,7 @@ receive that times out, fails a check or is cancelled has consumed nothing.
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,7 @@ class Receive(Operation):
     """A place in a mailbox's line. It completes when a message is there for it, or none will come."""
 
     kind = SOLE  # of key that it expects
+    worker: Hashable = None  # on a shared key, the thread or task that is waiting for it or has taken its message
     number = 0  # its place in line
     since = 0  # the moment at which the call began
     box: Mailbox  # once it has been posted

@@ -165,7 +165,7 @@ class Outboxes:
         # While messages are unread, only the link can tell what became of them.
         if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
             self._step.save(box)
-            box.receiver, box.peer, box.left = receiver, peer, None
+            box.receiver, box.peer = receiver, peer
             # The server may name a receiver whose death it has yet to learn of.
             if peer is not None or (box.last_departure and box.last_departure.member != receiver.id):
                 box.last_departure = None
@@ -189,7 +189,7 @@ class Outboxes:
             box.unread -= 1
             box.unread_bytes -= cost
         step.save(self.credit)
-        self.credit.total -= sum([cost for _, cost, _ in read])
+        self.credit.total -= sum([cost for _, cost, _ in read])  # once, since there may be hundreds
         if self.starved:
             self._feed_starved(boxes)
 
@@ -224,11 +224,11 @@ class Outboxes:
         self._feed_starved()
         return failed
 
-    def on_left(self, departure: Departure) -> None:
+    def on_left(self, member: bytes) -> None:
         """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
-        for box in self._routed_to(departure.member):
+        for box in self._routed_to(member):
             self._step.save(box)
-            box.receiver, box.left = None, departure
+            box.receiver = None
 
     def _routed_to(self, member: bytes) -> list[Outbox]:
         return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]

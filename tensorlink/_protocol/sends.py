@@ -45,7 +45,6 @@ class Outbox:
     unread_bytes: int = 0
     failure: Failure | None = None  # for the next call to raise
     last_departure: Departure | None = None  # of its receiver, until it has another
-    left: Departure | None = None  # of one that it never had a link to, likewise
     is_refused: bool = False  # the server has said that the key is a published one
     # On a shared key there is no receiver. Messages stay unsent until a worker asks.
     workers: dict[bytes, MemberInfo] = field(default_factory=dict)
@@ -55,9 +54,6 @@ class Outbox:
 
     def is_idle(self) -> bool:
         return not self.unread and not self.blocked and not self.in_hand
-
-    def deserted_by(self) -> Departure | None:
-        return None if self.receivers() else self.last_departure or self.left
 
     def receivers(self) -> list[MemberInfo]:
         return [self.receiver] if self.receiver else list(self.workers.values())

@@ -86,7 +86,8 @@ class Watcher:
             self._judge_receive(operation)
         elif isinstance(operation, Gradient):
             if departure := self._outboxes.orphaned_by(operation.send, self._watched[operation]):
-                operation.blame(self._step, departure, operation.hopeless)
+                queued = "" if operation.send.wants == FOR_REPLY else " (its message is still queued)"
+                operation.blame(self._step, departure, operation.hopeless + queued)
         elif isinstance(operation, Send):
             self._outboxes.judge(operation, self._watched[operation])
         elif isinstance(operation, Request):

@@ -28,9 +28,9 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
             if delivery.error is None and delivery.undelivered_keys():  # another thread has sent while this one woke
                 delivery = member.step(Core.flush)
         if not member.wait_briefly(delivery, timeout) and member.is_running:
-            return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}")
+            return _out_of_time(delivery, "")
     except LinkTimeout as error:
-        return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}: {error}")
+        return _out_of_time(delivery, f": {error}")
     except BaseException as error:
         if isinstance(error, TensorlinkError) and not member.is_running:
             return None  # aborted
@@ -57,6 +57,12 @@ def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
     if unread and was_running and cause is None:
         warn(f"{member.settings.name!r} closed with unread messages: {listed(unread)}", stacklevel=6)
     return problem
+
+
+def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:
+    if delivery.waits_for_readers:
+        return delivery.loss()
+    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}{detail}")
 
 
 def _undelivered(delivery: Flush) -> str:

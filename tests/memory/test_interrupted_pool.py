@@ -52,6 +52,13 @@ def churn(pool, live):
     pool.trim()
 
 
+def churn_with_intrusion(pool, live, line, act):
+    """For a thread of its own: a tracer that raises as an `except` block ends leaves `sys.exc_info()` set for good."""
+    with contextlib.suppress(MemoryError), at_line(line, act) as reached:
+        churn(pool, live)
+    return reached
+
+
 def segment_files():
     return {int(fd) for fd in os.listdir("/dev/fd") if "memfd:tensorlink" in os.path.realpath(f"/dev/fd/{fd}")}
 
@@ -75,8 +82,7 @@ def test_no_block_is_handed_out_twice_and_no_lock_is_kept(monkeypatch, lost_file
     for line in itertools.count():
         pool, live = Pool(shared), []
         act = fail if intrusion == "exception" else lambda pool=pool, live=live: live.append(pool.allocate(PAGES))
-        with contextlib.suppress(MemoryError), at_line(line, act) as reached:
-            churn(pool, live)
+        reached = in_background(churn_with_intrusion, pool, live, line, act).result(5)
         live += [in_background(pool.allocate, PAGES).result(5), *(pool.allocate(PAGES) for _ in range(5))]
         for mark, block in enumerate(live, 1):
             block.pieces()[0][:] = bytes([mark]) * block.size

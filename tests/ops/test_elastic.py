@@ -51,6 +51,17 @@ def test_close_says_at_once_that_it_waits_for_a_receiver_that_has_left(join, cap
     assert caplog.text.count("is closing") == 1
 
 
+def test_close_also_mentions_a_key_whose_receiver_it_never_met_and_nothing_else(join, caplog):
+    sender = join(max_total_pending_bytes=0)
+    handles = [sender.isend("k", number) for number in range(3)]
+    closing = in_background(sender.close, timeout=9)
+    eventually(lambda: "(3 on 'k'), because there is none" in caplog.text, limit=8)
+    receiver = join()
+    assert [receiver.recv("k") for _ in handles] == [0, 1, 2]
+    closing.result()
+    assert len(caplog.records) == 1
+
+
 def test_an_elastic_client_hears_of_a_death_only_on_the_keys_of_the_dead(join, spawn):
     elastic, rigid, doomed = join(elastic=True), join(), spawn("doomed")
     doomed.call("send", "used", 1)

@@ -127,11 +127,9 @@ def test_a_key_has_one_publisher_and_is_never_also_a_mailbox(join):
     for call in (lambda: other.publish("w", 2), lambda: other.recv("w"), lambda: other.recv("w", shared=True)):
         with pytest.raises(tl.KeyConflict, match="'trainer' already publishes 'w'"):
             call()
-    with pytest.raises(tl.KeyConflict, match="cannot send on 'w'"):
-        trainer.send("w", 3)
-    with pytest.raises(tl.KeyConflict, match="'trainer' already publishes 'w'"):
-        other.send("w", torch.ones(1, requires_grad=True)).backward()
-    other.send("w", 4)
+    for client in (trainer, other, other, join()):
+        with pytest.raises(tl.KeyConflict, match="cannot send on 'w'"):
+            client.send("w", 3)
     assert other.latest("w") == 1
     with pytest.raises(tl.KeyConflict, match="latest"):
         other.recv("w")
@@ -142,8 +140,20 @@ def test_a_key_has_one_publisher_and_is_never_also_a_mailbox(join):
         with pytest.raises(tl.KeyConflict, match="'trainer' already sends on 'mail'"):
             call()
     assert other.recv("mail") == 5
-    with pytest.raises(tl.KeyConflict, match="messages sent on 'w'"):
-        other.close()
+
+
+def test_a_send_that_races_with_the_first_publish_fails_later_and_the_key_is_free_afterwards(join):
+    trainer, other = join("trainer"), join()
+    trainer.publish("w", 1)
+    other.members()
+    core(other)._many._reserved.clear()  # as if the news were still on its way
+    with pytest.raises(tl.KeyConflict, match="'trainer' already publishes 'w'"):
+        other.send("w", torch.ones(1, requires_grad=True)).backward()
+    late = join()
+    trainer.close()
+    late.members()
+    late.send("w", 2)
+    assert other.recv("w") == 2
 
 
 def test_bad_arguments_are_refused_and_change_nothing(join):
@@ -202,7 +212,7 @@ def test_a_published_key_survives_a_restart_of_the_server(join):
 
 
 def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join, monkeypatch):
-    monkeypatch.setattr(publications, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(publications, "_PATIENCE_SECONDS", 0.2)
     trainer, stuck, *readers = (join(transport="shm") for _ in range(5))
     trainer.publish("w", version(0))
     assert is_version(stuck, 0)
@@ -216,14 +226,15 @@ def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join,
     assert torch.equal(waiting.wait(), version(11))
 
 
-def test_closing_does_not_wait_long_for_a_frozen_reader(join, spawn, monkeypatch):
-    monkeypatch.setattr(publications, "_SILENCE_SECONDS", 0.2)
+@pytest.mark.parametrize("timeout", [0, 50])
+def test_a_frozen_reader_neither_fails_closing_nor_holds_it_up(join, spawn, monkeypatch, timeout):
+    monkeypatch.setattr(publications, "_PATIENCE_SECONDS", 0.2)
     trainer, reader = join(), spawn("reader", peer_timeout=60)
     trainer.publish("w", 1)
     reader.call("latest", "w")
     reader.freeze()
     trainer.publish("w", 2)
-    trainer.close(timeout=5)
+    trainer.close(timeout=timeout)
     reader.thaw()
     with pytest.raises(tl.PeerLost):
         reader.call("latest", "w")
@@ -237,6 +248,18 @@ def test_readers_across_a_network_pass_a_version_on(join):
     assert all(is_version(reader, 1) for reader in readers[6:])
     stats = trainer.stats()["w"]
     assert stats.bytes == version(1).nbytes <= stats.wire_bytes <= 2 * stats.bytes
+
+
+def test_a_reader_that_closes_serves_its_follower_first(join):
+    trainer, first, second = (join(transport="zmq") for _ in range(3))
+    value = version(1, 20 * relay.CHUNK_BYTES // 4)  # more than one window
+    trainer.publish("w", value)
+    first.latest("w")
+    handle = second.ilatest("w")
+    eventually(lambda: handle.done() or core(first)._many.subscriptions.by_key["w"].relay._followers)
+    first.close()
+    assert torch.equal(handle.wait(), value)
+    assert trainer.stats()["w"].wire_bytes == value.nbytes
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

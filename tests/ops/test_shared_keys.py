@@ -133,6 +133,33 @@ def test_the_job_that_a_worker_dies_on_is_reported_and_the_others_go_on(join, sp
     sender.close()
 
 
+@pytest.mark.parametrize("then", ["prefetch", "other thread", "other key"])
+def test_a_job_stays_in_hand_until_its_own_thread_asks_for_the_next(join, then):
+    sender = join()
+    sender.send("jobs", job(1).requires_grad_())
+    with pytest.raises(ZeroDivisionError), join() as worker, torch.no_grad():
+        take(worker)
+        if then == "prefetch":
+            assert not worker.irecv("jobs", shared=True).done()
+        elif then == "other thread":
+            assert isinstance(in_background(worker.recv, "jobs", shared=True, timeout=0).exception(), tl.LinkTimeout)
+        else:
+            worker.send("tools", 1)
+            worker.recv("tools", shared=True)
+        raise ZeroDivisionError
+    with pytest.raises(tl.PeerLost, match="'jobs'"):
+        sender.close()
+
+
+def test_a_shared_key_for_each_step_leaves_no_more_and_more_behind(join, monkeypatch):
+    monkeypatch.setattr("tensorlink._protocol.many.workers._HANDS_KEPT", 4)
+    sender, worker = join(), join()
+    for step in range(30):
+        sender.send(f"jobs/{step}", step)
+        assert worker.recv(f"jobs/{step}", shared=True) == step
+    eventually(lambda: sum(not box.is_idle() for box in list(core(sender)._outboxes.boxes.values())) == 4)
+
+
 def test_a_worker_that_dies_idle_costs_nothing(join, spawn):
     sender, survivor, doomed = join(), join(), spawn("doomed")
     sender.send("jobs", job(1))

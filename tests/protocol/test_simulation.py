@@ -77,7 +77,7 @@ BUGS = {
         "exactly once",
     ),
     "the job that a worker died on is not reported": (
-        (Dispatch, "on_lost", "not departure.clean and not is_answered", "is_unread"),
+        (Dispatch, "on_lost", "if not departure.clean:", "if is_unread:"),
         "no loss without an error",
     ),
     "a version is handed out without asking for a newer": (

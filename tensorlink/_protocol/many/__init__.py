@@ -4,10 +4,11 @@ Both work by pulling. The giving side says `NEWS` when it may have something, th
 waiting, and each question gets one answer. So a receiver that is slow or frozen is never sent anything large.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tensorlink_server.wire.protocol import PUBLISHED, SHARED, MemberInfo
+from tensorlink_server.wire.protocol import Message as Notice
 
 from .. import frames
 from ..departures import Departure
@@ -44,6 +45,7 @@ class OneToMany:
         self.subscriptions = Subscriptions(step, mailboxes, server, self.peer_of, parse_layout)
         self._step = step
         self._mailboxes = mailboxes
+        self._reserved: dict[str, None] = {}  # the group's published keys
         self._handlers: dict[int, Callable[..., object]] = {
             frames.NEWS: self._on_news,
             frames.NOTHING: self._on_nothing,
@@ -69,18 +71,34 @@ class OneToMany:
         return self.workers if box.kind == SHARED else self.subscriptions
 
     def is_published(self, key: str) -> bool:
-        """As far as this member's own calls show."""
-        box = self._mailboxes.boxes.get(key)
-        return key in self.publications.by_key or (box is not None and box.kind == PUBLISHED and box.claimed)
+        return key in self._reserved or key in self.publications.by_key
 
-    def unsettled(self, since: float) -> Iterator[tuple[str, MemberInfo]]:
-        """The keys and members that closing, which began at this time, has to wait for."""
-        yield from ((key, worker.info) for key, worker in self.dispatch.unread())
-        yield from self.publications.behind(since)
+    def readers_behind(self, since: float) -> list[tuple[str, MemberInfo]]:
+        """The keys and readers that closing, which began at this time, would like to serve first."""
+        return [*self.publications.behind(since), *self.subscriptions.behind()]
 
     def hurry(self, member: MemberInfo) -> None:
         if peer := self.peer_of.get(member.id):
             peer.say_closing()
+
+    def on_server_found(self) -> None:
+        self._step.pop_all(self._reserved, list(self._reserved))
+        self.publications.claim_again()
+
+    def on_notice(self, notice: Notice) -> None:
+        match notice:
+            case "reserved", key:
+                self._step.put(self._reserved, key, None)
+            case "freed", key:
+                self._step.pop(self._reserved, key)
+            case "published", key:
+                self.publications.on_published(key)
+            case "conflict", key, "publish", reason:
+                self.publications.on_conflict(key, reason)
+            case "absent", member:
+                self.subscriptions.on_absent(member)
+            case _:
+                raise ValueError(f"unknown notice {notice!r:.40}")
 
     def on_frame(self, peer: Peer, kind: int, fields: frames.Frame, payload: Any) -> None:
         self._handlers[kind](peer, *fields, *([payload] if kind in (frames.VERSION, frames.CHUNK) else []))

@@ -52,6 +52,9 @@ class Dispatch:
         for worker, sends in self._handed.items():
             yield from ((send.box.key, worker) for send in sends.values() if send.number in worker.unread)
 
+    def shared_with(self, member: bytes) -> list[Outbox]:
+        return [box for box in self._outboxes.boxes.values() if member in box.workers]
+
     def on_worker(self, key: str, worker: MemberInfo) -> None:
         if box := self._outboxes.boxes.get(key):
             self._step.put(box.workers, worker.id, worker)
@@ -59,7 +62,7 @@ class Dispatch:
                 self._greet(box, peer)
 
     def on_link(self, peer: Peer) -> None:
-        for box in self._shared_with(peer.info.id):
+        for box in self.shared_with(peer.info.id):
             self._greet(box, peer)
 
     def on_ask(self, worker: Peer, key: str) -> None:
@@ -81,10 +84,9 @@ class Dispatch:
             raise ProtocolError("it handed back a message that it does not hold")
         self._outboxes.take_back(send, worker)
 
-    def on_finished(self, worker: Peer, ids: tuple[int, ...]) -> None:
-        for message_id in ids:
-            if send := self._forget(worker, message_id):
-                self._drop_payload(send)
+    def on_finished(self, worker: Peer, message_id: int) -> None:
+        if send := self._forget(worker, message_id):
+            self._drop_payload(send)
 
     def on_lost(self, worker: Peer, departure: Departure) -> None:
         """Before `Outboxes` hears of it, so that no message of a shared key is left for that to fail."""
@@ -97,25 +99,20 @@ class Dispatch:
                 continue
             self._outboxes.write_off(send, worker)
             self._drop_payload(send)
-            is_answered = send.wants and send.number not in worker.unanswered
-            if not departure.clean and not is_answered:
+            if not departure.clean:
                 lost.setdefault(send.box, []).append(send)
         for box, sends in lost.items():
             self._report(box, sends, departure)
         for box in self._outboxes.boxes.values():
             self._step.pop(box.idle_workers, worker)
-        for box in self.on_absent(departure):
-            if not departure.final:
-                self._lookups.ask(box.key)  # if the worker is alive, the answer makes a new link
+        for box in [] if departure.final else self.shared_with(departure.member):
+            self._lookups.ask(box.key)  # if the worker is alive, the answer makes a new link
 
-    def on_absent(self, departure: Departure) -> list[Outbox]:
-        """Returns the boxes that have lost this worker."""
-        boxes = self._shared_with(departure.member)
-        for box in boxes:
+    def on_absent(self, departure: Departure) -> None:
+        for box in self.shared_with(departure.member):
             self._step.pop(box.workers, departure.member)
             self._step.save(box)
             box.last_departure = departure
-        return boxes
 
     def on_tick(self) -> None:
         for worker, sends in self._handed.items():
@@ -126,9 +123,6 @@ class Dispatch:
         for box in self._outboxes.unrouted:
             if box.workers.keys() - self._peer_of.keys():
                 self._lookups.ask(box.key)
-
-    def _shared_with(self, member: bytes) -> list[Outbox]:
-        return [box for box in self._outboxes.boxes.values() if member in box.workers]
 
     def _greet(self, box: Outbox, worker: Peer) -> None:
         self._step.save(box)

@@ -20,7 +20,7 @@ from ..server import Server
 from ..step import Step
 from . import relay
 
-_SILENCE_SECONDS = 2.0  # after this, closing no longer waits for a reader
+_PATIENCE_SECONDS = 2.0  # for a silent reader, at close
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class Publications:
         """The readers that lack a newest version, and that have not been silent for long since the given time."""
         for key, publication in self.by_key.items():
             for reader in publication.readers.values():
-                is_silent = self._step.now - max(reader.heard_at, since) > _SILENCE_SECONDS
+                is_silent = self._step.now - max(reader.heard_at, since) > _PATIENCE_SECONDS
                 if reader.has != publication.newest.name and not is_silent:
                     yield key, reader.info
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tensorlink_server.wire.protocol import ProtocolError
+from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
 from ..._base.limits import MAX_PAYLOAD_BYTES
 from ..frames import BYPASS, CHUNK, MISSING, PULL, WAITING
@@ -16,7 +16,7 @@ _WINDOW = 16  # chunks that have been pulled, and have not come
 _SILENCE_SECONDS = 1.5  # a source that is waiting for chunks itself says so more often than this
 _STARVATION_SECONDS = 4.0  # and is bypassed all the same after this
 _STALLS_ALLOWED = 2  # then the chunks come from the publisher
-_KEEP_SECONDS = 1.0  # for a version that has been superseded, since its last use
+_LINGER_SECONDS = 1.0  # for a version that has been superseded, since its last use
 
 
 def bounds(index: int, size: int) -> tuple[int, int]:
@@ -66,6 +66,14 @@ class Relay:
         self._key = key
         self._server = server
         self._peer_of = peer_of
+        self._followers: dict[bytes, tuple[MemberInfo, float]] = {}  # who has more to pull, and since when
+
+    def followers(self) -> list[MemberInfo]:
+        """Those that would have to go to the publisher if we left now."""
+        return [info for info, since in self._followers.values() if self._step.now - since < _SILENCE_SECONDS]
+
+    def expect(self, follower: MemberInfo) -> None:
+        self._step.put(self._followers, follower.id, (follower, self._step.now))
 
     def begin(self, transfer: Transfer, source: bytes) -> None:
         self._step.save(self)
@@ -88,6 +96,8 @@ class Relay:
                 pull.peer.say(CHUNK, self._key, pull.name, pull.chunk, payload=transfer.chunks[pull.chunk])
                 self._step.save(transfer)
                 transfer.used_at = self._step.now
+                if pull.chunk == transfer.length - 1:
+                    self._step.pop(self._followers, pull.peer.info.id)
             elif (pull.chunk < transfer.length) if transfer else (is_fetching and not self.incoming):
                 waiting.append(pull)
             else:
@@ -98,6 +108,7 @@ class Relay:
     def on_pull(self, peer: Peer, name: bytes, index: int) -> None:
         self._step.save(self)
         self._pulls += (_Pull(peer, name, index),)
+        self.expect(peer.info)
 
     def on_source(self, name: bytes, source: bytes) -> None:
         if (transfer := self.incoming) and transfer.name == name:
@@ -133,6 +144,7 @@ class Relay:
 
     def on_failed(self, member: bytes, name: bytes | None = None) -> None:
         """That member has gone, or lacks the version of that name."""
+        self._step.pop(self._followers, member)
         if (transfer := self.incoming) and transfer.source == member and name in (None, transfer.name):
             self._bypass(transfer)
 
@@ -140,7 +152,7 @@ class Relay:
         now = self._step.now
         for peer in {pull.peer: None for pull in self._pulls}:
             peer.say(WAITING, self._key)
-        if self._whole and (is_superseded or self.incoming) and now - self._whole.used_at > _KEEP_SECONDS:
+        if self._whole and (is_superseded or self.incoming) and now - self._whole.used_at > _LINGER_SECONDS:
             self._step.save(self)
             self._whole = None
         if (transfer := self.incoming) and transfer.has_stalled(now):

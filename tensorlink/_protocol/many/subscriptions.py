@@ -4,19 +4,18 @@ Each call fetches, and so learns whether there is a newer version than the last 
 only when a fetch that began after the call has ended, so a call never gets one that was stale when it began.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorlink_server.wire.protocol import PUBLISHED
+from tensorlink_server.wire.protocol import PUBLISHED, MemberInfo
 
-from ..frames import FETCH, GOT, NO_ANSWER, WAITING
+from ..frames import ANSWER_SECONDS, FETCH, GOT, NO_ANSWER, WAITING
 from ..mailboxes import Mailbox, Mailboxes, Message, Receive
 from ..peer import Peer
 from ..server import Server
 from ..step import Step
 from .relay import Relay, Transfer
-from .workers import ANSWER_SECONDS
 
 
 @dataclass(eq=False)
@@ -58,12 +57,15 @@ class Subscriptions:
         subscription = self.by_key[box.key]
         return bool(subscription.fetching) and now - subscription.fetching_since < ANSWER_SECONDS
 
+    def behind(self) -> Iterator[tuple[str, MemberInfo]]:
+        return ((key, reader) for key, each in self.by_key.items() for reader in each.relay.followers())
+
     def settle(self, box: Mailbox) -> None:
         """Time is up, and a version that may be stale is better than none."""
         self._advance(self.by_key[box.key], is_final=True)
 
-    def on_receive(self, box: Mailbox) -> None:
-        step, subscription = self._step, self.by_key.get(box.key)
+    def on_receive(self, receive: Receive) -> None:
+        step, box, subscription = self._step, receive.box, self.by_key.get(receive.key)
         if subscription is None or subscription.box is not box:
             subscription = Subscription(box, Relay(step, box.key, self._server, self._peer_of))
             step.put(self.by_key, box.key, subscription)
@@ -73,14 +75,14 @@ class Subscriptions:
             self._server.tell(PUBLISHED, box.key)  # if only the link has broken, the answer makes a new one
         self._advance(subscription)
 
-    def on_taken(self, box: Mailbox, message: Message) -> None:
-        subscription = self.by_key[box.key]
+    def on_taken(self, receive: Receive, message: Message) -> None:
+        subscription = self.by_key[receive.key]
         self._step.save(subscription)
         subscription.entitled = None  # it holds the version's memory
         self._advance(subscription)
 
-    def on_given_up(self, box: Mailbox) -> None:
-        self._advance(self.by_key[box.key])
+    def on_given_up(self, receive: Receive) -> None:
+        self._advance(self.by_key[receive.key])
 
     def on_news(self, publisher: Peer, box: Mailbox) -> None:
         subscription = self.by_key[box.key]
@@ -115,6 +117,10 @@ class Subscriptions:
                 self._arrive(subscription, whole.publisher, name, whole.layout, payload)
             else:
                 subscription.relay.serve(is_fetching=True)
+
+    def on_meeting(self, key: str, follower: MemberInfo) -> None:
+        if subscription := self.by_key.get(key):
+            subscription.relay.expect(follower)
 
     def on_pull(self, peer: Peer, key: str, name: bytes, index: int) -> None:
         if subscription := self.by_key.get(key):

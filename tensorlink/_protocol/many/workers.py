@@ -1,15 +1,16 @@
 """A worker's side of a shared key. It asks one sender for each receive that waits, and hands back what is left over."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..frames import ASK, FINISHED, RETURN
-from ..mailboxes import Mailbox, Mailboxes, Message
+from ..frames import ANSWER_SECONDS, ASK, FINISHED, RETURN
+from ..mailboxes import Mailbox, Mailboxes, Message, Receive
 from ..peer import Peer
 from ..step import Step, position
 
-ANSWER_SECONDS = 0.25  # a poll waits this long for a sender, and a receive then asks the next one as well
-_KEEP_SECONDS = 0.1  # the least time for which a spare message waits for another receive
+_HANDS_KEPT = 256  # a thread, a task or a key may be for one job only
+_SPARE_SECONDS = 0.1  # the least time for which a spare message waits for another receive
 
 
 @dataclass(eq=False)
@@ -17,7 +18,6 @@ class _Share:
     box: Mailbox
     offers: dict[Peer, None] = field(default_factory=dict)  # senders that may have a message, in the order of turns
     asks: dict[Peer, float] = field(default_factory=dict)  # those that owe an answer, and since when
-    in_hand: dict[tuple[Peer, int], None] = field(default_factory=dict)  # what was taken since the last receive began
     transfer_seconds: float = 0.0
     has_timer: bool = False
 
@@ -27,30 +27,30 @@ class Workers:
         self._step = step
         self._mailboxes = mailboxes
         self._shares: dict[str, _Share] = {}
+        self._in_hand: dict[Hashable, tuple[Peer, int]] = {}  # the last message that each worker took on each key
 
     def is_asking(self, box: Mailbox, now: float) -> bool:
         share = self._shares.get(box.key)
         return share is not None and any(now - since < ANSWER_SECONDS for since in share.asks.values())
 
-    def on_receive(self, box: Mailbox) -> None:
-        """A program that asks for more has finished with what it had."""
-        share = self._share(box)
-        for sender in {sender: None for sender, _ in share.in_hand if sender.departure is None}:
-            sender.say(FINISHED, tuple(message_id for each, message_id in share.in_hand if each is sender))
-        self._step.save(share)
-        share.in_hand = {}
-        self._advance(share)
+    def on_receive(self, receive: Receive) -> None:
+        if receive.worker is not None:  # else it is a handle, which may be for the job after this one
+            self._finish((receive.worker, receive.key))
+        self._advance(self._share(receive.box))
 
-    def on_taken(self, box: Mailbox, message: Message) -> None:
-        share = self._share(box)
-        self._step.put(share.in_hand, (message.peer, message.id), None)
-        self._advance(share)
+    def on_taken(self, receive: Receive, message: Message) -> None:
+        hand = receive.worker, receive.key
+        self._finish(hand)
+        if len(self._in_hand) >= _HANDS_KEPT:
+            self._finish(next(iter(self._in_hand)))
+        self._step.put(self._in_hand, hand, (message.peer, message.id))
+        self._advance(self._share(receive.box))
 
-    def on_given_up(self, box: Mailbox) -> None:
-        share = self._share(box)
-        for message in box.mail():  # one may have been put back
-            self._step.pop(share.in_hand, (message.peer, message.id))
-        self._advance(share)
+    def on_given_up(self, receive: Receive) -> None:
+        hand = receive.worker, receive.key
+        if self._in_hand.get(hand) in [(message.peer, message.id) for message in receive.box.mail()]:  # put back
+            self._step.pop(self._in_hand, hand)
+        self._advance(self._share(receive.box))
 
     def on_news(self, sender: Peer, box: Mailbox) -> None:
         share = self._share(box)
@@ -93,6 +93,11 @@ class Workers:
             for message in filter(_can_go_back, share.box.mail()):
                 self._mailboxes.withdraw(share.box, message)
 
+    def _finish(self, hand: Hashable) -> None:
+        """A worker that asks for more has finished with what it had."""
+        if (held := self._step.pop(self._in_hand, hand)) and held[0].departure is None:
+            held[0].say(FINISHED, held[1])
+
     def _share(self, box: Mailbox) -> _Share:
         share = self._shares.get(box.key)
         if share is None or share.box is not box:
@@ -115,9 +120,9 @@ class Workers:
             step.save(share)
             share.has_timer = True
             # For as long as it took to come, or a program that polls over a slow link would never get one.
-            step.later(max(_KEEP_SECONDS, share.transfer_seconds), partial(self._hand_back_spares, share))
+            step.later(max(_SPARE_SECONDS, share.transfer_seconds), partial(self._hand_back_spares, share))
         step.save(box)
-        box.is_pinned = bool(share.asks or share.in_hand)
+        box.is_pinned = bool(share.asks)
 
     def _hand_back_spares(self, share: _Share) -> None:
         box = share.box

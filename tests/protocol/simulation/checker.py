@@ -84,7 +84,7 @@ class Checker:
 
     def on_worker_killed(self, letters):
         for letter in letters:
-            letter.is_spoilt = letter.gradient is None
+            letter.is_spoilt = letter.gradient != "given"
 
     def on_left_unread(self, letters):
         """A receiver has closed, and was warned of these."""

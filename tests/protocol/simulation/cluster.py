@@ -171,7 +171,7 @@ class Cluster:
         if program := self._pick(list(self._programs.values())):
             program.member.kill()
             self.checker.excuse_sender(program.label)
-            self.checker.on_worker_killed(itertools.chain(*program.in_hand.values()))
+            self.checker.on_worker_killed(program.in_hand.values())
             self.on_gone(program)
         return program
 
@@ -219,7 +219,7 @@ class Cluster:
 
     def _check_that_state_is_flat(self):
         self.world.run_for(2 * ANNOUNCEMENT_SECONDS + 1)
-        in_hand = sum(len(letters) for each in self._programs.values() for letters in each.in_hand.values())
+        in_hand = sum(len(each.in_hand) for each in self._programs.values())
         for program in self._programs.values():
             core, gradients = program.member.core, program.member.core._gradients
             awaited = sum(map(bool, program.receives.values())) + len(self.published_keys(except_of=program.name))

@@ -12,6 +12,8 @@ from .checker import is_shared, require
 from .hosts import RETRY, Payload
 from .versions import Versions
 
+THREADS = ["one", "two"]
+
 
 class Program:
     def __init__(self, cluster, member):
@@ -27,7 +29,7 @@ class Program:
         self._sends = {}  # with their letters, until they have succeeded or failed
         self._by_hand = defaultdict(deque)  # the letters whose answers are due on each "<key>:grad"
         self.owed = []
-        self.in_hand = defaultdict(list)  # what it has taken on each shared key, since it last asked there
+        self.in_hand = {}  # the job that each thread is busy with on each shared key
         self.versions = Versions(cluster, self)
         self._boxes = {}
 
@@ -69,7 +71,9 @@ class Program:
         receive = Receive(key)
         if is_shared(key):
             receive.kind = SHARED
-            self.in_hand[key].clear()
+            if self._random.random() < 0.5:  # a blocking call
+                receive.worker = self._random.choice(THREADS)
+                self.in_hand.pop((receive.worker, key), None)
         is_steady = self.member.core.shortcuts.steady_mailbox(receive) and not self.receives[key]
         if is_steady and (message := self.member.shortcut("take", receive)):
             self._note_mailbox(receive)
@@ -202,6 +206,9 @@ class Program:
         if not isinstance(entry, Message):
             self._on_receive_error(key, self.member.step(Core.collect_error, receive), is_gap=entry is not None)
             return
+        if is_shared(key):
+            receive.worker = receive.worker or self._random.choice(THREADS)
+            self.in_hand[receive.worker, key] = entry.payload.content
         if self._random.random() < 0.1:  # an interrupt, and another try
             self.member.step(Core.take, receive, "thread")
             self.member.step(Core.put_back, receive)
@@ -212,8 +219,6 @@ class Program:
             return
         self._checker.on_received(self.label, key, entry.payload.content)
         self._cluster.on_read(key)
-        if is_shared(key):
-            self.in_hand[key].append(entry.payload.content)
         if owed is not None:
             self.owed.append((owed, entry.payload.content))
 
