@@ -11,6 +11,7 @@ SMALLEST = 2048  # elements; fewer would save too little to be worth their preci
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BLOCK_LENGTHS = (*range(64, 129), *range(63, 31, -1))  # the best first
+_SHORTEST_ROW = 16  # that is worth a scale of its own
 _CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 24  # elements at a time, to stay in the cache and to bound the temporaries
 
 # In an int8 block with a negative scale, the outermost codes stand for these.
@@ -28,28 +29,29 @@ def codec_for(method: str, dtype: torch.dtype, shape: tuple[int, ...], channels_
     count = math.prod(shape)
     if dtype not in _FLOATS or count < SMALLEST:
         return None
-    # Rows may differ much in size, as the gradients of tokens do, so a block lies within one if it can.
+    # Rows may differ much in size, as the gradients of tokens do, so a block lies within one.
     row = shape[1 if channels_last else -1]
-    block = next((length for length in _BLOCK_LENGTHS if row % length == 0), _BLOCK_LENGTHS[0])
-    codec = _METHODS[method](dtype, count, block)
+    codec = _METHODS[method](dtype, count, row if row >= _SHORTEST_ROW else count)
     return codec if codec.nbytes < count * dtype.itemsize else None
 
 
 class Codec(ABC):
     """For `count` elements of one dtype. They become a scale for each block, and then a code for each element."""
 
-    def __init__(
-        self, dtype: torch.dtype, count: int, block: int, code: torch.dtype, scale: torch.dtype | None
-    ) -> None:
-        self._dtype, self._count, self._block = dtype, count, block
+    def __init__(self, count: int, row: int, code: torch.dtype, scale: torch.dtype | None) -> None:
         self._code, self._scale = code, scale or code
-        self._blocks = -(-count // block)
+        self._row = row if scale else count
+        self._block = block = _block_length(self._row)
+        self._padding = -self._row % block if self._row < count else 0  # of each row; a lone one needs no copy for it
+        self._blocks = count // self._row * -(-self._row // block)
         self._scale_bytes = self._blocks * scale.itemsize if scale else 0
         self.nbytes = self._scale_bytes + self._blocks * block * code.itemsize
 
     def pack(self, elements: torch.Tensor) -> torch.Tensor:
         """Bytes, from a flat tensor."""
         packed = torch.empty(self.nbytes, dtype=torch.uint8, device=elements.device)
+        if self._padding:
+            elements = torch.nn.functional.pad(elements.view(-1, self._row), (0, self._padding)).view(-1)
         for piece, codes, scales in self._pieces(elements, packed):
             if len(piece) < codes.numel():
                 piece = torch.nn.functional.pad(piece, (0, codes.numel() - len(piece)))
@@ -57,8 +59,11 @@ class Codec(ABC):
         return packed
 
     def unpack(self, packed: torch.Tensor, elements: torch.Tensor) -> None:
-        for piece, codes, scales in self._pieces(elements, packed):
+        padded = elements.new_empty(self._blocks * self._block) if self._padding else elements
+        for piece, codes, scales in self._pieces(padded, packed):
             piece.copy_(self._decode(codes, scales).view(-1)[: len(piece)])
+        if self._padding:
+            elements.view(-1, self._row).copy_(padded.view(-1, self._row + self._padding)[:, : self._row])
 
     def _pieces(self, elements: torch.Tensor, packed: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         scales = packed[: self._scale_bytes].view(self._scale).unsqueeze(1)
@@ -78,8 +83,8 @@ class Codec(ABC):
 class _Bfloat16(Codec):
     """float64 has a wider range than bfloat16, so its blocks are scaled by a power of two, of which 16 bits travel."""
 
-    def __init__(self, dtype: torch.dtype, count: int, block: int) -> None:
-        super().__init__(dtype, count, block, torch.bfloat16, torch.int16 if dtype is torch.float64 else None)
+    def __init__(self, dtype: torch.dtype, count: int, row: int) -> None:
+        super().__init__(count, row, torch.bfloat16, torch.int16 if dtype is torch.float64 else None)
 
     def _encode(self, blocks: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
         if self._scale_bytes:
@@ -97,8 +102,8 @@ class _Bfloat16(Codec):
 class _Int8(Codec):
     """Each block is scaled by its largest magnitude. That leaves out the dtype's own extremes, which masks use."""
 
-    def __init__(self, dtype: torch.dtype, count: int, block: int) -> None:
-        super().__init__(dtype, count, block, torch.int8, torch.promote_types(dtype, torch.float32))
+    def __init__(self, dtype: torch.dtype, count: int, row: int) -> None:
+        super().__init__(count, row, torch.int8, torch.promote_types(dtype, torch.float32))
         self._largest = torch.finfo(dtype).max
 
     def _encode(self, blocks: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
@@ -128,6 +133,12 @@ class _Int8(Codec):
 
 
 _METHODS: dict[str, type[_Bfloat16 | _Int8]] = {"bfloat16": _Bfloat16, "int8": _Int8}
+
+
+def _block_length(row: int) -> int:
+    """One that divides the row, or else one that leaves its last block nearly full."""
+    blocks: int = -(-row // _BLOCK_LENGTHS[0])
+    return next((length for length in _BLOCK_LENGTHS if row % length == 0), -(-row // blocks))
 
 
 def _levels(is_odd: torch.Tensor) -> torch.Tensor:

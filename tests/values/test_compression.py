@@ -68,12 +68,12 @@ def test_all_else_keeps_its_bits(method):
 
 @each_method
 @pytest.mark.parametrize(("dtype", "exponents"), [(torch.float32, (-36, 37)), (torch.float64, (-305, 307))], ids=str)
-@pytest.mark.parametrize("width", [64, 100, 768])
+@pytest.mark.parametrize("width", [16, 64, 100, 131, 768, 1009])
 def test_small_rows_keep_their_precision_beside_huge_ones(method, dtype, exponents, width):
-    sizes = torch.logspace(*exponents, 40, dtype=dtype)[torch.arange(40) * 17 % 40]
-    sent = noise(40, width, dtype=dtype) * sizes[:, None]
-    for got, row in zip(squeezed(sent, method), sent, strict=True):
-        assert_near(got, row)
+    sizes = torch.logspace(*exponents, 128, dtype=dtype)[torch.arange(128) * 55 % 128]
+    sent = noise(128, width, dtype=dtype) * sizes[:, None]
+    errors = (squeezed(sent, method) - sent).abs().amax(1)
+    assert (errors <= sent.abs().amax(1) / 249).all()
 
 
 @each_method
