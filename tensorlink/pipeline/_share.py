@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch import is_compiled
 from ._checks import check_type
 from ._sharded import is_sharded
 
@@ -18,7 +19,7 @@ class Share:
 
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
-        return module(*value) if _is_spread(module, value) else module(value)
+        return module(*arguments_for(module, value))
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
@@ -46,10 +47,14 @@ class Share:
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
 
 
-def _is_spread(module: nn.Module, value: Any) -> bool:
-    """A tuple is. A namedtuple is too, unless the module takes too few arguments for that."""
-    if type(value) is tuple or not isinstance(value, tuple):
-        return type(value) is tuple
+def arguments_for(module: nn.Module, value: Any) -> tuple[Any, ...]:
+    """A tuple is spread. A namedtuple is too, unless the module takes too few arguments for that."""
+    return value if type(value) is tuple or (isinstance(value, tuple) and _takes(module, value)) else (value,)
+
+
+def _takes(module: nn.Module, value: tuple[Any, ...]) -> bool:
+    while _is_wrapper(module):
+        module = next(module.children())
     try:
         inspect.signature(module.forward).bind(*value)
     except TypeError:
@@ -57,3 +62,10 @@ def _is_spread(module: nn.Module, value: Any) -> bool:
     except ValueError:  # TorchScript shows no signature
         pass
     return True
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    """Whether it takes any arguments, and hands them to its one child."""
+    if is_compiled(module) and inspect.getattr_static(type(module), "forward") is nn.Module.forward:
+        return len(list(module.children())) == 1
+    return isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)

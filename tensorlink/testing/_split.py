@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import GroupClient
 from .._torch import without_recompile_limits
+from ..pipeline._share import arguments_for
 from ._leaves import leaves_of, map_tensors, named_leaves
 from ._peers import run_peers
 
@@ -95,7 +96,7 @@ class _InTurn(nn.Module):
         self.parts = nn.ModuleList(parts)
 
     def forward(self, *inputs: Any) -> Any:
-        return functools.reduce(lambda value, part: _apply(part, value), self.parts, inputs)
+        return functools.reduce(lambda value, part: part(*arguments_for(part, value)), self.parts, inputs)
 
 
 def _names_in(whole: nn.Module, parts: list[nn.Module]) -> list[list[str]]:
@@ -147,7 +148,8 @@ def _run_part(
         module = _cast_module(part, variant.dtype)  # afresh, because a run may change the buffers
         leaves = _cast_inputs(inputs, variant.dtype) if index == 0 else ()
         value = map_tensors(torch.clone, leaves) if index == 0 else client.recv(f"part{index}")
-        output = _apply(module, value) if variant.backend is None else _apply_compiled(module, value, variant.backend)
+        arguments = arguments_for(module, value)
+        output = module(*arguments) if variant.backend is None else _apply_compiled(module, arguments, variant.backend)
         is_last = index == count - 1
         client.backward(_loss(output, variant.output_grads) if is_last else client.send(f"part{index + 1}", output))
         client.barrier("run", count)  # so that no part computes while another one compiles
@@ -157,15 +159,15 @@ def _run_part(
     return [[run_once(variant) for _ in range(repeats)] for variant in variants]
 
 
-def _apply(module: Callable[..., Any], value: Any) -> Any:
-    return module(*value) if isinstance(value, tuple) else module(value)
+def _apply(module: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return module(*arguments)
 
 
-def _apply_compiled(module: nn.Module, value: Any, backend: Any) -> Any:
+def _apply_compiled(module: nn.Module, arguments: tuple[Any, ...], backend: Any) -> Any:
     compiled = torch.compile(_apply, backend=backend, dynamic=False)
     # Past the usual limits, which a few parts and dtypes would reach, the rest would run eagerly in silence.
     with without_recompile_limits():
-        return compiled(module, value)
+        return compiled(module, arguments)
 
 
 def _cast_module(module: nn.Module, dtype: torch.dtype) -> nn.Module:

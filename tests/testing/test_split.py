@@ -9,7 +9,7 @@ from torch import nn
 
 from tensorlink.testing import assert_split_matches
 
-from ..values.kinds import Batch
+from ..values.kinds import Batch, Point
 
 check = functools.partial(assert_split_matches, backend=None)
 IDS = torch.tensor([[0, 3, 3, 1], [2, 4, 0, 0]])
@@ -154,3 +154,11 @@ def test_tensors_inside_objects_are_compared():
     check(list(whole), batch, whole=whole)
     with pytest.raises(AssertionError, match=r"output\['x'\]"):
         check([whole[0], part(2, second)], batch, whole=whole)
+
+
+def test_a_part_may_take_a_namedtuple_whole_as_in_a_pipeline():
+    class Whole(nn.Linear):
+        def forward(self, point):
+            return super().forward(point.x) * point.n
+
+    check([Apply(lambda layer, x: Point(layer(x), 2), nn.Linear(2, 2)), Whole(2, 2)], torch.ones(2))
