@@ -29,6 +29,13 @@ class Kind(ABC):
     @abstractmethod
     def build(self, cls: Any, contents: Any, context: Any) -> Any: ...
 
+    def replace(self, value: Any, contents: Any, context: Any) -> Any:
+        """A copy for this process with other contents. It keeps what would not travel."""
+        return self.build(type(value), contents, context)
+
     def setter(self, cls: Any) -> Setter | None:
         """How to replace an item of such an object, unless it has to be made anew."""
         return None
+
+    def refresh(self, value: Any, context: Any) -> None:  # noqa: B027
+        """After `out=` has filled `value`, drop what it knew about its earlier contents. It must not fail."""

@@ -1,5 +1,6 @@
 """Classes of transformers and tensordict, which are used only if the program has imported them."""
 
+import copy
 import operator
 import sys
 from typing import Any
@@ -27,8 +28,16 @@ class BatchEncodings(Kind):
     def build(self, cls: Any, contents: Any, context: Any) -> Any:
         return cls(contents, n_sequences=context)
 
+    def replace(self, value: Any, contents: Any, context: Any) -> Any:
+        twin = copy.copy(value)
+        twin.data = contents
+        return twin
+
     def setter(self, cls: Any) -> Setter:
         return operator.setitem
+
+    def refresh(self, value: Any, context: Any) -> None:
+        vars(value).update(vars(self.build(type(value), {}, context)), data=value.data)
 
 
 class TensorDicts(Kind):

@@ -1,7 +1,8 @@
 """Checks `out=` against a message, and fills it completely or not at all."""
 
+import copy
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from .._base.errors import MismatchError
-from .._kinds import Setter, kind_of
+from .._kinds import Kind, Setter, kind_of
 from .._torch import has_own_memory, plainly, sparse_parts
 from .capture import as_integers
 from .decode import Decoder
@@ -17,7 +18,7 @@ from .encode import subscript
 from .expect import CONTAINERS, check_alike, is_instance, keyed_like, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
 from .layout import TENSOR_TYPES
-from .skeleton import ArraySpec, CopySpec, Record, SparseSpec, TensorSpec, as_object, rebuild
+from .skeleton import ArraySpec, CopySpec, Record, SparseSpec, TensorSpec, as_object, rebuild, specs_in
 
 _PLACES_SHOWN = 5
 
@@ -64,15 +65,17 @@ class _Plan:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._sources: dict[Any, Any] = {}  # by spec
-        self._filled: dict[Any, Any] = {}  # the latest part of `out` for each spec
+        self._filled: list[tuple[Any, Any]] = []  # a spec and its part of `out`, in order
+        self._kept: dict[Any, Any] = {}  # by spec
         self._copies: dict[Hashable, tuple[Any, Any]] = {}  # a source and its target
         self._items: dict[Hashable, _Change] = {}  # whether they change or not
         self._changes: list[_Change] = []
+        self._objects: list[tuple[Kind, Any, Any]] = []  # those that stay, each with the message's context
 
     def add(self, skeleton: Any, out: Any, place: str) -> Any:
         """What will stand where `out` does."""
         skeleton = keyed_like(skeleton, out)
-        if _is_open(skeleton):
+        if _is_open(skeleton, out):
             if is_instance(out, skeleton):
                 return self._add_object(skeleton, out, place)
             return self.add(skeleton.contents, out, place)
@@ -82,12 +85,13 @@ class _Plan:
         if isinstance(skeleton, CONTAINERS):
             self._add_items(skeleton, out, out, operator.setitem, place)
         elif _is_buffer(skeleton):
-            source, self._filled[skeleton] = self._source(skeleton), out
+            source = self._source(skeleton)
+            self._filled.append((skeleton, out))
             is_subclass = isinstance(out, torch.Tensor) and type(out) not in TENSOR_TYPES and not out.is_sparse
             target = torch.Tensor.as_subclass(out, torch.Tensor) if is_subclass else out  # whose copy_ cannot refuse
             _require_same(self._copies.setdefault(_identity(target), (source, target))[0], source, place)
         else:
-            value = rebuild(skeleton, self._decoder.leaf, self._decoder.make)
+            value = rebuild(skeleton, self._keep, self._decoder.make)
             return out if _is_same(value, out) else value
         return out
 
@@ -99,6 +103,16 @@ class _Plan:
         except BaseException:  # an interruption: there is no way back, so finish first
             self._copy(copies)
             raise
+        finally:
+            for kind, value, context in self._objects:
+                kind.refresh(value, context)
+
+    def _keep(self, spec: Any) -> Any:
+        """A leaf that has no place in `out`. It is a copy, since other readers may have the message's memory."""
+        if spec not in self._kept:
+            leaf = self._decoder.leaf(spec)
+            self._kept[spec] = leaf.clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+        return self._kept[spec]
 
     def _source(self, spec: Any) -> Any:
         """One object for the same elements, so that tied entries need no comparing."""
@@ -115,15 +129,14 @@ class _Plan:
         contents, context = record.kind.open(out)
         if assign := record.kind.setter(type(out)):
             self._add_items(keyed_like(record.contents, contents), out, contents, assign, place)
+            self._objects.append((record.kind, out, record.context))
             return out
-        changes = len(self._changes)
+        changes, filled = len(self._changes), len(self._filled)
         is_kept = self.add(record.contents, contents, place) is contents and len(self._changes) == changes
-        if is_kept and _is_same(rebuild(record.context, self._decoder.leaf, as_object), context):
+        if is_kept and _is_same(rebuild(record.context, self._keep, as_object), context):
             result = out
         else:
-            result = as_object(
-                record, lambda spec: self._filled[spec] if spec in self._filled else self._decoder.leaf(spec)
-            )
+            result = self._remade(record, self._filled[filled:])
         held = _targets(record.contents, record.kind.open(result)[0], place)
         if not all(_identity(target) in self._copies for target, _ in held):
             raise MismatchError(
@@ -131,6 +144,13 @@ class _Plan:
                 "Receive the message without out="
             )
         return result
+
+    def _remade(self, record: Record, filled: list[tuple[Any, Any]]) -> Any:
+        """A new object around the same parts of `out`. A repeated tensor may have another in each of its places."""
+        parts = defaultdict(list)
+        for spec, part in reversed(filled):
+            parts[spec].append(part)
+        return as_object(record, lambda spec: parts[spec].pop() if parts[spec] else self._keep(spec))
 
     def _add_items(self, skeleton: Any, container: Any, contents: Any, assign: Setter, place: str) -> None:
         for key in skeleton if isinstance(skeleton, dict) else range(len(skeleton)):
@@ -169,7 +189,7 @@ class _Plan:
 
 def _targets(skeleton: Any, out: Any, place: str) -> Iterator[tuple[Any, str]]:
     skeleton = keyed_like(skeleton, out)
-    if _is_open(skeleton):
+    if _is_open(skeleton, out):
         yield from _targets(skeleton.contents, _contents(skeleton, out, place), place)
     elif isinstance(skeleton, CONTAINERS):
         for key in shared_keys(skeleton, out, place):
@@ -188,7 +208,7 @@ def _targets(skeleton: Any, out: Any, place: str) -> Iterator[tuple[Any, str]]:
         if fault := _fault(skeleton, out):
             raise MismatchError(f"{place} cannot be written in place: it {fault}")
         yield out, place
-    elif isinstance(out, (*CONTAINERS, torch.Tensor, np.ndarray)) and not _is_atomic(skeleton, out):
+    elif isinstance(out, (*CONTAINERS, torch.Tensor, np.ndarray)) and not _is_replaced(skeleton, out):
         raise mismatch(skeleton, out, place)
 
 
@@ -204,14 +224,33 @@ def _contents(record: Record, out: Any, place: str) -> Any:
         raise MismatchError(f"{place} cannot be written in place: {error!r:.200}") from error
 
 
-def _is_open(skeleton: Any) -> bool:
-    return isinstance(skeleton, Record) and not skeleton.kind.is_atomic
+def _is_open(skeleton: Any, out: Any) -> bool:
+    return isinstance(skeleton, Record) and not skeleton.kind.is_atomic and not _is_another_tally(skeleton, out)
 
 
-def _is_atomic(skeleton: Any, out: Any) -> bool:
-    """Whether `out` is a tuple only as a `torch.Size` is, or stands in for one."""
+def _is_another_tally(skeleton: Any, out: Any) -> bool:
+    """The keys of a `Counter` or a `defaultdict` are data, so one of plain data is replaced when they change."""
+    return (
+        isinstance(out, Counter | defaultdict)
+        and isinstance(skeleton, Record)
+        and is_instance(out, skeleton)
+        and not any(map(_is_buffer, specs_in(skeleton)))
+        and not _fits(skeleton.contents, out)
+    )
+
+
+def _fits(skeleton: Any, out: Any) -> bool:
+    try:
+        list(_targets(skeleton, out, "out"))
+    except MismatchError:
+        return False
+    return True
+
+
+def _is_replaced(skeleton: Any, out: Any) -> bool:
+    """Whether a container counts as plain data: a tally, a `torch.Size`, or a tuple that stands in for one."""
     kind = skeleton.kind if isinstance(skeleton, Record) else kind_of(type(out))
-    return isinstance(out, tuple) and kind is not None and kind.is_atomic
+    return (isinstance(out, tuple) and kind is not None and kind.is_atomic) or _is_another_tally(skeleton, out)
 
 
 def _fault(spec: Any, out: Any) -> str | None:

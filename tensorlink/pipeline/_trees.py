@@ -80,7 +80,7 @@ class Tree:
         if (way := kind_of(kind)) and not way.is_atomic and (self._into_objects or way is REGISTERED):
             with contextlib.suppress(Unsendable):
                 contents, context = way.open(node)
-                return {0: contents}, lambda new: way.build(kind, new[0], context)
+                return {0: contents}, lambda new: way.replace(node, new[0], context)
         if not pytree.tree_is_leaf(node):
             children, structure = pytree.tree_flatten(node, is_leaf=lambda each: each is not node)
             return dict(enumerate(children)), structure.unflatten

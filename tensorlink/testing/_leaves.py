@@ -13,7 +13,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if kind := _kind(leaf):
             contents, context = kind.open(leaf)
-            return kind.build(type(leaf), map_tensors(function, contents), context)
+            return kind.replace(leaf, map_tensors(function, contents), context)
         return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     return pytree.tree_map(map_leaf, value, is_leaf=lambda node: type(node) is torch.Size)  # which it makes a tuple

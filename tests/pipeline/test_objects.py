@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import tensorlink as tl
 from tensorlink.testing import assert_model_splits
@@ -39,6 +40,33 @@ def test_a_namedtuple_is_spread_unless_the_module_takes_it_whole():
     for last in (Whole(None), Then(torch.mul, first=True)):
         _, [output] = on_stages([first, last], lambda stage: stage.forward(None if stage.index else inputs))
         assert torch.equal(output, last.linear(2 * first(*inputs).x))
+
+
+@pytest.mark.slow
+def test_a_wrapped_module_takes_a_namedtuple_as_it_would_itself():
+    class Whole(nn.Module):
+        def forward(self, point):
+            return point.x * point.n
+
+    class Spread(nn.Module):
+        def forward(self, x, n):
+            return x * n
+
+    point = Point(torch.ones(1), 2)
+    for module in (Whole(), Spread()):
+        wrapped = torch.compile(nn.DataParallel(module), backend="eager")
+        assert on_stages([wrapped], lambda stage: stage.forward([point])) == [[2]]
+
+
+@pytest.mark.slow
+def test_a_replay_sees_the_tokenizers_encodings():
+    from tokenizers import Encoding
+    from transformers import BatchEncoding
+
+    inputs, targets = batches(1)
+    encoded = [BatchEncoding({"x": x}, encoding=Encoding()) for x in inputs]
+    first = Then(lambda batch: batch.x * len(batch.encodings), first=True)
+    assert_trains_as_unsplit([first, Then(torch.tanh)], encoded, targets, recompute=True)
 
 
 def test_a_gradient_is_not_lost_in_a_set():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -81,6 +82,37 @@ def test_out_changes_a_mutable_object_in_place_or_not_at_all(join):
         client.recv("k", out=[Slim(x=first.x, n=0), {"n": 0}])
     client.recv("k", out=[first, {"n": 0}])
     assert outline(first) == outline(Batch(torch.ones(2), Level.HIGH))
+
+
+def test_an_object_that_is_made_anew_keeps_each_tensor_of_out(join):
+    client, x, places = join(), torch.ones(2), [torch.zeros(2), torch.zeros(2)]
+    client.send("k", Slim(x=[x, x], n=2))
+    got = client.recv("k", out=Slim(x=places, n=1))
+    assert (list(map(id, got.x)), got.n) == (list(map(id, places)), 2)
+
+
+def test_out_takes_a_tally_with_other_keys_unless_it_holds_tensors(join):
+    client, counts, groups = join(), collections.Counter("aab"), collections.defaultdict(list, a=[1, 2])
+    out = Batch(collections.Counter(), collections.defaultdict(list, a=[]))
+    client.send("k", Batch(counts, groups))
+    assert outline(client.recv("k", out=out)) == outline(out) == outline(Batch(counts, groups))
+    client.send("k", collections.Counter(a=torch.ones(1)))
+    with pytest.raises(tl.MismatchError, match="lacks the message's keys"):
+        client.recv("k", out=collections.Counter())
+
+
+def test_what_has_no_place_in_out_is_still_the_readers_own(join):
+    publisher, first, second = join(), join(), join()
+
+    def make(fill):
+        large = torch.full((20_000,), fill)
+        return [Custom(large, large + 1), {large + 2}, np.full(1, fill, [("a", "f4")])[0]]
+
+    publisher.publish("k", make(1.0))
+    for reader in (first, second):
+        custom, (member,), scalar = reader.latest("k", out=make(0.0))
+        assert (custom.n[0], member[0], scalar["a"]) == (2, 3, 1)
+        custom.n[0] = member[0] = scalar["a"] = 0
 
 
 def test_out_refuses_an_object_whose_flatten_gives_copies(join):

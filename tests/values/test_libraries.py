@@ -59,6 +59,16 @@ def test_batch_encodings(join):
     assert (dict(got), got.n_sequences) == ({"ids": [[1, 2]]}, 2)
 
 
+def test_a_batch_encoding_in_out_forgets_the_text_that_it_held(join):
+    from tokenizers import Encoding
+    from transformers import BatchEncoding
+
+    client, out = join(), BatchEncoding({"ids": torch.zeros(2)}, encoding=Encoding(), n_sequences=1)
+    client.send("k", BatchEncoding({"ids": torch.ones(2)}, n_sequences=2))
+    assert client.recv("k", out=out) is out
+    assert (out.ids.tolist(), out.encodings, out.n_sequences) == ([1, 1], None, 2)
+
+
 def test_tensordicts(join):
     tensordict = pytest.importorskip("tensordict")
 
