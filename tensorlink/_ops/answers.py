@@ -65,14 +65,14 @@ def await_answer(member: Member, gradient: Gradient, timeout: float) -> None:
 
 
 def _for_hand(owed: OwedGradient, answer: object) -> object:
-    if owed.layout.has_repeats and counts_twice(answer, owed.layout):
-        return mirror(gradients_in(answer, owed.layout), owed.layout)
+    if owed.received and counts_twice(answer, owed.layout, owed.received):
+        return mirror(gradients_in(answer, owed.layout, owed.received), owed.layout)
     return answer
 
 
 def _for_autograd(owed: OwedGradient, answer: object) -> Gradients | None:
     try:
-        gradients = gradients_in(answer, owed.layout)
+        gradients = gradients_in(answer, owed.layout, owed.received)
     except MismatchError as error:
         raise MismatchError(f"{owed.key + GRAD_SUFFIX!r} for {owed.peer.info.name!r}: {error}") from None
     return _homeward(owed, gradients)

@@ -101,8 +101,9 @@ class Receiving:
         if operation.kind is SHARED:
             operation.worker = current_owner(self.poster)
         owed = member.step(Core.take, operation, self._owner() if message.wants else None)
+        needs_tensors = attached or (grad == "manual" and layout.has_repeats)
         # Kept, or an interrupt would drop it, and decline its gradient, before the message has been put back.
-        value = self._value = self._build(layout, message.payload or EMPTY, owed if attached else None)
+        value = self._value = self._build(layout, message.payload or EMPTY, owed if needs_tensors else None)
         if owed is not None and not attached and grad != "manual":
             member.step(Core.decline, owed)
         return value
@@ -152,6 +153,9 @@ class Receiving:
         if owed is None:
             return decoder.value(layout)
         leaves = [decoder.leaf(spec) for spec in layout.trainable]
+        if self._grad == "manual":
+            owed.received = dict(zip(layout.trainable, leaves, strict=True))
+            return decoder.value(layout, owed.received)
         tensors = attach_recv(self.member, owed, leaves, self._expected.after)
         return decoder.value(layout, dict(zip(layout.trainable, tensors, strict=True)))
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError
@@ -47,6 +47,7 @@ class OwedGradient:
     layout: Any
     owner: Hashable  # whoever is to answer: a thread, a task, or for a manual answer the key
     is_open: bool = True
+    received: dict[Any, Any] = field(default_factory=dict)  # a manual receive's tensors, if any is there twice
 
 
 class Gradients:

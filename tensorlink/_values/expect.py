@@ -31,6 +31,8 @@ from .skeleton import (
 CONTAINERS = (dict, list, tuple)
 _NAMES_SHOWN = 5
 
+Received = Mapping[TensorSpec, torch.Tensor]  # what a manual receive has given for the trainable tensors
+
 
 def check_tensor(skeleton: Any, shape: tuple[int, ...] | None, dtype: Any) -> None:
     is_array = isinstance(skeleton, ArraySpec) and not isinstance(dtype, torch.dtype)
@@ -48,25 +50,23 @@ def check_classes(layout: Layout) -> None:
         find_class(record)
 
 
-def gradients_in(answer: Any, layout: Layout) -> list[torch.Tensor | None]:
+def gradients_in(answer: Any, layout: Layout, received: Received) -> list[torch.Tensor | None]:
     """Pick from a hand-made answer, shaped like the message, the gradient of each trainable tensor.
 
-    A tensor that the message has in several places gets their sum. One object in two of them counts once, since that
-    is what `.grad` gives for both.
+    A tensor that the message has in several places gets their sum. But if the receiver has made it require grad,
+    autograd has summed them already and gives each place the whole, so equal ones count once.
     """
-    found: dict[TensorSpec, dict[int, torch.Tensor]] = {}
-    for spec, gradient in _gradients(layout.skeleton, answer, "the gradient"):
-        found.setdefault(spec, {})[id(gradient)] = gradient
-    return [functools.reduce(torch.add, found[spec].values()) if spec in found else None for spec in layout.trainable]
+    terms = _terms(answer, layout, received)
+    return [functools.reduce(torch.add, terms[spec]) if spec in terms else None for spec in layout.trainable]
 
 
-def counts_twice(answer: Any, layout: Layout) -> bool:
-    """Whether a hand-made answer has one gradient in two places of one tensor."""
+def counts_twice(answer: Any, layout: Layout, received: Received) -> bool:
+    """Whether the sum over a tensor's places in a hand-made answer would be too much."""
     try:
-        pairs = [(spec, id(gradient)) for spec, gradient in _gradients(layout.skeleton, answer, "")]
+        places = list(_gradients(layout.skeleton, answer, ""))
     except MismatchError:
         return False
-    return len(set(pairs)) < len(pairs)
+    return sum(map(len, _terms(answer, layout, received).values())) < len(places)
 
 
 def mirror(gradients: Sequence[torch.Tensor | None], layout: Layout) -> Any:
@@ -103,6 +103,19 @@ def describe(thing: Any) -> str:
     if isinstance(thing, CONTAINERS):
         return f"a {type(thing).__name__} of {len(thing)}"
     return "None" if thing is None else f"a {type(thing).__name__}"
+
+
+def _terms(answer: Any, layout: Layout, received: Received) -> dict[TensorSpec, list[torch.Tensor]]:
+    terms: dict[TensorSpec, list[torch.Tensor]] = {}
+    for spec, gradient in _gradients(layout.skeleton, answer, "the gradient"):
+        earlier, is_whole = terms.setdefault(spec, []), spec in received and received[spec].requires_grad
+        if not (is_whole and any(_is_equal(gradient, each) for each in earlier)):
+            earlier.append(gradient)
+    return terms
+
+
+def _is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or torch.equal(one.to_dense(), other.to_dense().to(one.device))
 
 
 def _gradients(skeleton: Any, answer: Any, place: str) -> Iterator[tuple[TensorSpec, torch.Tensor]]:

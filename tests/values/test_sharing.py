@@ -56,6 +56,20 @@ def test_a_repeated_tensor_is_counted_once_by_hand(join, sender, receiver):
     assert x.grad.item() == 3
 
 
+@pytest.mark.parametrize("sender", ["auto", "manual"])
+@pytest.mark.parametrize("is_one_leaf", [False, True])
+def test_equal_gradients_count_once_only_if_they_are_those_of_one_leaf(join, sender, is_one_leaf):
+    client, x = join(), torch.ones(1, requires_grad=True)
+    token = client.send("k", [x, x], grad=sender)
+    leaves = [(each if is_one_leaf else each.detach()).requires_grad_() for each in client.recv("k", grad="manual")]
+    gradients = torch.autograd.grad(leaves[0] + leaves[1], leaves)  # one object for both terms
+    client.send("k:grad", [each.clone() for each in gradients] if is_one_leaf else list(gradients))
+    if sender == "manual":
+        x.backward(sum(client.recv("k:grad")))
+    token.backward()
+    assert x.grad.item() == 2
+
+
 @each_size
 def test_the_two_terms_of_a_sum_get_gradients_of_their_own(join, length):
     client, x, y = join(), torch.ones(length, requires_grad=True), torch.ones(length, requires_grad=True)
