@@ -15,7 +15,8 @@ from tensorlink_server.wire.version import __version__
 
 from .._base.errors import TensorlinkError
 from .._client import GroupClient
-from .._gpu.nccl import torchs_nccl, version_text
+from .._gpu.cuda import why_cuda_cannot_start
+from .._gpu.nccl import blocking_setting, torchs_nccl, version_text
 from .._transports.table import CARRIERS, DEVICE_TRANSPORT
 
 _PROBE_TIMEOUT = 10.0
@@ -29,14 +30,16 @@ def examine() -> Iterator[tuple[str, str]]:
     yield "pyzmq", f"{zmq.__version__} (libzmq {zmq.zmq_version()}, {'with' if zmq.has('curve') else 'without'} CURVE)"
     yield "msgpack", msgpack.__version__
     yield "numpy", np.__version__
-    for index in range(torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    problem = why_cuda_cannot_start() if count else "this process sees no GPU"
+    if problem is not None:
+        yield "gpu", f"{count} found, but CUDA tensors will arrive on the CPU: {problem}" if count else "none"
+    for index in range(0 if problem else count):
         gpu = torch.cuda.get_device_properties(index)
         yield f"gpu {index}", f"{gpu.name}, {gpu.total_memory >> 20:,} MiB, {gpu.uuid}"
-    if not torch.cuda.device_count():
-        yield "gpu", "none"
     for transport in CARRIERS:
         yield transport.name, _try(transport.name)
-    yield DEVICE_TRANSPORT, _nccl_finding()
+    yield DEVICE_TRANSPORT, _nccl_finding(problem)
 
 
 def _try(transport: str) -> str:
@@ -52,8 +55,8 @@ def _try(transport: str) -> str:
         return f"does not work: {error}"
 
 
-def _nccl_finding() -> str:
-    nccl = torchs_nccl() if torch.cuda.device_count() else "this process sees no GPU"
+def _nccl_finding(problem: str | None) -> str:
+    nccl = problem or blocking_setting() or torchs_nccl()
     if isinstance(nccl, str):
         return f"does not work: {nccl}"
     return f"{version_text(nccl.version)} is loaded; it is tried when processes on two different GPUs meet"

@@ -1,1 +1,1 @@
-"""Moving CUDA tensors over any link. Only `cuda` and `nccl` touch the hardware; the rest runs without any."""
+"""Moving CUDA tensors over any link. Only `cuda`, `guards` and `nccl` touch the hardware."""

@@ -1,8 +1,7 @@
-"""A two-rank communicator, as jobs for the launcher."""
+"""A two-rank communicator, as steps for the launcher."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
@@ -10,17 +9,37 @@ import torch
 
 from .._base.errors import log
 from .._memory.payload import DevicePart
-from .cuda import Cuda
-from .launcher import POSTING, WATCHING, Steps
+from .cuda import Cuda, Event
+from .launcher import Steps
 from .nccl import Nccl, NcclError
 
 CONNECT_SECONDS = 60.0
 
 
+class Kernel:
+    """The transfers that are posted together. Once they are, it serves as the event of their end."""
+
+    def __init__(self, channel: "Channel") -> None:
+        self.unfinished: Event | None = None  # stays None if it had ended by the time it was seen to be posted
+        self._channel = channel
+
+    def query(self) -> bool:
+        has_ended = self.unfinished is None or self.unfinished.query()
+        if has_ended:
+            self._channel.release(self)
+        return has_ended
+
+    def synchronize(self) -> None:
+        if self.unfinished is not None:
+            self.unfinished.synchronize()
+        self._channel.release(self)
+
+
 class Channel:
-    """Any thread may call `abort`. The steps run on the launcher's."""
+    """`check` and `abort` run under the client's lock, and the steps on whichever thread has the launcher's turn."""
 
     def __init__(self, cuda: Cuda, nccl: Nccl, rank: int) -> None:
+        self.peer_has_begun = False  # to connect
         self._cuda = cuda
         self._nccl = nccl
         self._rank = rank
@@ -28,30 +47,45 @@ class Channel:
         self._comm: Any = None
         self._dead = False
         self._in_call = threading.Lock()
-        self._in_use: dict[int, torch.Tensor] = {}  # a kernel may touch these until it ends or is aborted
+        self._in_use: dict[Kernel, Sequence[torch.Tensor]] = {}  # it may touch them until it ends or is aborted
 
     def connect(self, unique_id: bytes) -> Steps:
+        while not self.peer_has_begun:  # a hub makes its connections one by one, and that time does not count
+            self._require_alive()
+            yield
         deadline = monotonic() + CONNECT_SECONDS
         for _ in self._connect(unique_id):
             if monotonic() > deadline:
                 raise NcclError(f"no connection after {CONNECT_SECONDS:g} s")
-            yield POSTING
+            yield
 
-    def send(self, buffer: torch.Tensor) -> Steps:
-        return self._transfer(buffer, sending=True)
+    def send(self, kernel: Kernel, parts: list[DevicePart]) -> Steps:
+        yield from self._post(kernel, True, [part.buffer for part in parts])
 
-    def receive(self, part: DevicePart) -> Steps:
+    def receive(self, kernel: Kernel, parts: list[DevicePart]) -> Steps:
         # Allocated only now. It may wait for the GPU, and by now that holds only transfers that come earlier.
-        try:
-            part.buffer = self._cuda.empty(part.size, self._stream)
-        except torch.OutOfMemoryError:
-            raise MemoryError(f"no room on the GPU for a message of {part.size:,} bytes") from None
-        yield from self._transfer(part.buffer, sending=False)
+        for part in parts:
+            try:
+                part.buffer = self._cuda.empty(part.size, self._stream)
+            except torch.OutOfMemoryError:
+                raise MemoryError(f"no room on the GPU for a message of {part.size:,} bytes") from None
+        yield from self._post(kernel, False, [part.buffer for part in parts])
+
+    def release(self, kernel: Kernel) -> None:
+        """After its end."""
+        if not self._dead:  # else NCCL's own threads may still be at its buffers
+            self._in_use.pop(kernel, None)
+            self._cuda.launcher.kernels.discard(kernel)
+
+    def check(self) -> None:
+        """Raises if the communicator has failed, in which case a kernel may never end, or end too soon."""
+        self._require_alive()
+        self._nccl.is_busy(self._comm)
 
     def abort(self) -> threading.Event:
         """Mark the channel dead, then abort it, then free its buffers. Returns the event of that end.
 
-        On a thread of its own, because the launcher may be waiting for the very kernel that this ends.
+        On a thread of its own, because the workers may be waiting for the very kernel that this ends.
         """
         self._dead = True
         finished = threading.Event()
@@ -63,40 +97,42 @@ class Channel:
         return finished
 
     def _connect(self, unique_id: bytes) -> Steps:
-        with self._calling():
+        with self._in_call:
+            self._require_alive()
             self._comm = self._nccl.connect(unique_id, self._rank)
         while self._is_busy():
-            yield POSTING
+            yield
         # NCCL connects each direction at its first use. Doing that now makes a failure a fallback, not a loss.
         for sender in (0, 1):
-            yield from self._transfer(self._cuda.empty(1, self._stream), sending=self._rank == sender)
+            kernel = Kernel(self)
+            yield from self._post(kernel, self._rank == sender, [self._cuda.empty(1, self._stream)])
+            while not kernel.query():
+                self._is_busy()
+                yield
+        self._is_busy()
 
-    def _transfer(self, buffer: torch.Tensor, sending: bool) -> Steps:
-        post = self._nccl.send if sending else self._nccl.recv
-        with self._calling():
-            self._in_use[id(buffer)] = buffer
-            post(self._comm, buffer.data_ptr(), buffer.numel(), 1 - self._rank, self._stream.cuda_stream)
+    def _post(self, kernel: Kernel, sending: bool, buffers: list[torch.Tensor]) -> Steps:
+        spans = [(buffer.data_ptr(), buffer.nbytes) for buffer in buffers]
+        with self._in_call:
+            self._require_alive()
+            self._in_use[kernel] = buffers
+            self._cuda.launcher.kernels.add(kernel)
+            self._nccl.post(self._comm, sending, spans, 1 - self._rank, self._stream.cuda_stream)
         while self._is_busy():  # only after that is the kernel on the stream, ahead of the event
-            yield POSTING
-        finished = self._cuda.mark(buffer, self._stream)
-        while True:
-            is_finished = finished.query()
-            self._is_busy()  # raises for a dead channel, whose aborted kernel would also have "finished"
-            if is_finished:
-                break
-            yield WATCHING
-        self._in_use.pop(id(buffer), None)
+            yield
+        if self._stream.query():
+            self.release(kernel)
+        else:
+            kernel.unfinished = self._cuda.mark(buffers[0], self._stream)
 
     def _is_busy(self) -> bool:
-        with self._calling():
+        with self._in_call:
+            self._require_alive()
             return self._nccl.is_busy(self._comm)
 
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        with self._in_call, self._cuda.selected():
-            if self._dead:
-                raise NcclError("the communicator was given up")
-            yield
+    def _require_alive(self) -> None:
+        if self._dead:
+            raise NcclError("the communicator was given up")
 
     def _abort(self, finished: threading.Event) -> None:
         with self._in_call:
@@ -106,6 +142,7 @@ class Channel:
                 with self._cuda.selected():
                     self._nccl.abort(comm)
                     self._stream.synchronize()
+            self._cuda.launcher.kernels.difference_update(list(self._in_use))
             self._in_use.clear()
         except RuntimeError as error:
             log.warning("could not abort an NCCL communicator: %s", error)

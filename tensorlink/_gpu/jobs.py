@@ -1,57 +1,124 @@
-"""Connects one link to the launcher: jobs end on that thread, and their results are handled under the lock."""
+"""One link's work on the GPU. It may end on any thread, and its result is handled under the client's lock.
+
+A thread that is waiting in a call looks at an event itself, between its polls of the sockets, so that a small message
+passes through no other thread. Otherwise a worker sleeps until the event has happened.
+"""
 
 from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from tensorlink_server.wire.threads import on_service_thread
 
 from .._loop.loop import Loop
-from .cuda import Event
-from .launcher import WATCHING, Job, Launcher, Steps
+from .channel import Kernel
+from .cuda import Cuda, Event
+from .launcher import Job, Steps
+from .worker import Worker
+
+Then = Callable[[], None]
+
+_WATCH = 1e-3  # how long a waiting thread looks at an event
 
 
 class Jobs:
-    def __init__(self, launcher: Launcher, loop: Loop, on_error: Callable[[BaseException], None]) -> None:
-        self._launcher = launcher
-        self._loop = loop
-        self._on_error = on_error
+    def __init__(self, cuda: Cuda, loop: Loop, on_error: Callable[[BaseException], None]) -> None:
         self.linger_for = loop.linger_for
-        self._retained = False
+        self._cuda = cuda
+        self._loop = loop
+        self.on_error = on_error
+        # Three, because a snapshot may be behind any of the program's kernels, and a transfer waits for its peer.
+        self._copies = Worker("tensorlink-gpu-copies")
+        self._posts = Worker("tensorlink-gpu-posts")
+        self._kernels = Worker("tensorlink-gpu-kernels")
         self._closed = False
 
-    def make(
-        self, steps: Steps, on_success: Callable[[], None], on_error: Callable[[Exception], None] | None = None
-    ) -> Job:
-        """A job whose end is reported unless the link has closed by then."""
-        if not self._retained:
-            self._launcher.retain()
-            self._retained = True
+    def prepare_for_nccl(self) -> None:
+        if not (self._posts.start() and self._kernels.start()):
+            raise RuntimeError("no thread can be started")
 
+    def connection(self, steps: Steps, then: Callable[[BaseException | None], None]) -> Job:
+        return Job(steps, self._cuda.selected, lambda error: self.report(partial(then, error)), self._posts, False)
+
+    def transfer(self, kernel: Kernel, steps: Steps, then: Then) -> Job:
+        """`steps` post the kernel, and `then` follows its end."""
+
+        def on_posted(error: BaseException | None) -> None:
+            if error is not None:
+                self.report(partial(self.on_error, error))
+            elif kernel.unfinished is None:
+                self.report(then)
+            else:
+                self._watch(kernel, self._kernels, then)
+
+        return Job(steps, self._cuda.selected, on_posted, self._posts, True)
+
+    def has_happened(self, event: Event) -> bool:
+        """False also if this thread may not ask."""
+        if not self._cuda.launcher.is_safe_here():
+            return False
+        with self._cuda.selected():
+            return event.query()
+
+    def after(self, event: Event, then: Then) -> None:
+        """For an event of the program's streams."""
+        self._watch(event, self._copies, then)
+
+    def run(self, work: Callable[[], None], then: Then) -> None:
+        """For work that needs no place in the order."""
+        self._copies.run(partial(self._attempt, work, then))
+
+    def report(self, then: Then) -> None:
+        """Run it once under the lock, unless the link has closed by then. Needs no lock."""
         is_reported = False
 
-        def report(error: Exception | None) -> None:
+        def task() -> None:
             nonlocal is_reported
             if self._closed or is_reported:
                 return
             try:
-                if error is None:
-                    on_success()
-                else:
-                    (on_error or self._on_error)(error)
+                then()
                 is_reported = True
             except BaseException as interruption:  # half of it may have been done, so it cannot be done again
-                self._on_error(interruption)
+                self.on_error(interruption)
                 raise
 
-        return Job(steps, lambda error: self._loop.post(lambda: report(error)))
-
-    def run(self, steps: Steps, on_success: Callable[[], None]) -> None:
-        """Start a job that needs no place in the order."""
-        self._launcher.submit(self.make(steps, on_success))
-
-    def until(self, event: Event) -> Steps:
-        while not self._closed and not event.query():
-            yield WATCHING
+        self._loop.post(task)
 
     def close(self) -> None:
         self._closed = True
-        was_retained, self._retained = self._retained, False
-        if was_retained:
-            self._launcher.release()
+        for worker in self._copies, self._posts, self._kernels:
+            self.linger_for(worker.close())
+
+    def _watch(self, event: Event, worker: Worker, then: Then) -> None:
+        if on_service_thread():
+            self._hand_over(event, worker, then)
+        else:
+            self.report(partial(self._look, event, worker, then, monotonic() + _WATCH))
+
+    def _look(self, event: Event, worker: Worker, then: Then, until: float) -> None:
+        try:
+            has_happened = self.has_happened(event)
+        except RuntimeError as error:
+            self.on_error(error)
+            return
+        if has_happened:
+            then()
+        elif on_service_thread() or monotonic() > until:
+            self._hand_over(event, worker, then)
+        else:
+            self._cuda.launcher.give_way()
+            self.report(partial(self._look, event, worker, then, until))
+
+    def _hand_over(self, event: Event, worker: Worker, then: Then) -> None:
+        worker.run(partial(self._attempt, event.synchronize, then))
+
+    def _attempt(self, work: Callable[[], None], then: Then) -> None:
+        if self._closed:
+            return
+        try:
+            with self._cuda.selected():
+                work()
+        except Exception as error:
+            then = partial(self.on_error, error)
+        self.report(then)

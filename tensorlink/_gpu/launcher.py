@@ -1,98 +1,113 @@
-"""The one thread of a process that posts to NCCL and watches CUDA events.
+"""Posts a process's transfers to NCCL, one at a time and in the order that all processes share.
 
-Its jobs are generators that never block, so a transfer that is stuck cannot keep it from aborting that
-transfer. A job yields `POSTING` while no other ordered job may begin, and `WATCHING` after that.
+The thread that learns of a job's turn posts it itself, unless that might wait for the GPU. Then a worker does, since a
+thread that is stuck behind a dead peer's kernel could not read the news that leads to its abort.
 """
 
 import contextlib
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
-from tensorlink_server.wire.threads import ServiceThread
+from tensorlink_server.wire.threads import on_service_thread
 
 from .ordering import Sequencer
+from .worker import Worker
 
-POSTING, WATCHING = True, False
-Steps = Iterator[bool]
+Steps = Iterator[None]  # yields whenever NCCL is still busy, which it offers no way to wait for
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
+_CALLERS_PATIENCE = 2e-3
+_SPIN = 2e-3  # what takes longer is a connection, or the loading of a kernel
+_LONGEST_PAUSE = 1e-3
+_LOST_SLICE = 700e-6  # a yield that lasts this long went to another program
+_CROWDED_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class Job:
     steps: Steps
-    on_end: Callable[[Exception | None], None]  # called on the launcher's thread
+    selected: Callable[[], contextlib.AbstractContextManager[None]]  # encloses the steps
+    on_end: Callable[[BaseException | None], None]  # called on any thread
+    worker: Worker  # once that has closed, the job is dropped
+    is_brief: bool
 
 
 class Launcher:
-    """Thread-safe. The thread runs while anybody has retained it, or a job is unfinished."""
+    """Thread-safe."""
 
     def __init__(self) -> None:
         self.name = os.urandom(16)
-        self._sequencer: Sequencer[Job] = Sequencer(self.name)
-        self._changed = threading.Condition()
-        self._submitted: list[Job] = []
-        self._users = 0
-        self._running = False
+        self.kernels: set[object] = set()  # those that may still be on a GPU
+        self.sequencer: Sequencer[Job] = Sequencer(self.name)
+        self.lock = threading.Lock()  # guards the sequencer
+        self._posting: Job | None = None
+        self._crowded_until = 0.0
 
-    def retain(self) -> None:
-        with self._changed:
-            self._users += 1
-            if not self._running:
-                ServiceThread(target=self._run, name="tensorlink-gpu", daemon=True).start()
-                self._running = True
+    def is_safe_here(self) -> bool:
+        """Whether this thread may call CUDA under a client's lock.
 
-    def release(self) -> None:
-        with self._changed:
-            self._users -= 1
-            self._changed.notify()
+        Freeing memory waits for every kernel, and holds up other threads' calls meanwhile. With one of our kernels
+        on the GPU, that leaves only a thread of the program's, while no worker is allocating.
+        """
+        return not self.kernels or (self._posting is None and not on_service_thread())
 
-    def submit(self, job: Job) -> None:
-        """Start a job that needs no place in the order."""
-        with self._changed:
-            self._submitted.append(job)
-            self._changed.notify()
+    def give_way(self) -> None:
+        """Let NCCL's threads run. On a crowded machine each yield loses a time slice, and the shortest sleep less."""
+        began = monotonic()
+        if began < self._crowded_until:
+            time.sleep(1e-6)
+            return
+        os.sched_yield()
+        if monotonic() > began + _LOST_SLICE:
+            self._crowded_until = began + _CROWDED_SECONDS
 
-    @contextlib.contextmanager
-    def order(self) -> Iterator[Sequencer[Job]]:
-        with self._changed:
-            yield self._sequencer
-            self._changed.notify()
+    def proceed(self) -> None:
+        """Post whatever is next. Call it after each change to the order."""
+        while job := self._take_turn():
+            has_ended = False
+            try:
+                has_ended = job.is_brief and not self.kernels and self._post(job, _CALLERS_PATIENCE)
+            finally:
+                if not has_ended:
+                    job.worker.run(partial(self._finish, job))
 
-    def _run(self) -> None:
-        jobs: list[Job] = []
-        poster: Job | None = None
-        last_news = 0.0
-        while True:
-            with self._changed:
-                if poster is None and (poster := self._sequencer.pop()):
-                    self._submitted.append(poster)
-                if self._submitted:
-                    jobs, self._submitted, last_news = jobs + self._submitted, [], monotonic()
-                elif jobs:
-                    # Ever more rarely, because polling through a long kernel takes the GIL from the program.
-                    self._changed.wait(min(max((monotonic() - last_news) / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-                elif self._users:
-                    self._changed.wait()
-                else:
-                    self._running = False
-                    return
-            states = {job: _step(job) for job in jobs}
-            jobs = [job for job in jobs if states[job] is not None]
-            if poster is not None and states[poster] is not POSTING:
-                poster = None
-            del states  # a finished job holds device memory
+    def _take_turn(self) -> Job | None:
+        with self.lock:
+            while self._posting is None and (job := self.sequencer.pop()):
+                if not job.worker.is_closed:
+                    self._posting = job
+                    return job
+        return None
 
+    def _finish(self, job: Job) -> None:
+        if self._posting is job:  # else an interrupt came as it ended
+            self._post(job, math.inf)
+        self.proceed()
 
-def _step(job: Job) -> bool | None:
-    """None once the job has ended."""
-    try:
-        return next(job.steps)
-    except StopIteration:
-        job.on_end(None)
-    except Exception as error:
-        job.on_end(error)
-    return None
+    def _post(self, job: Job, patience: float) -> bool:
+        """False if the job has not ended in that time."""
+        began = monotonic()
+        try:
+            with job.selected():
+                for _ in job.steps:
+                    waited = monotonic() - began
+                    if waited > patience:
+                        return False
+                    if waited < _SPIN:
+                        self.give_way()
+                    else:
+                        time.sleep(min(waited / 8, _LONGEST_PAUSE))
+        except BaseException as error:
+            self._posting = None
+            job.on_end(error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            self._posting = None
+            job.on_end(None)
+        return True

@@ -8,18 +8,21 @@ import ctypes
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from .._base.errors import describe_failure, log
 from .._base.stats import Route
 from .._loop.loop import Loop
-from .._memory.payload import EMPTY, DevicePart, Payload
+from .._memory.payload import EMPTY, Payload
 from .._transports.base import Frame, Link
 from .._transports.progress import Transfer
 from .._transports.table import DEVICE_TRANSPORT
 from .cuda import Cuda
 from .jobs import Jobs
-from .launcher import Steps
-from .pairing import GPU_FRAME, Arrival, Pairing
+from .pairing import GPU_FRAME, Pairing
+from .transfers import Arrival
+
+_PUT_OFF = "the receiver takes CUDA tensors on the CPU"
 
 
 @dataclass(eq=False)
@@ -37,7 +40,7 @@ class DeviceLink(Link):
         self._cuda = cuda
         self._may_stage = may_stage
         self._hands_over = carrier.hands_over
-        self._jobs = Jobs(cuda.launcher, loop, self._on_gpu_error)
+        self._jobs = Jobs(cuda, loop, self._on_gpu_error)
         self._departures: deque[_Departure] = deque()
         self._arrivals: deque[Arrival] = deque()
         self._pairing: Pairing | None = None
@@ -45,7 +48,9 @@ class DeviceLink(Link):
         if not self._hands_over:
             self.device_route = Route(None if obstacle is None else carrier.route.transport, obstacle)
             if obstacle is None and not isinstance(cuda.nccl, str):
-                self._pairing = Pairing(cuda, cuda.nccl, rank, self._jobs, carrier.send, self._on_news)
+                self._pairing = Pairing(
+                    cuda, cuda.nccl, rank, may_stage, self._jobs, carrier.send, self._arrivals, self._on_news
+                )
 
     @property
     def streams(self) -> bool:
@@ -58,17 +63,17 @@ class DeviceLink(Link):
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if self.closed:
             return
-        if payload.device is not None:
-            # Offered only once it is written. A posted transfer then depends on nothing but its other end.
-            departure = _Departure(frame, payload, busy=True)
-            self._departures.append(departure)
-            self._jobs.run(self._jobs.until(payload.device.written), lambda: self._unblock(departure))
-            if self._pairing is not None:
+        part = payload.device
+        # Offered only once it is written. A posted transfer then depends on nothing but its other end.
+        is_written = part is None or self._jobs.has_happened(part.written)
+        if is_written and not self._departures and self._pass_on(frame, payload):
+            return
+        departure = _Departure(frame, payload, busy=part is not None)
+        self._departures.append(departure)
+        if part is not None:
+            if self._pairing is not None and not self._pairing.is_put_off:  # else `tidy` takes it up again
                 self._pairing.begin()
-        elif self._departures:
-            self._departures.append(_Departure(frame, payload))
-        else:
-            self._carrier.send(frame, payload)
+            self._jobs.after(part.written, partial(self._unblock, departure))
 
     def send_more(self) -> bool:
         return self._carrier.send_more()
@@ -78,6 +83,8 @@ class DeviceLink(Link):
 
     def tidy(self) -> None:
         self._carrier.tidy()
+        if self._pairing is not None and not self.closed:
+            self._pairing.tidy()
 
     def close_in_child(self) -> None:
         self._carrier.close_in_child()
@@ -88,10 +95,10 @@ class DeviceLink(Link):
 
     def _on_news(self) -> None:
         pairing, route = self._pairing, self.device_route
-        if pairing is not None and pairing.connected:
-            route.transport = DEVICE_TRANSPORT
-        elif pairing is not None and pairing.obstacle is not None:
-            route.transport, route.reason = self.route.transport, pairing.obstacle
+        if pairing is not None and pairing.transfers is not None:
+            route.transport, route.reason = DEVICE_TRANSPORT, None
+        elif pairing is not None and (pairing.obstacle is not None or pairing.is_put_off):
+            route.transport, route.reason = self.route.transport, pairing.obstacle or _PUT_OFF
         try:
             self._depart()
             while self._arrivals and not self._arrivals[0].missing and not self.closed:
@@ -103,18 +110,23 @@ class DeviceLink(Link):
     def _depart(self) -> None:
         while self._departures and not self._departures[0].busy and not self.closed:
             departure = self._departures[0]
-            payload = departure.payload
-            if payload.device is None or self._hands_over:
-                self._carrier.send(departure.frame, payload)
-            elif self._pairing is not None and self._pairing.connected:
-                self._pairing.offer(departure.frame, payload, payload.device)
-            else:
+            if not self._pass_on(departure.frame, departure.payload):
                 if self.device_route.reason is not None:  # else the pair is still deciding
-                    self._stage(departure, payload.device)
+                    self._stage(departure)
                 return
             self._departures.popleft()
 
-    def _stage(self, departure: _Departure, part: DevicePart) -> None:
+    def _pass_on(self, frame: Frame, payload: Payload) -> bool:
+        """False if its device part has no way to go as it is."""
+        if payload.device is None or self._hands_over:
+            self._carrier.send(frame, payload)
+        elif self._pairing is not None and self._pairing.transfers is not None:
+            self._pairing.transfers.send(frame, payload, payload.device)
+        else:
+            return False
+        return True
+
+    def _stage(self, departure: _Departure) -> None:
         if not self._may_stage:
             self.break_off(self._refusal())
             return
@@ -122,12 +134,13 @@ class DeviceLink(Link):
             self._logged = True
             log.warning("CUDA tensors go through host memory instead of NCCL: %s", self.device_route.reason)
         departure.busy = True
-        self._jobs.run(self._download(departure, part), lambda: self._unblock(departure))
+        self._jobs.run(partial(self._download, departure), partial(self._unblock, departure))
 
-    def _download(self, departure: _Departure, part: DevicePart) -> Steps:
-        """On the launcher's thread: pinning memory may wait for the GPU, which must not happen under the lock."""
-        pinned, copied = self._cuda.download(part.buffer)
-        yield from self._jobs.until(copied)
+    def _download(self, departure: _Departure) -> None:
+        """On a worker's thread. It makes a new payload, since the old one may be sent on other links too."""
+        part = departure.payload.device
+        assert part is not None
+        pinned = self._cuda.download(part.buffer)
         if not self.closed:
             whole = self.pool.allocate(part.start + part.size)
             departure.payload.copy_to(whole.address)
@@ -139,8 +152,7 @@ class DeviceLink(Link):
 
     def _on_carrier_frame(self, frame: Frame, payload: Payload) -> None:
         if self._pairing is not None and type(frame) is tuple and frame[:1] == (GPU_FRAME,):
-            if arrival := self._pairing.on_frame(frame, payload):
-                self._arrivals.append(arrival)
+            self._pairing.on_frame(frame, payload)
         elif self._arrivals:
             self._arrivals.append(Arrival(frame, payload))
         else:
@@ -154,9 +166,9 @@ class DeviceLink(Link):
         self.break_off(f"was cut off, because moving a CUDA tensor {describe_failure(error)}")
 
     def _release(self) -> None:
+        self._jobs.close()
         if self._pairing is not None:
             self._pairing.close()
-        self._jobs.close()
         self._carrier.close()
         self._departures.clear()
         self._arrivals.clear()

@@ -6,7 +6,10 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 SUCCESS, IN_PROGRESS = 0, 7
@@ -18,6 +21,8 @@ CONFIG_UNDEFINED = -(1 << 31)
 # Before 2.27, aborting or non-blocking mode could hang. `Config` has the fields of this version's start.
 OLDEST_VERSION = 22700
 _CONFIG_VERSION = 22600
+_BATCH_LIMIT = 32
+_BLOCKING = "NCCL_COMM_BLOCKING"
 
 
 class NcclError(RuntimeError):
@@ -76,6 +81,7 @@ class Nccl:
         version = _int()
         self._check(library.ncclGetVersion(version))
         self.version = version.value
+        self.batch_limit = _BATCH_LIMIT if hasattr(library, "ncclGroupStart") else 1  # a substitute may have no groups
 
     def unique_id(self) -> bytes:
         unique_id = UniqueId()
@@ -88,11 +94,18 @@ class Nccl:
         self._check(self._library.ncclCommInitRankConfig(comm, 2, meeting_point, rank, Config.non_blocking()))
         return comm
 
-    def send(self, comm: Any, address: int, nbytes: int, peer: int, stream: int) -> None:
-        self._check(self._library.ncclSend(address, nbytes, UINT8, peer, comm, stream))
-
-    def recv(self, comm: Any, address: int, nbytes: int, peer: int, stream: int) -> None:
-        self._check(self._library.ncclRecv(address, nbytes, UINT8, peer, comm, stream))
+    def post(self, comm: Any, sending: bool, spans: Sequence[tuple[int, int]], peer: int, stream: int) -> None:
+        """Send or receive some buffers, each given by its address and size, in one kernel."""
+        call = self._library.ncclSend if sending else self._library.ncclRecv
+        if len(spans) == 1:
+            self._check(call(*spans[0], UINT8, peer, comm, stream))
+            return
+        self._check(self._library.ncclGroupStart())
+        try:
+            for span in spans:
+                self._check(call(*span, UINT8, peer, comm, stream))
+        finally:
+            self._check(self._library.ncclGroupEnd())
 
     def is_busy(self, comm: Any) -> bool:
         """Whether the last call is still being carried out. Raises if the communicator has failed."""
@@ -112,6 +125,18 @@ class Nccl:
 
 def version_text(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def blocking_setting() -> str | None:
+    """Names the setting, if there is one, that overrides `Config`. Nothing could then time out or be aborted."""
+    settings = [("the environment", os.environ[_BLOCKING])] if _BLOCKING in os.environ else []
+    for path in os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf":
+        with contextlib.suppress(OSError):
+            text = Path(path).read_text(errors="replace")
+            settings += [(path, value) for value in re.findall(rf"^{_BLOCKING}=(.*)", text, re.MULTILINE)]
+    if settings and re.match(r"\s*\+?0*1(?!\d)", settings[0][1]):  # NCCL takes the first, and reads it as C does
+        return f"{_BLOCKING}=1 is set in {settings[0][0]}, so a transfer to a dead peer could not be aborted"
+    return None
 
 
 @functools.cache

@@ -1,39 +1,42 @@
-"""One pair's use of NCCL: deciding on it, connecting, and giving each transfer its place in the order.
+"""One pair's use of NCCL: deciding on it, and connecting.
 
-Its frames are `["gpu", kind, ...]`:
+Its frames are `["gpu", kind, ...]`. Those that move messages are listed in `transfers`.
     hello      each end describes itself, so that both reach the same verdict
+    later      the answer of an end that keeps to the CPU. It says hello when it no longer does
     connect    rank 0 offers the making of the communicator, which is ordered as a transfer is
+    begun      each end says that its turn to connect has come
     connected  each end says how that went
-    offer      a message's header and host payload, and the size of its device buffer
-    accept     the stamp of an offer
-    done       the sender's kernel ended without an abort, so what arrived is not garbage
 """
 
-import itertools
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorlink_server.wire import protocol
 from tensorlink_server.wire.protocol import ProtocolError
 
 from .._base.limits import MAX_PAYLOAD_BYTES
-from .._memory.payload import EMPTY, DevicePart, Payload
-from .._values.layout import align
+from .._memory.payload import EMPTY, Payload
 from .channel import Channel
 from .cuda import Cuda
 from .jobs import Jobs
 from .launcher import Job, Steps
-from .nccl import UNIQUE_ID_BYTES, Nccl, NcclError, version_text
+from .nccl import UNIQUE_ID_BYTES, Nccl, NcclError, blocking_setting, version_text
+from .transfers import Arrival, Offers, Transfers
 
 GPU_FRAME = "gpu"
 
 _count = protocol.is_count
+_is_message = protocol.record(lambda size: _count(size) and 0 < size <= MAX_PAYLOAD_BYTES, bool)
 _SIGNATURES = {
     "hello": protocol.record(protocol.is_token, protocol.is_text, _count, protocol.optional(protocol.is_text)),
+    "later": protocol.record(),
     "connect": protocol.record(_count, _count, lambda value: type(value) is bytes and len(value) == UNIQUE_ID_BYTES),
+    "begun": protocol.record(),
     "connected": protocol.record(protocol.optional(protocol.is_text)),
-    "offer": protocol.record(_count, _count, lambda size: _count(size) and 0 < size <= MAX_PAYLOAD_BYTES, bool),
+    "message": _is_message,
+    "offer": protocol.record(_count, _count, protocol.optional(_is_message)),
     "accept": protocol.record(_count, _count),
     "done": protocol.record(_count),
 }
@@ -46,155 +49,169 @@ class _Hello(NamedTuple):
     problem: str | None
 
 
-@dataclass(eq=False)
-class Arrival:
-    """A frame that may not be handed on yet."""
-
-    frame: Any
-    payload: Payload
-    missing: int = 0  # of the two signs that a transfer is whole: our kernel's end, and the sender's word
-
-
 class Pairing:
     """Runs under its client's lock, as the link that owns it does."""
 
+    _offers: Offers  # once both have said hello
+
     def __init__(
-        self, cuda: Cuda, nccl: Nccl, rank: int, jobs: Jobs, send: Callable[..., None], on_news: Callable[[], None]
+        self,
+        cuda: Cuda,
+        nccl: Nccl,
+        rank: int,
+        may_stage: bool,
+        jobs: Jobs,
+        send: Callable[..., None],
+        arrivals: deque[Arrival],
+        on_news: Callable[[], None],
     ) -> None:
-        self.connected = False
+        self.transfers: Transfers | None = None  # while the pair is connected
         self.obstacle: str | None = None  # set if NCCL will not be used
+        self.is_put_off = False  # one end keeps to the CPU, or did until lately
         self._cuda = cuda
         self._nccl = nccl
         self._rank = rank
+        self._may_stage = may_stage
         self._jobs = jobs
         self._send = send
+        self._arrivals = arrivals
         self._on_news = on_news
         self._ours: _Hello | None = None
         self._theirs: _Hello | None = None
         self._channel: Channel | None = None
         self._ends_connected = 0
-        self._numbers = itertools.count()
-        self._offers: dict[int, Job] = {}
-        self._unconfirmed: dict[int, Arrival] = {}
+        self._handlers: dict[str, Callable[..., Any]] = {"hello": self._on_hello}  # of the frames that are timely
 
     def begin(self) -> None:
-        if self._ours is None:
+        if self._ours is not None:
+            return
+        gpu, problem = "", blocking_setting() or self._cuda.problem
+        if problem is None:
             try:
-                gpu, problem = self._cuda.identity(), None
+                gpu = self._cuda.identity()
+                self._jobs.prepare_for_nccl()
                 self._channel = Channel(self._cuda, self._nccl, self._rank)
             except RuntimeError as error:
-                gpu, problem = "", f"a GPU cannot be opened ({error!s:.200})"
-            self._ours = _Hello(self._cuda.launcher.name, gpu, self._nccl.version, problem)
-            self._say("hello", *self._ours)
+                problem = f"a GPU cannot be opened ({error!s:.200})"
+        self._ours = _Hello(self._cuda.launcher.name, gpu, self._nccl.version, problem)
+        self._handlers["later"] = self._put_off
+        self._say("hello", *self._ours)
+        if self._theirs is not None:
+            self._decide()
 
-    def offer(self, frame: Any, payload: Payload, part: DevicePart) -> None:
-        assert self._channel is not None
-        steps = self._channel.send(part.buffer)
-        number = next(self._numbers)
-        stamp = self._open_offer(number, self._jobs.make(steps, lambda: self._say("done", number)))
-        self._say("offer", number, stamp, part.size, frame, payload=payload)
-
-    def on_frame(self, frame: Any, payload: Payload) -> Arrival | None:
-        """Returns the message that an offer announces."""
+    def on_frame(self, frame: Any, payload: Payload) -> None:
         kind, fields = frame[1] if len(frame) > 1 else None, frame[2:]
         if type(kind) is not str or kind not in _SIGNATURES or not _SIGNATURES[kind](fields):
             raise ProtocolError("an unknown GPU frame")
         if self.obstacle is not None:
-            return None
-        if (kind == "hello") != (self._theirs is None) or (kind == "offer" and not self.connected):
+            return
+        if kind not in self._handlers:
             raise ProtocolError(f"an untimely {kind!r}")
-        if kind == "offer":
-            return self._on_offer(payload, *fields)
-        getattr(self, "_on_" + kind)(*fields)
-        return None
+        if kind in ("message", "offer"):
+            fields += (payload,)
+        self._handlers[kind](*fields)
+
+    def tidy(self) -> None:
+        if self.transfers is not None:
+            self.transfers.is_sound()
+        elif self.is_put_off and not self._cuda.keeps_to_cpu:
+            self.begin()
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
+        channel, self._channel, self.transfers = self._channel, None, None
+        self._handlers.clear()
         if channel is not None:
             self._jobs.linger_for(channel.abort())
-            with self._cuda.launcher.order() as order:
-                for job in self._offers.values():
-                    order.retract(job)
-            self._offers.clear()
-            self._unconfirmed.clear()
+            if self._theirs is not None:
+                self._offers.retract()
 
     def _say(self, *fields: object, payload: Payload = EMPTY) -> None:
         self._send((GPU_FRAME, *fields), payload)
 
-    def _open_offer(self, number: int, job: Job) -> int:
-        self._offers[number] = job
-        with self._cuda.launcher.order() as order:
-            return order.offer(job)
-
-    def _accept(self, number: int, offered: int, job: Job) -> None:
-        with self._cuda.launcher.order() as order:
-            stamp = order.accept(job, offered)
-        self._say("accept", number, stamp)
-
     def _on_hello(self, *fields: Any) -> None:
         self._theirs = _Hello(*fields)
-        self.begin()
-        assert self._ours is not None
+        self._offers = Offers(self._cuda.launcher, self._theirs.process, self._say)
+        self._handlers = {}
+        if self._ours is not None:
+            self._decide()
+        elif self._may_stage and self._cuda.keeps_to_cpu:
+            self._say("later")
+            self._put_off()
+        else:
+            self.begin()
+
+    def _put_off(self) -> None:
+        self.is_put_off = True
+        self._on_news()
+
+    def _decide(self) -> None:
+        assert self._ours is not None and self._theirs is not None
         if obstacle := _obstacle(self._ours, self._theirs):
             self._fall_back(obstacle)
-        elif self._rank == 0:
-            try:
-                unique_id = self._nccl.unique_id()
-            except NcclError as error:
-                self._report_connection(error)
-                return
-            number = next(self._numbers)
-            self._say("connect", number, self._open_offer(number, self._connecting(unique_id)), unique_id)
+            return
+        self._handlers = {"accept": self._offers.on_accept, "begun": self._on_begun, "connected": self._on_connected}
+        if self._rank == 1:
+            self._handlers["connect"] = self._on_connect
+            return
+        try:
+            unique_id = self._nccl.unique_id()
+        except NcclError as error:
+            self._report_connection(error)
+        else:
+            self._offers.make("connect", lambda _: self._connection(unique_id), unique_id)
 
-    def _connecting(self, unique_id: bytes) -> Job:
+    def _on_connect(self, number: int, clock: int, unique_id: bytes) -> None:
+        del self._handlers["connect"]
+        self._offers.accept(number, clock, self._connection(unique_id))
+
+    def _connection(self, unique_id: bytes) -> Job:
         assert self._channel is not None
-        steps: Steps = self._channel.connect(unique_id)
-        return self._jobs.make(steps, lambda: self._report_connection(None), self._report_connection)
+        return self._jobs.connection(self._connect(self._channel, unique_id), self._report_connection)
 
-    def _on_connect(self, number: int, offered: int, unique_id: bytes) -> None:
-        self._accept(number, offered, self._connecting(unique_id))
+    def _connect(self, channel: Channel, unique_id: bytes) -> Steps:
+        self._jobs.report(partial(self._say, "begun"))
+        yield from channel.connect(unique_id)
 
-    def _report_connection(self, error: Exception | None) -> None:
+    def _on_begun(self) -> None:
+        assert self._channel is not None
+        self._channel.peer_has_begun = True
+
+    def _report_connection(self, error: BaseException | None) -> None:
         if self.obstacle is None:
             problem = None if error is None else f"the first connection failed ({error!s:.500})"
             self._say("connected", problem)
-            self._on_connected(problem)
+            self._count_end(problem)
 
     def _on_connected(self, problem: str | None) -> None:
+        del self._handlers["connected"]
+        self._count_end(problem)
+
+    def _count_end(self, problem: str | None) -> None:
+        self._ends_connected += 1
         if problem is not None:
             self._fall_back(protocol.printable(problem))
-            return
-        self._ends_connected += 1
-        self.connected = self._ends_connected >= 2
-        self._on_news()
+        elif self._ends_connected == 2:
+            assert self._channel is not None
+            self.transfers = transfers = Transfers(
+                self._channel,
+                self._offers,
+                self._jobs,
+                self._nccl.batch_limit,
+                self._say,
+                self._arrivals,
+                self._on_news,
+            )
+            self._handlers = {
+                "message": transfers.on_message,
+                "offer": transfers.on_offer,
+                "accept": self._offers.on_accept,
+                "done": transfers.on_done,
+            }
+            self._on_news()
 
     def _fall_back(self, obstacle: str) -> None:
         self.obstacle = obstacle
         self.close()
-        self._on_news()
-
-    def _on_offer(self, payload: Payload, number: int, offered: int, nbytes: int, frame: Any) -> Arrival:
-        assert self._channel is not None
-        payload.device = part = DevicePart(align(payload.size), nbytes)
-        self._unconfirmed[number] = arrival = Arrival(frame, payload, missing=2)
-        steps = self._channel.receive(part)
-        self._accept(number, offered, self._jobs.make(steps, lambda: self._count_off(arrival)))
-        return arrival
-
-    def _on_accept(self, number: int, stamp: int) -> None:
-        assert self._theirs is not None
-        if number not in self._offers:
-            raise ProtocolError("an acceptance of nothing")
-        with self._cuda.launcher.order() as order:
-            order.confirm(self._offers.pop(number), stamp, self._theirs.process)
-
-    def _on_done(self, number: int) -> None:
-        if number not in self._unconfirmed:
-            raise ProtocolError("the end of no transfer")
-        self._count_off(self._unconfirmed.pop(number))
-
-    def _count_off(self, arrival: Arrival) -> None:
-        arrival.missing -= 1
         self._on_news()
 
 

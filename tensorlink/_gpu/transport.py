@@ -9,6 +9,7 @@ from .._transports.base import Link
 from .._transports.table import DEVICE_TRANSPORT
 from .cuda import find_cuda
 from .link import DeviceLink
+from .nccl import blocking_setting
 
 
 class DeviceTransport:
@@ -23,7 +24,7 @@ class DeviceTransport:
             link.device_route = Route(link.route.transport, obstacle)
             return link
         if obstacle is None and DEVICE_TRANSPORT not in other.transports:
-            obstacle = f"{other.name!r} has no GPU or no NCCL library, or does not allow NCCL"
+            obstacle = f"{other.name!r} has no GPU or no NCCL library, does not allow NCCL, or sets NCCL_COMM_BLOCKING"
         may_stage = (DEVICE_TRANSPORT,) not in (own.transports, other.transports)
         return DeviceLink(loop, link, self.cuda, int(own.id > other.id), obstacle, may_stage)
 
@@ -38,4 +39,4 @@ class DeviceTransport:
             return f"this client takes CUDA tensors on {str(settings.device)!r}"
         if DEVICE_TRANSPORT not in settings.transports:
             return "this client's transport= leaves it out"
-        return None
+        return blocking_setting()

@@ -12,6 +12,9 @@ class Gpu(Protocol):
     def empty(self, nbytes: int) -> torch.Tensor:
         """Bytes that the caller's stream may use at once."""
 
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A copy on the caller's stream, if its memory is what a transfer takes. It keeps its dtype and shape."""
+
     def mark(self, buffer: torch.Tensor) -> Any:
         """An event for the work on `buffer` that the caller's stream has been given so far."""
 

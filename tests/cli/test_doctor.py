@@ -23,3 +23,15 @@ def test_doctor_says_what_does_not_work_and_why(monkeypatch, capsys):
     assert main(["doctor", f"127.0.0.1:{free_port()}"]) == 1
     output = capsys.readouterr()
     assert re.search(r"shm +does not work.*memfd", output.out) and "no tensorlink server answers" in output.err
+
+
+def test_doctor_explains_gpus_whose_driver_is_too_old(monkeypatch, capsys):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"gpu +2 found, but .* arrive on the CPU.*too old", output)
+    assert re.search(r"nccl +does not work.*too old", output)

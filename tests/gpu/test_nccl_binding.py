@@ -31,7 +31,8 @@ def test_the_library_that_is_loaded_gives_its_version_ids_and_errors(script):
         assert nccl.version_text(library.version) == wheel.version
         ids = {library.unique_id(), library.unique_id()}
         assert [len(each) for each in ids] == [128, 128]
-        for call, *arguments in [("connect", ids.pop(), 0), ("send", None, 0, 1, 0, 0), ("is_busy", None)]:
+        calls = [("connect", ids.pop(), 0), ("post", None, True, [(0, 1)] * 2, 0, 0), ("is_busy", None)]
+        for call, *arguments in calls:
             try:
                 getattr(library, call)(*arguments)
             except nccl.NcclError as error:

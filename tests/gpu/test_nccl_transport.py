@@ -13,18 +13,11 @@ import tensorlink as tl
 from tensorlink._gpu.launcher import Launcher
 from tensorlink._gpu.nccl import NcclError
 from tensorlink._gpu.ordering import Sequencer
-from tensorlink._gpu.pairing import Pairing
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import locked, peers
 
 X = torch.arange(1000.0)
-
-
-@pytest.fixture
-def member(gpus, join):
-    """A client that talks to the others as if it were in another process."""
-    return functools.partial(join, transport=["nccl", "shm"])
 
 
 def exchange(a, b, key="k"):
@@ -98,18 +91,23 @@ def test_close_waits_for_transfers(gpus, member):
     assert torch.equal(b.recv("k"), X)
 
 
+def hold_back(send, held):
+    def send_later(frame, payload):
+        held.append(functools.partial(send, frame, payload))
+
+    return send_later
+
+
 def send_crosswise(member, monkeypatch):
     """Both ends have made their offer before either reads the other's."""
     a, b = member(), member()
     exchange(a, b, "to b")
     exchange(b, a, "to a")
-    original, held = Pairing._say, []
-
-    def say(self, kind, *fields, **payload):
-        held.append(functools.partial(original, self, kind, *fields, **payload))
-
+    held = []
     with monkeypatch.context() as patch:
-        patch.setattr(Pairing, "_say", say)
+        for client in a, b:
+            pairing = peers(client)[0].link._pairing
+            patch.setattr(pairing, "_send", hold_back(pairing._send, held))
         a.send("to b", X)
         b.send("to a", X + 1)
         eventually(lambda: len(held) == 2)
@@ -254,7 +252,7 @@ def test_an_offer_to_a_dead_peer_holds_nothing_up(gpus, member):
     exchange(survivor, other, "other")
     with locked(victim):  # so that it cannot answer
         survivor.send("k", X)
-        eventually(lambda: gpus.gpus[0].launcher._sequencer._offers)
+        eventually(lambda: gpus.gpus[0].launcher.sequencer._offers)
         survivor.send("other", X + 1)
         peers(victim)[0].link.break_off()
     assert torch.equal(other.recv("other"), X + 1)
@@ -305,7 +303,7 @@ def test_an_allocation_that_waits_for_the_gpu_cannot_deadlock(gpus, member):
     with locked(b):
         a.send("k", X)
         a.send("k", X + 1)
-        eventually(lambda: len(gpus.gpus[0].launcher._sequencer._offers) == 2)
+        eventually(lambda: len(gpus.gpus[0].launcher.sequencer._offers) == 2)
     assert torch.equal(b.recv("k"), X) and torch.equal(b.recv("k"), X + 1)
 
 
@@ -330,14 +328,14 @@ def test_the_stand_in_refuses_unequal_counts_and_overlapping_calls(gpus):
     for rank, gpu in enumerate(ends):
         with gpu.selected():
             comms.append(gpu.nccl.connect(b"id", rank))
-    for rank, (gpu, post) in enumerate(zip(ends, ["send", "recv"], strict=True)):
+    for rank, gpu in enumerate(ends):
         with pytest.raises(NcclError, match="in progress"):
-            gpu.nccl.send(comms[rank], X.data_ptr(), 4, 1 - rank, 0)
+            gpu.nccl.post(comms[rank], True, [(X.data_ptr(), 4)], 1 - rank, 0)
         eventually(lambda: not gpu.nccl.is_busy(comms[rank]))  # noqa: B023
-        getattr(gpu.nccl, post)(comms[rank], X.data_ptr(), 4 + rank, 1 - rank, 0)
+        gpu.nccl.post(comms[rank], rank == 0, [(X.data_ptr(), 4 + rank)], 1 - rank, 0)
         eventually(lambda: not gpu.nccl.is_busy(comms[rank]))  # noqa: B023
     with pytest.raises(NcclError, match="counts"):
         gpus.run()
     with ends[0].nccl._call(), pytest.raises(NcclError, match="two threads"):
-        ends[0].nccl.is_busy(comms[0])
+        ends[0].nccl.post(comms[0], True, [(X.data_ptr(), 4)], 1, 0)
     gpus.violations.clear()

@@ -17,8 +17,10 @@ from types import SimpleNamespace
 
 import torch
 
+from tensorlink._gpu.cuda import Cuda
 from tensorlink._gpu.launcher import Launcher
 from tensorlink._gpu.nccl import UNIQUE_ID_BYTES, NcclError
+from tensorlink._torch import plainly
 
 GARBAGE = 0xA5
 SCRIBBLED_BYTES = 1 << 16
@@ -41,8 +43,7 @@ class Comm:
 class Kernel:
     comm: Comm
     sending: bool
-    address: int
-    nbytes: int
+    spans: list  # the address and size of each buffer
     finished: bool = False
 
 
@@ -51,6 +52,7 @@ class World:
     gpus: list = field(default_factory=list)
     comms: dict = field(default_factory=dict)
     transfers: list = field(default_factory=list)  # the size of each that completed, without the warm-ups
+    kernels: int = 0  # how many kernels carried them
     violations: list = field(default_factory=list)
     next_gpus: deque = field(default_factory=deque)  # keywords for the next clients' GPUs; None for no GPU
     paused: bool = False
@@ -81,21 +83,28 @@ class World:
         with self.lock:
             for gpu in self.gpus * (not self.paused):
                 while gpu.queue and not gpu.dead and (send := gpu.queue[0]).sending and (recv := self.facing(send)):
-                    self.forbid(send.nbytes != recv.nbytes, "the counts of a send and its receive differ")
-                    ctypes.memmove(recv.address, send.address, send.nbytes)
-                    self.transfers += [send.nbytes] * (send.nbytes > 1)
+                    sizes = [size for _, size in send.spans]
+                    self.forbid(sizes != [size for _, size in recv.spans], "a send's and its receive's counts differ")
+                    for (source, size), (target, _) in zip(send.spans, recv.spans, strict=True):
+                        ctypes.memmove(target, source, size)
+                    if sizes != [1]:
+                        self.transfers += sizes
+                        self.kernels += 1
                     finish(send)
                     finish(recv)
 
 
 def finish(kernel, garbage=False):
     if garbage and not kernel.sending:
-        ctypes.memset(kernel.address, GARBAGE, kernel.nbytes)
+        for address, size in kernel.spans:
+            ctypes.memset(address, GARBAGE, size)
     kernel.comm.gpu.queue.remove(kernel)
     kernel.finished = True
 
 
 class Library:
+    batch_limit = 32
+
     def __init__(self, gpu, version, fails):
         self.version = version
         self._gpu, self._world, self._fails = gpu, gpu.world, fails
@@ -125,25 +134,20 @@ class Library:
             comm = self._world.comms[unique_id, rank] = Comm(self._gpu, unique_id, rank, polls_left=2)
             return comm
 
-    def send(self, comm, address, nbytes, peer, stream):
-        self._post(Kernel(comm, True, address, nbytes), peer, stream)
-
-    def recv(self, comm, address, nbytes, peer, stream):
-        self._post(Kernel(comm, False, address, nbytes), peer, stream)
-
-    def _post(self, kernel, peer, stream):
-        comm, forbid = kernel.comm, self._world.forbid
+    def post(self, comm, sending, spans, peer, stream):
+        kernel, forbid = Kernel(comm, sending, spans), self._world.forbid
         with self._call(comm):
             forbid(peer != 1 - comm.rank, "a transfer with the wrong rank")
             ours = [each for each in self._world.comms.values() if each.gpu is self._gpu and not each.aborted]
             forbid(comm.polls_left or any(each.pending for each in ours), "a call while another is in progress")
-            forbid(kernel.address in self._gpu.unwritten, "a send of a buffer that is still being written")
+            forbid(self._gpu.unwritten.intersection(dict(spans)), "a send of a buffer that is still being written")
             comm.pending, comm.polls_left, comm.stream = kernel, 2, stream
             if self._fails == "first_transfer":
                 comm.error = "connection refused"
 
     def is_busy(self, comm):
-        with self._call(comm):
+        with self._world.lock:  # any thread may ask this at any time
+            self._world.forbid(comm.aborted, "a call on an aborted communicator")
             if comm.error:
                 raise NcclError(comm.error)
             if self._world.partner(comm) is None:
@@ -163,48 +167,74 @@ class Library:
                 finish(kernel, garbage=True)
 
 
-class Gpu:
-    """Stands in for `tensorlink._gpu.cuda.Cuda`."""
+class Event:
+    def __init__(self, gpu, has_happened):
+        self._gpu, self._has_happened = gpu, has_happened
+
+    def query(self):
+        self._gpu.world.forbid(not self._gpu.is_selected(), "a look at an event that would spoil a graph's capture")
+        return self._has_happened()
+
+    def synchronize(self):
+        while not self.query():
+            time.sleep(0.001)
+
+
+class Gpu(Cuda):
+    """Replaces the methods that touch CUDA. The choice of a device is the real one."""
 
     _stream_numbers = itertools.count(1)
 
     def __init__(self, world, device, name=None, version=22809, fails=None, launcher=None, library=None):
+        super().__init__(device)
         self.world, self.queue, self.dead = world, deque(), False
         self.nccl = library or Library(self, version, fails)
         self.launcher = launcher or Launcher()
+        self.problem = None
         self.busy = False  # while true, the work on the program's stream does not finish
-        self.unwritten, self.downloads = set(), 0
-        self._name, self._device, self._thread = name or os.urandom(4).hex(), device, threading.local()
+        self.lags = itertools.cycle([True, False])  # whether each snapshot is still unwritten at the first look
+        self.unwritten, self.downloads, self.is_open = set(), 0, False
+        self._name, self._thread = name or os.urandom(4).hex(), threading.local()
 
     def identity(self):
+        self.is_open = True
         return self._name
 
     def holds(self, tensor):
-        return tensor.is_cpu and (tensor.is_floating_point() or tensor.dtype is torch.uint8)
-
-    def note_caller(self):
-        pass
+        is_held = tensor.is_cpu and (tensor.is_floating_point() or tensor.dtype is torch.uint8)
+        if is_held:
+            self._device = self.device
+        return is_held
 
     def default_target(self):
-        return self._device or torch.device("cpu")
+        if super().default_target().type == "cuda":
+            self._device = self.device
+        return self._given or torch.device("cpu")
 
     @contextlib.contextmanager
     def selected(self):
-        self._thread.selected = True
-        yield
-        self._thread.selected = False
+        before, self._thread.selected = self.is_selected(), True
+        try:
+            yield
+        finally:
+            self._thread.selected = before
 
     def is_selected(self):
         return getattr(self._thread, "selected", False)
 
     def new_stream(self):
-        return SimpleNamespace(cuda_stream=next(self._stream_numbers), synchronize=lambda: None)
+        stream = SimpleNamespace(cuda_stream=next(self._stream_numbers), synchronize=lambda: None)
+        stream.query = lambda: self.mark(None, stream).query()
+        return stream
 
     def empty(self, nbytes, stream=None):
-        with torch.inference_mode(False):
-            buffer = torch.empty(nbytes, dtype=torch.uint8)
-        buffer[:SCRIBBLED_BYTES] = GARBAGE
+        self.world.forbid(stream and not self.is_selected(), "an allocation that would spoil a graph's capture")
+        buffer = plainly(lambda: torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
+        ctypes.memset(buffer.data_ptr(), GARBAGE, min(nbytes, SCRIBBLED_BYTES))
         return buffer
+
+    def clone(self, tensor):
+        return plainly(lambda: tensor.detach().clone()) if tensor.is_contiguous() and tensor.itemsize > 1 else None
 
     def mark(self, buffer, stream=None):
         if stream is None:
@@ -213,34 +243,32 @@ class Gpu:
             comms = [comm for comm in self.world.comms.values() if comm.stream == stream.cuda_stream]
             last = comms[0].last
 
-        def query():
+        def has_ended():
             self.world.run()
             return last is None or last.finished
 
-        return SimpleNamespace(query=query)
+        return Event(self, has_ended)
 
     def download(self, buffer):
         self.world.forbid(buffer.data_ptr() in self.unwritten, "a download of a buffer that is still being written")
         self.downloads += 1
-        pinned = buffer.clone()
-        return pinned, self._finish_later(pinned)
+        return buffer.clone()
 
     def deliver(self, data, target, copy):
         return data.to(target, copy=copy)
 
     def _finish_later(self, buffer):
         """An event before which the start of `buffer` is garbage."""
-        start, queries = buffer[:SCRIBBLED_BYTES], itertools.count()
-        contents = start.clone()
-        start.fill_(GARBAGE)
-        self.unwritten.add(buffer.data_ptr())
+        address, size = buffer.data_ptr(), min(buffer.nbytes, SCRIBBLED_BYTES)
+        unwritten, delays = [(buffer, ctypes.string_at(address, size))], iter([next(self.lags)])
+        ctypes.memset(address, GARBAGE, size)
+        self.unwritten.add(address)
 
-        def query():
-            if self.busy or not next(queries):
-                return False
-            with torch.inference_mode():
-                start.copy_(contents)
-            self.unwritten.discard(buffer.data_ptr())
-            return True
+        def is_written():
+            with self.world.lock:
+                if unwritten and not self.busy and not next(delays, False):
+                    ctypes.memmove(address, unwritten.pop()[1], size)
+                    self.unwritten.discard(address)
+                return not unwritten
 
-        return SimpleNamespace(query=query)
+        return Event(self, is_written)
