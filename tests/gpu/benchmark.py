@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..support.gpus import on_gpus
+from .simulator import LIBRARY
 
 SIZES = [1 << 10, 1 << 16, 1 << 20, 1 << 24, 1 << 27]
 ROUNDS, TRIPS = 5, 20
@@ -35,7 +36,7 @@ def measure(store, client):
         x, times = torch.ones(size // 4, device="cuda"), {ours: [], theirs: []}
         for trip in [ours, theirs] * ROUNDS:
             client.barrier("turn", 2)  # the two must never have transfers in flight together
-            for _ in range(TRIPS):
+            for _ in range(TRIPS if size < 1 << 24 else 2):
                 began = time.perf_counter()
                 trip(x)
                 times[trip].append((time.perf_counter() - began) / 2)
@@ -47,8 +48,10 @@ def measure(store, client):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        results = on_gpus(*[functools.partial(measure, f"{folder}/store")] * 2, time_limit=600)[0]
-    if torch.cuda.device_count() < 2:
+        results = on_gpus(*[functools.partial(measure, f"{folder}/store")] * 2, time_limit=50)[0]
+    if LIBRARY:
+        print("The GPUs are simulated, so these times say nothing about real speed.")
+    elif torch.cuda.device_count() < 2:
         print("One GPU poses as two hosts here, over sockets, so these times say nothing about real speed.")
     print(f"{'bytes':>12} {'tensorlink µs':>14} {'torch µs':>10} {'ratio':>6}")
     for size, ours, theirs in results:

@@ -1,0 +1,151 @@
+"""Pipelines on GPUs get the unsplit model's gradients."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from tensorlink.pipeline import Stage, split
+
+from ...support.gpus import contexts, needs_three_gpus, on_gpus, simulator
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
+WIDTH = 32
+
+
+class Layer(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        nn.init.zeros_(self.bias)  # so that the layers' biases can be tied
+        self.register_buffer("gain", torch.tensor(0.9))  # for DDP to broadcast
+
+    def forward(self, x):
+        return super().forward(x).tanh() * self.gain
+
+
+def layers(count):
+    torch.manual_seed(0)
+    return [Layer() for _ in range(count)]
+
+
+def data(seed=1, device="cpu"):
+    """Inputs and targets."""
+    generator = torch.Generator().manual_seed(seed)
+    return [list(torch.randn(5, 3, WIDTH, dtype=torch.float64, generator=generator).to(device)) for _ in range(2)]
+
+
+def unsplit_gradients(parts, seeds=(1,)):
+    model = nn.Sequential(*parts)
+    pairs = [pair for seed in seeds for pair in zip(*data(seed), strict=True)]
+    torch.stack([mse_loss(model(x), y) for x, y in pairs]).mean().backward()
+    return [part.weight.grad for part in parts]
+
+
+def step(stage, seed=1, device="cuda"):
+    return stage.step(*data(seed, device)) if stage.index == 0 else stage.step()
+
+
+def run_each_schedule(index, client):
+    gradients = {}
+    for schedule in SCHEDULES:
+        for recompute in False, True:
+            mine = [each.cuda() for each in layers(6 if schedule == "interleaved" else 3)[index::3]]
+            module, name = mine if schedule == "interleaved" else mine[0], f"{schedule} {recompute}"
+            stage = Stage(module, client, index, 3, loss_fn=mse_loss, schedule=schedule, name=name, recompute=recompute)
+            step(stage)
+            gradients[name] = [each.weight.grad.cpu() for each in mine]
+    return gradients
+
+
+@pytest.mark.parametrize("by", ["nccl", "host"])
+def test_each_schedule(by):
+    for index, results in enumerate(on_gpus(*(functools.partial(run_each_schedule, n) for n in range(3)), by=by)):
+        assert len(results) == 2 * len(SCHEDULES)
+        for gradients in results.values():
+            torch.testing.assert_close(gradients, unsplit_gradients(layers(3 * len(gradients)))[index::3])
+
+
+def run_without_set_device(index, client):
+    device = f"cuda:{index + 1}"
+    layer = layers(2)[index].to(device)
+    stage = Stage(layer, client, index, 2, loss_fn=mse_loss)
+    assert stage.broadcast(layer.gain, source=0).device == layer.gain.device
+    step(stage, device=device)
+    used = contexts()
+    chunks = [each.to(f"cuda:{1 + (index + n) % 2}") for n, each in enumerate(layers(4)[index::2])]
+    step(Stage(chunks, client, index, 2, loss_fn=mse_loss, schedule="interleaved", name="chunks"), device=device)
+    return used, [each.weight.grad.cpu() for each in (layer, *chunks)]
+
+
+@needs_three_gpus
+def test_inputs_arrive_on_the_modules_gpu_without_set_device():
+    results = on_gpus(*(functools.partial(run_without_set_device, index) for index in range(2)), place=False)
+    for index, (used, gradients) in enumerate(results):
+        assert used == [index + 1]
+        expected = [unsplit_gradients(layers(2))[index], *unsplit_gradients(layers(4))[index::2]]
+        torch.testing.assert_close(gradients, expected)
+
+
+def run_replicated(kind, folder, index, replica, client):
+    dist.init_process_group("nccl", f"file://{folder}/{index}", rank=replica, world_size=2)
+    layer = layers(2)[index].cuda()
+    if kind == "ddp":
+        module = nn.parallel.DistributedDataParallel(layer)
+    else:
+        from torch.distributed.fsdp import fully_shard  # importing it takes seconds
+
+        mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, "cuda")
+        module = fully_shard(layer, mesh=mesh)
+    torch.cuda.synchronize()
+    stage = Stage(module, client, index, 2, loss_fn=mse_loss, name=f"replica {replica}", tied={"bias": layer.bias})
+    for _ in range(3):  # DDP's second step differs from the others
+        module.zero_grad()
+        step(stage, seed=replica)
+        stage.all_reduce(layer.weight.grad)
+        stage.clip_grad_norm_(1e6)
+        stage.forward(None if index else data(device="cuda")[0])
+    gradient = layer.weight.grad
+    gradient = (gradient if kind == "ddp" else gradient.full_tensor()).cpu()
+    dist.destroy_process_group()
+    return gradient, simulator and simulator.simulator_overlaps()
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_collectives_and_transfers_take_turns(kind, tmp_path):
+    places = [(index, replica) for index in range(2) for replica in range(2)]
+    results = on_gpus(*(functools.partial(run_replicated, kind, tmp_path, *place) for place in places))
+    expected = unsplit_gradients(layers(2), seeds=(0, 1))
+    for (index, _), (gradient, overlaps) in zip(places, results, strict=True):
+        torch.testing.assert_close(gradient, expected[index])
+        assert not overlaps
+
+
+def run_split(index, client):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=50, n_positions=32, n_embd=16, n_layer=4, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = GPT2LMHeadModel(config).eval().cuda()
+    whole, ids = copy.deepcopy(model), torch.randint(1, 50, (3, 2, 8)).cuda()
+    batches = [{"input_ids": each, "labels": each} for each in ids]
+    torch.stack([whole(**batch).loss for batch in batches]).mean().backward()
+    stage = split(model, client, index, 2)
+    stage.step(batches)
+    own = {name: each for name, each in model.named_parameters() if not each.is_meta}
+    for name, parameter in own.items():
+        torch.testing.assert_close(parameter.grad, whole.get_parameter(name).grad, rtol=1e-3, atol=1e-5)
+    prompt = {"input_ids": ids[0], "attention_mask": torch.ones_like(ids[0]), "max_new_tokens": 4, "pad_token_id": 0}
+    torch.testing.assert_close(stage.generate(**prompt), whole.generate(**prompt))
+    state = stage.full_state_dict()
+    if index == 0:
+        whole.load_state_dict(state, strict=True)
+    return len(own)
+
+
+def test_split_trains_and_generates():
+    pytest.importorskip("transformers")
+    assert min(on_gpus(*(functools.partial(run_split, index) for index in range(2)))) > 20
