@@ -10,7 +10,7 @@ NEWEST_TORCH := torch==2.14.1
 # One torch thread for each process, or the workers' threads would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: demo test test-slow test-all test-versions test-oldest test-newest test-gpu test-docker lint bench soak clean
+.PHONY: demo test test-slow test-all test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -33,10 +33,14 @@ test-oldest:
 test-newest:
 	$(MAKE) test-all VENV=$(VENV)-newest TORCH=$(NEWEST_TORCH)
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.device_count() else 'this torch sees no GPU')"
-	$(BIN)/python -m pytest -k hardware $(ARGS)
-	$(BIN)/python -m tests.gpu.benchmark
+# With the machine's own Python and torch. It installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.gpu.report $(ARGS)
+
+# The same on simulated GPUs, with a CUDA build of torch.
+test-simulated:
+	$(MAKE) $(VENV)-newest/.dev $(VENV)-newest/.examples VENV=$(VENV)-newest TORCH=$(NEWEST_TORCH)
+	SIMULATED_GPUS=4 $(PYTHON) -m tests.gpu.simulator $(VENV)-newest/bin/python -m tests.gpu.report $(ARGS)
 
 # Builds the images and runs the Compose cluster: on your engine, or with none or PRIVATE_ENGINE=1 on one of its own.
 test-docker: $(VENV)/.dev

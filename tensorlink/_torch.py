@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -301,6 +301,23 @@ def fsdp_held_back(modules: Sequence[Any]) -> Iterator[None]:
         for group, reduces in zip(groups, reducing, strict=True):
             group.reduce_grads = reduces
             del group.reshard
+
+
+def gpus_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """The current one comes first. It starts no CUDA."""
+    if not torch.cuda.is_initialized():
+        return []
+    current, found = torch.cuda.current_device(), dict.fromkeys(each.device.index for each in tensors if each.is_cuda)
+    return sorted(found, key=lambda index: index != current)
+
+
+def prepare_ddp_forward(wrapper: Any) -> None:
+    """Run the collectives that DDP's next forward pass would begin with, so that it has none."""
+    if torch.is_grad_enabled():
+        wrapper.reducer._rebuild_buckets()
+    if wrapper._check_sync_bufs_pre_fwd():
+        wrapper._sync_buffers()
+        wrapper.require_forward_param_sync = False
 
 
 def finish_fsdp_backward(modules: Sequence[Any]) -> None:

@@ -12,7 +12,6 @@ import pytest
 import tensorlink as tl
 from tensorlink.testing import run_peers
 
-from .support.gpus import needs_a_gpu, through_gpus
 from .support.helpers import BETWEEN_PROCESSES, TRANSPORTS, in_processes
 from .support.leaks import census, start_long_lived_helpers
 from .support.nccl_stand_in import World
@@ -23,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "with_nccl: also run over NCCL, on a stand-in and on any real GPUs")
+    config.addinivalue_line("markers", "with_nccl: also run over NCCL, on a stand-in")
     config.addinivalue_line(
         "markers", "slow: left out of the quick tier; it takes seconds, or needs root or a download"
     )
@@ -132,7 +131,7 @@ def run(request):
     mode, transport = request.param.split("-")
     if request.param == "threads-nccl":
         request.getfixturevalue("gpus")
-    runner = {"threads": run_peers, "processes": in_processes, "hardware": through_gpus}[mode]
+    runner = {"threads": run_peers, "processes": in_processes}[mode]
     return functools.partial(runner, transport=transport, timeout=30)
 
 
@@ -141,7 +140,7 @@ def pytest_generate_tests(metafunc):
     runs = [f"threads-{name}" for name in TRANSPORTS] + [f"processes-{name}" for name in BETWEEN_PROCESSES]
     if metafunc.definition.get_closest_marker("with_nccl"):
         transports.append("nccl")
-        runs += ["threads-nccl", pytest.param("hardware-nccl", marks=[needs_a_gpu, pytest.mark.timeout(300)])]
+        runs.append("threads-nccl")
     given = " ".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
     for name, values in (("transport", transports), ("run", runs)):
         if name in metafunc.fixturenames and name not in re.findall(r"\w+", given):

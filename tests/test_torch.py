@@ -280,6 +280,12 @@ def collectives_of_one_rank(client):
     _torch.finish_fsdp_backward([module])
     assert module.bias is sharded
     assert sharded.grad.to_local() == 2
+
+    wrapper = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(1))
+    wrapper(torch.randn(2, 1)).sum().backward()
+    _torch.prepare_ddp_forward(wrapper)
+    assert not wrapper.will_sync_module_buffers()
+    assert not wrapper.reducer._rebuild_buckets()
     dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ Both functions need the lock. They decline whatever is not that simple, having c
 then takes over. The rules are in `_protocol/shortcuts.py`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from .._memory.copying import BRIEF_BYTES
@@ -20,9 +21,12 @@ DECLINED: Any = object()
 
 def send(member: Member, key: str, value: Flattened) -> bool:
     peer = member.steady_peer(key)
-    if peer is None or value.device is not None:
+    if peer is None:
         return False
     link: Any = peer.link
+    if value.device is not None:
+        payload = member.unlocked(value.capture, link.pool)  # an allocation may wait for the GPU
+        return member.steady_peer(key) is peer and member.send_at_once(peer, key, value.layout, payload, value.nbytes)
     if value.host_size <= INLINE_BYTES or (value.host_size <= BRIEF_BYTES and not link.streams):
         return member.send_at_once(peer, key, value.layout, value.capture(link.pool), value.nbytes)
     if value.host_size > BRIEF_BYTES:  # other threads would come in during the copy
@@ -31,7 +35,7 @@ def send(member: Member, key: str, value: Flattened) -> bool:
     return lending(member, link, lambda: member.send_at_once(peer, key, value.layout, payload, value.nbytes))
 
 
-def receive(member: Member, operation: Receive, deadline: float) -> Any:
+def receive(member: Member, operation: Receive, deadline: float, build: Callable[..., Any]) -> Any:
     """The value, if it has come by the deadline, or else `DECLINED`."""
     box = member.steady_mailbox(operation)
     if box is None:
@@ -43,6 +47,9 @@ def receive(member: Member, operation: Receive, deadline: float) -> Any:
     if message is None:
         return DECLINED
     spec, payload = message.layout.skeleton, message.payload
+    if message.layout.has_cuda:
+        box.hint = None
+        return build(message.layout, payload, None)
     if type(spec) is not DenseSpec:
         box.hint = None
         if message.layout.takes_work:

@@ -25,7 +25,7 @@ class Listener:
         self._owner = object()  # of the replies that are owed, which no `client.backward` may answer
         self._is_closed = False
         if member.cuda is not None:
-            member.cuda.note_caller()
+            member.cuda.note_receive()
         member.call(self._claim)
 
     def next(self, timeout: float) -> Request | None:

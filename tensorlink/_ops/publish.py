@@ -24,6 +24,8 @@ _CLAIM_SECONDS = 5.0  # if the server is slower than this, a conflict is raised 
 
 def publish(member: Member, key: str, value: object, compress: str | None) -> None:
     key = check_data_key(key, "publish()")
+    if member.cuda is not None:
+        member.cuda.refuse_capture(key)
     member.call(_publish, member, key, flatten_for(member, "publish", key, value, False, compress))
 
 

@@ -57,7 +57,8 @@ class Receiving:
         if backward_pass_id() >= 0:
             refuse_replay(self.operation.key)
         if member.cuda is not None:
-            member.cuda.note_caller()
+            member.cuda.refuse_capture(key)
+            member.cuda.note_receive(expected.device, expected.out)
 
     @property
     def shares_payload(self) -> bool:
@@ -73,7 +74,7 @@ class Receiving:
         member, operation, began = self.member, self.operation, time.monotonic()
         try:
             if self._expected is ANYTHING:
-                value = fast.receive(member, operation, began + (timeout if timeout < MOMENT else MOMENT))
+                value = fast.receive(member, operation, began + (timeout if timeout < MOMENT else MOMENT), self._build)
                 if value is not fast.DECLINED:
                     return value
             if operation.kind is SHARED:
@@ -208,6 +209,8 @@ class RecvHandle(Handle[Any]):
     def _wait(self, timeout: float, attempt: object) -> Any:
         while self._result is None and self._failure is None:
             refuse_replay(self._key)
+            if self._member.cuda is not None:
+                self._member.cuda.refuse_capture(self._key)
             self._member.check()
             self._sleep(timeout)
             if self._operation.taken is not None:

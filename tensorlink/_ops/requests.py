@@ -154,7 +154,8 @@ def request(
     if backward_pass_id() >= 0:
         refuse_replay(key)
     if member.cuda is not None:
-        member.cuda.note_caller()
+        member.cuda.refuse_capture(key)
+        member.cuda.note_receive()
     _, answer = member.call(submit, member, key, _flatten(member, key, value, compress, track), FOR_REPLY)
     assert answer is not None
     return RequestHandle(member, key, answer, timeout)

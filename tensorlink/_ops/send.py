@@ -86,6 +86,8 @@ def start(
     if grad != "auto":
         check_grad_mode(grad)
     key, is_gradient = parse_key(key)
+    if member.cuda is not None:
+        member.cuda.refuse_capture(key)
     if is_gradient:
         answer_by_hand(member, key, value, compress)
         return None, plain_token()

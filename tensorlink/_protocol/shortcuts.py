@@ -14,7 +14,7 @@ from .frames import MESSAGE, NO_ANSWER, Frame
 from .mailboxes import Mailbox, Mailboxes, Message, Receive
 from .outboxes import Outboxes
 from .peer import MAX_UNSENT_RECEIPTS, Peer
-from .recent import Traffic
+from .recent import Traffic, size_on_wire
 from .sends import OVERHEAD_BYTES
 from .step import Step
 
@@ -46,8 +46,9 @@ class Shortcuts:
         """The caller sends it, and only then calls `sent`, so that the receiver does not wait for the books."""
         return MESSAGE, (*peer.receipts,), key, self._step.next_number(), NO_ANSWER, layout
 
-    def sent(self, peer: Peer, frame: Frame, size: int, nbytes: int) -> None:
+    def sent(self, peer: Peer, frame: Frame, size: int, nbytes: int, device: Any = None) -> None:
         _, receipts, key, number, _, layout = frame
+        size += device.size if device else 0
         boxes, counts, cost = self._outboxes.boxes, self._counts[key], size + len(layout) + OVERHEAD_BYTES
         box, credit = boxes[key], self._credit
         boxes.move_to_end(key)
@@ -61,7 +62,7 @@ class Shortcuts:
             box.unread += 1
             box.unread_bytes += cost
             credit.total += cost
-            counts.route = peer.link.route
+            counts.route = peer.link.device_route if device else peer.link.route
             counts.messages += 1
             counts.bytes += nbytes
             counts.wire_bytes += size
@@ -129,7 +130,7 @@ class Shortcuts:
         receipts = len(peer.receipts)
         if not peer.batching or peer.is_short_of_credit or receipts + 1 >= MAX_UNSENT_RECEIPTS:
             return None
-        if peer.is_self or message.layout.has_cuda:
+        if peer.is_self:
             return None
         boxes.move_to_end(key)
         self._counts.move_to_end(key)
@@ -140,10 +141,10 @@ class Shortcuts:
             box.messages.popleft()
             message.receipt_due = False
             peer.receipts.append(message.id)
-            counts.route = peer.link.route
+            counts.route = peer.link.device_route if message.layout.has_cuda else peer.link.route
             counts.messages += 1
             counts.bytes += message.layout.nbytes
-            counts.wire_bytes += message.payload.size
+            counts.wire_bytes += size_on_wire(message.payload) if message.layout.has_cuda else message.payload.size
             return message
         except BaseException:
             counts.route, counts.messages, counts.bytes, counts.wire_bytes = before

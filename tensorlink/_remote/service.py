@@ -1,6 +1,7 @@
 """`serve`, and the life of a service."""
 
 import atexit
+import contextlib
 import copy
 import math
 import operator
@@ -16,6 +17,7 @@ import torch
 from .._base.errors import Aborted, KeyConflict, LinkTimeout, TensorlinkError, log
 from .._base.settings import check_amount
 from .._client import GroupClient
+from .._torch import gpus_of
 from .jobs import Job, Session, read_job
 from .target import Target
 from .workers import Workers
@@ -68,8 +70,10 @@ class Service:
         self._next_sweep = 0.0
         self._ended = threading.Event()
         self._failure: Exception | None = None
-        self._workers = Workers(f"tensorlink-service-{key}", threads, self._read)
-        self._listener = client.listen(key)
+        own = gpus_of(parameter for root in target.roots for parameter in root.parameters())
+        with torch.cuda.device(own[0]) if own else contextlib.nullcontext():
+            self._workers = Workers(f"tensorlink-service-{key}", threads, self._read)
+            self._listener = client.listen(key)
         self._target.watch_optimizer()
         _live.add(self)
         self._workers.start()

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Protocol
 
+import torch
+
 
 class Job(Protocol):
     is_nested: bool
@@ -74,6 +76,7 @@ class Workers:
     def __init__(self, name: str, limit: int, read: Callable[[], Job | None]) -> None:
         """`read` waits a short while for the next job, and raises nothing."""
         self._name = name
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         self._limit = limit
         self._read = read
         self._lock = threading.Lock()
@@ -117,6 +120,8 @@ class Workers:
             self._begin(turn)
 
     def _work(self) -> None:
+        if self._gpu:  # a new thread is on GPU 0
+            torch.cuda.set_device(self._gpu)
         with self._lock:
             self._idle -= 1
             while not self._is_stopped:

@@ -27,6 +27,7 @@ from .._protocol.peer import Peer
 from .._transports.base import Frame, Link
 from .._transports.connector import Connector
 from .._transports.table import usable
+from .._values.capture import INLINE_BYTES
 from .._values.layout import layout_of
 from .server_link import ServerLink
 from .status_relay import status_relay
@@ -107,7 +108,7 @@ class Member:
         try:
             frame = self._shortcuts.frame_for(peer, key, layout)
             link.send(frame, payload)
-            self._shortcuts.sent(peer, frame, payload.size, nbytes)
+            self._shortcuts.sent(peer, frame, payload.size, nbytes, payload.device)
         except BaseException as error:
             link.break_off(_cut_off_by(error))
             raise
@@ -123,7 +124,7 @@ class Member:
             if not box.messages and (not box.senders or monotonic() >= deadline):
                 return None
         message = self._shortcuts.take(receive)
-        if message is not None and message.payload.inline is None:
+        if message is not None and (message.payload.inline is None or message.layout.nbytes > INLINE_BYTES):
             loop.defer(partial(self._hurry, message.peer))
         return message
 

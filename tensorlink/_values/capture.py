@@ -119,9 +119,11 @@ def _put_in_order(source: Any, buffer: Any, offset: int, nbytes: int, channels_l
 
 def _capture_on_device(start: int, cuda: Gpu, parts: list[Part], size: int) -> DevicePart:
     # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
-    buffer = cuda.empty(size)
-    for owner, _, offset, nbytes, channels_last in parts:
-        _copy(owner, buffer[offset : offset + nbytes], channels_last)
+    buffer = cuda.clone(parts[0][0]) if len(parts) == 1 else None
+    if buffer is None:
+        buffer = cuda.empty(size)
+        for owner, _, offset, nbytes, channels_last in parts:
+            _copy(owner, buffer[offset : offset + nbytes], channels_last)
     return DevicePart(start, size, buffer, cuda.mark(buffer))
 
 

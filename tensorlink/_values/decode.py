@@ -164,7 +164,7 @@ class Decoder:
         assert self._cuda is not None
         start = spec.offset - part.start
         shares_buffer = spec.nbytes < part.size
-        raw = part.buffer[start : start + spec.nbytes]
+        raw = part.buffer[start : start + spec.nbytes] if shares_buffer else part.buffer
         raw = self._cuda.deliver(raw, target or raw.device, copy=shares_buffer and target is not None)
         tensor = torch.empty(0, dtype=spec.dtype, device=raw.device)
         return tensor.set_(raw.untyped_storage(), raw.storage_offset() // spec.dtype.itemsize, spec.shape, spec.strides)

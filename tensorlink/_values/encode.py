@@ -16,7 +16,7 @@ from .._kinds import Exact, Kind, Unsendable, kind_of, name_of
 from .._torch import has_tangent, is_transformed, is_zero_tensor, plainly, sparse_parts, state_dict_metadata
 from . import layout as fmt
 from .buffers import Buffers
-from .capture import Flattened
+from .capture import DeviceParts, Flattened
 from .compression import check_compress, codec_for
 from .cures import cure_for
 from .device import Gpu
@@ -31,7 +31,7 @@ _LONE_LAYOUTS_KEPT = 1024
 _VIEWS_COMPARED = 8  # of one address and size, so that a value with very many stays quick
 _FIRST_NAME = re.compile(r'^\["(\w+)"\]')
 
-_TensorKind = tuple[torch.dtype, torch.Size, bool]  # the last is whether it expects a gradient
+_TensorKind = tuple[torch.dtype, torch.Size, bool, bool]  # whether it expects a gradient, and is on a GPU
 _lone_layouts: dict[_TensorKind, tuple[bytes, int]] = {}  # each with its payload's size
 
 
@@ -58,23 +58,26 @@ def flatten(
     """
     if compress is not None:
         check_compress(compress)
-    elif type(value) is torch.Tensor and value.is_cpu and (cuda is None or not cuda.holds(value)):
+    elif type(value) is torch.Tensor and ((on_gpu := cuda is not None and cuda.holds(value)) or value.is_cpu):
         # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
         try:
             address = value.data_ptr()
             trains = track_gradients and value.requires_grad
-            kind = value.dtype, value.shape, trains
+            kind = value.dtype, value.shape, trains, on_gpu
         except RuntimeError:  # it is sparse, nested or transformed
             address = 0
         if address and value.is_contiguous() and not (value.is_conj() or value.is_neg() or has_tangent(value)):
-            layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind)
+            layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind, cuda)
             if size and is_backed(value, address, size):
-                return Flattened(layout, size, [value] if trains else [], [(value, address, 0, size, False)], size)
+                trainable, parts = [value] if trains else [], [(value, address, 0, size, False)]
+                if on_gpu and cuda is not None:
+                    return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
+                return Flattened(layout, size, trainable, parts, size)
     return _Walk(value, track_gradients, cuda, compress, apart).flatten()
 
 
-def _learn_layout(tensor: torch.Tensor, kind: _TensorKind) -> tuple[bytes, int]:
-    flat = _Walk(tensor, kind[2], None, None, False).flatten()
+def _learn_layout(tensor: torch.Tensor, kind: _TensorKind, cuda: Gpu | None) -> tuple[bytes, int]:
+    flat = _Walk(tensor, kind[2], cuda, None, False).flatten()
     if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
         _lone_layouts.clear()
     _lone_layouts[kind] = known = flat.layout, flat.nbytes

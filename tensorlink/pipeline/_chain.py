@@ -10,7 +10,8 @@ from time import monotonic, sleep
 from typing import Any
 
 from .. import GroupClient, LinkTimeout, MismatchError, PeerLost
-from ._neighbour import Deaths, Failure, Neighbour, NeighbourFailed
+from ._gpus import Gpus
+from ._neighbour import Deaths, Failure, Neighbour, NeighbourFailed, fold
 from ._schedules import Position
 
 _ECHO_SECONDS = 1.0
@@ -20,13 +21,15 @@ _LOOKUP_SECONDS = 0.05  # for a notice that is the first message on its key to f
 class Chain:
     """`before` and `after` end at the first stage and the last. `upstream` and `downstream` follow the model."""
 
-    def __init__(self, client: GroupClient, name: str, position: Position) -> None:
+    def __init__(self, client: GroupClient, name: str, position: Position, gpus: Gpus) -> None:
         index, length = position.stage, position.num_stages
         self.index = index
+        self.gpus = gpus
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
         sides = [each % length for each in (index - 1, index + 1) if self.is_ring or 0 <= each < length]
         self._deaths = Deaths(client, ask=length > 1)
-        links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
+        with gpus.selected():
+            links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
         self._neighbours = list(links.values())
         self._links, self._length = links, length
         self.before = links[index - 1] if index > 0 else None
@@ -53,7 +56,9 @@ class Chain:
                 self._failure.peer,
             )
         try:
-            yield
+            with self.gpus.selected():
+                yield
+                self.gpus.settle("the end of a call")  # the program's own collectives may follow
             for neighbour in self._neighbours:
                 neighbour.flush()
         except NeighbourFailed as news:
@@ -77,13 +82,7 @@ class Chain:
 
     def fold(self, call: str, own: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine one value from each stage, first to last, and give every stage the same result."""
-        result = combine(self.before.recv(call), own) if self.before else own
-        if self.after:
-            self.after.send(call, result)
-            result = self.after.recv(call)
-        if self.before:
-            self.before.send(call, result)
-        return result
+        return fold(call, self.before, self.after, own, combine)
 
     def gather(self, call: str, own: Any) -> list[Any]:
         """Every stage's value, on every stage. None returns before all have called."""

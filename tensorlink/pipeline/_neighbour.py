@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -182,6 +183,16 @@ class Neighbour:
             handle.cancel()
         self._name, self._has_spoken = handle.sender, True
         return message
+
+
+def fold(call: str, before: Neighbour | None, after: Neighbour | None, own: Any, combine: Callable[..., Any]) -> Any:
+    result = combine(before.recv(call), own) if before else own
+    if after:
+        after.send(call, result)
+        result = after.recv(call)
+    if before:
+        before.send(call, result)
+    return result
 
 
 def _ask_server(client: GroupClient, topic: str) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ class Plan:
     scale: float | None = None
     tied: Holders = field(default_factory=dict)
     has_epilogue: bool = False  # whether a stage so far has work after its last gradient has left
+    agrees_on_gpus: bool = False  # whether a stage so far is on a GPU for the first time
 
     def check(self, settings: dict[str, Any]) -> None:
         for setting, own in settings.items():

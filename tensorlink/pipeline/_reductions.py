@@ -36,11 +36,13 @@ class Reductions:
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1
-        if tensor is None:
-            total, _ = self._chain.fold("all_reduce", (None, []), _add_once)
-        else:
-            own, owners = whole(tensor.detach()), _owners(tensor, parameters)
-            total, _ = self._chain.fold("all_reduce", (own, self._summands(tensor, owners)), _add_once)
+        term: _Term = None, []
+        with self._chain.gpus.collectives("all_reduce"):
+            if tensor is not None:
+                own, owners = whole(tensor.detach()), _owners(tensor, parameters)
+                term = own, self._summands(tensor, owners)
+        total, _ = self._chain.fold("all_reduce", term, _add_once)
+        if tensor is not None:
             for owner in owners:
                 self._summed[owner] = _Sum(self._sums, *norms([own, total]))
             total = spread_like(own.clone() if total is own else total, tensor)

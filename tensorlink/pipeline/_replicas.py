@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from .._torch import finish_fsdp_backward, fsdp_held_back
+from .._torch import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
 from ._backward import is_custom, nodes_below, run_backward
+from ._gpus import Gpus
 
 # Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
 _NEVER_REENTRANT = ("_EnterBackward", "_DDPSinkBackward", "CompiledFunctionBackward")
@@ -41,7 +42,7 @@ class Replicas:
             module.reshard()
 
     @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
+    def held_back(self, gpus: Gpus, call: str) -> Iterator[None]:
         """Encloses a call's passes, and then reduces whatever the caller has not held back itself."""
         is_training = torch.is_grad_enabled()
         self._due = [each for each in self._wrappers if each.require_backward_grad_sync and is_training]
@@ -50,12 +51,19 @@ class Replicas:
             with fsdp_held_back(self.sharded):
                 for wrapper in self._due:
                     stack.enter_context(wrapper.no_sync())
+                if gpus.take_turns:
+                    with gpus.collectives(call):  # those of the first forward pass
+                        for wrapper in self._wrappers:
+                            prepare_ddp_forward(wrapper)
+                        for module in self.sharded:
+                            module.unshard()
                 yield
-            for wrapper in reversed(self._due):
-                root = _arm(wrapper)
-                run_backward([root], [torch.ones_like(root)])
-            if is_training:
-                finish_fsdp_backward(self.sharded)
+            with gpus.collectives(call):
+                for wrapper in reversed(self._due):
+                    root = _arm(wrapper)
+                    run_backward([root], [torch.ones_like(root)])
+                if is_training:
+                    finish_fsdp_backward(self.sharded)
 
     def overlap_with(self, roots: list[torch.Tensor]) -> list[torch.Tensor]:
         """Have DDP reduce during the step's last backward pass, where that is safe. Returns roots to add to it."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._torch import is_compiled
 from ._checks import check_type
+from ._gpus import near
 from ._sharded import is_sharded
 
 
@@ -19,11 +20,12 @@ class Share:
 
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
+        value = near(module, value) if len(self.chunks) > 1 else value
         return module(*arguments_for(module, value))
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
-        loss: Any = self.loss_fn(output, target)
+        loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")

@@ -16,6 +16,7 @@ from .. import GroupClient
 from ._boundary import CallersGraph
 from ._chain import Chain
 from ._checks import MicroBatches, check_chunks, check_compress, check_data, check_int, check_type, check_weights
+from ._gpus import Gpus
 from ._plan import Plan
 from ._randomness import Stream, derive_seed
 from ._reductions import Reductions
@@ -99,7 +100,8 @@ class Stage:
         self._scaling = (
             Scaling(scaler, self._share.devices()[0]) if scaler is not None and scaler.is_enabled() else None
         )
-        self._chain = Chain(client, name, self._position)
+        self._gpus = Gpus(self._share.parameters, bool(self._replicas))
+        self._chain = Chain(client, name, self._position, self._gpus)
         self._reductions = Reductions(self._chain, self._ties)
         self._tracer = Tracer(self._chain)
 
@@ -136,7 +138,7 @@ class Stage:
             plan = self._receive_plan("forward", inputs)
             self._pass_on("forward", plan)
             runner = Runner(self._context("forward"), inputs)
-            with self._replicas.held_back():
+            with self._replicas.held_back(self._gpus, "forward"):
                 runner.run(forward_only(self._position, plan.count))
             with self._tracer.span("wait", "wait for the end of the call"):
                 self._chain.confirm("forward", self._chain.after, self._chain.before)
@@ -198,6 +200,7 @@ class Stage:
         # DDP can reduce during the last backward pass only if that pass completes all gradients.
         has_late_gradients = bool(callers_graph) or self._schedule == "zero-bubble"
         plan = self._plan_step(inputs, targets, weights, has_late_gradients)
+        may_overlap = not (has_late_gradients or self._chain.is_ring or self._gpus.take_turns)
         reached = ReachedLeaves(self._share.parameters() if self._scaling else ())
         watch = reached.add_from if self._scaling else lambda roots: None
         runner = StepRunner(
@@ -206,13 +209,13 @@ class Stage:
             targets,
             loss_gradient=functools.partial(self._loss_gradient, plan.shares()),
             watch=watch,
-            last_roots=None if has_late_gradients or self._chain.is_ring else self._replicas.overlap_with,
+            last_roots=self._replicas.overlap_with if may_overlap else None,
             has_epilogue=plan.has_epilogue,
         )
         if torch.is_grad_enabled():
             self._reductions.forget()
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
-        with self._replicas.held_back():
+        with self._replicas.held_back(self._gpus, "step"):
             runner.run(SCHEDULES[self._schedule](self._position, plan.count))
             callers_graph.backward(watch)
         with self._tracer.span("wait", "wait for the end of the step"):
@@ -257,8 +260,12 @@ class Stage:
         return plan
 
     def _pass_on(self, call: str, plan: Plan) -> None:
+        asker = self._chain.before if plan.agrees_on_gpus else None
+        plan.agrees_on_gpus |= self._gpus.want_to_agree
         if self._chain.after:
             self._chain.after.send(call, vars(plan))
+        if plan.agrees_on_gpus:
+            self._gpus.agree(call, asker, self._chain.after)
         self._chain.close_ring(call)
         self._calls[call] += 1
 

@@ -105,7 +105,8 @@ class Ties:
                 chain.gather("step", None)  # another thread writes that stage's gradient
 
     def _sum(self, chain: Chain) -> None:
-        own = {name: whole(each.grad.detach()) for name, each in self._tended.items() if each.grad is not None}
+        with chain.gpus.collectives("step"):
+            own = {name: whole(each.grad.detach()) for name, each in self._tended.items() if each.grad is not None}
         totals = chain.fold("step", own, lambda a, b: {name: add(a.get(name), b.get(name)) for name in a | b})
         for name, parameter in self._tended.items():
             if name in totals and parameter.requires_grad:
