@@ -45,14 +45,16 @@ class Watcher:
                 self._judge(operation)
 
     def collect_error(self, operation: Operation) -> TensorlinkError:
+        is_ahead_of_mail = False
         if isinstance(operation, Receive) and isinstance(gap := operation.peek(), Gap):
             self._mailboxes.take_gap(operation, gap)
+            is_ahead_of_mail = bool(operation.box.messages)  # so it does not tell of losses behind that mail
         error, cause = operation.error, operation.cause
         assert error is not None
         if cause is not None:
             cause.mark_reported(self._step)
             match operation:
-                case Receive():
+                case Receive() if not is_ahead_of_mail:
                     self._mailboxes.on_reported(operation, cause)
                 case Send(failure=None) | Gradient(settled=False):  # the key may yet find another receiver
                     operation.reopen(self._step)
