@@ -33,6 +33,7 @@ class Caller:
     def __init__(self, key: str, client: GroupClient, timeout: float | None, compress: str | None) -> None:
         self.key = key
         self.releases = Releases(key, client)
+        self.trains = True  # whether its calls give the owner's parameters gradients
         self._client = client
         self._timeout = timeout
         self._compress = compress
@@ -41,7 +42,9 @@ class Caller:
         self._has_gradients = False
 
     def __deepcopy__(self, memo: object) -> "Caller":
-        return Caller(self.key, self._client, self._timeout, self._compress)
+        twin = Caller(self.key, self._client, self._timeout, self._compress)
+        twin.trains = self.trains
+        return twin
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> Any:
         released, call = self.releases.take(), None
@@ -121,6 +124,7 @@ class Call:
         self.inputs = inputs or []  # the arguments' tensors that require grad
         self._caller = caller
         self._what = f"{method}()"
+        self._trains = caller.trains
         self._lease = None if inputs is None else Lease(caller.releases, handle.number)
 
     def result(self, reply: "Parcel") -> Any:
@@ -132,9 +136,10 @@ class Call:
 
         def attach(outputs: list[torch.Tensor]) -> Any:
             nonlocal graph
-            graph = _RemoteGraph(self._caller, self._what, reply.sender, lease, [each.device for each in inputs])
+            devices = [each.device for each in inputs]
+            graph = _RemoteGraph(self._caller, self._what, reply.sender, lease, devices, self._trains)
             # The outputs go in as a list, so that they come out as new results that accept in-place operations.
-            return _Remote.apply(graph, outputs, _PARAMETERS, *inputs)  # type: ignore[no-untyped-call]
+            return _Remote.apply(graph, outputs, _PARAMETERS if self._trains else None, *inputs)  # type: ignore[no-untyped-call]
 
         try:
             if torch.is_grad_enabled():
@@ -172,12 +177,15 @@ def _take_back(handle: "RequestHandle") -> None:
 class _RemoteGraph:
     """Lives as long as anything computed from the result."""
 
-    def __init__(self, caller: Caller, what: str, owner: "Sender", lease: Lease, devices: list[torch.device]) -> None:
+    def __init__(
+        self, caller: Caller, what: str, owner: "Sender", lease: Lease, devices: list[torch.device], trains: bool
+    ) -> None:
         self._caller = caller
         self._what = what
         self._owner = owner
         self._lease = lease
         self._devices = devices
+        self._trains = trains
 
     def backward(self, gradients: Gradients) -> Gradients:
         if all(gradient is None for gradient in gradients):
@@ -188,20 +196,25 @@ class _RemoteGraph:
                 f"create_graph=True cannot reach into the service {key!r}, because gradients travel as plain tensors. "
                 "Have one of its methods take the first derivative, and return that"
             )
+        self._owner.check(f"the graph of {self._what} has gone with the owner of the service {key!r}")
         if self._lease.is_over:
             raise GradientError(
                 f"this is a second backward pass through {self._what} of the service {key!r}, which has freed that "
                 "graph. Add the losses up and run one pass, or give the first one retain_graph=True"
             )
-        self._owner.check(f"the graph of {self._what} has gone with the owner of the service {key!r}")
-        what, accumulates = f"the backward pass of {self._what}", will_run(_ACCUMULATOR)
-        results, self._lease.is_over = self._caller.backward(what, self._lease.number, gradients, accumulates)
+        what, accumulates = f"the backward pass of {self._what}", self._trains and will_run(_ACCUMULATOR)
+        try:
+            results, self._lease.is_over = self._caller.backward(what, self._lease.number, gradients, accumulates)
+        except BaseException:
+            if not keeps_graph():  # the owner has used up some of the graph, or soon will
+                self._lease.end()
+            raise
         return list(map(on_device, results, self._devices))
 
 
 class _Remote(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: _RemoteGraph, outputs: list[torch.Tensor], *edges: torch.Tensor) -> Any:
+    def forward(ctx: Any, graph: _RemoteGraph, outputs: list[torch.Tensor], *edges: torch.Tensor | None) -> Any:
         ctx.set_materialize_grads(False)
         ctx.graph = graph
         return tuple(outputs)

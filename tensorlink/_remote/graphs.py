@@ -95,6 +95,12 @@ def on_device(gradient: Any, device: torch.device) -> Any:
     return gradient if gradient is None or gradient.device == device else gradient.to(device)
 
 
+def _sum(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return second + first if first.is_sparse else first + second  # torch cannot add a dense one to a sparse one
+
+
 class _Inputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, entry: object, inputs: list[torch.Tensor], edge: torch.Tensor) -> Any:
@@ -105,7 +111,8 @@ class _Inputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
         if _pass.graph is not None and _pass.graph.entry is ctx.entry:
-            _pass.gradients = list(gradients)
+            # A reentrant checkpoint's own pass comes here too, if its function uses an argument that it was not given.
+            _pass.gradients = list(map(_sum, _pass.gradients, gradients))
         elif any(gradient is not None for gradient in gradients):
             raise GradientError(
                 "a gradient has reached the arguments of a remote call from outside that call's backward pass, and "

@@ -130,11 +130,9 @@ class _Backward(Job):
             stack.enter_context(self._target.gradients_of(self._kept))
 
     def _compute(self) -> Any:
-        try:
-            gradients = self._graph.backward(self._gradients, self._accumulates, self._retains)
-        finally:
-            if self._graph.is_freed:
-                self._session.graphs.pop(self._number, None)
+        gradients = self._graph.backward(self._gradients, self._accumulates, self._retains)
+        if self._graph.is_freed:
+            self._session.graphs.pop(self._number, None)
         return self._graph.is_freed, self._kept is not None, *gradients
 
 

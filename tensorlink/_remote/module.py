@@ -69,6 +69,11 @@ class RemoteModule(torch.nn.Module):
         self.chosen_mode = mode
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """With False, this module's later calls give gradients to their arguments, and none to the owner."""
+        self._caller.trains = bool(requires_grad)
+        return self
+
     def extra_repr(self) -> str:
         return repr(self.key)
 

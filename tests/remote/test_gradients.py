@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tensorlink as tl
 
 from ..support.helpers import in_background
-from .support import assert_same_gradients, gradients, mlp
+from .support import OnBackward, assert_same_gradients, gradients, mlp
 
 
 def compare(serve, middle, step, **options):
@@ -40,6 +40,15 @@ def gan(front, middle, x):
     (middle(x.detach()) - middle(fake.detach())).mean().backward()
     middle(fake).mean().backward()
     return unused.detach()
+
+
+def frozen_for_a_while(front, middle, x):
+    middle.requires_grad_(False)
+    (middle(front(x)).sum() + copy.deepcopy(middle)(x).sum()).backward()
+    constant = middle(x.detach())
+    middle.requires_grad_(True)
+    middle(x).square().sum().backward()
+    return constant.requires_grad
 
 
 def no_argument_requires_grad(front, middle, x):
@@ -77,7 +86,7 @@ def jacobian(front, middle, x):
 
 
 STEPS = [siamese, recurrent, gan, no_argument_requires_grad, in_any_order, only_for_the_input, only_for_local_weights]
-STEPS += [retained, changed_in_place, jacobian]
+STEPS += [retained, changed_in_place, jacobian, frozen_for_a_while]
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -152,6 +161,15 @@ def test_a_second_pass_without_retain_graph_is_refused(serve):
         left.sum().backward()
 
 
+def test_a_pass_that_fails_has_used_up_its_graph_unless_it_retains_it(serve):
+    y = serve(lambda x: OnBackward.apply(x, lambda: 1 / 0))(torch.ones(1, requires_grad=True))
+    for retain_graph in (True, False):
+        with pytest.raises(tl.RemoteError, match="ZeroDivisionError"):
+            y.backward(retain_graph=retain_graph)
+    with pytest.raises(tl.GradientError, match="second backward pass"):
+        y.backward()
+
+
 def test_create_graph_is_refused_and_a_method_takes_the_derivative_instead(serve):
     class Critic(nn.Sequential):
         def slope(self, x):
@@ -184,6 +202,16 @@ def test_a_gradient_for_an_earlier_calls_argument_is_never_lost_in_silence(serve
     remote(torch.ones(1, requires_grad=True))
     with pytest.raises(tl.RemoteError, match="Detach what the target keeps"):
         remote(torch.ones(1, requires_grad=True)).backward()
+
+
+def test_an_argument_that_a_reentrant_checkpoint_closes_over_gets_all_its_gradients(serve):
+    class Gated(nn.Sequential):
+        def forward(self, h, gate):
+            for layer in self:
+                h = checkpoint(lambda h, layer=layer: layer(h) * gate, h, use_reentrant=True)
+            return h
+
+    compare(serve, Gated(*mlp()), lambda front, middle, x: middle(front(x), x).sum().backward())
 
 
 def test_a_checkpoint_around_a_call_is_refused(serve):
