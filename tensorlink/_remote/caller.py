@@ -65,17 +65,18 @@ class Caller:
 
     def backward(self, what: str, number: int, gradients: Gradients, accumulates: bool) -> tuple[Gradients, bool]:
         """The gradients of the call's inputs, and whether the owner has freed its graph."""
-        is_freed, are_kept, *input_gradients = self._ask(BACKWARD, what, number, accumulates, keeps_graph(), *gradients)
-        if are_kept:
-            self._has_gradients, self._lease.is_over = True, False
-        return input_gradients, is_freed
+        self._lease.is_over &= not accumulates  # even a pass that fails may leave some
+        head = self._head(BACKWARD, accumulates=accumulates, retains=keeps_graph())
+        result = self._ask(head, what, number, *gradients)
+        self._has_gradients |= accumulates
+        return messages.read_gradients(result)
 
     def step(self) -> None:
-        self._ask(STEP, "step()", self._has_gradients)
+        self._ask(self._head(STEP), "step()", self._has_gradients)
         self._has_gradients = False
 
     def zero_grad(self, set_to_none: bool) -> None:
-        self._ask(ZERO_GRAD, "zero_grad()", bool(set_to_none))
+        self._ask(self._head(ZERO_GRAD), "zero_grad()", bool(set_to_none))
         self._has_gradients = False
 
     def read(self, reply: "Parcel", what: str, attach: "Attach | None" = None) -> Any:
@@ -96,10 +97,10 @@ class Caller:
         inputs: list[torch.Tensor] = []
         return Call(self, method, self._request(request, inputs.extend), inputs)
 
-    def _ask(self, action: str, what: str, *args: Any) -> Any:
+    def _ask(self, head: Head, what: str, *args: Any) -> Any:
         released, handle = self.releases.take(), None
         try:
-            handle = self._request(messages.write_request(self._head(action), args, {}, released))
+            handle = self._request(messages.write_request(head, args, {}, released))
             return self.read(wait_for(handle), what)
         except BaseException as error:
             self.releases.add(*released)
@@ -109,8 +110,8 @@ class Caller:
                 _take_back(handle)
             raise
 
-    def _head(self, action: str, *details: Any) -> Head:
-        return Head(action, self._number, self._compress, current_turn() is not None, *details)
+    def _head(self, action: str, *details: Any, **flags: Any) -> Head:
+        return Head(action, self._number, self._compress, current_turn() is not None, *details, **flags)
 
     def _request(self, request: object, track: "Track | None" = None) -> "RequestHandle":
         return self._client.request(self.key, request, compress=self._compress, track=track, timeout=self._timeout)

@@ -110,12 +110,12 @@ class _Call(Job):
 class _Backward(Job):
     def __init__(self, request: "Request", head: Head, session: Session, target: Target, *args: Any) -> None:
         super().__init__(request, head, session, target)
-        self._number, self._accumulates, self._retains, *self._gradients = args
+        self._number, *self._gradients = args
         if self._number not in session.graphs:
             raise Forgotten("the graph of a call from before that has gone")
         self._graph = session.graphs[self._number]
         self.training = self._graph.training  # checkpointed layers run again
-        keeps = self._accumulates and target.optimizer is not None
+        keeps = head.accumulates and target.optimizer is not None
         self._kept = session.gradients.setdefault(head.caller, {}) if keeps else None
 
     def runs_alone(self) -> bool:
@@ -130,10 +130,10 @@ class _Backward(Job):
             stack.enter_context(self._target.gradients_of(self._kept))
 
     def _compute(self) -> Any:
-        gradients = self._graph.backward(self._gradients, self._accumulates, self._retains)
-        if self._graph.is_freed:
+        gradients = self._graph.backward(self._gradients, self._head.accumulates, self._head.retains)
+        if is_freed := self._graph.is_freed:
             self._session.graphs.pop(self._number, None)
-        return self._graph.is_freed, self._kept is not None, *gradients
+        return messages.write_gradients(gradients, is_freed)
 
 
 class _Step(Job):

@@ -1,7 +1,8 @@
 """What a caller and a service say to each other.
 
-A request is a dict with a head and the arguments. A reply is a lone tensor, or a pair of an outcome and its
-details. Both are shaped so that a repeated call has the same layout, which the client then need not parse again.
+A request is a tuple of the arguments and then a head, or a dict if there is more to say. A reply is a lone tensor, or a
+pair of an outcome and its details. Both are as flat as can be, since each part costs time at both ends, and a repeated
+call has the same layout, which the client then need not parse again.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.errors import MismatchError, PeerLost, TensorlinkError
+from .graphs import Gradients
 
 CALL, BACKWARD, STEP, ZERO_GRAD, RELEASE = "call", "backward", "step", "zero_grad", "release"
 GRAD, NO_GRAD, INFERENCE = "grad", "no_grad", "inference"
@@ -48,6 +50,8 @@ class Head(NamedTuple):
     training: bool | None = None  # None leaves the target as its owner has it
     grad_mode: str = NO_GRAD
     autocast: tuple[tuple[str, str], ...] = ()  # device types, each with its dtype's name
+    accumulates: bool = False  # a backward pass gives the owner's parameters their gradients
+    retains: bool = False  # its `retain_graph`
 
 
 def current_grad_mode() -> str:
@@ -59,18 +63,26 @@ def current_autocast() -> tuple[tuple[str, str], ...]:
     return tuple([(device, str(torch.get_autocast_dtype(device))) for device in enabled])
 
 
-def write_request(head: Head, args: tuple[Any, ...], kwargs: dict[str, Any], released: list[int]) -> dict[str, Any]:
+def write_request(head: Head, args: tuple[Any, ...], kwargs: dict[str, Any], released: list[int]) -> Any:
     """`released` holds the numbers of the calls and the callers that the service may forget."""
-    request: dict[str, Any] = {"head": _pack(head), "args": args}
-    if kwargs:
-        request["kwargs"] = kwargs
-    if released:
-        request["released"] = released
-    return request
+    if kwargs or released:
+        return {"head": _pack(head), "args": args, "kwargs": kwargs, "released": released}
+    return *args, _pack(head)
 
 
-def read_request(request: dict[str, Any]) -> tuple[Head, tuple[Any, ...], dict[str, Any], list[int]]:
-    return _unpack(request["head"]), request["args"], request.get("kwargs", {}), request.get("released", [])
+def read_request(request: Any) -> tuple[Head, tuple[Any, ...], dict[str, Any], list[int]]:
+    if type(request) is tuple:
+        return _unpack(request[-1]), request[:-1], {}, []
+    return _unpack(request["head"]), request["args"], request["kwargs"], request["released"]
+
+
+def write_gradients(gradients: Gradients, is_freed: bool) -> Any:
+    """The result of a backward pass: the gradients of the call's inputs, and whether its graph has been used up."""
+    return gradients[0] if is_freed and len(gradients) == 1 else (*gradients, is_freed)
+
+
+def read_gradients(result: Any) -> tuple[Gradients, bool]:
+    return (result[:-1], result[-1]) if type(result) is tuple else ((result,), True)
 
 
 def returned(result: Any) -> Any:

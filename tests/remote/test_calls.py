@@ -68,7 +68,7 @@ BAD_ARGUMENTS = [
     (ValueError, "reserved", lambda client: tl.RemoteModule("k:grad", client)),
     (ValueError, "timeout", lambda client: tl.RemoteModule("k", client, timeout=-1)),
     (TypeError, "method's name", lambda client: tl.RemoteModule("k", client).icall(torch.ones(1))),
-    (TypeError, r'value\["args"\]\[1\]', lambda client: tl.RemoteModule("k", client)(1, abs)),
+    (TypeError, r'value\[1\] is a builtin', lambda client: tl.RemoteModule("k", client)(1, abs)),
 ]
 
 
