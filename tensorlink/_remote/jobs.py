@@ -9,7 +9,6 @@ from .._base.errors import TensorlinkError
 from . import messages
 from .graphs import Graph
 from .messages import BACKWARD, CALL, GRAD, RELEASE, STEP, ZERO_GRAD, Forgotten, Head
-from .modes import enter_callers_modes
 from .target import KeptGradients, Target
 from .workers import Turn
 
@@ -103,7 +102,7 @@ class _Call(Job):
         if head.grad_mode == GRAD and not head.autocast:
             return self._function(*self._args, **self._kwargs)
         with contextlib.ExitStack() as stack:
-            enter_callers_modes(stack, head)
+            self._target.thread_modes.enter(stack, head)
             return self._function(*self._args, **self._kwargs)
 
 

@@ -60,12 +60,20 @@ class TrainingMode:
                 module.chosen_mode = chosen
 
 
-def enter_callers_modes(stack: contextlib.ExitStack, head: Head) -> None:
+class ThreadModes:
     """Grad mode and autocast belong to a thread. A service's threads are otherwise in grad mode."""
-    if head.grad_mode != GRAD:
-        stack.enter_context(torch.inference_mode() if head.grad_mode == INFERENCE else torch.no_grad())
-    for device, name in head.autocast:
-        if device == "cpu" or torch.cuda.is_available():
-            dtype = getattr(torch, name.removeprefix("torch."))
-            # A cast that was cached without grad would cut the graph of a call that runs beside this one.
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=head.grad_mode == GRAD))
+
+    def __init__(self) -> None:
+        self._cached_dtypes: dict[str, str] = {}  # by device type
+
+    def enter(self, stack: contextlib.ExitStack, head: Head) -> None:
+        if head.grad_mode != GRAD:
+            stack.enter_context(torch.inference_mode() if head.grad_mode == INFERENCE else torch.no_grad())
+        # All threads share torch's one cast of a weight, so it must have a graph, and the dtype that each expects.
+        caches = head.grad_mode == GRAD and all(
+            self._cached_dtypes.setdefault(device, name) == name for device, name in head.autocast
+        )
+        for device, name in head.autocast:
+            if device == "cpu" or torch.cuda.is_available():
+                dtype = getattr(torch, name.removeprefix("torch."))
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=caches))

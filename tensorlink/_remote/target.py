@@ -9,7 +9,7 @@ import torch
 
 from .._base.errors import listed
 from .history import History, Moment
-from .modes import TrainingMode
+from .modes import ThreadModes, TrainingMode
 
 KeptGradients = dict[torch.Tensor, torch.Tensor]  # one caller's, by parameter
 
@@ -21,6 +21,7 @@ class Target:
         self.optimizer = optimizer
         self.roots = _modules_of(target)
         self.mode = TrainingMode(self.roots)
+        self.thread_modes = ThreadModes()
         self._target = target
         self._methods = _check_methods(target, methods)
         self._norms = [each for root in self.roots for each in root.modules() if hasattr(each, "running_var")]

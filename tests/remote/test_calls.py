@@ -68,7 +68,7 @@ BAD_ARGUMENTS = [
     (ValueError, "reserved", lambda client: tl.RemoteModule("k:grad", client)),
     (ValueError, "timeout", lambda client: tl.RemoteModule("k", client, timeout=-1)),
     (TypeError, "method's name", lambda client: tl.RemoteModule("k", client).icall(torch.ones(1))),
-    (TypeError, r'value\[1\] is a builtin', lambda client: tl.RemoteModule("k", client)(1, abs)),
+    (TypeError, r"value\[1\] is a builtin", lambda client: tl.RemoteModule("k", client)(1, abs)),
 ]
 
 
@@ -118,6 +118,18 @@ class Flags(nn.Module):
         before = self.inner.training
         time.sleep(0.0005)
         return before, self.inner.training, self.frozen.training
+
+
+def test_calls_that_overlap_keep_their_own_autocast(serve):
+    layer, gate = nn.Linear(4, 4), Gate()
+    remote = serve(lambda hold: gate(layer(torch.ones(4, 4)), hold), threads=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        held = remote.icall("forward", True)
+    assert gate.reached.wait(10)
+    with torch.autocast("cpu", torch.float16):
+        assert remote(False).dtype == torch.float16
+    gate.opened.set()
+    assert held.wait().dtype == torch.bfloat16
 
 
 def test_train_and_eval_apply_to_that_callers_calls_alone(serve):
