@@ -16,6 +16,7 @@ from .._base.keys import GRAD_SUFFIX, check_data_key, parse_key
 from .._base.settings import check_grad_mode
 from .._memory.payload import EMPTY, Payload
 from .._protocol.core import Core
+from .._protocol.frames import FOR_REPLY
 from .._protocol.gradients import OwedGradient
 from .._protocol.mailboxes import Message, Receive
 from .._runtime.member import Member
@@ -96,6 +97,8 @@ class Receiving:
             self.has_raised = True
             raise copy.copy(error)
         layout: Layout = message.layout or _NOTHING
+        if message.wants == FOR_REPLY:  # a call is refused, or its caller would take a gradient for the result
+            grad = "off"
         attached = bool(message.wants and grad == "auto" and layout.trainable and torch.is_grad_enabled())
         if self._expected is not ANYTHING or layout.records:
             self._expected.check(layout, attached, operation.key, message.peer.info.name)

@@ -1,7 +1,7 @@
 """The gradients that this member is owed, and those that it owes. Each message gets exactly one answer."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from .mailboxes import Gap, Mailboxes, Message
 from .operation import Operation
 from .peer import Peer
 from .recent import Traffic, size_on_wire
-from .sends import Send
+from .sends import Outbox, Send
 from .step import Step
 
 
@@ -93,16 +93,17 @@ class Gradients:
         self._step.pop(peer.unanswered, message_id)
         self._settle(self._expected[message_id], answer, failure)
 
-    def on_departure(self, departure: Departure, failed: list[Send], unanswered: list[int]) -> None:
+    def on_departure(
+        self, departure: Departure, failed: list[Send], unanswered: list[int], unread: Container[int] = ()
+    ) -> None:
         for send in failed:
             if not send.admitted:
                 self.stop_expecting(send)
         for message_id in unanswered + [send.number for send in failed]:
             if gradient := self._expected.get(message_id):
                 self._settle(gradient, None, departure)
-                if gradient.send.wants == FOR_REPLY:  # a request reports its own loss, so no later call need do so
-                    self._step.save(gradient.send.box)
-                    gradient.send.box.failure = None
+                if gradient.send.wants == FOR_REPLY and (gradient.send.failure or message_id in unread):
+                    self._discount_request(gradient.send.box)
 
     def owe(self, key: str, message: Message, owner: Hashable) -> OwedGradient:
         number = self._step.next_number()
@@ -129,6 +130,14 @@ class Gradients:
         step.dequeue(line, owed)
         if not line:
             step.pop(self._owed, owed.owner)
+
+    def _discount_request(self, box: Outbox) -> None:
+        """A request reports its own loss, so a later call need only report that of the key's other messages."""
+        if (failure := box.failure) is not None:
+            self._step.save(box)
+            self._step.save(failure)
+            failure.unread -= 1
+            box.failure = failure if failure.unread else None
 
     def _line(self, lines: dict[Any, deque[Any]], name: Hashable) -> deque[Any]:
         if name not in lines:

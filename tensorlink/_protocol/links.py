@@ -135,7 +135,9 @@ class Links:
             step.emit(Log(f"{self._name!r} lost a peer: {departure}"))
         self._departures.record(departure)
         self._many.on_lost(peer, departure)
-        self._gradients.on_departure(departure, self._outboxes.on_link_lost(peer, departure), list(peer.unanswered))
+        unread = peer.unread
+        failed = self._outboxes.on_link_lost(peer, departure)
+        self._gradients.on_departure(departure, failed, list(peer.unanswered), unread)
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
 

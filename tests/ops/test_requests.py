@@ -81,3 +81,18 @@ def test_a_request_fails_if_no_transport_reaches_its_listener(join):
         handle.wait()
     assert not handle.cancel() and listener.next(0) is None
     a.close()
+
+
+def test_lost_requests_do_not_hide_a_message_that_was_lost_with_them(join):
+    a, b = join("a"), join("b")
+    listener = b.listen("k")
+    a.request("k", "read")
+    request = listener.next(10)
+    a.send("k", "lost")
+    last = a.request("k", "unread")
+    with pytest.warns(tl.TensorlinkWarning, match="unread"):
+        eventually(lambda: b._member.call(b._member.read, lambda core: list(core._mailboxes.unread())))
+        b.close()
+    eventually(last.done)
+    with pytest.raises(tl.PeerLost, match=r"1 message\(s\) sent on 'k'"):
+        a.send("k", request.number)

@@ -52,9 +52,10 @@ def test_other_traffic_on_the_key_does_not_block_it(serve, caller, caplog):
     assert remote(-1) == 1
 
 
-def test_a_receiver_that_is_no_service_is_named(owner, caller):
-    handle = tl.RemoteModule("model", caller).icall("forward")
-    owner.recv("model")
+@pytest.mark.parametrize("grad", ["auto", "manual"])
+def test_a_receiver_that_is_no_service_is_named(owner, caller, grad):
+    handle = tl.RemoteModule("model", caller).icall("forward", leaf())
+    assert not owner.recv("model", grad=grad)[0].requires_grad
     with pytest.raises(tl.PeerLost, match="'owner' receives on 'model', but is not serving it"):
         handle.wait()
 
