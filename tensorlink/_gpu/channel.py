@@ -17,7 +17,10 @@ CONNECT_SECONDS = 60.0
 
 
 class Kernel:
-    """The transfers that are posted together. Once they are, it serves as the event of their end."""
+    """The transfers that are posted together. Once they are, it serves as the event of their end.
+
+    It raises if the communicator has failed or been given up, which ends a kernel too soon.
+    """
 
     def __init__(self, channel: "Channel") -> None:
         self.unfinished: Event | None = None  # stays None if it had ended by the time it was seen to be posted
@@ -36,7 +39,10 @@ class Kernel:
 
 
 class Channel:
-    """`check` and `abort` run under the client's lock, and the steps on whichever thread has the launcher's turn."""
+    """`check` and `abort` run under the client's lock, and the steps on whichever thread has the launcher's turn.
+
+    No two calls on a communicator may overlap. That includes asking for errors, which frees the last call's job.
+    """
 
     def __init__(self, cuda: Cuda, nccl: Nccl, rank: int) -> None:
         self.peer_has_begun = False  # to connect
@@ -72,15 +78,19 @@ class Channel:
         yield from self._post(kernel, False, [part.buffer for part in parts])
 
     def release(self, kernel: Kernel) -> None:
-        """After its end."""
-        if not self._dead:  # else NCCL's own threads may still be at its buffers
-            self._in_use.pop(kernel, None)
-            self._cuda.launcher.kernels.discard(kernel)
+        """After its end. If this raises, NCCL's own threads may be at its buffers until the abort."""
+        self._is_busy()
+        self._in_use.pop(kernel, None)
+        self._cuda.launcher.kernels.discard(kernel)
 
     def check(self) -> None:
-        """Raises if the communicator has failed, in which case a kernel may never end, or end too soon."""
+        """Raises if the communicator has failed, in which case a kernel may never end."""
         self._require_alive()
-        self._nccl.is_busy(self._comm)
+        if self._in_call.acquire(blocking=False):  # else a call is under way, which may be waiting for the GPU
+            try:
+                self._nccl.is_busy(self._comm)
+            finally:
+                self._in_call.release()
 
     def abort(self) -> threading.Event:
         """Mark the channel dead, then abort it, then free its buffers. Returns the event of that end.
@@ -109,7 +119,6 @@ class Channel:
             while not kernel.query():
                 self._is_busy()
                 yield
-        self._is_busy()
 
     def _post(self, kernel: Kernel, sending: bool, buffers: list[torch.Tensor]) -> Steps:
         spans = [(buffer.data_ptr(), buffer.nbytes) for buffer in buffers]

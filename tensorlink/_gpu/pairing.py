@@ -113,7 +113,7 @@ class Pairing:
 
     def tidy(self) -> None:
         if self.transfers is not None:
-            self.transfers.is_sound()
+            self.transfers.tidy()
         elif self.is_put_off and not self._cuda.keeps_to_cpu:
             self.begin()
 

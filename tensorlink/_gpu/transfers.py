@@ -125,21 +125,19 @@ class Transfers:
         arrivals = self._unconfirmed[number] = [arrival for arrival, _ in batch]
         kernel = Kernel(self._channel)
         steps = self._channel.receive(kernel, [part for _, part in batch])
-        self._offers.accept(number, clock, self._jobs.transfer(kernel, steps, partial(self._on_received, arrivals)))
+        self._offers.accept(number, clock, self._jobs.transfer(kernel, steps, partial(self._count_off, arrivals)))
 
     def on_done(self, number: int) -> None:
         if number not in self._unconfirmed:
             raise ProtocolError("the end of no transfer")
         self._count_off(self._unconfirmed.pop(number))
 
-    def is_sound(self) -> bool:
-        """Breaks the link if the communicator has failed."""
+    def tidy(self) -> None:
+        """Break the link if the communicator has failed."""
         try:
             self._channel.check()
         except RuntimeError as error:
             self._jobs.on_error(error)
-            return False
-        return True
 
     def _offer(self, message: tuple[int, Any] | None = None, payload: Payload = EMPTY) -> None:
         batch, self._outgoing = self._outgoing, []
@@ -154,15 +152,10 @@ class Transfers:
         )
 
     def _on_sent(self, number: int) -> None:
-        if self.is_sound():
-            self._say("done", number)
-            self._under_way -= 1
-            if self._outgoing and self._under_way < _UNDER_WAY:
-                self._offer()
-
-    def _on_received(self, arrivals: list[Arrival]) -> None:
-        if self.is_sound():
-            self._count_off(arrivals)
+        self._say("done", number)
+        self._under_way -= 1
+        if self._outgoing and self._under_way < _UNDER_WAY:
+            self._offer()
 
     def _count_off(self, arrivals: list[Arrival]) -> None:
         for arrival in arrivals:

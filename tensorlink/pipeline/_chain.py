@@ -57,8 +57,9 @@ class Chain:
             )
         try:
             with self.gpus.selected():
+                self.gpus.finish_collectives("the start of a call")  # the program may have its own between calls
                 yield
-                self.gpus.settle("the end of a call")  # the program's own collectives may follow
+                self.gpus.settle("the end of a call")
             for neighbour in self._neighbours:
                 neighbour.flush()
         except NeighbourFailed as news:

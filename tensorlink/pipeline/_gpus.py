@@ -19,6 +19,7 @@ from torch import nn
 
 from .._torch import gpus_of
 from ._neighbour import Neighbour, fold
+from ._sharded import is_sharded
 from ._trees import Tree
 
 
@@ -43,21 +44,31 @@ class Gpus:
     def agree(self, call: str, before: Neighbour | None, after: Neighbour | None) -> None:
         """Called on every stage from the first one that wants to."""
         self._before, self._after, self._has_agreed = before, after, True
-        self.take_turns = self._any(call, self._has_collectives and _are_in_use())
+        self.take_turns = self._any(call, bool(self._of_collectives()))
 
     @contextlib.contextmanager
     def collectives(self, call: str) -> Iterator[None]:
         """Entered on every stage. No transfer of the pipeline's is under way meanwhile."""
         self.settle(call)
         yield
-        if self.take_turns and self._has_collectives:
-            for index in gpus_of(self._parameters()):
-                torch.cuda.synchronize(index)
+        self.finish_collectives(call)
+
+    def finish_collectives(self, call: str) -> None:
+        for index in self._of_collectives() if self.take_turns else ():
+            torch.cuda.synchronize(index)
         self.settle(call)
 
     def settle(self, call: str) -> None:
         if self.take_turns:
             self._any(call, False)
+
+    def _of_collectives(self) -> list[int]:
+        """FSDP2 may keep the parameters on the CPU, and still gather them on the current GPU."""
+        parameters: Sequence[Any] = self._parameters() if self._has_collectives else ()
+        if own := gpus_of(parameters):
+            return own
+        is_offloaded = any(is_sharded(each) and each.device_mesh.device_type == "cuda" for each in parameters)
+        return [torch.cuda.current_device()] if is_offloaded else []
 
     def _any(self, call: str, own: bool) -> bool:
         return bool(fold(call, self._before, self._after, own, operator.or_))

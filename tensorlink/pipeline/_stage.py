@@ -223,7 +223,9 @@ class Stage:
                 self._ties.end_step(self._chain)
             if self._scaling:
                 gradients = reached.gradients()
-                self._scaling.record(self._chain.fold("step", has_overflowed(gradients), operator.or_), gradients)
+                with self._gpus.collectives("step"):
+                    overflowed = has_overflowed(gradients)
+                self._scaling.record(self._chain.fold("step", overflowed, operator.or_), gradients)
             elif not runner.has_epilogue:
                 self._chain.confirm("step", self._chain.before, self._chain.after)
         return plan, runner.results

@@ -26,8 +26,26 @@ def test_a_stage_selects_its_modules_gpu_unless_one_of_them_is_selected(monkeypa
         assert index == selected
 
 
+@pytest.mark.parametrize(("mesh", "synchronized"), [("cpu", []), ("cuda", [3])])
+def test_a_stage_with_parameters_on_the_cpu_takes_turns_only_if_fsdp_has_offloaded_them(
+    monkeypatch, mesh, synchronized
+):
+    seen = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
+    monkeypatch.setattr("tensorlink.pipeline._gpus.is_sharded", lambda _: True)
+    stage = Gpus(lambda: [SimpleNamespace(is_cuda=False, device_mesh=SimpleNamespace(device_type=mesh))], True)
+    stage.agree("step", None, None)
+    with stage.collectives("step"):
+        assert stage.take_turns == bool(synchronized)
+    assert seen == synchronized
+
+
 def test_no_transfer_is_under_way_during_a_ddp_stages_collectives(gpus, monkeypatch):
     monkeypatch.setattr("tensorlink.pipeline._gpus._are_in_use", lambda: True)
+    monkeypatch.setattr("tensorlink.pipeline._gpus.gpus_of", lambda _: [0])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     seen = []
 
     def note_collective():
@@ -52,10 +70,37 @@ def test_no_transfer_is_under_way_during_a_ddp_stages_collectives(gpus, monkeypa
         stage = Stage(module, client, index, 3, loss_fn=nn.functional.mse_loss)
         for _ in range(2):
             stage.step(*[[torch.randn(3, 4)] * 2 if index == 0 else None] * 2)
+        if index == 1:
+            note_collective()  # the program's own, while the first stage is in the next call already
+        stage.broadcast(torch.ones(4), source=0)
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         run_peers(*(functools.partial(work, index) for index in range(3)), transport=["nccl", "shm"])
     finally:
         dist.destroy_process_group()
-    assert seen == [(0, 0), (8, 0), (8, 0), (16, 0)]  # a step is two micro-batches, over two links and back
+    assert seen == [(0, 0), (8, 0), (8, 0), (16, 0), (16, 0)]  # a step is two micro-batches, over two links and back
+
+
+def test_the_search_for_an_overflow_waits_for_the_sums_of_tied_weights(gpus, monkeypatch):
+    """On sharded gradients it is a collective."""
+    monkeypatch.setattr("tensorlink.pipeline._gpus._are_in_use", lambda: True)
+    monkeypatch.setattr(Gpus, "_of_collectives", lambda _: [0])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    seen = []
+
+    def search(_):
+        before = len(gpus.transfers)
+        time.sleep(0.05)
+        seen.append(len(gpus.transfers) - before)
+        return False
+
+    def work(index, client):
+        module, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu")
+        nn.init.ones_(module.bias)
+        stage = Stage(module, client, index, 2, loss_fn=nn.functional.mse_loss, scaler=scaler, tied={"b": module.bias})
+        stage.step(*[[torch.randn(3, 4)] if index == 0 else None] * 2)
+
+    monkeypatch.setattr("tensorlink.pipeline._stage.has_overflowed", search)
+    run_peers(*(functools.partial(work, index) for index in range(2)), transport=["nccl", "shm"])
+    assert seen == [0, 0]

@@ -287,6 +287,35 @@ def test_an_nccl_error_breaks_the_link_and_the_next_link_works(gpus, member):
     exchange(a, b)
 
 
+def test_a_kernel_that_an_nccl_error_has_ended_hands_out_nothing(gpus, member):
+    a, b = member(), member()
+    exchange(a, b)
+    gpus.paused = True
+    a.send("k", X)
+    kernel = eventually(lambda: gpus.gpus[0].queue and gpus.gpus[1].queue)[0]
+    with locked(b):  # so that the error is not found by a routine check
+        kernel.comm.error = "remote process exited"
+        gpus.paused = False
+        eventually(lambda: kernel.finished and not gpus.gpus[0].launcher.kernels)
+    with pytest.raises(tl.PeerLost, match="remote process exited"):
+        b.recv("k")
+
+
+def test_the_routine_check_for_errors_keeps_out_of_a_call_on_the_communicator(gpus, member):
+    a, b = member(), member()
+    exchange(a, b)
+    library, pairing = gpus.gpus[0].nccl, peers(a)[0].link._pairing
+    post = library.post
+
+    def post_beside_a_check(comm, *arguments):
+        with gpus.alone_in(comm):
+            pairing.tidy()
+        post(comm, *arguments)
+
+    library.post = post_beside_a_check
+    exchange(a, b)
+
+
 def test_an_allocation_that_waits_for_the_gpu_cannot_deadlock(gpus, member):
     a, b, other = member(), member(), member()
     exchange(a, b)

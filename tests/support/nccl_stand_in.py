@@ -37,6 +37,7 @@ class Comm:
     error: str | None = None
     last: "Kernel | None" = None
     stream: int | None = None
+    in_call: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(eq=False)
@@ -69,6 +70,15 @@ class World:
         if condition:
             self.violations.append(violation)
             raise NcclError(violation)
+
+    @contextlib.contextmanager
+    def alone_in(self, comm):
+        """Even NCCL's question for errors changes the communicator, without a lock."""
+        self.forbid(not comm.in_call.acquire(blocking=False), "two calls at once on one communicator")
+        try:
+            yield
+        finally:
+            comm.in_call.release()
 
     def partner(self, comm):
         return self.comms.get((comm.unique_id, 1 - comm.rank))
@@ -136,7 +146,7 @@ class Library:
 
     def post(self, comm, sending, spans, peer, stream):
         kernel, forbid = Kernel(comm, sending, spans), self._world.forbid
-        with self._call(comm):
+        with self._world.alone_in(comm), self._call(comm):
             forbid(peer != 1 - comm.rank, "a transfer with the wrong rank")
             ours = [each for each in self._world.comms.values() if each.gpu is self._gpu and not each.aborted]
             forbid(comm.polls_left or any(each.pending for each in ours), "a call while another is in progress")
@@ -146,7 +156,7 @@ class Library:
                 comm.error = "connection refused"
 
     def is_busy(self, comm):
-        with self._world.lock:  # any thread may ask this at any time
+        with self._world.alone_in(comm), self._world.lock:
             self._world.forbid(comm.aborted, "a call on an aborted communicator")
             if comm.error:
                 raise NcclError(comm.error)
@@ -159,7 +169,7 @@ class Library:
             return bool(comm.polls_left)
 
     def abort(self, comm):
-        with self._world.lock:
+        with self._world.alone_in(comm), self._world.lock:
             comm.aborted = True
             for kernel in [kernel for kernel in comm.gpu.queue if kernel.comm is comm]:
                 if kernel.sending and kernel is comm.gpu.queue[0] and (recv := self._world.facing(kernel)):
