@@ -37,6 +37,8 @@ _ENVIRONMENT = {
     "UCX_NET_DEVICES": _LOOPBACK,
     "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONIOENCODING": "ascii:backslashreplace",  # at any other byte, mpiexec.gforker closes the process's output
 }
 
 
