@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -249,10 +250,10 @@ def test_stages_that_disagree_all_fail(join, first, last, options, kind, text):
 
 def test_an_output_that_cannot_be_sent(join):
     modules = layers(2)
-    modules[0].register_forward_hook(lambda module, args, output: {output})
+    modules[0].register_forward_hook(lambda module, args, output: (output, threading.Lock()))
     errors = outcomes([join(), join()], modules, _step)
     assert [type(error) for error in errors] == [TypeError, tl.PeerLost]
-    assert all('["output"] is a set' in str(error) for error in errors)
+    assert all('["output"][1] is a lock' in str(error) for error in errors)
 
 
 @pytest.mark.parametrize(
