@@ -248,7 +248,14 @@ def test_a_stranger_that_dies_fails_no_call(serve, join, caller):
     assert handle.wait() == 1
 
 
-def test_ctrl_c_ends_a_call_whose_result_reaches_no_other(serve):
+@pytest.fixture
+def ctrl_c_raises():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_ends_a_call_whose_result_reaches_no_other(ctrl_c_raises, serve):
     def target(x, interrupt):
         if interrupt:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
