@@ -148,11 +148,12 @@ class Relay:
         if (transfer := self.incoming) and transfer.source == member and name in (None, transfer.name):
             self._bypass(transfer)
 
-    def on_tick(self, is_superseded: bool) -> None:
+    def on_tick(self, newest: bytes | None) -> None:
+        """`newest` names the last version that came, unless it is known to be out of date."""
         now = self._step.now
         for peer in {pull.peer: None for pull in self._pulls}:
             peer.say(WAITING, self._key)
-        if self._whole and (is_superseded or self.incoming) and now - self._whole.used_at > _LINGER_SECONDS:
+        if (whole := self._whole) and (whole.name != newest or self.incoming) and now - whole.used_at > _LINGER_SECONDS:
             self._step.save(self)
             self._whole = None
         if (transfer := self.incoming) and transfer.has_stalled(now):

@@ -162,7 +162,7 @@ class Subscriptions:
             if self._mailboxes.boxes.get(key) is not box:  # the server refused it, and the key is now a mailbox
                 self._step.pop(self.by_key, key)
                 continue
-            subscription.relay.on_tick(is_superseded=subscription.has_news or publisher is None)
+            subscription.relay.on_tick(newest=subscription.has if publisher and not subscription.has_news else None)
             if publisher and subscription.fetching:
                 publisher.say(WAITING, key)  # so that it does not close without us
             elif box.receives and box.senders and not publisher:
