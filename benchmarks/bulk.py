@@ -54,7 +54,7 @@ def stream(pair: Pair, report: Report) -> None:
         ours = acknowledged(pair, client, send, lambda: [client.recv("stream") for _ in tensors])
         times = pair.race({"tensorlink": ours, **_gloo(pair, tensors, buffers)}, _checker(pair, tensors))
     each = {name: timing.per(len(tensors)) for name, timing in times.items()}
-    report.ratio("a one-way stream, for each 1 KiB message", each, "tensorlink", "gloo", 1.0)
+    report.ratio("a one-way stream, for each 1 KiB message", each, "tensorlink", "gloo", 0.2)
 
 
 def acknowledged(pair: Pair, client: tl.GroupClient, send: Step, receive: Step) -> Step:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -22,9 +21,9 @@ CONTENDERS = ["shm", "zmq", "gloo", "mpi4py", "memcpy"]
 # The most that each ratio may be, at each of SIZES. None is only reported.
 _TARGETS: dict[tuple[str, str], list[float | None]] = {
     ("shm", "gloo"): [0.6, 0.6, 0.35, 0.5, 0.5],
-    ("shm", "mpi4py"): [None, None, 1.0, 1.0, 1.0],
+    ("shm", "mpi4py"): [1.5, 1.0, 0.8, 1.0, 0.8],
     ("shm", "memcpy"): [None, None, None, 1.6, 1.25],
-    ("zmq", "gloo"): [1.5, 1.5, 1.5, 1.5, 1.5],
+    ("zmq", "gloo"): [0.8, 0.9, 1.1, 1.2, 1.1],
 }
 
 Table = dict[int, dict[str, Timing]]
@@ -76,7 +75,7 @@ def one_core(pair: Pair, report: Report) -> None:
 
 
 def _one_way(pair: Pair, steps: dict[str, Step], ball: torch.Tensor) -> dict[str, Timing]:
-    round_trips = pair.race(steps, lambda got: not pair.first or torch.equal(torch.as_tensor(got), ball))
+    round_trips = pair.race(steps, lambda got: not pair.first or torch.equal(got, ball))
     return {name: timing.per(2) for name, timing in round_trips.items()}
 
 
@@ -125,22 +124,21 @@ def _gloo(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
 
 
 def _mpi(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
-    """On numpy arrays, which mpi4py takes faster than tensors."""
+    """By way of `.numpy()`, which is faster than handing mpi4py the tensor."""
     from mpi4py import MPI
 
-    world, other, array = MPI.COMM_WORLD, pair.other, ball.numpy()
-    buffer = np.zeros_like(array)
+    world, other, buffer = MPI.COMM_WORLD, pair.other, torch.zeros_like(ball)
 
-    def send(value: Any) -> None:
-        world.Send(value, other)
+    def send(value: torch.Tensor) -> None:
+        world.Send(value.numpy(), other)
 
-    def receive(into: Any) -> Any:
-        world.Recv(into, other)
+    def receive(into: torch.Tensor) -> torch.Tensor:
+        world.Recv(into.numpy(), other)
         return into
 
     return {
-        "mpi4py/reused": _rally(pair, array, send, lambda: receive(buffer)),
-        "mpi4py/fresh": _rally(pair, array, send, lambda: receive(np.empty_like(array))),
+        "mpi4py/reused": _rally(pair, ball, send, lambda: receive(buffer)),
+        "mpi4py/fresh": _rally(pair, ball, send, lambda: receive(torch.empty_like(ball))),
     }
 
 

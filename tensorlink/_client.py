@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -15,10 +16,10 @@ from ._base.errors import KeyConflict, PeerLost, TensorlinkError, log
 from ._base.keys import check_label
 from ._base.settings import Settings, check_amount, check_device, check_own_address
 from ._base.stats import KeyStats
-from ._ops import autograd
+from ._ops import accelerated, autograd
 from ._ops import group as group_calls
 from ._ops import send as sending
-from ._ops.expectations import Device, Tokens, expect
+from ._ops.expectations import ANYTHING, Device, Tokens, expect
 from ._ops.listener import Listener
 from ._ops.publish import Reading, publish
 from ._ops.receive import Receiving, RecvHandle
@@ -124,8 +125,11 @@ class GroupClient:
         the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`. `compress`, which is `"bfloat16"`
         or `"int8"`, makes large floating-point tensors and their gradients travel smaller, and less exact.
         """
+        limit = self._settings.limit(timeout)
+        if compress is None and accelerated.send(self._member, key, value, grad):
+            return autograd.plain_token()
         with span("send", key):
-            return sending.send(self._member, key, value, grad, self._settings.limit(timeout), compress)
+            return sending.send(self._member, key, value, grad, limit, compress)
 
     @outside_graphs
     def isend(
@@ -159,10 +163,21 @@ class GroupClient:
         objects as dicts and tuples, so that their classes are not needed. With `shared=True` several clients
         may receive on the key, and each message goes to one of them.
         """
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad, shared)
+        expected, limit = expect(shape, dtype, device, out, after, plain), self._settings.limit(timeout)
+        if expected is ANYTHING and not shared and (grad == "auto" or grad == "off"):
+            taken: accelerated.Taken = []
+            try:
+                if accelerated.receive(self._member, key, limit > 0, taken):
+                    return taken[0][0]
+            except BaseException:
+                if taken:  # built-ins only, as below
+                    self._member.before_next_call(partial(accelerated.put_back, self._member, taken))
+                    self._member.step_soon(bool)
+                raise
+        receiving = Receiving(self._member, key, expected, grad, shared)
         try:
             with span("recv", key):
-                return self._member.call(receiving.run, self._settings.limit(timeout))
+                return self._member.call(receiving.run, limit)
         except BaseException as error:
             # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
             # on entering any Python function, so a built-in comes first.

@@ -77,6 +77,10 @@ def in_backward_pass() -> bool:
     return backward_pass_id() != -1
 
 
+def is_profiling_or_in_backward_pass() -> bool:
+    return profiler._is_profiler_enabled or backward_pass_id() != -1
+
+
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # this pass's retain_graph
 
 

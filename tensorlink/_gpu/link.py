@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from .._base.errors import describe_failure, log
 from .._base.stats import Route
@@ -77,6 +78,12 @@ class DeviceLink(Link):
 
     def send_more(self) -> bool:
         return self._carrier.send_more()
+
+    def ring_to_write(self) -> Any:
+        return None if self._departures else self._carrier.ring_to_write()
+
+    def ring_to_read(self) -> Any:
+        return None if self._arrivals else self._carrier.ring_to_read()
 
     def transfer(self) -> Transfer | None:
         return self._carrier.transfer()

@@ -19,15 +19,19 @@ from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from time import monotonic
-from typing import TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from tensorlink_server.wire.threads import ServiceThread, on_service_thread
 
+from .. import _accelerator
 from .._base.errors import TensorlinkError, log
 from .._memory.copying import usable_cores
 from .poller import Events, Poller
 from .signals import signals
 from .spinning import Spinner
+
+if TYPE_CHECKING:
+    from .._accelerator.native import Ring
 
 Task = Callable[[], object]
 A = TypeVarTuple("A")
@@ -46,24 +50,31 @@ _FROM_A_FINALIZER = (
 
 
 class Loop:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_journal: Task) -> None:
+        """`on_journal` is the first to run under the lock if the accelerator has been at work without it."""
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
         self.on_halt: dict[Task, None] = {}
         self.links: set[object] = set()  # to other processes, whose answers can come sooner than a sleeper would wake
         self.stopped = False
         self.forked = False
         self.spinner = Spinner() if usable_cores() > 1 else None
-        self._lock = threading.RLock()  # never taken twice, but it knows its owner
+        self.journal: list[Any] = []
+        self._on_journal = on_journal
+        self._urgent: deque[Task] = deque()
+        self._lock = lock = threading.RLock()  # never taken twice, but it knows its owner
+        self.gate = None
+        if _accelerator.OBSTACLE is None:
+            self.gate = _accelerator.native.Gate(lock.acquire, lock.release, self._urgent, self.journal)
+        self._acquire, self._release = (self.gate or lock).acquire, (self.gate or lock).release
         self._callers: set[int] = set()  # the threads that are inside `call`, with or without the lock
         self._is_wanted = False  # a thread is blocked on the lock
         self._driver: int | None = None
         self._drives = 0
         self._followers: list[threading.Lock] = []
         self._poller = Poller()
-        self._front, self._back = self._poller.front, self._poller.back
+        self._front, self._back, self.rings = self._poller.front, self._poller.back, self._poller.rings
         self._wake_driver = self._ring_front
         self._handlers: dict[int, Task] = {self._front.fd: self._front.silence}
-        self._urgent: deque[Task] = deque()
         self.before_next_call = self._urgent.append  # needs no lock, and wakes nobody
         self._posted: deque[Task] = deque()
         self._deferred: deque[Task] = deque()
@@ -99,12 +110,11 @@ class Loop:
 
     def unlocked(self, work: Callable[[*A], R], *arguments: *A) -> R:
         """Let other threads in during long work. Signals are still held back."""
-        self._lock.release()
+        self._release()
         try:
             return work(*arguments)
         finally:
-            if not self._lock.acquire(False):
-                self._wait_for_lock()
+            self._take_lock()
 
     def give_way(self) -> None:
         """Between two slices of long work, let in a thread that is blocked on the lock."""
@@ -145,6 +155,14 @@ class Loop:
             for bell in (self._front, self._back):
                 if bell.asleep:
                     bell.ring()  # a poll in progress keeps the socket open, which hides our leaving
+
+    def watch_ring(self, ring: "Ring", on_ready: Task) -> None:
+        """Its bell must be watched too."""
+        self._handlers[self._poller.watch_ring(ring)] = on_ready
+        self._wake()
+
+    def unwatch_ring(self, ring: "Ring") -> None:
+        self._handlers.pop(self._poller.unwatch_ring(ring), None)
 
     def post(self, task: Task) -> None:
         """Run `task` under the lock, soon. Needs no lock, so any thread or finalizer may call it."""
@@ -227,14 +245,22 @@ class Loop:
         if thread == signals.main_thread and signals.holder is None:
             signals.hold(self._wake_driver)
         self._callers.add(thread)
-        if not self._lock.acquire(False):
+        if not self._acquire(False):
             if on_service_thread():  # it may be working for the very thread that holds the lock
                 raise TensorlinkError(_FROM_A_FINALIZER)
             self._wait_for_lock()
+        if self.journal:
+            self._on_journal()
+
+    def _take_lock(self) -> None:
+        if not self._acquire(False):
+            self._wait_for_lock()
+        if self.journal:
+            self._on_journal()
 
     def _wait_for_lock(self) -> None:
         self._is_wanted = True
-        while not self._lock.acquire(timeout=_STEP_ASIDE):
+        while not self._acquire(timeout=_STEP_ASIDE):
             self._is_wanted = True
 
     def _leave(self, thread: int) -> None:
@@ -243,7 +269,7 @@ class Loop:
             self._front.asleep = False
             self._stop_driving()
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
-            self._lock.release()
+            self._release()
         except RuntimeError:
             pass
         self._callers.discard(thread)
@@ -330,12 +356,14 @@ class Loop:
 
     def _run(self) -> None:
         self._callers.add(get_ident())
-        seen, pause = self._drives, _STEP_ASIDE
+        seen, takes, pause = self._drives, 0, _STEP_ASIDE
         while not self.stopped:
-            waits, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
-            is_tight = waits >= pause * _TIGHT_LOOP_WAITS
-            pause = min(2 * pause, _STEP_WELL_ASIDE) if is_tight else _STEP_ASIDE
-            is_needed = not (is_tight or (waits and self._driver is not None))
+            drives, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
+            earlier, takes = takes, self.gate.takes if self.gate else 0
+            waits, tight = drives + takes - earlier, pause * _TIGHT_LOOP_WAITS
+            pause = min(2 * pause, _STEP_WELL_ASIDE) if waits >= tight else _STEP_ASIDE
+            # The accelerator reads one ring only, so unlike a driver it does not do this thread's work.
+            is_needed = not (drives >= tight or (drives and self._driver is not None))
             if is_needed and not self._background_turn(seen, 0 if waits else TICK):
                 self._unpark.get()
             elif waits:
@@ -344,15 +372,14 @@ class Loop:
 
     def _background_turn(self, seen: int, timeout: float) -> bool:
         """False if a driver is in one long sleep. It calls us when that ends."""
-        if not self._lock.acquire(False):
-            self._wait_for_lock()
         try:
+            self._take_lock()
             if self._driver is not None:
                 self._parked = self._drives == seen and not self.stopped
                 return not self._parked
             self._doze(timeout if self._drives == seen else 0)
             if self._driver is None and not self.stopped:
-                self._handle(self._poller.poll(0))
+                self._handle(self._poller.poll_unattended())
         except Exception as error:
             log.exception("the background thread failed")
             text = f"tensorlink's background thread failed: {error!r}"
@@ -360,14 +387,14 @@ class Loop:
             self._deferred.clear()
             self.halt(lambda: TensorlinkError(text))
         finally:
-            self._lock.release()
+            self._release()
         return True
 
     def _doze(self, timeout: float) -> None:
         if not self.stopped:
             _run_all(self._deferred)
             self._back.asleep = True
-            self.unlocked(self._poller.doze, self._time_to_sleep(timeout))
+            self.unlocked(self._poller.doze, self._time_to_sleep(timeout), self.journal)
             self._back.asleep = False
 
 

@@ -1,16 +1,20 @@
-"""The descriptors that a client's threads sleep on, and the bells that wake them."""
+"""The descriptors and rings that a client's threads sleep on, and the bells that wake them."""
 
 import contextlib
 import os
 import select
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sized
+from typing import TYPE_CHECKING, Any
 
 from .._base.descriptor import Descriptor
+
+if TYPE_CHECKING:
+    from .._accelerator.native import Ring
 
 Events = list[tuple[int, int]]
 
 _ONE = (1).to_bytes(8, "little")
+_ATTENDED_FROM = 64  # messages that the accelerator has taken from a ring between two turns of the background thread
 
 
 class Bell:
@@ -45,7 +49,9 @@ class Poller:
     """A waiting caller sleeps in `poll`, and the background thread in `doze`. Each has a bell of its own."""
 
     def __init__(self) -> None:
-        self.poll: Callable[[float], Events]  # takes seconds
+        self.rings: dict[Ring, tuple[int, int]] = {}  # each with its event, whose number is no descriptor's
+        self._all_rings: tuple[tuple[Ring, tuple[int, int]], ...] = ()  # a copy, for a thread without the lock
+        self._poll: Callable[[float], Events]  # takes seconds
         self._dozer = select.poll()
         self._sets: list[Any]
         with contextlib.ExitStack() as resources:
@@ -53,17 +59,25 @@ class Poller:
             self.back = resources.enter_context(contextlib.closing(Bell()))
             if hasattr(select, "epoll"):  # its cost does not grow with the number of peers
                 epoll = resources.enter_context(select.epoll())
-                self.poll, self._sets = epoll.poll, [epoll]
+                self._poll, self._sets = epoll.poll, [epoll]
                 self._dozer.register(epoll, select.POLLIN)
             else:
                 plain = select.poll()
-                self.poll, self._sets = lambda seconds: plain.poll(seconds * 1000), [plain, self._dozer]
+                self._poll, self._sets = lambda seconds: plain.poll(seconds * 1000), [plain, self._dozer]
             self._sets[0].register(self.front.fd, select.POLLIN)
             self._dozer.register(self.back.fd, select.POLLIN)
             self.close = resources.pop_all().close
+        self.poll = self._poll
 
-    def doze(self, seconds: float) -> None:
-        """Sleep until `poll` would find something."""
+    def poll_unattended(self) -> Events:
+        """Without the rings that the program is emptying faster than the background thread could."""
+        events = self._poll(0)
+        return events + [e for ring, e in self._all_rings if ring.count_taken() < _ATTENDED_FROM and ring.has_data()]
+
+    def doze(self, seconds: float, journal: Sized) -> None:
+        """Sleep until `poll` would find something, unless the accelerator has just taken it."""
+        if seconds and (self._arm() or journal):
+            seconds = 0
         if (self.back.fd, select.POLLIN) in self._dozer.poll(seconds * 1000):
             self.back.silence()
 
@@ -76,3 +90,24 @@ class Poller:
         for each in self._sets:
             with contextlib.suppress(FileNotFoundError, KeyError):
                 each.unregister(fd)
+
+    def watch_ring(self, ring: "Ring") -> int:
+        self.rings[ring] = -id(ring), select.POLLIN
+        self._all_rings, self.poll = tuple(self.rings.items()), self._poll_with_rings
+        return -id(ring)
+
+    def unwatch_ring(self, ring: "Ring") -> int:
+        self.rings.pop(ring, None)
+        self._all_rings = tuple(self.rings.items())
+        return -id(ring)
+
+    def _arm(self) -> bool:
+        """A peer rings only for a thread that is about to sleep. True if there is no need to."""
+        return any(ring.arm() for ring, _ in self._all_rings)
+
+    def _poll_with_rings(self, seconds: float) -> Events:
+        events = self._poll(0 if seconds and self._arm() else seconds)
+        for ring, event in self._all_rings:
+            if ring.has_data():
+                events.append(event)
+        return events

@@ -22,6 +22,9 @@ class Spinner:
     def skip_next(self) -> None:
         self._spins_to_skip = self._spins_to_skip or 1
 
+    def is_promising(self) -> bool:
+        return not self._spins_to_skip and monotonic() > self._crowded_until
+
     def poll(self, poll: Callable[[float], Events], timeout: float) -> Events:
         if self._spins_to_skip:
             self._spins_to_skip -= 1

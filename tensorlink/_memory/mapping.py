@@ -32,11 +32,11 @@ _GRANULE_BITS = 21
 _ours: dict[int, tuple[int, int]] = {}  # the bounds of a `Mapping` in each granule, which spares a call to the system
 
 
-def sealed_memfd(size: int) -> Descriptor:
+def sealed_memfd(size: int, name: bytes = b"tensorlink") -> Descriptor:
     if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
         raise OSError("this system has no memfd_create")
     try:
-        file = Descriptor(libc.memfd_create(b"tensorlink", _MFD_CLOEXEC | _MFD_ALLOW_SEALING), "r+")
+        file = Descriptor(libc.memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING), "r+")
     except ValueError:  # it has returned -1
         raise explained(
             OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}")

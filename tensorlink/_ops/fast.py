@@ -12,7 +12,6 @@ from .._protocol.mailboxes import Receive
 from .._runtime.member import Member
 from .._values.capture import INLINE_BYTES, Flattened
 from .._values.decode import Decoder, host_tensor, new_tensor
-from .._values.skeleton import DenseSpec
 from .expectations import build_unlocked
 from .snapshot import lending, snapshot
 
@@ -42,18 +41,17 @@ def receive(member: Member, operation: Receive, deadline: float, build: Callable
         return DECLINED
     # While there is nothing else to do, make the tensor for a message like the last.
     guess = None if box.messages else box.hint
-    spare = new_tensor(guess) if guess is not None else None
+    spare = new_tensor(guess.skeleton) if guess is not None else None
     message = member.take_at_once(operation, box, deadline)
     if message is None:
+        box.hint = None
         return DECLINED
-    spec, payload = message.layout.skeleton, message.payload
-    if message.layout.has_cuda:
-        box.hint = None
-        return build(message.layout, payload, None)
-    if type(spec) is not DenseSpec:
-        box.hint = None
-        if message.layout.takes_work:
-            return build_unlocked(member, operation, Decoder(payload).value, message.layout)
-        return Decoder(payload).value(message.layout)
-    box.hint = spec if payload.inline else None
-    return host_tensor(spec, payload, None, spare if spec is guess else None)
+    layout, payload = message.layout, message.payload
+    box.hint = layout if layout.is_lone and payload.inline else None
+    if layout.is_lone:
+        return host_tensor(layout.skeleton, payload, None, spare if layout is guess else None)
+    if layout.has_cuda:
+        return build(layout, payload, None)
+    if layout.takes_work:
+        return build_unlocked(member, operation, Decoder(payload).value, layout)
+    return Decoder(payload).value(layout)

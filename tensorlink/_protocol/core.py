@@ -26,6 +26,7 @@ from .many import OneToMany
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
 from .peer import Peer, Routes
+from .permits import Journal, Permits
 from .recent import Traffic
 from .sends import Send
 from .server import Request, Server
@@ -46,7 +47,7 @@ class Core:
     def __init__(self, settings: "Settings", server_address: str, parse_layout: Callable[[bytes, Any], Any]) -> None:
         """`parse_layout` checks a message's layout against its payload, and may raise `ProtocolError`."""
         self._step = step = Step()
-        self.effects = step.effects
+        self.effects, self.next_number = step.effects, step.next_number
         self.joined = Operation()  # completes when the server has first admitted or refused us
         self._settings = settings
         self._parse_layout = parse_layout
@@ -63,6 +64,7 @@ class Core:
         self._links = Links(step, settings.name, self._departures, *boxes, self._gradients, many, self._watcher)
         self.peers = self._links.peers
         self.shortcuts = Shortcuts(step, self._outboxes, self._mailboxes, self._traffic, parse_layout)
+        self.permits = Permits(step, self.shortcuts, *boxes, self._traffic)
 
     def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
         """Run one of the methods below, completely or not at all."""
@@ -129,6 +131,12 @@ class Core:
             self._many.taker(receive.box).on_taken(receive, message)
         receive.owed = owed = self._gradients.owe(receive.key, message, owner) if message.wants else None
         return owed
+
+    def book(self, journal: Journal) -> None:
+        """Enter what the accelerator has moved. No other step may run while its journal has entries."""
+        for peer in self.permits.book(journal):
+            self._step.emit(CloseLink(peer.link))
+            self.on_link_broken(peer, "sent a malformed frame (a receipt for a message that was not sent)")
 
     def hurry(self, peer: Peer) -> None:
         """Send a peer its receipts without waiting for their batch."""

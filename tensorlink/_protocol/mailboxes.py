@@ -64,7 +64,11 @@ class Mailbox:
     lost: dict[bytes, Departure] = field(default_factory=dict)
     lost_reported_at: float = math.inf
     is_pinned: bool = False  # it must not be forgotten
-    hint: Any = None  # the fast path's guess at the next message, which the protocol ignores
+    hint: Any = None  # the fast path's guess at the next message's layout, which the protocol ignores
+
+    def is_steady(self) -> bool:
+        """Whether a message from a known sender would only join the queue."""
+        return self.asked and self.kind is SOLE and not (self.receives or self.unheard or self.announced_to)
 
     def mail(self) -> list[Message]:
         return [each for each in self.messages if isinstance(each, Message)]

@@ -62,6 +62,10 @@ class Peer:
         """The receipt goes with the next frame, or soon by itself. Those for a run of small messages go together."""
         self._step.save(self)
         self.receipts = [*self.receipts, message_id]
+        self.schedule_receipts(is_large)
+
+    def schedule_receipts(self, is_large: bool) -> None:
+        """The caller has saved the peer."""
         if not self.batching:
             self._begin_batch()
             self._step.later(0, self.send_receipts)

@@ -81,7 +81,7 @@ class Shortcuts:
         if kind is not MESSAGE or wants is not NO_ANSWER or type(message_id) is not int or type(layout) is not bytes:
             return None
         box = self._mailboxes.boxes.get(key) if type(key) is str else None
-        if not box or box.receives or box.unheard or box.announced_to or not box.asked or box.kind is not SOLE:
+        if not box or not box.is_steady():
             return None
         if peer.leaving or peer.info.id not in box.senders or type(receipts) is not tuple or len(receipts) > 1:
             return None

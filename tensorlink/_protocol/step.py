@@ -7,7 +7,7 @@ A step happens completely or not at all. So the protocol changes its state only 
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
@@ -55,6 +55,17 @@ class Step:
     def put(self, table: dict[K, V], key: K, value: V) -> None:
         self.log.append((_restore, table, key, table.get(key, _ABSENT)))
         table[key] = value
+
+    def put_new(self, table: dict[K, V], entries: dict[K, V]) -> None:
+        """For keys that are not in the table."""
+        self.log.append((_remove, table, entries))
+        table.update(entries)
+
+    def drain(self, items: list[V]) -> list[V]:
+        drained = items.copy()
+        self.log.append((items.__setitem__, slice(None), drained))
+        items.clear()
+        return drained
 
     def pop(self, table: dict[K, V], key: K) -> V | None:
         if key not in table:
@@ -106,6 +117,11 @@ def _restore(table: dict[Any, Any], key: object, value: object) -> None:
         table.pop(key, None)
     else:
         table[key] = value
+
+
+def _remove(table: dict[Any, Any], keys: Iterable[Any]) -> None:
+    for key in keys:
+        table.pop(key, None)
 
 
 def _ensure_absent(line: deque[N], item: N) -> None:

@@ -29,6 +29,7 @@ from .._transports.connector import Connector
 from .._transports.table import usable
 from .._values.capture import INLINE_BYTES
 from .._values.layout import layout_of
+from .permits import PermitIssuer
 from .server_link import ServerLink
 from .status_relay import status_relay
 from .waits import Waits
@@ -54,7 +55,8 @@ class Member:
         self._is_carrying_out = False
         self._adopted: WeakSet[Link] = WeakSet()
         self._dropped: deque[OwedGradient] = deque()
-        self._loop = loop = Loop(settings.name)
+        self._loop = loop = Loop(settings.name, self._book)
+        self._journal, self.permits = loop.journal, PermitIssuer(loop, self._core)
         try:
             self._connector = Connector(loop, settings, self)
             self._server = ServerLink(loop, settings, server, security, self)
@@ -67,7 +69,7 @@ class Member:
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
         self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out
-        self.before_next_call = loop.before_next_call
+        self.before_next_call, self.next_number = loop.before_next_call, self._core.next_number
         self.steady_peer, self.steady_mailbox = self._shortcuts.steady_peer, self._shortcuts.steady_mailbox
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 
@@ -85,6 +87,11 @@ class Member:
         """Run a method of the protocol's `Core`, and carry out its effects."""
         if self._loop.is_locked_out():
             return self._loop.call(self.step, action, *arguments)
+        if self._journal:  # an exception has kept the loop from seeing to it
+            self._book()
+        return self._step(action, arguments)
+
+    def _step(self, action: Callable[..., R], arguments: tuple[Any, ...]) -> R:
         if self._is_carrying_out:  # an effect has led here, and the new ones take their place in the queue
             return self._core.step(monotonic(), action, arguments)
         try:
@@ -177,6 +184,7 @@ class Member:
         self._server.close()
         self._connector.close()
         self._loop.close()
+        self.permits.forget()
         self._core.step(monotonic(), Core.release)
 
     def close_in_child(self) -> None:
@@ -220,6 +228,9 @@ class Member:
         if not self._shortcuts.deliver(peer, frame, payload):
             self.step(Core.on_frame, peer, frame, payload)
 
+    def _book(self) -> None:
+        self._step(Core.book, (self._journal,))
+
     def _hurry(self, peer: Peer) -> None:
         if peer.receipts:  # else they have gone with a reply
             self.step(Core.hurry, peer)
@@ -231,6 +242,7 @@ class Member:
     def _tick(self) -> None:
         for link in self._links():
             link.tidy()
+        self.permits.forget()
         self._server.tidy()
         self._connector.trim()
         self.step(Core.on_tick)

@@ -63,6 +63,14 @@ class Link(ABC):
         """
         return False
 
+    def ring_to_write(self) -> Any:
+        """The accelerator's ring, if a packet written to it now would come after all that was sent. Needs no lock."""
+        return None
+
+    def ring_to_read(self) -> Any:
+        """Likewise, if its next packet is the next frame."""
+        return None
+
     def transfer(self) -> Transfer | None:
         """How a large payload is getting on, if one is crossing a network. It lags by up to a `tidy`."""
         return None

@@ -59,21 +59,29 @@ def flatten(
     if compress is not None:
         check_compress(compress)
     elif type(value) is torch.Tensor and ((on_gpu := cuda is not None and cuda.holds(value)) or value.is_cpu):
-        # The common case, whose layout is cached. Whatever is odd is left to the walk, which can say why.
-        try:
-            address = value.data_ptr()
-            trains = track_gradients and value.requires_grad
-            kind = value.dtype, value.shape, trains, on_gpu
-        except RuntimeError:  # it is sparse, nested or transformed
-            address = 0
-        if address and value.is_contiguous() and not (value.is_conj() or value.is_neg() or has_tangent(value)):
-            layout, size = _lone_layouts.get(kind) or _learn_layout(value, kind, cuda)
-            if size and is_backed(value, address, size):
-                trainable, parts = [value] if trains else [], [(value, address, 0, size, False)]
-                if on_gpu and cuda is not None:
-                    return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
-                return Flattened(layout, size, trainable, parts, size)
+        trains = track_gradients and value.requires_grad
+        if lone := lone_layout(value, trains, cuda if on_gpu else None):
+            layout, address, size = lone
+            trainable, parts = [value] if trains else [], [(value, address, 0, size, False)]
+            if on_gpu and cuda is not None:
+                return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
+            return Flattened(layout, size, trainable, parts, size)
     return _Walk(value, track_gradients, cuda, compress, apart).flatten()
+
+
+def lone_layout(tensor: torch.Tensor, trains: bool = False, gpu: Gpu | None = None) -> tuple[bytes, int, int] | None:
+    """The cached layout, address and size of a tensor on the CPU or on `gpu`. Whatever is odd is left to the walk."""
+    try:
+        address = tensor.data_ptr()
+        kind = tensor.dtype, tensor.shape, trains, gpu is not None
+    except RuntimeError:  # it is sparse, nested or transformed
+        return None
+    if not address or not tensor.is_contiguous() or tensor.is_neg() or has_tangent(tensor):
+        return None
+    if kind[0].is_complex and tensor.is_conj():
+        return None
+    layout, size = _lone_layouts.get(kind) or _learn_layout(tensor, kind, gpu)
+    return (layout, address, size) if size and is_backed(tensor, address, size) else None
 
 
 def _learn_layout(tensor: torch.Tensor, kind: _TensorKind, cuda: Gpu | None) -> tuple[bytes, int]:

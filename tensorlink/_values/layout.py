@@ -43,6 +43,7 @@ class Layout:
     """A parsed and checked layout. `records` has one of each class that its `skeleton` names."""
 
     def __init__(self, data: bytes) -> None:
+        self.data = data
         self.host_size = 0
         self.nbytes = 0  # of the payload, without padding, before any compression
         self.trainable: list[TensorSpec] = []
@@ -61,6 +62,7 @@ class Layout:
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
             raise ProtocolError(f"malformed layout: {error!r:.200}") from None
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
+        self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
         for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
             spec.offset += align(self.host_size)
 

@@ -1,6 +1,6 @@
 """Two processes on one host: the sender lends a block of its pool, and the receiver's tensor is that block.
 
-Only payloads lie in shared memory. Pipes carry the rest, as `[frame, payload, returned]`: the payload is bytes or
+Pipes or rings carry the rest, as `[frame, payload, returned]`: the payload is bytes or
 `[segment, offset, size, is_kept]`, and `returned` lists the loans that this end has finished with. A segment's
 descriptor travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
 """
@@ -51,6 +51,12 @@ class ShmLink(Link):
                 self._pipes.send((frame, content, self._borrowed.take_returns() if self._borrowed.returns else ()))
         except BaseException as error:
             self._fail_to_send(error)
+
+    def ring_to_write(self) -> Any:
+        return self._pipes.ring_to_write() if self._can_send and not self._borrowed.returns else None
+
+    def ring_to_read(self) -> Any:
+        return self._pipes.ring_to_read()
 
     def tidy(self) -> None:
         self._watch.check_pulse()

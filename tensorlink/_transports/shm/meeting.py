@@ -2,7 +2,8 @@
 
 The dialling client opens a socket with a random abstract name, and the other tries to connect to it.
 Abstract sockets have no permissions, so the visitor checks the owner and the host checks a token.
-With the token, the visitor leaves the host's ends of two pipes.
+With the token, the visitor leaves the host's ends of two pipes, and the file of two rings if both have the accelerator.
+The socket's name says whether the host has.
 """
 
 import contextlib
@@ -13,12 +14,14 @@ import socket
 
 from tensorlink_server.wire.relay import user_of
 
+from ... import _accelerator
 from ..._base.descriptor import Descriptor
 from .pipes import Pipes, receive_descriptors, send_descriptors
+from .rings import RingPipes, ring_file
 
 
-def _abstract_name(nonce: bytes) -> bytes:
-    return b"\0tensorlink-" + nonce.hex().encode()
+def _abstract_name(nonce: bytes, takes_rings: bool) -> bytes:
+    return b"\0tensorlink-" + nonce.hex().encode() + b"-rings" * takes_rings
 
 
 class UnixListener:
@@ -26,7 +29,7 @@ class UnixListener:
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.setblocking(False)
-            self._socket.bind(_abstract_name(nonce))
+            self._socket.bind(_abstract_name(nonce, _accelerator.OBSTACLE is None))
             self._socket.listen()
         except OSError:
             self._socket.close()
@@ -41,9 +44,11 @@ class UnixListener:
                 return None
             visitor.setblocking(False)
             with contextlib.suppress(OSError):
-                shown, ends = receive_descriptors(visitor, ["r", "w", "r"], len(token))
-                if hmac.compare_digest(shown, token) and len(ends) == 3:
+                shown, ends = receive_descriptors(visitor, ["r", "w", "r", "r+"], len(token) + 1)
+                if len(ends) == 3 and hmac.compare_digest(shown, token + b"p"):
                     return Pipes(visitor, *ends)
+                if len(ends) == 4 and hmac.compare_digest(shown, token + b"r") and _accelerator.OBSTACLE is None:
+                    return RingPipes(visitor, ends[0], ends[1], ends[2], ends[3], is_first=False)
             visitor.close()
 
     def close(self) -> None:
@@ -62,16 +67,24 @@ def visit(nonce: bytes, token: bytes) -> Pipes:
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         sock.setblocking(False)
-        if sock.connect_ex(_abstract_name(nonce)):
+        takes_rings = not sock.connect_ex(_abstract_name(nonce, True))
+        if not takes_rings and sock.connect_ex(_abstract_name(nonce, False)):
             raise OSError("the peers are on different hosts or in different network namespaces")
         if user_of(sock) != os.geteuid():
             raise OSError("the peers run as different users")
         our_reader, their_writer = _pipe()
         their_reader, our_writer = _pipe()
-        send_descriptors(sock, token, [end.fileno() for end in (their_reader, their_writer, our_reader)])
+        theirs = [end.fileno() for end in (their_reader, their_writer, our_reader)]
+        if takes_rings and _accelerator.OBSTACLE is None:
+            with ring_file() as file:
+                pipes: Pipes = RingPipes(sock, our_reader, our_writer, their_reader, file, is_first=True)
+                send_descriptors(sock, token + b"r", [*theirs, file.fileno()])
+        else:
+            pipes = Pipes(sock, our_reader, our_writer, their_reader)
+            send_descriptors(sock, token + b"p", theirs)
         on_failure.pop_all()
     their_writer.close()
-    return Pipes(sock, our_reader, our_writer, their_reader)
+    return pipes
 
 
 def _pipe() -> list[Descriptor]:

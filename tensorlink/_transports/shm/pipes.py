@@ -54,7 +54,8 @@ class Pipes:
         self._socket = sock
         self._incoming, self._outgoing = incoming, outgoing
         self._outgoing_reader = outgoing_reader
-        self._read_into, self._write = self._incoming.readinto, self._outgoing.write  # None where they would block
+        self._read_into: Callable[[memoryview], int | None] = incoming.readinto  # None where they would block
+        self._write: Callable[[bytes | memoryview], int | None] = outgoing.write
         self._backlog: deque[bytes | memoryview | Descriptor] = deque()  # data and descriptors
         self._awaited: int | None = None  # what the backlog is waiting for room in
         self._scratch = memoryview(bytearray(_READ_BYTES))
@@ -74,14 +75,18 @@ class Pipes:
         self._loop, self._on_packet, self._on_failure = loop, on_packet, on_failure
         loop.watch(self._incoming.fileno(), on_readable)
 
+    def ring_to_write(self) -> Any:
+        return None
+
+    def ring_to_read(self) -> Any:
+        return None
+
     def send(self, packet: object) -> None:
         body = pack(packet)
         data = _LENGTH.pack(len(body)) + body
         if self._backlog:
             self._backlog.append(data)
         elif (sent := self._write(data) or 0) < len(data):
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._outgoing, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
             self._backlog.append(memoryview(data)[sent:])
             self._flush()
 
@@ -161,10 +166,17 @@ class Pipes:
                 item.close()
             elif (sent := self._write(item) or 0) < len(item):
                 backlog[0] = memoryview(item)[sent:]
-                return self._outgoing.fileno()
+                return self._on_full()
             else:
                 backlog.popleft()
         return None
+
+    def _on_full(self) -> int | None:
+        """The descriptor that becomes writable when there is room."""
+        if self._awaited is None:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._outgoing, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_BYTES)
+        return self._outgoing.fileno()
 
     def _await_room(self, fd: int | None) -> None:
         if fd != self._awaited and self._loop is not None:

@@ -1,0 +1,85 @@
+"""A lone small tensor that expects no gradient, moved by the accelerator without the client's lock.
+
+Nothing here changes anything until one call into C does all of it, so signals need not be held back. Whatever is not
+that simple is declined, and takes the ordinary path.
+"""
+
+from typing import Any
+
+import torch
+
+from tensorlink_server.wire.protocol import ProtocolError
+
+from .._memory.mapping import MEMORY
+from .._memory.payload import Inline
+from .._protocol.core import Core
+from .._protocol.sends import OVERHEAD_BYTES
+from .._runtime.member import Member
+from .._torch import is_profiling_or_in_backward_pass
+from .._values.decode import new_tensor
+from .._values.encode import lone_layout
+from .._values.layout import Layout, parse_layout
+
+MAX_BYTES = 128 << 10  # up to here, two copies through the ring cost less than lending a block
+
+Taken = list[tuple[torch.Tensor, Layout, Any]]  # the value, its layout, and the terms on which it was taken
+
+
+def send(member: Member, key: str, value: Any, grad: str) -> bool:
+    if type(value) is not torch.Tensor or type(key) is not str or not value.is_cpu:
+        return False
+    if grad != "off" and (grad != "auto" or (value.requires_grad and torch.is_grad_enabled())):
+        return False
+    permit = member.permits.outgoing.get(key)
+    if (permit is None or not permit.holds) and (permit := member.permits.to_send(key)) is None:
+        return False
+    lone = lone_layout(value)
+    if lone is None or is_profiling_or_in_backward_pass():
+        return False
+    if member.cuda is not None:
+        member.cuda.refuse_capture(key)
+    layout, address, size = lone
+    cost = size + len(layout) + OVERHEAD_BYTES
+    return size <= MAX_BYTES and permit.send(member.next_number(), cost, layout, address, size)
+
+
+def receive(member: Member, key: str, may_wait: bool, taken: Taken) -> bool:
+    """The value goes into `taken`, so that the caller still has it after an exception."""
+    if type(key) is not str:
+        return False
+    permit = member.permits.incoming.get(key)
+    if (permit is None or not permit.holds) and (permit := member.permits.to_receive(key)) is None:
+        return False
+    if is_profiling_or_in_backward_pass():
+        return False
+    if member.cuda is not None:
+        member.cuda.refuse_capture(key)
+        member.cuda.note_receive()
+    terms, patience = permit.terms, member.permits.patience if may_wait else 0.0
+    layout = terms.hint
+    while layout is not None:
+        # The tensor is made before the message comes, for one like the last.
+        tensor, address = new_tensor(layout.skeleton)
+        outcome = permit.take(layout.data, address, layout.size, patience, taken, (tensor, layout, terms))
+        if not isinstance(outcome, bytes):
+            return outcome
+        layout = _if_plain(outcome)
+        terms.hint = layout or terms.hint
+    return False
+
+
+def put_back(member: Member, taken: Taken) -> None:
+    """For a value that did not reach the program. Needs the lock."""
+    if taken and member.is_running:
+        tensor, layout, terms = taken[0]
+        payload = Inline(MEMORY[tensor.data_ptr() : tensor.data_ptr() + layout.size].tobytes())
+        member.step(Core.abandon, terms.as_receive(layout, payload))
+        taken.clear()
+
+
+def _if_plain(data: bytes) -> Layout | None:
+    try:
+        layout = parse_layout(data)
+    except ProtocolError:
+        return None  # the ordinary path breaks the link
+    return layout if layout.is_lone and layout.size <= MAX_BYTES else None
