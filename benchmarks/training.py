@@ -13,39 +13,17 @@ from torch.distributed import autograd, rpc
 from tensorlink.pipeline import Stage
 
 from .models import Gpt2Half, Scale, distilgpt2
-from .pair import MIB, Pair, Step, Timing, payload
+from .pair import KIB, MIB, Pair, Step, Timing, payload
 from .report import Report
 
-_DIRECTION = payload(MIB, seed=1)
+_DIRECTIONS = {len(each): each for each in (payload(KIB, seed=1), payload(MIB, seed=1))}
 _RPC_WARM_UP_STEPS = 40
 
 
 def backward(pair: Pair, report: Report) -> None:
-    """Forward and backward across a link, 1 MiB"""
-    x = payload(MIB).requires_grad_()
-    buffer, by_rpc = torch.zeros_like(x), _by_rpc(pair, x)
-
-    def check(gradient: torch.Tensor) -> bool:
-        return not pair.first or torch.equal(gradient, 2 * _DIRECTION)
-
-    with pair.client() as client:
-
-        def front() -> Any:
-            x.grad = None
-            client.send("h", x * 2).backward()
-            return x.grad
-
-        steps = {
-            "tensorlink": front if pair.first else lambda: _loss(client.recv("h")).backward(),
-            "gloo/reused": _wired_by_hand(pair, x, lambda: buffer),
-            "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer)),
-        }
-        steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
-        agents = {
-            "rpc/default": lambda: rpc_agent(pair, by_rpc, transports=None),
-            "rpc/tcp": lambda: rpc_agent(pair, by_rpc, transports=["uv"]),
-        }
-        times = pair.race(steps, check, agents)
+    """Forward and backward across a link, 1 KiB and 1 MiB"""
+    report.ratio("forward and backward, 1 KiB", _exchange(pair, KIB, with_rpc=False), "tensorlink", "gloo", 0.4)
+    times = _exchange(pair, MIB, with_rpc=True)
     report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
     if "rpc" in times:
         report.ratio("forward and backward, 1 MiB", times, "tensorlink", "rpc", 0.5)
@@ -70,8 +48,36 @@ def pipeline_activations(pair: Pair, report: Report) -> None:
     report.ratio("1F1B step, large activations", times, "tensorlink", "pipelining", 0.75)
 
 
+def _exchange(pair: Pair, size: int, with_rpc: bool) -> dict[str, Timing]:
+    x = payload(size).requires_grad_()
+    buffer, by_rpc = torch.zeros_like(x), _by_rpc(pair, x)
+
+    def check(gradient: torch.Tensor) -> bool:
+        return not pair.first or torch.equal(gradient, 2 * _DIRECTIONS[len(x)])
+
+    with pair.client() as client:
+
+        def front() -> Any:
+            x.grad = None
+            client.send("h", x * 2).backward()
+            return x.grad
+
+        steps = {
+            "tensorlink": front if pair.first else lambda: _loss(client.recv("h")).backward(),
+            "gloo/reused": _wired_by_hand(pair, x, lambda: buffer),
+            "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer)),
+        }
+        if with_rpc:
+            steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
+        agents = {
+            "rpc/default": lambda: rpc_agent(pair, by_rpc, transports=None),
+            "rpc/tcp": lambda: rpc_agent(pair, by_rpc, transports=["uv"]),
+        }
+        return pair.race(steps, check, agents)
+
+
 def _loss(h: torch.Tensor) -> torch.Tensor:
-    return torch.dot(h, _DIRECTION)
+    return torch.dot(h, _DIRECTIONS[h.numel()])
 
 
 def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tensor]) -> Step:
