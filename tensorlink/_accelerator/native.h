@@ -36,7 +36,7 @@ typedef struct {
     Stream *in, *out;
     uint64_t read, written; /* our own positions, of which the shared ones are only copies */
     uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
-    uint64_t taken;         /* messages that permits have taken since `count_taken` */
+    unsigned long long taken;
     int bell;
 } Ring;
 

@@ -9,6 +9,8 @@ MAPPING_BYTES: int
 class Ring:
     """One end of two streams of bytes. Reading and writing raise `OSError` if the peer's position is impossible."""
 
+    taken: int  # a permit adds one for each message that it takes
+
     def __new__(cls, memory: object, address: int, is_first: bool, bell: int, /) -> Ring:
         """`memory` keeps `MAPPING_BYTES` mapped at `address`. A byte written to the pipe `bell` wakes the peer."""
 
@@ -21,9 +23,6 @@ class Ring:
     def has_data(self) -> bool: ...
     def arm(self) -> bool:
         """Have the peer ring for its next write. True if there is data already."""
-
-    def count_taken(self) -> int:
-        """The messages that permits have taken since the last call."""
 
     def close(self) -> None: ...
 

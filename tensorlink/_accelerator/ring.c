@@ -166,12 +166,6 @@ static PyObject *Ring_arm(Ring *ring, PyObject *nothing) {
     return Ring_has_data(ring, nothing);
 }
 
-static PyObject *Ring_count_taken(Ring *ring, PyObject *Py_UNUSED(nothing)) {
-    uint64_t taken = ring->taken;
-    ring->taken = 0;
-    return PyLong_FromUnsignedLongLong(taken);
-}
-
 static int Ring_clear(Ring *ring) {
     Py_CLEAR(ring->memory);
     return 0;
@@ -214,14 +208,16 @@ static PyMethodDef methods[] = {
     {"readinto", METHOD(Ring_readinto), METH_O, NULL},
     {"has_data", METHOD(Ring_has_data), METH_NOARGS, NULL},
     {"arm", METHOD(Ring_arm), METH_NOARGS, NULL},
-    {"count_taken", METHOD(Ring_count_taken), METH_NOARGS, NULL},
     {"close", METHOD(Ring_close), METH_NOARGS, NULL},
     {0},
 };
 
+static PyMemberDef members[] = {{"taken", T_ULONGLONG, offsetof(Ring, taken), 0, NULL}, {0}};
+
 static PyType_Slot slots[] = {
     {Py_tp_new, Ring_new},     {Py_tp_dealloc, dealloc_cleared}, {Py_tp_traverse, Ring_traverse},
-    {Py_tp_clear, Ring_clear}, {Py_tp_methods, methods},         {0},
+    {Py_tp_clear, Ring_clear}, {Py_tp_methods, methods},         {Py_tp_members, members},
+    {0},
 };
 
 PyType_Spec ring_spec = {"tensorlink._accelerator.native.Ring", sizeof(Ring), 0, Py_TPFLAGS_HAVE_GC, slots};

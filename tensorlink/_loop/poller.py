@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Events = list[tuple[int, int]]
 
 _ONE = (1).to_bytes(8, "little")
-_ATTENDED_FROM = 64  # messages that the accelerator has taken from a ring between two turns of the background thread
+_ATTENDED_FROM = 64  # messages of a ring that the program has received between two turns of the background thread
 
 
 class Bell:
@@ -72,7 +72,11 @@ class Poller:
     def poll_unattended(self) -> Events:
         """Without the rings that the program is emptying faster than the background thread could."""
         events = self._poll(0)
-        return events + [e for ring, e in self._all_rings if ring.count_taken() < _ATTENDED_FROM and ring.has_data()]
+        for ring, event in self._all_rings:
+            if ring.taken < _ATTENDED_FROM and ring.has_data():
+                events.append(event)
+            ring.taken = 0
+        return events
 
     def doze(self, seconds: float, journal: Sized) -> None:
         """Sleep until `poll` would find something, unless the accelerator has just taken it."""

@@ -131,8 +131,13 @@ class Member:
             if not box.messages and (not box.senders or monotonic() >= deadline):
                 return None
         message = self._shortcuts.take(receive)
-        if message is not None and (message.payload.inline is None or message.layout.nbytes > INLINE_BYTES):
+        if message is None:
+            return None
+        link: Any = message.peer.link
+        if message.payload.inline is None or message.layout.nbytes > INLINE_BYTES:
             loop.defer(partial(self._hurry, message.peer))
+        elif box.messages and (ring := link.ring_to_read()):
+            ring.taken += 1  # else the background thread would keep the mailbox full, and the accelerator idle
         return message
 
     def finish_sending(self, link: Link) -> None:
