@@ -5,6 +5,11 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := $(VENV)/bin
 
+ACCELERATOR := tensorlink/_accelerator
+C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
+PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+
 OLDEST_TORCH := torch==2.8.0
 NEWEST_TORCH := torch==2.14.1
 # One torch thread for each process, or the workers' threads would spin against each other.
@@ -51,6 +56,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(CC) -std=c11 -O2 $(C_WARNINGS) -isystem "$(PYTHON_HEADERS)" -fPIC -shared -o $(VENV)/lint.so $(ACCELERATOR)/*.c
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -59,7 +65,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist *.egg-info $(ACCELERATOR)/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -67,10 +73,17 @@ $(BIN)/python:
 # NCCL's own wheel, to check the binding against. A CUDA build of torch has brought it already.
 $(VENV)/.nccl: $(VENV)/.dev
 	[ "$$(uname)" != Linux ] || ls $(VENV)/lib/*/site-packages/nvidia/nccl >/dev/null 2>&1 \
-		|| $(BIN)/python -m pip install --quiet --no-deps nvidia-nccl-cu13==2.28.9
+		|| $(INSTALL) --no-deps nvidia-nccl-cu13==2.28.9
+	touch $@
+
+# An editable install compiles the accelerator in place. If that fails, the old one must not stay in use.
+$(VENV)/.accelerator: setup.py $(wildcard $(ACCELERATOR)/*.[ch]) | $(BIN)/python
+	rm -f $(ACCELERATOR)/*.so
+	$(INSTALL) --no-deps --editable .
+	@[ -f $(ACCELERATOR)/native.abi3.so ] || echo "Going on without the accelerator. 'make lint' shows why it did not compile."
 	touch $@
 
 # One stamp for each extra in pyproject.toml. Most modules are never imported, so none is compiled ahead.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+$(VENV)/.%: pyproject.toml | $(VENV)/.accelerator
+	$(INSTALL) "$(TORCH)" --editable ".[$*]"
 	touch $@

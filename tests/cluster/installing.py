@@ -18,9 +18,13 @@ def declared(project, extras=()):
     return table["dependencies"] + [each for extra in extras for each in table["optional-dependencies"][extra]]
 
 
-def pip(*arguments, **options):
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    return run(sys.executable, "-m", "pip", *arguments, env=variables, **options)
+def needed_to_build(project):
+    return tomllib.loads((project / "pyproject.toml").read_text())["build-system"]["requires"]
+
+
+def pip(*arguments, variables=(), **options):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return run(sys.executable, "-m", "pip", *arguments, env=inherited | dict(variables), **options)
 
 
 class Environment:

@@ -91,6 +91,13 @@ def test_there_are_two_images_and_only_the_stages_has_torch(project):
     assert project.run("run", "stage1", "python", "-c", probe).split() == ["10001", "None"]
 
 
+def test_the_stages_have_the_accelerator_and_no_image_has_a_compiler(project):
+    assert re.search(r"^accelerator +in use$", project.run("run", "stage1", "tensorlink", "doctor"), re.MULTILINE)
+    probe = "import shutil; print(shutil.which('gcc'), shutil.which('cc'))"
+    for service in ("server", "stage1"):
+        assert project.run("run", service, "python", "-c", probe).split() == ["None", "None"]
+
+
 @pytest.mark.parametrize("option", ["--abort-on-container-failure", "--exit-code-from=stage2"])
 def test_the_cluster_trains_and_ends(project, start, option):
     assert_trained(start(*project.command, "up", "--build", option).finish())

@@ -10,7 +10,7 @@ import pytest
 
 from ..cluster.network import obstacle
 from ..cluster.processes import run, starter
-from .base_image import import_base_image
+from .base_image import import_base_image, private_apt
 from .compose import BUILD_LIMIT, find_compose
 
 _PACKAGES = ["containerd", "debootstrap", "docker.io", "libdevmapper1.02.1", "runc", "tini"]
@@ -45,9 +45,10 @@ def private_engine():
         for programs in ("bin", "usr/bin", "usr/sbin"):
             patch.setenv("PATH", str(tools / programs), prepend=os.pathsep)
         _fetch_compose(tools)
-        _unpack_packages(tools, folder / "apt")
+        apt = private_apt(folder / "apt")
+        _unpack_packages(apt, tools, folder / "apt")
         with _running(folder):
-            import_base_image(tools, folder / "base")
+            import_base_image(apt, tools, folder / "base")
             yield
 
 
@@ -60,10 +61,7 @@ def _fetch_compose(tools):
     run("micromamba", "create", "--yes", "--prefix", tools, "-c", "conda-forge", "docker-compose", timeout=BUILD_LIMIT)
 
 
-def _unpack_packages(tools, folder):
-    (folder / "lists/partial").mkdir(parents=True)
-    apt = ["apt-get", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
-    run(*apt, "update", timeout=BUILD_LIMIT)
+def _unpack_packages(apt, tools, folder):
     run(*apt, "download", *_PACKAGES, cwd=folder, timeout=BUILD_LIMIT)
     for package in folder.glob("*.deb"):
         run("dpkg", "--extract", package, tools)

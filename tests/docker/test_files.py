@@ -20,7 +20,8 @@ def project():
 
 @pytest.mark.parametrize("dockerfile", ["Dockerfile", "server/Dockerfile"])
 def test_what_a_dockerfile_copies_exists_and_is_not_ignored(dockerfile):
-    copies = [shlex.split(line) for line in (ROOT / dockerfile).read_text().splitlines() if line.startswith("COPY ")]
+    lines = (ROOT / dockerfile).read_text().splitlines()
+    copies = [shlex.split(line) for line in lines if line.startswith("COPY ") and "--from=" not in line]
     assert copies
     for _, *sources, _ in copies:
         for source in sources:
