@@ -38,7 +38,7 @@ def parse_arguments():
 
 
 def run_calm(cluster, messages):
-    cluster.deliver(messages)  # fills the tables of recent keys, and the allocator's caches
+    cluster.deliver(messages)  # makes the links, and fills the allocator's caches
     before, start = cluster.footprints(), cluster.delivered
     cluster.deliver(messages)
     after = cluster.footprints()
@@ -90,7 +90,7 @@ def main():
     print(f"seed {arguments.seed}: {WORKERS} workers and a server on loopback")
     with Cluster(folder, arguments.seed, arguments.time_limit) as cluster:
         try:
-            cluster.start()
+            cluster.start(fill_tables=arguments.calm_messages > 0)
             if arguments.calm_messages:
                 violations += run_calm(cluster, arguments.calm_messages)
             run_faults(cluster, arguments.faults, arguments.messages)

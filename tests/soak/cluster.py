@@ -76,10 +76,12 @@ class Cluster:
     def delivered(self):
         return sum(self._board.delivered)
 
-    def start(self):
+    def start(self, fill_tables=False):
+        self._board.fills_tables = fill_tables
         for name in [SERVER, *_SLOTS]:
             self._start(name)
         self.recover()
+        self._board.fills_tables = False
 
     def deliver(self, count):
         """Let that many more messages through."""
@@ -114,7 +116,7 @@ class Cluster:
 
     def footprints(self):
         """Measured at rest, when the pools are empty and only what has leaked remains."""
-        self._pause()
+        self._pause(Order.REST)
         rested = time.monotonic() + _POOL_IDLE_SECONDS
         self._wait(lambda: time.monotonic() > rested, lambda: "the pools to empty")
         processes = {name: psutil.Process(process.pid) for name, process in self._processes.items()}
@@ -129,8 +131,8 @@ class Cluster:
         for name in _SLOTS:
             self._reap(name)
 
-    def _pause(self):
-        self._order_all(Order.PAUSE)
+    def _pause(self, order=Order.PAUSE):
+        self._order_all(order)
         self._board.resting[:] = [False] * len(STREAMS)
         self._wait(lambda: all(self._board.resting), lambda: "the senders to pause")
 

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import enum
 import functools
+import itertools
 import logging
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import torch
 
 import tensorlink as tl
+from tensorlink._base.keys import RECENT_KEYS
 
 from . import messages
 from .journal import Journal
@@ -72,8 +74,9 @@ STREAMS += [*JOBS.values(), *VERSIONS]
 class Order(enum.IntEnum):
     RUN = 0
     PAUSE = 1  # send nothing, and go on receiving
-    LEAVE = 2  # close, whatever is under way
-    FINISH = 3  # read all that has been sent, and close
+    REST = 2  # pause, and replace each published value with one too small for a pool to hold
+    LEAVE = 3  # close, whatever is under way
+    FINISH = 4  # read all that has been sent, and close
 
 
 class Board(ctypes.Structure):
@@ -83,6 +86,7 @@ class Board(ctypes.Structure):
         ("orders", ctypes.c_int * WORKERS),
         ("troubles", ctypes.c_int * WORKERS),
         ("steps", ctypes.c_int64 * WORKERS),  # by receiver: the step that its sender is at, over all their lives
+        ("fills_tables", ctypes.c_bool),  # whether a worker that starts now will be watched for leaks
         ("resting", ctypes.c_bool * len(STREAMS)),
         ("delivered", ctypes.c_int64 * len(STREAMS)),
     )
@@ -121,6 +125,8 @@ class Worker:
             peer_timeout=PEER_TIMEOUT,
             max_pending_bytes=2 << 20,
         )
+        if self._board.fills_tables:
+            self._fill_tables()
         loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
         loops |= {"jobs": self._send_jobs, "weights": self._publish}
         jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
@@ -138,6 +144,13 @@ class Worker:
     @property
     def _order(self):
         return self._board.orders[self._slot]
+
+    def _fill_tables(self):
+        """The per-step keys alone would take over 100,000 messages to bring the tables of recent keys to their limit."""
+        for number in range(RECENT_KEYS * 5 // 4):
+            key = f"steps/w{self._slot}/before/{number}"
+            self._client.isend(key, torch.zeros(1))
+            self._client.recv(key)
 
     def _supervise(self, jobs):
         """Run the jobs, the first on the main thread, which is the one that signal handlers interrupt."""
@@ -158,7 +171,7 @@ class Worker:
             self._troubles.switch_to(self._board.troubles[self._slot])
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
-            if self._order == Order.PAUSE:
+            if self._order == Order.REST:
                 _malloc_trim(0)  # what glibc keeps of the largest backlog so far is free memory, and no leak
             if not multiprocessing.parent_process().is_alive():
                 os._exit(1)
@@ -188,12 +201,15 @@ class Worker:
             del self._calls[threading.get_ident()]
             self._note_if_overdue(*call)
 
-    def _turns(self, stream):
+    def _turns(self, stream, before_rest=lambda rng: None):
         """Yields a random generator whenever the stream should send: in bursts, unless told to pause."""
         rng = random.Random(f"{self._seed} {self._life} {stream}")
         index = STREAMS.index(stream)
         while self._order < Order.LEAVE:
-            self._board.resting[index] = resting = self._order == Order.PAUSE
+            order = self._order
+            if order == Order.REST and not self._board.resting[index]:
+                before_rest(rng)
+            self._board.resting[index] = resting = order in (Order.PAUSE, Order.REST)
             for _ in range(0 if resting else rng.randint(1, _LONGEST_BURST)):
                 if self._order == Order.RUN:
                     yield rng
@@ -229,11 +245,21 @@ class Worker:
             del job
 
     def _publish(self, stream):
-        for number, rng in enumerate(self._turns(stream)):
-            version = messages.make(stream.key, self._life, number, rng, size=_VERSION_BYTES)
+        """The last version before a rest is tiny.
+
+        Readers keep a newest version to pass it on, in the pool of whoever came before them in its chain. So with a
+        large one, a process's footprint would depend on the order of the last chain.
+        """
+        numbers = itertools.count()
+
+        def publish(rng, size=8):
+            version = messages.make(stream.key, self._life, next(numbers), rng, size=size)
             with self._call("publisher", stream.key):
                 self._client.publish(stream.key, version)
                 self._note("published", stream.key, version)
+
+        for rng in self._turns(stream, before_rest=publish):
+            publish(rng, _VERSION_BYTES)
             time.sleep(_MEAN_PAUSE)
 
     def _read(self, stream):
