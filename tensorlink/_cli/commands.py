@@ -62,12 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     for subject, finding in examine():
-        print(f"{subject:<11}{finding}", flush=True)
+        print(f"{subject:<11}  {finding}", flush=True)
     if given := arguments.address or os.environ.get(ADDRESS_VARIABLE):
         address = parse_address(given)
         status = fetch_status(address, server_security(secret_from(arguments)), _SERVER_TIMEOUT)
         members = sum(len(group["members"]) for group in status["groups"])
-        print(f"{'server':<11}{address} answers, and has {members} member(s)")
+        print(f"{'server':<11}  {address} answers, and has {members} member(s)")
     return 0
 
 

@@ -2,6 +2,7 @@ import re
 
 import torch
 
+from tensorlink._accelerator import OBSTACLE
 from tensorlink._cli import main
 
 from ..support.proxy import free_port
@@ -10,9 +11,8 @@ from ..support.proxy import free_port
 def test_doctor_reports_versions_transports_and_the_server(server, join, capsys):
     join()
     assert main(["doctor", server.address]) == 0
-    findings = dict(
-        re.split(r"\s{2,}|(?<=tensorlink) ", line, maxsplit=1) for line in capsys.readouterr().out.splitlines()
-    )
+    findings = dict(re.split(r"\s{2,}", line, maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert findings["accelerator"] == ("in use" if OBSTACLE is None else f"not in use, because {OBSTACLE}")
     assert [findings[name] for name in ("local", "shm", "zmq")] == ["works"] * 3
     assert findings["torch"].startswith(torch.__version__) and "1 member" in findings["server"]
     assert ("sees no GPU" in findings["nccl"]) == (not torch.cuda.device_count())
