@@ -24,7 +24,7 @@ ACCELERATOR = Extension(
 class BuildPy(build_py):
     """Puts both package roots on the path of an editable install.
 
-    setuptools would use only an import hook. Type checkers cannot follow that, and any folder named tensorlink hides it.
+    setuptools would use only an import hook, which type checkers cannot follow, and any folder named tensorlink hides.
     """
 
     def run(self) -> None:

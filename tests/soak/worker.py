@@ -146,7 +146,7 @@ class Worker:
         return self._board.orders[self._slot]
 
     def _fill_tables(self):
-        """The per-step keys alone would take over 100,000 messages to bring the tables of recent keys to their limit."""
+        """The per-step keys alone would take over 100,000 messages to fill the tables of recent keys."""
         for number in range(RECENT_KEYS * 5 // 4):
             key = f"steps/w{self._slot}/before/{number}"
             self._client.isend(key, torch.zeros(1))
