@@ -38,6 +38,8 @@ def send(member: Member, key: str, value: Any, grad: str) -> bool:
         return False
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
+        if member.cuda.holds(value):
+            return False
     layout, address, size = lone
     cost = size + len(layout) + OVERHEAD_BYTES
     return size <= MAX_BYTES and permit.send(member.next_number(), cost, layout, address, size)

@@ -85,7 +85,10 @@ def lone_layout(tensor: torch.Tensor, trains: bool = False, gpu: Gpu | None = No
 
 
 def _learn_layout(tensor: torch.Tensor, kind: _TensorKind, cuda: Gpu | None) -> tuple[bytes, int]:
-    flat = _Walk(tensor, kind[2], cuda, None, False).flatten()
+    try:
+        flat = _Walk(tensor, kind[2], cuda, None, False).flatten()
+    except (TypeError, ValueError):
+        return b"", 0
     if len(_lone_layouts) >= _LONE_LAYOUTS_KEPT:
         _lone_layouts.clear()
     _lone_layouts[kind] = known = flat.layout, flat.nbytes

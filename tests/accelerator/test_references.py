@@ -86,7 +86,7 @@ CALLS = {
     "readinto, read-only": (lambda it: it.ring.readinto(it.data), BufferError),
     "arm": (lambda it: it.ring.arm(), False),
     "has_data": (after(lambda it: it.peer.write(it.data), lambda it: it.ring.has_data()), True),
-    "count_taken": (lambda it: it.ring.count_taken(), int),
+    "taken": (lambda it: it.ring.taken, int),
     "close": (lambda it: it.Ring(it.memory, it.rings.address, True, -1).close(), None),
     "Gate": (lambda it: it.Gate(it.proof, it.terms, it.urgent, it.journal).era, int),
     "Gate, bad argument": (lambda it: it.Gate(it.proof, it.terms, it.urgent, it.proof), TypeError),

@@ -288,7 +288,7 @@ def test_a_forked_worker_does_not_hide_its_parents_death(join, spawn, route, dia
 
 def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
     names, name_of = set(), meeting._abstract_name  # other tests may be running, with sockets of their own
-    monkeypatch.setattr(meeting, "_abstract_name", lambda nonce: names.add(nonce.hex()) or name_of(nonce))
+    monkeypatch.setattr(meeting, "_abstract_name", lambda nonce, rings: names.add(nonce.hex()) or name_of(nonce, rings))
 
     def litter():
         with open("/proc/self/maps") as maps, open("/proc/net/unix") as sockets:

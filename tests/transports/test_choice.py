@@ -51,7 +51,7 @@ def test_without_memfd_zeromq_serves(join, spawn, monkeypatch):
 
 
 def test_an_unreachable_unix_socket_falls_back_and_says_why(join, monkeypatch):
-    monkeypatch.setattr("tensorlink._transports.shm.meeting._abstract_name", lambda nonce: b"\0" + os.urandom(16))
+    monkeypatch.setattr("tensorlink._transports.shm.meeting._abstract_name", lambda *_: b"\0" + os.urandom(16))
     stats = transport_between(join(transport=["shm", "zmq"]), join())
     assert stats.transport == "zmq" and "different hosts" in stats.reason
 

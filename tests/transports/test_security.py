@@ -102,7 +102,7 @@ def test_a_peer_admits_only_holders_of_its_ticket_and_no_replay(join):
 def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):
     listener = meeting.UnixListener(nonce := os.urandom(16))
     with socket.socket(socket.AF_UNIX) as silent, closing(meeting.visit(nonce, b"wrong")):
-        silent.connect(meeting._abstract_name(nonce))
+        silent.connect(listener._socket.getsockname())
         assert listener.admit(b"token") is None
     with (
         closing(meeting.visit(nonce, b"wrong")),
