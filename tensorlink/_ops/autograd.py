@@ -33,7 +33,7 @@ def plain_token() -> torch.Tensor:
     except IndexError:
         token = _ANCHOR.clone()
     if token.requires_grad and type(token) is torch.Tensor:  # else a mode or transform is on, which would mark them
-        _spare_tokens.extend([_ANCHOR.clone() for _ in range(_TOKEN_BATCH)])
+        _spare_tokens.extend(map(torch.Tensor.clone, [_ANCHOR] * _TOKEN_BATCH))
     return token
 
 

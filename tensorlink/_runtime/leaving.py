@@ -22,6 +22,7 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
         member.decline_dropped()
     delivery = member.step(Core.flush)
     try:
+        member.poll()  # so that a message that has come, and that the program has not read, is counted
         began = monotonic()
         while cause is None and not delivery.done:
             member.wait([delivery], timeout, began)

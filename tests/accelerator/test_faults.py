@@ -8,7 +8,7 @@ import tensorlink as tl
 from tensorlink._values.encode import lone_layout
 
 from ..support.helpers import eventually
-from ..support.insides import peers
+from ..support.insides import core, peers
 from .parts import framed, packet
 from .traffic import echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
 
@@ -62,6 +62,8 @@ def test_a_loop_of_sends_ends_when_the_receiver_is_killed(a, spawn, sends):
     with pytest.raises(tl.PeerLost, match="may never have been read"):
         for number in until(lambda: False):
             a.send("ping", numbered(number))
+    with pytest.raises(tl.PeerLost, match="no sender"):
+        a.recv("pong")
     successor = spawn("successor")
     successor.start(echo)
     play(a)
@@ -76,7 +78,7 @@ def test_a_busy_link_hides_neither_another_peers_messages_nor_its_death(a, spawn
     for _ in until(lambda: first._operation.done):  # `done()` would read the sockets itself
         play(a)
     other.kill()
-    for _ in until(lambda: second._operation.done):
+    for _ in until(lambda: len(core(a).peers) == 1):
         play(a)
     assert number_of(first.wait()) == 7
     with pytest.raises(tl.PeerLost, match="other"):

@@ -33,7 +33,7 @@ def test_every_row_runs(tmp_path):
     output = bench("all", "--quick", "--sizes", "1K,1M", "--plot", str(tmp_path / "plot.png"))
     verdicts = re.findall(r"  (?:met|MISSED)\b|\) (?:met|MISSED)\b", output)
     assert f" of {len(verdicts)} targets met" in output
-    assert len(verdicts) + output.count("is skipped") + output.count("split-layers is skipped") == 40
+    assert len(verdicts) + output.count("is skipped") + output.count("split-layers is skipped") == 42
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

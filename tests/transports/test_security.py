@@ -110,7 +110,8 @@ def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):
         closing(listener.admit(b"token")) as admitted,
     ):
         member._write(b"!")
-        assert admitted._incoming.read(1) == b"!"
+        assert admitted._read_into(memoryview(received := bytearray(1))) == 1
+        assert received == b"!"
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(OSError, match="different users"):
         meeting.visit(nonce, b"token")
