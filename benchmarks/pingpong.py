@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 import tensorlink as tl
 
+from .floors import bare_ends, bare_socket
 from .pair import KIB, MIB, Pair, Step, Timing, payload
 from .report import Report, amount, duration
 
 SIZES = [KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB]
-CONTENDERS = ["shm", "zmq", "gloo", "mpi4py", "memcpy"]
+CONTENDERS = ["shm", "zmq", "pyzmq", "gloo", "mpi4py", "memcpy"]
 
 # The most that each ratio may be, at each of SIZES. None is only reported.
 _TARGETS: dict[tuple[str, str], list[float | None]] = {
@@ -24,6 +25,7 @@ _TARGETS: dict[tuple[str, str], list[float | None]] = {
     ("shm", "mpi4py"): [1.5, 1.0, 0.8, 1.0, 0.8],
     ("shm", "memcpy"): [None, None, None, 1.6, 1.25],
     ("zmq", "gloo"): [0.8, 0.9, 1.1, 1.2, 1.1],
+    ("pyzmq", "gloo"): [None] * 5,
 }
 
 Table = dict[int, dict[str, Timing]]
@@ -36,11 +38,12 @@ def table(pair: Pair, report: Report) -> None:
     names = [name for name in CONTENDERS if pair.wants(name) and (name != "mpi4py" or pair.options.mpi)]
     report.line(f"{'one way':<14}" + "".join(f"{name:>14}{'':9}" for name in names))
     times: Table = {}
-    with pair.client("shm") as shm, pair.client("zmq") as zmq:
+    with pair.client("shm") as shm, pair.client("zmq") as zmq, bare_socket(pair) as socket:
         for size in pair.options.sizes or pair.sized(SIZES, SIZES[:3]):
             ball = payload(size)
             steps = {"shm": _by_key(pair, shm, ball), "zmq": _by_key(pair, zmq, ball), "memcpy": _memcpy(pair, ball)}
             steps |= _gloo(pair, ball) | (_mpi(pair, ball) if pair.options.mpi else {})
+            steps |= {f"pyzmq/{way}": _rally(pair, ball, *ends) for way, ends in bare_ends(socket, ball).items()}
             times[size] = row = _one_way(pair, steps, ball)
             cells = (f"{duration(row[name].seconds):>14} {row[name].variant:<8}" for name in names)
             report.line(f"{amount(size):<14}" + "".join(cells))

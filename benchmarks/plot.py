@@ -9,6 +9,7 @@ from .report import amount
 _STYLES = {
     "shm": ("tensorlink, shared memory", "#0072b2", "o-"),
     "zmq": ("tensorlink, ZeroMQ over TCP", "#56b4e9", "o-"),
+    "pyzmq": ("bare ZeroMQ", "#cc79a7", "v:"),
     "gloo": ("gloo", "#d55e00", "s--"),
     "mpi4py": ("mpi4py", "#009e73", "^--"),
     "memcpy": ("one memcpy", "#777777", ".:"),
