@@ -2,7 +2,38 @@
 
 #include "native.h"
 
-PyTypeObject *RingType, *GateType;
+#include <time.h>
+
+PyTypeObject *RingType, *LineType, *TapType, *GateType;
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+bool as_span(PyObject *bytes, Span *span) {
+    char *data = NULL;
+    bool is_bytes = PyBytes_AsStringAndSize(bytes, &data, &span->size) == 0;
+    span->data = data;
+    return is_bytes;
+}
+
+int channel_traverse(Channel *channel, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)channel));
+    Py_VISIT(channel->owner);
+    return 0;
+}
+
+int channel_clear(Channel *channel) {
+    Py_CLEAR(channel->owner);
+    return 0;
+}
+
+PyObject *channel_close(Channel *channel, PyObject *Py_UNUSED(nothing)) {
+    channel_clear(channel);
+    Py_RETURN_NONE;
+}
 
 /* For a type whose `tp_clear` lets go of all that it holds. */
 void dealloc_cleared(PyObject *self) {
@@ -19,13 +50,17 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlink._accelerator.native", .m_size = -1};
+static PyMethodDef functions[] = {{"load_zmq", load_zmq, METH_O, NULL}, {0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlink._accelerator.native", .m_size = -1,
+                                 .m_methods = functions};
 
 PyMODINIT_FUNC PyInit_native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (!(RingType = add_type(module, &ring_spec)) || !(GateType = add_type(module, &gate_spec)) ||
+    if (module && (!(RingType = add_type(module, &ring_spec)) || !(LineType = add_type(module, &line_spec)) ||
+                   !(TapType = add_type(module, &tap_spec)) || !(GateType = add_type(module, &gate_spec)) ||
                    !add_type(module, &permit_spec) ||
-                   PyModule_AddIntConstant(module, "MAPPING_BYTES", 2 * sizeof(Stream)) < 0)) {
+                   PyModule_AddIntConstant(module, "MAPPING_BYTES", ring_mapping_bytes) < 0)) {
         Py_CLEAR(module);
     }
     return module;

@@ -14,53 +14,28 @@
 #include <stdint.h>
 #include <string.h>
 
-/* ring.c: a stream of bytes in each direction, in memory that two processes share. */
-
-#define RING_BYTES ((uint64_t)256 << 10) /* a power of two */
-#define CACHE_LINE 128
-
-_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "an atomic that takes a lock does not work between processes");
-
-/* One direction. The peer can write anything here at any time, so a value is checked after it has been read. */
-typedef struct {
-    alignas(CACHE_LINE) atomic_ullong written;
-    alignas(CACHE_LINE) atomic_ullong read;
-    alignas(CACHE_LINE) atomic_ullong wants_data; /* the reader may be asleep */
-    alignas(CACHE_LINE) atomic_ullong wants_room; /* the writer may be */
-    alignas(CACHE_LINE) unsigned char bytes[RING_BYTES];
-} Stream;
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *memory; /* keeps both streams mapped; NULL once the ring is closed */
-    Stream *in, *out;
-    uint64_t read, written; /* our own positions, of which the shared ones are only copies */
-    uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
-    unsigned long long taken;
-    int bell;
-} Ring;
-
-extern PyType_Spec ring_spec;
-
-/* These two return -1 if the peer's position is impossible. */
-int64_t ring_unread(const Ring *ring);
-int64_t ring_room(Ring *ring, uint64_t wanted);
-
-void ring_get(const Ring *ring, uint64_t position, void *to, size_t size);
-void ring_put(Ring *ring, uint64_t position, const void *from, size_t size);
-void ring_consume(Ring *ring, uint64_t end);
-void ring_publish(Ring *ring, uint64_t end);
-void ring_spin(Ring *ring, double seconds);
-
-/* packets.c: the packet of a message that expects no gradient, and has its payload inside. */
-
 #define MAX_RECEIPTS 256
 #define MAX_LAYOUT_BYTES 1024
+
+/* packets.c: the packet of a message that expects no gradient, and has its payload inside. */
 
 typedef struct {
     const char *data;
     Py_ssize_t size;
 } Span;
+
+/* The bytes from `at` to `end` of a buffer, in which a position lies at `position & mask`. */
+typedef struct {
+    unsigned char *bytes;
+    uint64_t mask, at, end;
+} Window;
+
+typedef struct {
+    uint64_t id;
+    Py_ssize_t receipt_count;
+    uint64_t receipts[MAX_RECEIPTS];
+    Span key, layout, payload;
+} Outgoing;
 
 typedef struct {
     uint64_t id;
@@ -68,13 +43,83 @@ typedef struct {
     uint64_t receipts[MAX_RECEIPTS];
     Py_ssize_t layout_size;
     char layout[MAX_LAYOUT_BYTES];
-    uint64_t payload_at, payload_size, end;
-} Message;
+    Window payload;
+} Incoming;
 
-uint64_t packet_size(Py_ssize_t receipt_count, Span key, Span layout, Span payload);
-void packet_write(Ring *ring, const uint64_t *receipts, Py_ssize_t count, Span key, uint64_t id, Span layout,
-                  Span payload);
-bool packet_read(const Ring *ring, Span key, Message *message);
+void window_get(Window window, void *to);
+void window_put(Window window, const void *from);
+uint64_t packet_size(const Outgoing *message);
+void packet_write(Window window, const Outgoing *message);
+bool packet_read(Window window, Span key, Incoming *message);
+
+/* What a permit moves packets through: a ring (ring.c), or a ZeroMQ connection (line.c). */
+
+typedef struct Channel Channel;
+
+/* Only `spin` lets other threads in, and only `report` runs Python code. */
+typedef struct {
+    bool (*send)(Channel *, const Outgoing *);
+    bool (*peek)(Channel *, Window *packet); /* false unless the next packet is whole */
+    void (*consume)(Channel *, Window packet);
+    void (*spin)(Channel *, double seconds);
+    bool (*report)(Channel *); /* wakes whoever must read what is left; false if that has raised */
+} Operations;
+
+struct Channel {
+    PyObject_HEAD
+    const Operations *does;
+    PyObject *owner; /* keeps what lies underneath alive; NULL once the channel is closed */
+    unsigned long long taken;
+};
+
+int channel_traverse(Channel *channel, visitproc visit, void *arg);
+int channel_clear(Channel *channel);
+PyObject *channel_close(Channel *channel, PyObject *nothing);
+
+extern PyType_Spec ring_spec, line_spec;
+extern const long ring_mapping_bytes;
+
+/* tap.c: a ZeroMQ socket that pyzmq has opened. The declarations are those of libzmq's stable ABI. */
+
+enum { ZMQ_DONTWAIT = 1, ZMQ_SNDMORE = 2, ZMQ_EVENTS = 15, ZMQ_POLLIN = 1 };
+
+typedef struct {
+    alignas(void *) unsigned char opaque[64];
+} Part;
+
+extern struct Zmq {
+    int (*msg_init)(Part *);
+    int (*msg_init_size)(Part *, size_t);
+    int (*msg_init_data)(Part *, void *, size_t, void (*on_done)(void *data, void *hint), void *hint);
+    int (*msg_close)(Part *);
+    void *(*msg_data)(Part *);
+    size_t (*msg_size)(const Part *);
+    int (*msg_more)(const Part *);
+    int (*msg_send)(Part *, void *socket, int flags);
+    int (*msg_recv)(Part *, void *socket, int flags);
+    int (*send)(void *socket, const void *, size_t, int flags);
+    int (*getsockopt)(void *socket, int option, void *, size_t *);
+} zmq;
+
+typedef struct {
+    PyObject_HEAD
+    void *socket; /* NULL once the tap is closed */
+    int fd;
+    PyObject *on_input;
+    Part identity, body; /* of the message that is held */
+    bool has_identity, has_body;
+    bool has_input, has_reported;
+    atomic_uint reads; /* tells a spinning thread that another has taken the socket's signal */
+} Tap;
+
+extern PyType_Spec tap_spec;
+
+PyObject *load_zmq(PyObject *module, PyObject *path);
+bool tap_send(Tap *tap, Span identity, const Span *header, Part *body);
+bool tap_peek(Tap *tap, Span identity, Window *packet);
+void tap_consume(Tap *tap);
+void tap_spin(Tap *tap, double seconds);
+bool tap_report(Tap *tap);
 
 /* gate.c: the client's lock, which also tells a permit whether it still holds. */
 
@@ -96,8 +141,10 @@ extern PyType_Spec permit_spec;
 
 /* module.c */
 
-extern PyTypeObject *RingType, *GateType;
+extern PyTypeObject *RingType, *LineType, *TapType, *GateType;
 
+double now(void);
+bool as_span(PyObject *bytes, Span *span);
 void dealloc_cleared(PyObject *self);
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))

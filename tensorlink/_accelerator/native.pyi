@@ -5,6 +5,9 @@ _Terms = TypeVar("_Terms")
 
 MAPPING_BYTES: int
 
+def load_zmq(path: bytes, /) -> bool:
+    """Find libzmq's functions through a library that is loaded already. False if it hides them."""
+
 @final
 class Ring:
     """One end of two streams of bytes. Reading and writing raise `OSError` if the peer's position is impossible."""
@@ -23,6 +26,43 @@ class Ring:
     def has_data(self) -> bool: ...
     def arm(self) -> bool:
         """Have the peer ring for its next write. True if there is data already."""
+
+    def close(self) -> None: ...
+
+@final
+class Tap:
+    """Lets permits use a ZeroMQ socket. Close it before the socket."""
+
+    def __new__(cls, address: int, fd: int, on_input: Callable[[], object], /) -> Tap:
+        """`on_input` is called when a permit has left something to read, once until the next call of `held`."""
+
+    def held(self) -> bytes | None:
+        """The identity, which may be empty, of a message that a permit has begun to read. It comes before the rest."""
+
+    def pop(self) -> bytes | None:
+        """Let go of that message. Returns its first part, unless that is still in the socket."""
+
+    def close(self) -> None: ...
+
+@final
+class Line:
+    """One connection of a tapped socket."""
+
+    taken: int
+    sent: int  # the bytes given to ZeroMQ, to which whoever sends by another way must add
+
+    def __new__(cls, tap: Tap, identity: bytes, /) -> Line:
+        """The identity is empty for a DEALER socket."""
+
+    @property
+    def queued(self) -> int:
+        """The most of `sent` that can still be in ZeroMQ's queue."""
+
+    def send_chunk(self, header: bytes | None, chunk: memoryview, lends: bool, /) -> None:
+        """A lent chunk must stay as it is until `wait` returns True, or the connection has ended."""
+
+    def wait(self, seconds: float, /) -> bool:
+        """Whether ZeroMQ has finished with the last chunk, after a wait of a second at most."""
 
     def close(self) -> None: ...
 
@@ -46,10 +86,18 @@ class Gate:
 
 @final
 class Permit(Generic[_Terms]):
-    """Leave to move messages on one key. A call that returns anything but True has changed nothing."""
+    """Leave to move messages on one key. A call that returns anything but True has moved none."""
 
     def __new__(
-        cls, gate: Gate, era: int, ring: Ring, packed_key: bytes, receipts: list[int], terms: _Terms, credit: float, /
+        cls,
+        gate: Gate,
+        era: int,
+        channel: Ring | Line,
+        packed_key: bytes,
+        receipts: list[int],
+        terms: _Terms,
+        credit: float,
+        /,
     ) -> Permit[_Terms]:
         """`era` is from before the other arguments were read. Sends stop once the era's have cost over `credit`."""
 

@@ -1,75 +1,79 @@
 /* The one kind of packet that permits handle, in the format that the Python code uses for all of them:
  *
- *     length, [[MESSAGE, receipts, key, id, NO_ANSWER, layout], payload, []]
+ *     [[MESSAGE, receipts, key, id, NO_ANSWER, layout], payload]
  *
- * The length is four bytes, little-endian, and the rest is msgpack. So either path reads what the other writes.
+ * It is msgpack, so either path reads what the other writes.
  */
 
 #include "native.h"
 
-enum { MESSAGE = 0, NO_ANSWER = 0, LENGTH_BYTES = 4 };
+enum { MESSAGE = 0, NO_ANSWER = 0 };
 enum { SHORT_ARRAY = 0x90, BIN8 = 0xc4, BIN32 = 0xc6, UINT8 = 0xcc, UINT64 = 0xcf, ARRAY16 = 0xdc };
 
-static const unsigned char OPENING[] = {SHORT_ARRAY | 3, SHORT_ARRAY | 6, MESSAGE};
+static const unsigned char OPENING[] = {SHORT_ARRAY | 2, SHORT_ARRAY | 6, MESSAGE};
+
+static size_t before_the_wrap(Window window) {
+    uint64_t size = window.end - window.at, after_the_first = window.mask - (window.at & window.mask);
+    return size <= after_the_first ? size : after_the_first + 1;
+}
+
+void window_get(Window window, void *to) {
+    size_t first = before_the_wrap(window);
+    memcpy(to, window.bytes + (window.at & window.mask), first);
+    memcpy((char *)to + first, window.bytes, window.end - window.at - first);
+}
+
+void window_put(Window window, const void *from) {
+    size_t first = before_the_wrap(window);
+    memcpy(window.bytes + (window.at & window.mask), from, first);
+    memcpy(window.bytes, (const char *)from + first, window.end - window.at - first);
+}
 
 /* Numbers are written at their full width, so that the length is known at once. */
-uint64_t packet_size(Py_ssize_t receipt_count, Span key, Span layout, Span payload) {
-    Py_ssize_t fields = (3 + 9 * receipt_count) + key.size + 9 + 1 + (5 + layout.size);
-    return LENGTH_BYTES + sizeof OPENING + (uint64_t)(fields + (5 + payload.size) + 1);
+uint64_t packet_size(const Outgoing *message) {
+    Py_ssize_t fields = (3 + 9 * message->receipt_count) + message->key.size + 9 + 1 + (5 + message->layout.size);
+    return sizeof OPENING + (uint64_t)(fields + (5 + message->payload.size));
 }
 
-typedef struct {
-    Ring *ring;
-    uint64_t at;
-} Writer;
-
-static void put_byte(Writer *writer, uint64_t byte) {
-    writer->ring->out->bytes[writer->at++ % RING_BYTES] = (unsigned char)byte;
+static void put_byte(Window *window, uint64_t byte) {
+    window->bytes[window->at++ & window->mask] = (unsigned char)byte;
 }
 
-static void put_number(Writer *writer, unsigned tag, uint64_t number, int width) {
-    put_byte(writer, tag);
+static void put_number(Window *window, unsigned tag, uint64_t number, int width) {
+    put_byte(window, tag);
     while (width--) {
-        put_byte(writer, number >> 8 * width);
+        put_byte(window, number >> 8 * width);
     }
 }
 
-static void put_raw(Writer *writer, Span span) {
-    ring_put(writer->ring, writer->at, span.data, (size_t)span.size);
-    writer->at += (uint64_t)span.size;
+static void put_raw(Window *window, Span span) {
+    window->end = window->at + (uint64_t)span.size;
+    window_put(*window, span.data);
+    window->at = window->end;
 }
 
-static void put_binary(Writer *writer, Span span) {
-    put_number(writer, BIN32, (uint64_t)span.size, 4);
-    put_raw(writer, span);
+static void put_binary(Window *window, Span span) {
+    put_number(window, BIN32, (uint64_t)span.size, 4);
+    put_raw(window, span);
 }
 
-/* The caller has made sure of the room. `key` is msgpack already. */
-void packet_write(Ring *ring, const uint64_t *receipts, Py_ssize_t count, Span key, uint64_t id, Span layout,
-                  Span payload) {
-    Writer writer = {ring, ring->written};
-    uint64_t length = packet_size(count, key, layout, payload) - LENGTH_BYTES;
-    for (int i = 0; i < LENGTH_BYTES; i++) {
-        put_byte(&writer, length >> 8 * i);
+/* The window has the packet's size. The key is msgpack already. */
+void packet_write(Window window, const Outgoing *message) {
+    put_raw(&window, (Span){(const char *)OPENING, sizeof OPENING});
+    put_number(&window, ARRAY16, (uint64_t)message->receipt_count, 2);
+    for (Py_ssize_t i = 0; i < message->receipt_count; i++) {
+        put_number(&window, UINT64, message->receipts[i], 8);
     }
-    put_raw(&writer, (Span){(const char *)OPENING, sizeof OPENING});
-    put_number(&writer, ARRAY16, (uint64_t)count, 2);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        put_number(&writer, UINT64, receipts[i], 8);
-    }
-    put_raw(&writer, key);
-    put_number(&writer, UINT64, id, 8);
-    put_byte(&writer, NO_ANSWER);
-    put_binary(&writer, layout);
-    put_binary(&writer, payload);
-    put_byte(&writer, SHORT_ARRAY);
-    ring_publish(ring, writer.at);
+    put_raw(&window, message->key);
+    put_number(&window, UINT64, message->id, 8);
+    put_byte(&window, NO_ANSWER);
+    put_binary(&window, message->layout);
+    put_binary(&window, message->payload);
 }
 
-/* Reads each byte once, since the peer could change it. After a fault it gives zeros, and never passes `end`. */
+/* Reads each byte once, since the peer could change it. After a fault it gives zeros, and never passes the end. */
 typedef struct {
-    const Ring *ring;
-    uint64_t at, end;
+    Window rest;
     bool is_sound;
 } Reader;
 
@@ -77,19 +81,19 @@ static bool require(Reader *reader, bool condition) {
     return reader->is_sound = reader->is_sound && condition;
 }
 
-/* Returns where those bytes began. */
-static uint64_t skip(Reader *reader, uint64_t size) {
-    uint64_t start = reader->at;
-    if (require(reader, size <= reader->end - start)) {
-        reader->at += size;
+/* Returns those bytes. */
+static Window skip(Reader *reader, uint64_t size) {
+    Window skipped = reader->rest;
+    if (require(reader, size <= skipped.end - skipped.at)) {
+        reader->rest.at += size;
     }
-    return start;
+    skipped.end = reader->rest.at;
+    return skipped;
 }
 
 static unsigned get_byte(Reader *reader) {
-    const volatile unsigned char *bytes = reader->ring->in->bytes;
-    uint64_t at = skip(reader, 1);
-    return reader->is_sound ? bytes[at % RING_BYTES] : 0;
+    Window byte = skip(reader, 1);
+    return reader->is_sound ? ((const volatile unsigned char *)byte.bytes)[byte.at & byte.mask] : 0;
 }
 
 static void expect(Reader *reader, Span span) {
@@ -132,18 +136,9 @@ static Py_ssize_t at_most(Reader *reader, uint64_t size, uint64_t limit) {
     return require(reader, size <= limit) ? (Py_ssize_t)size : 0;
 }
 
-/* False unless the next packet is whole, of this kind and on this key. It consumes nothing. */
-bool packet_read(const Ring *ring, Span key, Message *message) {
-    int64_t unread = ring_unread(ring);
-    Reader reader = {ring, ring->read, ring->read + (uint64_t)unread, unread > 0};
-    uint64_t length = 0;
-    for (int i = 0; i < LENGTH_BYTES; i++) {
-        length |= (uint64_t)get_byte(&reader) << 8 * i;
-    }
-    if (!require(&reader, length <= reader.end - reader.at)) {
-        return false;
-    }
-    message->end = reader.end = reader.at + length;
+/* False unless the window holds just one packet, of this kind and on this key. */
+bool packet_read(Window window, Span key, Incoming *message) {
+    Reader reader = {window, true};
     expect(&reader, (Span){(const char *)OPENING, sizeof OPENING});
     message->receipt_count = at_most(&reader, get_array_size(&reader), MAX_RECEIPTS);
     for (Py_ssize_t i = 0; i < message->receipt_count; i++) {
@@ -153,13 +148,11 @@ bool packet_read(const Ring *ring, Span key, Message *message) {
     message->id = get_unsigned(&reader);
     require(&reader, get_byte(&reader) == NO_ANSWER);
     message->layout_size = at_most(&reader, get_binary_size(&reader), MAX_LAYOUT_BYTES);
-    uint64_t layout_at = skip(&reader, (uint64_t)message->layout_size);
-    message->payload_size = get_binary_size(&reader);
-    message->payload_at = skip(&reader, message->payload_size);
-    require(&reader, get_byte(&reader) == SHORT_ARRAY);
-    if (!require(&reader, reader.at == reader.end)) {
+    Window layout = skip(&reader, (uint64_t)message->layout_size);
+    message->payload = skip(&reader, get_binary_size(&reader));
+    if (!require(&reader, reader.rest.at == window.end)) {
         return false;
     }
-    ring_get(ring, layout_at, message->layout, (size_t)message->layout_size);
+    window_get(layout, message->layout);
     return true;
 }

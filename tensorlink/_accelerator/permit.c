@@ -1,19 +1,20 @@
 /* The protocol's leave to move messages on one key without it, until somebody takes the lock.
  *
  * A call first makes the objects that it needs, because that may run the garbage collector and so any Python code.
- * From its last check to its end it runs none, and keeps the GIL. No thread and no signal handler can therefore see a
- * message that has moved and is not in the journal.
+ * From its last check until the message has moved it runs none, and keeps the GIL. No thread and no signal handler
+ * can therefore see a message that has moved and is not in the journal.
  */
 
 #include "native.h"
 
 #define MAX_JOURNAL_ENTRIES 1024
+#define MAX_PAYLOAD_BYTES (1 << 20)
 
 typedef struct {
     PyObject_HEAD
     Gate *gate;
     unsigned long long era;
-    Ring *ring;
+    Channel *channel;
     PyObject *packed_key;
     Span key;
     PyObject *receipts; /* the list of those that the peer is due */
@@ -23,7 +24,7 @@ typedef struct {
 
 static bool holds(const Permit *permit) {
     const Gate *gate = permit->gate;
-    return gate && gate->era == permit->era && !(gate->era & 1) && permit->ring->memory &&
+    return gate && gate->era == permit->era && !(gate->era & 1) && permit->channel->owner &&
            PyList_Size(gate->journal) < MAX_JOURNAL_ENTRIES && PyList_Size(permit->receipts) < MAX_RECEIPTS &&
            PyObject_Size(gate->urgent) == 0;
 }
@@ -33,13 +34,6 @@ static bool has_count(Py_ssize_t count, Py_ssize_t expected) {
         PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, count);
     }
     return count == expected;
-}
-
-static bool as_span(PyObject *bytes, Span *span) {
-    char *data = NULL;
-    bool is_bytes = PyBytes_AsStringAndSize(bytes, &data, &span->size) == 0;
-    span->data = data;
-    return is_bytes;
 }
 
 static bool as_memory(PyObject *address, PyObject *size, Span *span) {
@@ -63,46 +57,59 @@ static bool get_receipts(PyObject *list, uint64_t *receipts) {
     return true;
 }
 
-static PyObject *send_entry(Permit *permit, PyObject *entry, uint64_t id, double cost, Span layout, Span payload) {
-    uint64_t receipts[MAX_RECEIPTS];
-    if (!holds(permit) || permit->gate->spent > permit->credit || !get_receipts(permit->receipts, receipts)) {
+static void drop_last(PyObject *list) {
+    PyList_SetSlice(list, PyList_Size(list) - 1, PyList_Size(list), NULL); /* shortening a list cannot fail */
+}
+
+/* The end of a call that has used the channel. */
+static PyObject *reported(Permit *permit, PyObject *result) {
+    if (result && permit->channel && !permit->channel->does->report(permit->channel)) {
+        Py_CLEAR(result);
+    }
+    return result;
+}
+
+static PyObject *send_entry(Permit *permit, PyObject *entry, double cost, Outgoing *message) {
+    Gate *gate = permit->gate;
+    if (!holds(permit) || gate->spent > permit->credit || !get_receipts(permit->receipts, message->receipts)) {
         Py_RETURN_FALSE;
     }
-    Py_ssize_t count = PyList_Size(permit->receipts);
-    uint64_t size = packet_size(count, permit->key, layout, payload);
-    if (size > RING_BYTES || ring_room(permit->ring, size) < (int64_t)size) {
-        Py_RETURN_FALSE;
-    }
-    if (PyList_Append(permit->gate->journal, entry) < 0) {
+    message->key = permit->key;
+    message->receipt_count = PyList_Size(permit->receipts);
+    if (PyList_Append(gate->journal, entry) < 0) {
         return NULL;
     }
-    packet_write(permit->ring, receipts, count, permit->key, id, layout, payload);
-    permit->gate->spent += cost;
-    PyList_SetSlice(permit->receipts, 0, count, NULL); /* emptying a list cannot fail */
+    if (!permit->channel->does->send(permit->channel, message)) {
+        drop_last(gate->journal);
+        Py_RETURN_FALSE;
+    }
+    gate->spent += cost;
+    PyList_SetSlice(permit->receipts, 0, message->receipt_count, NULL);
     Py_RETURN_TRUE;
 }
 
 /* send(id, cost, layout, address, size) */
 static PyObject *Permit_send(Permit *permit, PyObject *const *arguments, Py_ssize_t count) {
-    Span layout, payload;
-    if (!has_count(count, 5) || !as_span(arguments[2], &layout) || !as_memory(arguments[3], arguments[4], &payload)) {
+    Outgoing message;
+    if (!has_count(count, 5) || !as_span(arguments[2], &message.layout) ||
+        !as_memory(arguments[3], arguments[4], &message.payload)) {
         return NULL;
     }
-    uint64_t id = PyLong_AsUnsignedLongLong(arguments[0]);
+    message.id = PyLong_AsUnsignedLongLong(arguments[0]);
     double cost = PyErr_Occurred() ? 0 : PyLong_AsDouble(arguments[1]);
     if (PyErr_Occurred()) {
         return NULL;
     }
-    if (!permit->terms || (uint64_t)payload.size > RING_BYTES) {
+    if (!permit->terms || message.payload.size > MAX_PAYLOAD_BYTES) {
         Py_RETURN_FALSE;
     }
     PyObject *entry = PyTuple_Pack(4, permit->terms, arguments[4], arguments[0], arguments[1]);
-    PyObject *result = entry ? send_entry(permit, entry, id, cost, layout, payload) : NULL;
+    PyObject *result = entry ? send_entry(permit, entry, cost, &message) : NULL;
     Py_XDECREF(entry);
-    return result;
+    return reported(permit, result);
 }
 
-static PyObject *entry_for(const Permit *permit, const Message *message, PyObject *size) {
+static PyObject *entry_for(const Permit *permit, const Incoming *message, PyObject *size) {
     PyObject *receipts = PyTuple_New(message->receipt_count);
     for (Py_ssize_t i = 0; receipts && i < message->receipt_count; i++) {
         PyObject *receipt = PyLong_FromUnsignedLongLong(message->receipts[i]);
@@ -122,26 +129,24 @@ static bool append_all(PyObject *const *lists, PyObject *const *items, int count
         done++;
     }
     for (int i = 0; done < count && i < done; i++) {
-        Py_ssize_t size = PyList_Size(lists[i]);
-        PyList_SetSlice(lists[i], size - 1, size, NULL);
+        drop_last(lists[i]);
     }
     return done == count;
 }
 
-static PyObject *take_message(Permit *permit, const Message *message, PyObject *size, void *to, PyObject *taken,
-                              PyObject *proof) {
-    Ring *ring = permit->ring;
-    uint64_t start = ring->read;
+static PyObject *take_message(Permit *permit, Window packet, const Incoming *message, PyObject *size, void *to,
+                              PyObject *taken, PyObject *proof) {
+    unsigned long long takes = permit->gate->takes;
     PyObject *entry = entry_for(permit, message, size);
     PyObject *id = entry ? PyLong_FromUnsignedLongLong(message->id) : NULL;
     PyObject *result = NULL;
-    if (id && (!holds(permit) || ring->read != start)) {
+    if (id && (!holds(permit) || permit->gate->takes != takes)) {
         result = Py_False;
     } else if (id && append_all((PyObject *[]){permit->gate->journal, permit->receipts, taken},
                                 (PyObject *[]){entry, id, proof}, 3)) {
-        ring_get(ring, message->payload_at, to, message->payload_size);
-        ring_consume(ring, message->end);
-        ring->taken++;
+        window_get(message->payload, to);
+        permit->channel->does->consume(permit->channel, packet);
+        permit->channel->taken++;
         permit->gate->takes++;
         result = Py_True;
     }
@@ -160,20 +165,23 @@ static PyObject *Permit_take(Permit *permit, PyObject *const *arguments, Py_ssiz
     if (PyErr_Occurred()) {
         return NULL;
     }
-    if (patience > 0 && holds(permit) && !ring_unread(permit->ring)) {
-        ring_spin(permit->ring, patience);
+    if (patience > 0 && holds(permit)) {
+        permit->channel->does->spin(permit->channel, patience);
     }
-    Message message;
-    if (!holds(permit) || !packet_read(permit->ring, permit->key, &message)) {
-        Py_RETURN_FALSE;
+    Window packet;
+    Incoming message;
+    if (!holds(permit) || !permit->channel->does->peek(permit->channel, &packet) ||
+        !packet_read(packet, permit->key, &message)) {
+        return reported(permit, Py_NewRef(Py_False));
     }
     if (message.layout_size != layout.size || memcmp(message.layout, layout.data, (size_t)layout.size)) {
-        return PyBytes_FromStringAndSize(message.layout, message.layout_size);
+        return reported(permit, PyBytes_FromStringAndSize(message.layout, message.layout_size));
     }
-    if (message.payload_size != (uint64_t)payload.size) {
-        Py_RETURN_FALSE;
+    if (message.payload.end - message.payload.at != (uint64_t)payload.size) {
+        return reported(permit, Py_NewRef(Py_False));
     }
-    return take_message(permit, &message, arguments[2], (void *)payload.data, arguments[4], arguments[5]);
+    void *to = (void *)payload.data;
+    return reported(permit, take_message(permit, packet, &message, arguments[2], to, arguments[4], arguments[5]));
 }
 
 static PyObject *Permit_holds(Permit *permit, void *Py_UNUSED(closure)) {
@@ -183,7 +191,7 @@ static PyObject *Permit_holds(Permit *permit, void *Py_UNUSED(closure)) {
 static int Permit_traverse(Permit *permit, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)permit));
     Py_VISIT((PyObject *)permit->gate);
-    Py_VISIT((PyObject *)permit->ring);
+    Py_VISIT((PyObject *)permit->channel);
     Py_VISIT(permit->receipts);
     Py_VISIT(permit->terms);
     return 0;
@@ -191,7 +199,7 @@ static int Permit_traverse(Permit *permit, visitproc visit, void *arg) {
 
 static int Permit_clear(Permit *permit) {
     Py_CLEAR(permit->gate); /* first, so that it no longer holds */
-    Py_CLEAR(permit->ring);
+    Py_CLEAR(permit->channel);
     Py_CLEAR(permit->packed_key);
     Py_CLEAR(permit->receipts);
     Py_CLEAR(permit->terms);
@@ -199,20 +207,24 @@ static int Permit_clear(Permit *permit) {
 }
 
 static PyObject *Permit_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    PyObject *gate, *ring, *packed_key, *receipts, *terms;
+    PyObject *gate, *channel, *packed_key, *receipts, *terms;
     unsigned long long era;
     double credit;
     Span key;
-    if (!PyArg_ParseTuple(arguments, "O!KO!OO!Od", GateType, &gate, &era, RingType, &ring, &packed_key, &PyList_Type,
-                          &receipts, &terms, &credit) ||
+    if (!PyArg_ParseTuple(arguments, "O!KOOO!Od", GateType, &gate, &era, &channel, &packed_key, &PyList_Type, &receipts,
+                          &terms, &credit) ||
         !as_span(packed_key, &key)) {
+        return NULL;
+    }
+    if (!Py_IS_TYPE(channel, RingType) && !Py_IS_TYPE(channel, LineType)) {
+        PyErr_SetString(PyExc_TypeError, "a permit needs a Ring or a Line");
         return NULL;
     }
     Permit *permit = (Permit *)PyType_GenericAlloc(type, 0);
     if (permit) {
         permit->gate = (Gate *)Py_NewRef(gate);
         permit->era = era;
-        permit->ring = (Ring *)Py_NewRef(ring);
+        permit->channel = (Channel *)Py_NewRef(channel);
         permit->packed_key = Py_NewRef(packed_key);
         permit->key = key;
         permit->receipts = Py_NewRef(receipts);

@@ -8,18 +8,43 @@
 #include "native.h"
 
 #include <errno.h>
-#include <time.h>
 #include <unistd.h>
 
+#define RING_BYTES ((uint64_t)256 << 10) /* a power of two */
+#define CACHE_LINE 128
+#define LENGTH_BYTES 4 /* before each packet, little-endian */
+
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "an atomic that takes a lock does not work between processes");
+
+/* One direction. The peer can write anything here at any time, so a value is checked after it has been read. */
+typedef struct {
+    alignas(CACHE_LINE) atomic_ullong written;
+    alignas(CACHE_LINE) atomic_ullong read;
+    alignas(CACHE_LINE) atomic_ullong wants_data; /* the reader may be asleep */
+    alignas(CACHE_LINE) atomic_ullong wants_room; /* the writer may be */
+    alignas(CACHE_LINE) unsigned char bytes[RING_BYTES];
+} Stream;
+
+typedef struct {
+    Channel channel; /* its owner keeps both streams mapped */
+    Stream *in, *out;
+    uint64_t read, written; /* our own positions, of which the shared ones are only copies */
+    uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
+    int bell;
+} Ring;
+
+const long ring_mapping_bytes = 2 * sizeof(Stream);
+
+/* -1 if the peer's position is impossible. */
 static int64_t checked(uint64_t used) {
     return used <= RING_BYTES ? (int64_t)used : -1;
 }
 
-int64_t ring_unread(const Ring *ring) {
+static int64_t ring_unread(const Ring *ring) {
     return checked(atomic_load_explicit(&ring->in->written, memory_order_acquire) - ring->read);
 }
 
-int64_t ring_room(Ring *ring, uint64_t wanted) {
+static int64_t ring_room(Ring *ring, uint64_t wanted) {
     if (RING_BYTES - (ring->written - ring->peer_read) < wanted) {
         uint64_t read = atomic_load_explicit(&ring->out->read, memory_order_acquire);
         if (checked(ring->written - read) < 0) {
@@ -30,21 +55,8 @@ int64_t ring_room(Ring *ring, uint64_t wanted) {
     return (int64_t)(RING_BYTES - (ring->written - ring->peer_read));
 }
 
-static size_t before_the_wrap(uint64_t position, size_t size) {
-    size_t left = RING_BYTES - position % RING_BYTES;
-    return size < left ? size : left;
-}
-
-void ring_get(const Ring *ring, uint64_t position, void *to, size_t size) {
-    size_t first = before_the_wrap(position, size);
-    memcpy(to, ring->in->bytes + position % RING_BYTES, first);
-    memcpy((char *)to + first, ring->in->bytes, size - first);
-}
-
-void ring_put(Ring *ring, uint64_t position, const void *from, size_t size) {
-    size_t first = before_the_wrap(position, size);
-    memcpy(ring->out->bytes + position % RING_BYTES, from, first);
-    memcpy(ring->out->bytes, (const char *)from + first, size - first);
+static Window window_on(Stream *stream, uint64_t at, uint64_t size) {
+    return (Window){stream->bytes, RING_BYTES - 1, at, at + size};
 }
 
 static void ask_for_bell(atomic_ullong *flag) {
@@ -60,27 +72,60 @@ static void ring_if_asked(const Ring *ring, atomic_ullong *flag) {
     }
 }
 
-void ring_consume(Ring *ring, uint64_t end) {
+static void ring_consume(Ring *ring, uint64_t end) {
     ring->read = end;
     atomic_store_explicit(&ring->in->read, end, memory_order_release);
     ring_if_asked(ring, &ring->in->wants_room);
 }
 
-void ring_publish(Ring *ring, uint64_t end) {
+static void ring_publish(Ring *ring, uint64_t end) {
     ring->written = end;
     atomic_store_explicit(&ring->out->written, end, memory_order_release);
     ring_if_asked(ring, &ring->out->wants_data);
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+static bool send_packet(Channel *channel, const Outgoing *message) {
+    Ring *ring = (Ring *)channel;
+    uint64_t size = packet_size(message), total = LENGTH_BYTES + size;
+    if (ring_room(ring, total) < (int64_t)total) {
+        return false;
+    }
+    unsigned char length[LENGTH_BYTES];
+    for (int i = 0; i < LENGTH_BYTES; i++) {
+        length[i] = (unsigned char)(size >> 8 * i);
+    }
+    window_put(window_on(ring->out, ring->written, LENGTH_BYTES), length);
+    packet_write(window_on(ring->out, ring->written + LENGTH_BYTES, size), message);
+    ring_publish(ring, ring->written + total);
+    return true;
+}
+
+static bool peek(Channel *channel, Window *packet) {
+    Ring *ring = (Ring *)channel;
+    int64_t unread = ring_unread(ring);
+    if (unread < LENGTH_BYTES) {
+        return false;
+    }
+    const volatile unsigned char *bytes = ring->in->bytes;
+    uint64_t size = 0;
+    for (unsigned i = 0; i < LENGTH_BYTES; i++) {
+        size |= (uint64_t)bytes[(ring->read + i) % RING_BYTES] << 8 * i;
+    }
+    *packet = window_on(ring->in, ring->read + LENGTH_BYTES, size);
+    return LENGTH_BYTES + size <= (uint64_t)unread;
+}
+
+static void consume(Channel *channel, Window packet) {
+    ring_consume((Ring *)channel, packet.end);
 }
 
 /* Other threads run meanwhile, and may even close the ring. */
-void ring_spin(Ring *ring, double seconds) {
-    PyObject *memory = Py_NewRef(ring->memory);
+static void spin(Channel *channel, double seconds) {
+    Ring *ring = (Ring *)channel;
+    if (ring_unread(ring)) {
+        return;
+    }
+    PyObject *memory = Py_NewRef(channel->owner);
     atomic_ullong *written = &ring->in->written;
     uint64_t read = ring->read;
     PyThreadState *thread = PyEval_SaveThread();
@@ -91,13 +136,20 @@ void ring_spin(Ring *ring, double seconds) {
     Py_DECREF(memory);
 }
 
+/* The peer rings for a sleeper, whoever reads first. */
+static bool report(Channel *Py_UNUSED(channel)) {
+    return true;
+}
+
+static const Operations operations = {send_packet, peek, consume, spin, report};
+
 static PyObject *fail(int error) {
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyObject *write_some(Ring *ring, const char *data, uint64_t size) {
-    if (!ring->memory) {
+    if (!ring->channel.owner) {
         return fail(EBADF);
     }
     int64_t room = ring_room(ring, size);
@@ -112,14 +164,14 @@ static PyObject *write_some(Ring *ring, const char *data, uint64_t size) {
         size = size > RING_BYTES / 2 ? (uint64_t)room : 0; /* a permit can only read from the start of a packet */
     }
     if (size) {
-        ring_put(ring, ring->written, data, size);
+        window_put(window_on(ring->out, ring->written, size), data);
         ring_publish(ring, ring->written + size);
     }
     return PyLong_FromUnsignedLongLong(size);
 }
 
 static PyObject *read_some(Ring *ring, char *to, uint64_t size) {
-    int64_t unread = ring->memory ? ring_unread(ring) : 0;
+    int64_t unread = ring->channel.owner ? ring_unread(ring) : 0;
     if (unread < 0) {
         return fail(EPROTO);
     }
@@ -129,7 +181,7 @@ static PyObject *read_some(Ring *ring, char *to, uint64_t size) {
     }
     PyObject *result = PyLong_FromUnsignedLongLong(size);
     if (result) {
-        ring_get(ring, ring->read, to, size);
+        window_get(window_on(ring->in, ring->read, size), to);
         ring_consume(ring, ring->read + size);
     }
     return result;
@@ -156,30 +208,14 @@ static PyObject *Ring_readinto(Ring *ring, PyObject *buffer) {
 }
 
 static PyObject *Ring_has_data(Ring *ring, PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(ring->memory && ring_unread(ring));
+    return PyBool_FromLong(ring->channel.owner && ring_unread(ring));
 }
 
 static PyObject *Ring_arm(Ring *ring, PyObject *nothing) {
-    if (ring->memory) {
+    if (ring->channel.owner) {
         ask_for_bell(&ring->in->wants_data);
     }
     return Ring_has_data(ring, nothing);
-}
-
-static int Ring_clear(Ring *ring) {
-    Py_CLEAR(ring->memory);
-    return 0;
-}
-
-static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(nothing)) {
-    Ring_clear(ring);
-    Py_RETURN_NONE;
-}
-
-static int Ring_traverse(Ring *ring, visitproc visit, void *arg) {
-    Py_VISIT(Py_TYPE((PyObject *)ring));
-    Py_VISIT(ring->memory);
-    return 0;
 }
 
 static PyObject *Ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
@@ -195,7 +231,8 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     Ring *ring = (Ring *)PyType_GenericAlloc(type, 0);
     if (ring) {
         Stream *streams = (Stream *)(uintptr_t)address;
-        ring->memory = Py_NewRef(memory);
+        ring->channel.does = &operations;
+        ring->channel.owner = Py_NewRef(memory);
         ring->in = &streams[is_first];
         ring->out = &streams[!is_first];
         ring->bell = bell;
@@ -208,15 +245,15 @@ static PyMethodDef methods[] = {
     {"readinto", METHOD(Ring_readinto), METH_O, NULL},
     {"has_data", METHOD(Ring_has_data), METH_NOARGS, NULL},
     {"arm", METHOD(Ring_arm), METH_NOARGS, NULL},
-    {"close", METHOD(Ring_close), METH_NOARGS, NULL},
+    {"close", METHOD(channel_close), METH_NOARGS, NULL},
     {0},
 };
 
-static PyMemberDef members[] = {{"taken", T_ULONGLONG, offsetof(Ring, taken), 0, NULL}, {0}};
+static PyMemberDef members[] = {{"taken", T_ULONGLONG, offsetof(Channel, taken), 0, NULL}, {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, Ring_new},     {Py_tp_dealloc, dealloc_cleared}, {Py_tp_traverse, Ring_traverse},
-    {Py_tp_clear, Ring_clear}, {Py_tp_methods, methods},         {Py_tp_members, members},
+    {Py_tp_new, Ring_new},        {Py_tp_dealloc, dealloc_cleared}, {Py_tp_traverse, channel_traverse},
+    {Py_tp_clear, channel_clear}, {Py_tp_methods, methods},         {Py_tp_members, members},
     {0},
 };
 

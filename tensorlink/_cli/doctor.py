@@ -13,7 +13,7 @@ from tensorlink_server import GroupServer
 from tensorlink_server.wire.protocol import VERSION
 from tensorlink_server.wire.version import __version__
 
-from .._accelerator import OBSTACLE
+from .._accelerator import OBSTACLE, REACHES_ZMQ
 from .._base.errors import TensorlinkError
 from .._client import GroupClient
 from .._gpu.cuda import why_cuda_cannot_start
@@ -38,10 +38,16 @@ def examine() -> Iterator[tuple[str, str]]:
     for index in range(0 if problem else count):
         gpu = torch.cuda.get_device_properties(index)
         yield f"gpu {index}", f"{gpu.name}, {gpu.total_memory >> 20:,} MiB, {gpu.uuid}"
-    yield "accelerator", "in use" if OBSTACLE is None else f"not in use, because {OBSTACLE}"
+    yield "accelerator", _accelerator_finding()
     for transport in CARRIERS:
         yield transport.name, _try(transport.name)
     yield DEVICE_TRANSPORT, _nccl_finding(problem)
+
+
+def _accelerator_finding() -> str:
+    if OBSTACLE is not None:
+        return f"not in use, because {OBSTACLE}"
+    return "in use" if REACHES_ZMQ else "in use for shared memory only, because this build of pyzmq hides libzmq"
 
 
 def _try(transport: str) -> str:

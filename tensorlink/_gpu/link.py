@@ -79,11 +79,11 @@ class DeviceLink(Link):
     def send_more(self) -> bool:
         return self._carrier.send_more()
 
-    def ring_to_write(self) -> Any:
-        return None if self._departures else self._carrier.ring_to_write()
+    def channel_to_write(self) -> Any:
+        return None if self._departures else self._carrier.channel_to_write()
 
-    def ring_to_read(self) -> Any:
-        return None if self._arrivals else self._carrier.ring_to_read()
+    def channel_to_read(self) -> Any:
+        return None if self._arrivals else self._carrier.channel_to_read()
 
     def transfer(self) -> Transfer | None:
         return self._carrier.transfer()

@@ -72,7 +72,7 @@ class Loop:
         self._drives = 0
         self._followers: list[threading.Lock] = []
         self._poller = Poller()
-        self._front, self._back, self.rings = self._poller.front, self._poller.back, self._poller.rings
+        self._front, self._back = self._poller.front, self._poller.back
         self._wake_driver = self._ring_front
         self._handlers: dict[int, Task] = {self._front.fd: self._front.silence}
         self.before_next_call = self._urgent.append  # needs no lock, and wakes nobody

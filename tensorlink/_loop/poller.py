@@ -49,7 +49,7 @@ class Poller:
     """A waiting caller sleeps in `poll`, and the background thread in `doze`. Each has a bell of its own."""
 
     def __init__(self) -> None:
-        self.rings: dict[Ring, tuple[int, int]] = {}  # each with its event, whose number is no descriptor's
+        self._rings: dict[Ring, tuple[int, int]] = {}  # each with its event, whose number is no descriptor's
         self._all_rings: tuple[tuple[Ring, tuple[int, int]], ...] = ()  # a copy, for a thread without the lock
         self._poll: Callable[[float], Events]  # takes seconds
         self._dozer = select.poll()
@@ -96,13 +96,13 @@ class Poller:
                 each.unregister(fd)
 
     def watch_ring(self, ring: "Ring") -> int:
-        self.rings[ring] = -id(ring), select.POLLIN
-        self._all_rings, self.poll = tuple(self.rings.items()), self._poll_with_rings
+        self._rings[ring] = -id(ring), select.POLLIN
+        self._all_rings, self.poll = tuple(self._rings.items()), self._poll_with_rings
         return -id(ring)
 
     def unwatch_ring(self, ring: "Ring") -> int:
-        self.rings.pop(ring, None)
-        self._all_rings = tuple(self.rings.items())
+        self._rings.pop(ring, None)
+        self._all_rings = tuple(self._rings.items())
         return -id(ring)
 
     def _arm(self) -> bool:

@@ -23,7 +23,10 @@ class Spinner:
         self._spins_to_skip = self._spins_to_skip or 1
 
     def is_promising(self) -> bool:
-        return not self._spins_to_skip and monotonic() > self._crowded_until
+        return not self._spins_to_skip
+
+    def is_crowded(self) -> bool:
+        return monotonic() < self._crowded_until
 
     def poll(self, poll: Callable[[float], Events], timeout: float) -> Events:
         if self._spins_to_skip:

@@ -136,8 +136,8 @@ class Member:
         link: Any = message.peer.link
         if message.payload.inline is None or message.layout.nbytes > INLINE_BYTES:
             loop.defer(partial(self._hurry, message.peer))
-        elif box.messages and (ring := link.ring_to_read()):
-            ring.taken += 1  # else the background thread would keep the mailbox full, and the accelerator idle
+        elif box.messages and (channel := link.channel_to_read()):
+            channel.taken += 1  # else the background thread would keep the mailbox full, and the accelerator idle
         return message
 
     def finish_sending(self, link: Link) -> None:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 Terms = TypeVar("Terms", SendTerms, ReceiveTerms)
 
-_PATIENCE = 150e-6  # a longer wait is the loop's, which also watches the other links
+# A longer wait is the loop's, which also watches the other links.
+_PATIENCE, _PATIENCE_WITH_A_NETWORK = 150e-6, 600e-6
 
 
 class PermitIssuer:
@@ -36,8 +37,7 @@ class PermitIssuer:
     def to_receive(self, key: str) -> "Permit[ReceiveTerms] | None":
         permit = self._renew(self.incoming, self._core.permits.to_receive, key)
         if permit is not None:
-            spinner = self._loop.spinner
-            self.patience = _PATIENCE if spinner and spinner.is_promising() else 0.0
+            self.patience = self._patience_with(permit.terms.peer.link)
         return permit
 
     def forget(self) -> None:
@@ -45,11 +45,19 @@ class PermitIssuer:
         self.outgoing.clear()
         self.incoming.clear()
 
+    def _patience_with(self, link: Any) -> float:
+        spinner = self._loop.spinner
+        if spinner is None or not spinner.is_promising():
+            return 0.0
+        if link.route.crosses_network:  # that spin gives way to other threads
+            return _PATIENCE_WITH_A_NETWORK
+        return 0.0 if spinner.is_crowded() else _PATIENCE
+
     def _renew(
         self, table: "dict[str, Permit[Terms]]", find_terms: Callable[[str], Terms | None], key: str
     ) -> "Permit[Terms] | None":
         loop = self._loop
-        if loop.gate is None or not loop.rings:
+        if loop.gate is None or not loop.links:
             return None
         permit = self._issue(loop.gate, find_terms, key)
         if permit is not None and not permit.holds:
@@ -65,9 +73,9 @@ class PermitIssuer:
             return None
         link: Any = terms.peer.link
         if isinstance(terms, SendTerms):
-            ring, credit = link.ring_to_write(), terms.credit
+            channel, credit = link.channel_to_write(), terms.credit
         else:
-            ring, credit = link.ring_to_read(), 0
-        if ring is None:
+            channel, credit = link.channel_to_read(), 0
+        if channel is None:
             return None
-        return _accelerator.native.Permit(gate, era, ring, pack(key), terms.peer.receipts, terms, credit)
+        return _accelerator.native.Permit(gate, era, channel, pack(key), terms.peer.receipts, terms, credit)

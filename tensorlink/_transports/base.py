@@ -63,11 +63,11 @@ class Link(ABC):
         """
         return False
 
-    def ring_to_write(self) -> Any:
-        """The accelerator's ring, if a packet written to it now would come after all that was sent. Needs no lock."""
+    def channel_to_write(self) -> Any:
+        """The accelerator's ring or line, if a packet written now would follow all that was sent. Needs no lock."""
         return None
 
-    def ring_to_read(self) -> Any:
+    def channel_to_read(self) -> Any:
         """Likewise, if its next packet is the next frame."""
         return None
 

@@ -3,16 +3,22 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
+from tensorlink_server.wire import descriptors
 from tensorlink_server.wire.auth import Options, Security
-from tensorlink_server.wire.descriptors import Traffic
 from tensorlink_server.wire.liveness import Pulse
 from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Listener, Port
 
 from .._base.errors import log
 from .._loop.loop import Loop
 from .._loop.shield import shielded
+from .taps import line_on, tap_on
+
+if TYPE_CHECKING:
+    from .._accelerator.native import Line
 
 _TURN_SECONDS = 0.002  # so that a flood cannot keep a caller past its deadline, or other threads out
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
@@ -31,12 +37,12 @@ class Connection(ABC):
         self.on_readable: Callable[[], object] = self.read
         self.on_end: Callable[[], object] = self.close
         self.on_interrupted: Callable[[], object] = self._give_up  # an exception may have lost a frame
-        self._patience = patience
+        self.patience = patience
         self._pulse = Pulse()
 
     def check_pulse(self) -> None:
         """End the connection if the other end has been silent for too long. Call it four times a second."""
-        if not self.closed and self._pulse.has_stopped(self.traffic(), self._patience):
+        if not self.closed and self._pulse.has_stopped(self.traffic(), self.patience):
             self._end()
 
     @shielded
@@ -45,8 +51,21 @@ class Connection(ABC):
             self.on_end()
             self.close()
 
+    def traffic(self) -> descriptors.Traffic | None:
+        fd = self.live_fd()
+        return None if fd is None else descriptors.traffic(fd)
+
     @abstractmethod
-    def traffic(self) -> Traffic | None: ...
+    def live_fd(self) -> int | None:
+        """ZeroMQ's TCP descriptor, until the end of the connection has been noticed."""
+
+    @abstractmethod
+    def look_for_end(self) -> None:
+        """Bring `live_fd` up to date, without calling anybody back."""
+
+    @abstractmethod
+    def open_line(self) -> "Line | None":
+        """The accelerator's way into this connection, once a frame has been read from it."""
 
     @abstractmethod
     def _end(self) -> None:
@@ -80,15 +99,24 @@ class Dialled(Connection):
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
+        self._tap = tap_on(dial.socket, partial(loop.post, self._read_frames))
         loop.watch(dial.data_fd, self._read_frames)
         loop.watch(dial.event_fds[0], self._read_events)
         loop.post(self._read_events)
 
-    def traffic(self) -> Traffic | None:
-        return self.dial.traffic()
+    def live_fd(self) -> int | None:
+        return self.dial.live_fd()
+
+    def look_for_end(self) -> None:
+        self._loop.post(self._read_events)
+        self.dial.read_events()
+
+    def open_line(self) -> "Line | None":
+        return line_on(self._tap, b"")
 
     def read(self) -> bytes:
-        return self.dial.socket.recv(NOBLOCK)
+        held = self._tap.pop()
+        return self.dial.socket.recv(NOBLOCK) if held is None else held
 
     def read_into(self, buffer: memoryview) -> int:
         return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
@@ -101,7 +129,7 @@ class Dialled(Connection):
             self.dial.send(data, attachment)
 
     def after_sending(self) -> None:
-        if not self.closed and self.dial.readable():
+        if not self.closed and self._has_input():
             self._loop.post(self._read_frames)
 
     def close(self) -> None:
@@ -109,7 +137,11 @@ class Dialled(Connection):
             self.closed = True
             for fd in (self.dial.data_fd, *self.dial.event_fds):
                 self._loop.unwatch(fd)
+            self._tap.close()
             self.dial.close()
+
+    def _has_input(self) -> bool:
+        return self._tap.held() is not None or self.dial.readable()
 
     def _end(self) -> None:
         self.dial.ended = True
@@ -127,7 +159,7 @@ class Dialled(Connection):
         while monotonic() < deadline:
             if self.closed:
                 return
-            if not self.dial.readable():
+            if not self._has_input():
                 if self.dial.ended:
                     self.on_end()
                 return
@@ -207,14 +239,19 @@ class Acceptor:
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
         self._reading: bytes | None = None  # the connection whose frame is being read
+        self.tap = tap_on(listener.socket, partial(loop.post, self._read_frames))
         loop.watch(listener.data_fd, self._read_frames)
         for fd in listener.event_fds:
             loop.watch(fd, self._read_events)
         loop.post(self._read_events)
 
     def after_sending(self) -> None:
-        if self.listener.readable():
+        if self.tap.held() or self.listener.readable():
             self._loop.post(self._read_frames)
+
+    def look_for_ends(self) -> None:
+        self._loop.post(self._read_frames)
+        self.listener.read_events()
 
     @shielded
     def hang_up(self, identity: bytes) -> None:
@@ -224,6 +261,7 @@ class Acceptor:
     def close(self) -> None:
         for fd in (self.listener.data_fd, *self.listener.event_fds):
             self._loop.unwatch(fd)
+        self.tap.close()
         self.listener.close()
 
     @shielded
@@ -237,6 +275,8 @@ class Acceptor:
         try:
             self._sort_frames()
         except BaseException:
+            self._reading = self.tap.held() or self._reading
+            self.tap.pop()
             self.listener.drop_frame()
             if connection := self._connections.get(self._reading or b""):
                 connection.on_interrupted()
@@ -244,11 +284,11 @@ class Acceptor:
             raise
 
     def _sort_frames(self) -> None:
-        listener = self.listener
+        listener, tap = self.listener, self.tap
         deadline = monotonic() + _TURN_SECONDS
         while monotonic() < deadline:
-            if listener.readable():
-                identity = self._reading = listener.next_connection()
+            if (held := tap.held()) or listener.readable():
+                identity = self._reading = held or listener.next_connection()
                 connection = self._connections.get(identity)
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
@@ -257,6 +297,7 @@ class Acceptor:
                 try:
                     (connection.read if connection.closed else connection.on_readable)()
                 finally:
+                    tap.pop()
                     listener.end_frame(identity)
                 self._reading = None
             elif listener.has_ended():
@@ -276,14 +317,21 @@ class Accepted(Connection):
         self._listener = acceptor.listener
         self._identity = identity
 
-    def traffic(self) -> Traffic | None:
-        return self._listener.traffic(self._identity)
-
     def _end(self) -> None:
         self._acceptor.hang_up(self._identity)
 
+    def live_fd(self) -> int | None:
+        return self._listener.live_fd(self._identity)
+
+    def look_for_end(self) -> None:
+        self._acceptor.look_for_ends()
+
+    def open_line(self) -> "Line | None":
+        return line_on(self._acceptor.tap, self._identity)
+
     def read(self) -> bytes:
-        return self._listener.read(self._identity)
+        held = self._acceptor.tap.pop()
+        return self._listener.read(self._identity) if held is None else held
 
     def read_into(self, buffer: memoryview) -> int:
         return self._listener.socket.recv_into(buffer, flags=NOBLOCK)

@@ -7,6 +7,7 @@ The first is attached to the frame, which saves ZeroMQ's threads a wake-up at ea
 from collections import deque
 from collections.abc import Iterator
 from time import monotonic
+from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
@@ -19,6 +20,7 @@ from .._memory.mapping import MEMORY, trim_heap
 from .._memory.payload import EMPTY, Inline, Payload
 from .._memory.pool import IDLE_SECONDS, Pool
 from .base import Frame, Handshake, Link, Transport
+from .lending import Lender
 from .progress import Progress, Transfer
 from .tcp import Connection
 
@@ -48,6 +50,8 @@ class ZmqLink(Link):
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
         self._progress = Progress(connection)
+        self._line = connection.open_line()
+        self._lender = self._line and Lender(connection, self._line)
         connection.on_readable = self._read
         connection.on_end = self.break_off
         loop.links.add(self)
@@ -58,7 +62,7 @@ class ZmqLink(Link):
 
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if payload.inline is not None and not self._unsent:
-            self._connection.send(pack((frame, payload.inline)))
+            self._send_whole(pack((frame, payload.inline)))
             self._connection.after_sending()
         elif not self.closed:
             self._unsent.append(self._messages(frame, payload))
@@ -79,31 +83,60 @@ class ZmqLink(Link):
             raise
         return bool(self._unsent)
 
+    def channel_to_write(self) -> Any:
+        return None if self._unsent else self._line
+
+    def channel_to_read(self) -> Any:
+        return None if self._arriving else self._line
+
     def transfer(self) -> Transfer | None:
         return self._progress.transfer(len(self._unfilled))
 
     def tidy(self) -> None:
         self._connection.check_pulse()
+        if self._line is not None:
+            self._connection.frames_read += self._line.taken
+            self._line.taken = 0
+            self._connection.after_sending()  # an exception may have kept a permit from reporting input
         self._progress.sample()
         if self._chunked_bytes >= _WORTH_TRIMMING and monotonic() - self._chunked_at > IDLE_SECONDS:
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it
+
+    def close_in_child(self) -> None:
+        self._close_line()
+
+    def _close_line(self) -> None:
+        if self._line is not None:
+            self._line.close()
+
+    def _send_whole(self, data: bytes) -> None:
+        if self._line is not None:
+            self._line.sent += len(data)
+        self._connection.send(data)
+
+    def _send_chunk(self, header: bytes | None, chunk: memoryview, may_lend: bool) -> None:
+        if self._lender is not None:
+            self._lender.send(header, chunk, may_lend)
+        elif header is None:
+            self._connection.send(chunk)
+        else:
+            self._connection.send(header, chunk)
 
     def _keep_sending(self) -> None:
         if self.send_more():
             self._loop.post(self._keep_sending)
 
     def _messages(self, frame: Frame, payload: Payload) -> Iterator[bool]:
-        send = self._connection.send
         if payload.inline is not None:
-            send(pack((frame, payload.inline)))
+            self._send_whole(pack((frame, payload.inline)))
             return
         self._progress.note_sent(payload.size)
         chunks = payload.chunks(CHUNK_BYTES)
-        send(pack((frame, payload.size)), next(chunks))
+        self._send_chunk(pack((frame, payload.size)), next(chunks), payload.is_borrowed)
         for chunk in chunks:
             yield True
-            send(chunk)
+            self._send_chunk(None, chunk, payload.is_borrowed)
         if payload.size >= CHUNK_BYTES and self._loop.spinner:
             self._loop.spinner.skip_next()  # ZeroMQ's threads need the cores now
         self._note_chunks(payload.size)
@@ -147,4 +180,5 @@ class ZmqLink(Link):
         self._loop.links.discard(self)
         self._unsent.clear()
         self._arriving, self._unfilled = None, memoryview(b"")
+        self._close_line()
         self._connection.close()

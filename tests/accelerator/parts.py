@@ -96,7 +96,7 @@ def read_all(ring):
 
 def message(payload, id=1, receipts=(), key=KEY, layout=LAYOUT):
     """As Python sees it."""
-    return (MESSAGE, tuple(receipts), key, id, NO_ANSWER, layout), payload, ()
+    return (MESSAGE, tuple(receipts), key, id, NO_ANSWER, layout), payload
 
 
 def framed(body):

@@ -121,8 +121,8 @@ def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b,
             raise KeyboardInterrupt
         return False
 
-    receive, total, interruptions = accelerated.receive, 0, 0
-    for _ in until(lambda: interruptions >= 20):
+    receive, total, interruptions = accelerated.receive, 0, []
+    for _ in until(lambda: len(interruptions) >= 20):
         total += warm_up(a, b) + 3
         for number in range(3):
             a.send("k", numbered(number))
@@ -131,7 +131,8 @@ def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b,
             try:
                 first = [number_of(b.recv("k"))]
             except KeyboardInterrupt:
-                first, interruptions = [], interruptions + 1
+                interruptions.append(total)
+                first = []
         assert first + receive_numbers(b, "k", 3 - len(first)) == [0, 1, 2]
         assert b.stats()["k"].messages == total
     assert_settled(a, b)

@@ -120,8 +120,8 @@ FOR_PYTHON = {
     "a shorter payload": message(b"dat"),
     "a longer payload": message(b"datas"),
     "a lent block": message((1, 0, 4, False)),
-    "returned loans": (*message(b"data")[:2], (7,)),
-    "no frame": (None, None, ()),
+    "returned loans": (*message(b"data"), 7),
+    "no frame": (None, None),
 }
 
 

@@ -118,11 +118,14 @@ def raw_writer(link):
     return lambda data: link._pipes._write(len(data).to_bytes(4, "little") + data)
 
 
+def wrap(*parts):
+    return pack(parts)
+
+
 def test_malformed_frames_cost_only_their_connection(join, route):
     victim, bystander, rogue = (join(name, transport=route) for name in ("victim", "bystander", "rogue"))
     rng, layout = random.Random(0), flatten(torch.ones(2)).layout
     frame = (MESSAGE, (), "fuzz", 1 << 20, 0, layout)
-    wrap = (lambda *parts: pack(parts)) if route == "zmq" else (lambda *parts: pack((*parts, ())))
     good = wrap(frame, bytes(8))
     certain = [
         b"",

@@ -163,9 +163,9 @@ class Dial(_Monitored):
         works = self.established and not self.ended and not self.socket.closed
         return self._ends[1] if works and self._ends is not None else None
 
-    def traffic(self) -> descriptors.Traffic | None:
-        """None before the handshake, during which a busy peer is silent."""
-        return descriptors.traffic(self._fd) if self.established and not self.ended else None
+    def live_fd(self) -> int | None:
+        """None before the handshake, during which a busy peer is silent, and after the end."""
+        return self._fd if self.established and not self.ended else None
 
     def read_events(self) -> None:
         for event, value in self._events():
@@ -303,11 +303,11 @@ class Listener(_Monitored):
 
     def hang_up(self, connection: bytes) -> None:
         self.read_events()  # the descriptor may have passed to somebody else
-        if (fd := self._live_fd(connection)) is not None:
+        if (fd := self.live_fd(connection)) is not None:
             descriptors.shut_down(fd)
 
     def traffic(self, connection: bytes) -> descriptors.Traffic | None:
-        fd = self._live_fd(connection)
+        fd = self.live_fd(connection)
         return None if fd is None else descriptors.traffic(fd)
 
     def close(self) -> None:
@@ -320,6 +320,6 @@ class Listener(_Monitored):
         self._fd_of[connection] = fd
         self._open_fds.get(fd, self._ended).append(connection)
 
-    def _live_fd(self, connection: bytes) -> int | None:
+    def live_fd(self, connection: bytes) -> int | None:
         fd = self._fd_of.get(connection, -1)
         return fd if self._open_fds.get(fd, [])[-1:] == [connection] else None

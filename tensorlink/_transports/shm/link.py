@@ -1,6 +1,6 @@
 """Two processes on one host: the sender lends a block of its pool, and the receiver's tensor is that block.
 
-Pipes or rings carry the rest, as `[frame, payload, returned]`: the payload is bytes or
+Pipes or rings carry the rest, as `[frame, payload, *returned]`: the payload is bytes or
 `[segment, offset, size, is_kept]`, and `returned` lists the loans that this end has finished with. A segment's
 descriptor travels with the first loan from it. With no frame, the payload is nil or a segment to unmap.
 """
@@ -48,15 +48,16 @@ class ShmLink(Link):
         try:
             content = self._lend(payload) if payload.inline is None and self._can_send else payload.inline
             if self._can_send:
-                self._pipes.send((frame, content, self._borrowed.take_returns() if self._borrowed.returns else ()))
+                returned = self._borrowed.take_returns() if self._borrowed.returns else ()
+                self._pipes.send((frame, content, *returned))
         except BaseException as error:
             self._fail_to_send(error)
 
-    def ring_to_write(self) -> Any:
-        return self._pipes.ring_to_write() if self._can_send and not self._borrowed.returns else None
+    def channel_to_write(self) -> Any:
+        return self._pipes.channel_to_write() if self._can_send and not self._borrowed.returns else None
 
-    def ring_to_read(self) -> Any:
-        return self._pipes.ring_to_read()
+    def channel_to_read(self) -> Any:
+        return self._pipes.channel_to_read()
 
     def tidy(self) -> None:
         self._watch.check_pulse()
@@ -94,7 +95,7 @@ class ShmLink(Link):
     def _send_news(self, dropped: int | None) -> None:
         try:
             if self._can_send:
-                self._pipes.send((None, dropped, self._borrowed.take_returns()))
+                self._pipes.send((None, dropped, *self._borrowed.take_returns()))
         except BaseException as error:
             self._fail_to_send(error)
 
@@ -124,7 +125,7 @@ class ShmLink(Link):
 
     def _take(self, packet: Any) -> None:
         try:
-            frame, payload, returned = packet
+            frame, payload, *returned = packet
             for loan in returned:
                 block, lane = self._lent.pop(loan)
                 block.lease.end_loan(lane)

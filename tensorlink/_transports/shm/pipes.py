@@ -75,10 +75,10 @@ class Pipes:
         self._loop, self._on_packet, self._on_failure = loop, on_packet, on_failure
         loop.watch(self._incoming.fileno(), on_readable)
 
-    def ring_to_write(self) -> Any:
+    def channel_to_write(self) -> Any:
         return None
 
-    def ring_to_read(self) -> Any:
+    def channel_to_read(self) -> Any:
         return None
 
     def send(self, packet: object) -> None:

@@ -55,10 +55,10 @@ class RingPipes(Pipes):
         super().start(loop, self._on_bell, on_packet, on_failure)
         loop.watch_ring(self._ring, on_readable)
 
-    def ring_to_write(self) -> Any:
+    def channel_to_write(self) -> Any:
         return None if self._backlog else self._ring
 
-    def ring_to_read(self) -> Any:
+    def channel_to_read(self) -> Any:
         return None if self._partial else self._ring
 
     def send(self, packet: object) -> None:
