@@ -13,7 +13,7 @@ import tensorlink as tl
 
 from ..support.helpers import eventually
 
-LARGE, SMALL = 4 << 20, 10_000  # floats
+LARGE, SMALL = 4 << 20, 40_000  # floats; a smaller tensor could travel without a block
 
 pytestmark = pytest.mark.slow
 

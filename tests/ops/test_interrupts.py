@@ -174,6 +174,7 @@ def test_a_receive_that_reads_the_sockets_itself_loses_nothing_in_silence(trio, 
         sending = in_background(send_soon, a, key, torch.full((size,), number))
         _, value = trial.run(unless_lost, b.recv, key)
         was_refused = sending.result() is LOST
+        eventually(lambda: len(core(a).peers) == len(core(b).peers))  # else the mark could be lost in the same break
         left, told = drain(a, b, key)
         got = numbers_in([value, *left] if torch.is_tensor(value) else left)
         if got != [number]:
