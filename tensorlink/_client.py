@@ -167,7 +167,7 @@ class GroupClient:
         if expected is ANYTHING and not shared and (grad == "auto" or grad == "off"):
             taken: accelerated.Taken = []
             try:
-                if accelerated.receive(self._member, key, limit > 0, taken):
+                if accelerated.receive(self._member, key, limit, taken):
                     return taken[0][0]
             except BaseException:
                 if taken:  # built-ins only, as below

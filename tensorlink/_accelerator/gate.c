@@ -65,6 +65,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"era", T_ULONGLONG, offsetof(Gate, era), READONLY, NULL},
     {"takes", T_ULONGLONG, offsetof(Gate, takes), READONLY, NULL},
+    {"sleeps", T_ULONGLONG, offsetof(Gate, sleeps), READONLY, NULL},
     {0},
 };
 

@@ -1,36 +1,15 @@
-/* One connection of a tapped socket. It carries a permit's packets, and lends ZeroMQ the chunks of large payloads.
- *
- * ZeroMQ's thread says when it has finished with a chunk, and needs no GIL for that. Chunks leave in order, so that
- * also tells how much can still be in ZeroMQ's queue.
- */
+/* One connection of a tapped socket. It carries a permit's packets, and the chunks of large payloads. */
 
 #include "native.h"
 
-#include <pthread.h>
-#include <stdlib.h>
-#include <time.h>
-
 #define MAX_IDENTITY_BYTES 255
-
-/* It outlives its line if ZeroMQ still has chunks. */
-typedef struct {
-    atomic_ullong users;
-    atomic_ullong finished; /* the position of the end of the last chunk that ZeroMQ is done with */
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-} Progress;
-
-typedef struct {
-    Progress *progress;
-    uint64_t end;
-    char copy[];
-} Chunk;
+#define MAX_HEADER_BYTES 8192
 
 typedef struct {
     Channel channel; /* its owner is the tap */
-    Progress *progress;
-    unsigned long long sent;
-    uint64_t last_chunk_end;
+    Chunks chunks;
+    unsigned long long sent_by_permits;
+    bool has_lent; /* in the permit's call that is about to finish */
     Span identity;
     char identity_bytes[MAX_IDENTITY_BYTES];
 } Line;
@@ -39,15 +18,34 @@ static Tap *tap_of(Channel *channel) {
     return (Tap *)channel->owner;
 }
 
-static bool send_packet(Channel *channel, const Outgoing *message) {
+static bool send_apart(Line *line, Outgoing *message) {
+    message->is_apart = true;
+    unsigned char header[MAX_HEADER_BYTES];
+    uint64_t size = packet_size(message);
+    Part body;
+    if (size > sizeof header || !chunks_find_room(&line->chunks, (size_t)message->payload.size, false) ||
+        !chunks_wrap(&line->chunks, &body, message->payload, true)) {
+        return false;
+    }
+    packet_write((Window){header, UINT64_MAX, 0, size}, message);
+    line->sent_by_permits += (uint64_t)message->payload.size;
+    line->has_lent = tap_send(tap_of(&line->channel), line->identity, &(Span){(char *)header, (Py_ssize_t)size}, &body);
+    return line->has_lent;
+}
+
+static bool send_packet(Channel *channel, Outgoing *message) {
     Line *line = (Line *)channel;
+    if ((size_t)message->payload.size >= WORTH_LENDING) {
+        return (size_t)message->payload.size <= CHUNK_BYTES && send_apart(line, message);
+    }
     uint64_t size = packet_size(message);
     Part body;
     if (zmq.msg_init_size(&body, size) < 0) {
         return false;
     }
     packet_write((Window){zmq.msg_data(&body), UINT64_MAX, 0, size}, message);
-    line->sent += size;
+    line->chunks.sent += size;
+    line->sent_by_permits += size;
     return tap_send(tap_of(channel), line->identity, NULL, &body);
 }
 
@@ -55,150 +53,115 @@ static bool peek(Channel *channel, Window *packet) {
     return tap_peek(tap_of(channel), ((Line *)channel)->identity, packet);
 }
 
-static void consume(Channel *channel, Window Py_UNUSED(packet)) {
-    tap_consume(tap_of(channel));
+static bool take(Channel *channel, const Incoming *message, void *to) {
+    return tap_take(tap_of(channel), message, to);
 }
 
 static void spin(Channel *channel, double seconds) {
     tap_spin(tap_of(channel), seconds);
 }
 
-static bool report(Channel *channel) {
+/* The client's lock is free during the wait. If the connection ends, the loop closes it, which returns the loan. */
+static bool finish(Channel *channel) {
+    Line *line = (Line *)channel;
+    if (line->has_lent) {
+        line->has_lent = false;
+        Chunks ours = line->chunks; /* without the loans that other threads go on to make */
+        while (!chunks_await_loans(&ours, 1)) {
+        }
+    }
     PyObject *tap = Py_XNewRef(channel->owner);
     bool has_worked = !tap || tap_report((Tap *)tap);
     Py_XDECREF(tap);
     return has_worked;
 }
 
-static const Operations operations = {send_packet, peek, consume, spin, report};
+static const Operations operations = {send_packet, peek, take, spin, finish};
 
-static void release(Progress *progress) {
-    if (progress && atomic_fetch_sub(&progress->users, 1) == 1) {
-        free(progress);
+static bool send_chunks(Line *line, const Span *header, Span rest, bool may_lend) {
+    while (rest.size && line->channel.owner) {
+        Span chunk = {rest.data, Py_MIN(rest.size, (Py_ssize_t)CHUNK_BYTES)};
+        size_t size = (size_t)chunk.size;
+        bool lends = may_lend && size >= WORTH_LENDING && chunks_find_room(&line->chunks, size, true);
+        Part body;
+        if (!line->channel.owner || !chunks_wrap(&line->chunks, &body, chunk, lends)) {
+            return !line->channel.owner;
+        }
+        tap_send(tap_of(&line->channel), line->identity, header, &body);
+        header = NULL;
+        rest = (Span){rest.data + chunk.size, rest.size - chunk.size};
     }
-}
-
-/* On any thread. */
-static void on_chunk_done(void *Py_UNUSED(data), void *hint) {
-    Chunk *chunk = hint;
-    Progress *progress = chunk->progress;
-    pthread_mutex_lock(&progress->lock);
-    if (chunk->end > progress->finished) {
-        progress->finished = chunk->end;
-    }
-    pthread_mutex_unlock(&progress->lock);
-    pthread_cond_broadcast(&progress->changed);
-    free(chunk);
-    release(progress);
-}
-
-static bool send_chunk(Line *line, const Span *header, void *data, size_t size, bool lends) {
-    Chunk *chunk = malloc(sizeof(Chunk) + (lends ? 0 : size));
-    if (!chunk) {
-        return false;
-    }
-    *chunk = (Chunk){line->progress, line->sent + size + (header ? (uint64_t)header->size : 0)};
-    Part body;
-    if (zmq.msg_init_data(&body, lends ? data : memcpy(chunk->copy, data, size), size, on_chunk_done, chunk) < 0) {
-        free(chunk);
-        return false;
-    }
-    atomic_fetch_add(&line->progress->users, 1);
-    line->sent = line->last_chunk_end = chunk->end;
-    tap_send(tap_of(&line->channel), line->identity, header, &body);
     return true;
 }
 
-/* send_chunk(header, chunk, lends) */
-static PyObject *Line_send_chunk(Line *line, PyObject *arguments) {
+/* send_chunks(header, data, may_lend) */
+static PyObject *Line_send_chunks(Line *line, PyObject *arguments) {
     Span header;
     Py_buffer view;
-    int lends;
-    if (!PyArg_ParseTuple(arguments, "z#y*p", &header.data, &header.size, &view, &lends)) {
+    int may_lend;
+    if (!PyArg_ParseTuple(arguments, "z#y*p", &header.data, &header.size, &view, &may_lend)) {
         return NULL;
     }
-    bool has_worked =
-        !line->channel.owner || send_chunk(line, header.data ? &header : NULL, view.buf, (size_t)view.len, lends);
+    bool has_worked = send_chunks(line, header.data ? &header : NULL, (Span){view.buf, view.len}, may_lend);
     PyBuffer_Release(&view);
     return has_worked ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-static PyObject *Line_wait(Line *line, PyObject *limit) {
+static PyObject *Line_await_loans(Line *line, PyObject *limit) {
     double seconds = PyFloat_AsDouble(limit);
     if (PyErr_Occurred()) {
         return NULL;
     }
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    long long nanoseconds = until.tv_nsec + (long long)((seconds > 0 ? Py_MIN(seconds, 1) : 0) * 1e9);
-    until.tv_sec += (time_t)(nanoseconds / 1000000000);
-    until.tv_nsec = (long)(nanoseconds % 1000000000);
-    Progress *progress = line->progress;
-    uint64_t end = line->last_chunk_end;
-    PyThreadState *thread = PyEval_SaveThread();
-    pthread_mutex_lock(&progress->lock);
-    while (progress->finished < end && !pthread_cond_timedwait(&progress->changed, &progress->lock, &until)) {
-    }
-    pthread_mutex_unlock(&progress->lock);
-    PyEval_RestoreThread(thread);
-    return PyBool_FromLong(progress->finished >= end);
-}
-
-static PyObject *Line_queued(Line *line, void *Py_UNUSED(closure)) {
-    return PyLong_FromUnsignedLongLong(line->sent - line->progress->finished);
+    return PyBool_FromLong(chunks_await_loans(&line->chunks, seconds > 0 ? Py_MIN(seconds, 1) : 0));
 }
 
 static void Line_dealloc(Line *line) {
-    release(line->progress);
+    chunks_close(&line->chunks);
     dealloc_cleared((PyObject *)line);
 }
 
 static PyObject *Line_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *tap;
     Span identity;
-    if (!PyArg_ParseTuple(arguments, "O!y#", TapType, &tap, &identity.data, &identity.size)) {
+    int fd;
+    unsigned long long unsent_limit;
+    if (!PyArg_ParseTuple(arguments, "O!y#iK", TapType, &tap, &identity.data, &identity.size, &fd, &unsent_limit)) {
         return NULL;
     }
     if (identity.size > MAX_IDENTITY_BYTES) {
         PyErr_SetString(PyExc_ValueError, "not one of ZeroMQ's identities");
         return NULL;
     }
-    Progress *progress = malloc(sizeof(Progress));
-    if (!progress) {
-        return PyErr_NoMemory();
-    }
-    *progress = (Progress){1, 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
     Line *line = (Line *)PyType_GenericAlloc(type, 0);
-    if (!line) {
-        release(progress);
-        return NULL;
+    if (!line || !chunks_open(&line->chunks, fd, unsent_limit)) {
+        Py_XDECREF((PyObject *)line);
+        return PyErr_NoMemory();
     }
     line->channel.does = &operations;
     line->channel.owner = Py_NewRef(tap);
-    line->progress = progress;
     line->identity = (Span){memcpy(line->identity_bytes, identity.data, (size_t)identity.size), identity.size};
     return (PyObject *)line;
 }
 
 static PyMethodDef methods[] = {
-    {"send_chunk", METHOD(Line_send_chunk), METH_VARARGS, NULL},
-    {"wait", METHOD(Line_wait), METH_O, NULL},
+    {"send_chunks", METHOD(Line_send_chunks), METH_VARARGS, NULL},
+    {"await_loans", METHOD(Line_await_loans), METH_O, NULL},
     {"close", METHOD(channel_close), METH_NOARGS, NULL},
     {0},
 };
 
 static PyMemberDef members[] = {
     {"taken", T_ULONGLONG, offsetof(Channel, taken), 0, NULL},
-    {"sent", T_ULONGLONG, offsetof(Line, sent), 0, NULL},
+    {"sent", T_ULONGLONG, offsetof(Line, chunks.sent), 0, NULL},
+    {"sent_by_permits", T_ULONGLONG, offsetof(Line, sent_by_permits), 0, NULL},
+    {"last_loan_end", T_ULONGLONG, offsetof(Line, chunks.last_loan_end), READONLY, NULL},
     {0},
 };
-
-static PyGetSetDef properties[] = {{"queued", (getter)Line_queued, NULL, NULL, NULL}, {0}};
 
 static PyType_Slot slots[] = {
     {Py_tp_new, Line_new},        {Py_tp_dealloc, Line_dealloc}, {Py_tp_traverse, channel_traverse},
     {Py_tp_clear, channel_clear}, {Py_tp_methods, methods},      {Py_tp_members, members},
-    {Py_tp_getset, properties},   {0},
+    {0},
 };
 
 PyType_Spec line_spec = {"tensorlink._accelerator.native.Line", sizeof(Line), 0, Py_TPFLAGS_HAVE_GC, slots};

@@ -16,8 +16,9 @@
 
 #define MAX_RECEIPTS 256
 #define MAX_LAYOUT_BYTES 1024
+#define LONGEST_SPIN 1e-3 /* a permit that may wait longer does so asleep */
 
-/* packets.c: the packet of a message that expects no gradient, and has its payload inside. */
+/* packets.c: the packet of a message that expects no gradient. */
 
 typedef struct {
     const char *data;
@@ -35,6 +36,7 @@ typedef struct {
     Py_ssize_t receipt_count;
     uint64_t receipts[MAX_RECEIPTS];
     Span key, layout, payload;
+    bool is_apart; /* the packet only gives the payload's size */
 } Outgoing;
 
 typedef struct {
@@ -43,7 +45,8 @@ typedef struct {
     uint64_t receipts[MAX_RECEIPTS];
     Py_ssize_t layout_size;
     char layout[MAX_LAYOUT_BYTES];
-    Window payload;
+    uint64_t payload_size;
+    Window payload; /* empty if it is apart */
 } Incoming;
 
 void window_get(Window window, void *to);
@@ -56,13 +59,13 @@ bool packet_read(Window window, Span key, Incoming *message);
 
 typedef struct Channel Channel;
 
-/* Only `spin` lets other threads in, and only `report` runs Python code. */
+/* Only `spin` and `finish` let other threads in, and only `finish` runs Python code. */
 typedef struct {
-    bool (*send)(Channel *, const Outgoing *);
+    bool (*send)(Channel *, Outgoing *);
     bool (*peek)(Channel *, Window *packet); /* false unless the next packet is whole */
-    void (*consume)(Channel *, Window packet);
+    bool (*take)(Channel *, const Incoming *, void *to);
     void (*spin)(Channel *, double seconds);
-    bool (*report)(Channel *); /* wakes whoever must read what is left; false if that has raised */
+    bool (*finish)(Channel *); /* the end of every call; false if it has raised */
 } Operations;
 
 struct Channel {
@@ -117,9 +120,30 @@ extern PyType_Spec tap_spec;
 PyObject *load_zmq(PyObject *module, PyObject *path);
 bool tap_send(Tap *tap, Span identity, const Span *header, Part *body);
 bool tap_peek(Tap *tap, Span identity, Window *packet);
-void tap_consume(Tap *tap);
+bool tap_take(Tap *tap, const Incoming *message, void *to);
 void tap_spin(Tap *tap, double seconds);
 bool tap_report(Tap *tap);
+
+/* chunks.c: the large payloads of one ZeroMQ connection. */
+
+#define CHUNK_BYTES ((size_t)1 << 20)
+#define WORTH_LENDING ((size_t)256 << 10) /* a smaller copy costs less than the wait for ZeroMQ's thread */
+
+typedef struct Returns Returns;
+
+typedef struct {
+    int fd;                /* ZeroMQ's TCP socket */
+    uint64_t unsent_limit; /* the system's tcp_notsent_lowat */
+    unsigned long long sent;
+    unsigned long long last_chunk_end, last_loan_end; /* positions among all that has been sent */
+    Returns *returns;
+} Chunks;
+
+bool chunks_open(Chunks *chunks, int fd, uint64_t unsent_limit);
+void chunks_close(Chunks *chunks);
+bool chunks_find_room(Chunks *chunks, size_t size, bool may_wait);
+bool chunks_wrap(Chunks *chunks, Part *part, Span data, bool lends);
+bool chunks_await_loans(Chunks *chunks, double seconds);
 
 /* gate.c: the client's lock, which also tells a permit whether it still holds. */
 
@@ -129,7 +153,7 @@ typedef struct {
     PyObject *urgent;            /* tasks that must come before any call */
     PyObject *journal;
     unsigned long long era; /* odd while the lock is held */
-    unsigned long long takes;
+    unsigned long long takes, sleeps;
     double spent; /* the credit that this era's sends have used */
 } Gate;
 

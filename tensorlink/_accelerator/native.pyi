@@ -50,19 +50,20 @@ class Line:
 
     taken: int
     sent: int  # the bytes given to ZeroMQ, to which whoever sends by another way must add
+    sent_by_permits: int
 
-    def __new__(cls, tap: Tap, identity: bytes, /) -> Line:
-        """The identity is empty for a DEALER socket."""
+    def __new__(cls, tap: Tap, identity: bytes, fd: int, unsent_limit: int, /) -> Line:
+        """The identity is empty for a DEALER socket. `fd` is the TCP socket, and the limit its tcp_notsent_lowat."""
 
     @property
-    def queued(self) -> int:
-        """The most of `sent` that can still be in ZeroMQ's queue."""
+    def last_loan_end(self) -> int:
+        """What `sent` was after the last lent chunk."""
 
-    def send_chunk(self, header: bytes | None, chunk: memoryview, lends: bool, /) -> None:
-        """A lent chunk must stay as it is until `wait` returns True, or the connection has ended."""
+    def send_chunks(self, header: bytes | None, data: memoryview, may_lend: bool, /) -> None:
+        """With `may_lend`, the data must stay as it is until `await_loans` returns True or the connection has ended."""
 
-    def wait(self, seconds: float, /) -> bool:
-        """Whether ZeroMQ has finished with the last chunk, after a wait of a second at most."""
+    def await_loans(self, seconds: float, /) -> bool:
+        """Whether ZeroMQ has finished with all that it was lent, after a wait of a second at most."""
 
     def close(self) -> None: ...
 
@@ -80,6 +81,10 @@ class Gate:
     @property
     def takes(self) -> int:
         """The messages that permits have taken so far."""
+
+    @property
+    def sleeps(self) -> int:
+        """How often one has begun to wait for a message for over a millisecond."""
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool: ...
     def release(self) -> None: ...

@@ -2,13 +2,13 @@
  *
  *     [[MESSAGE, receipts, key, id, NO_ANSWER, layout], payload]
  *
- * It is msgpack, so either path reads what the other writes.
+ * A payload that travels apart has its size in that place. It is msgpack, so each path reads what the other writes.
  */
 
 #include "native.h"
 
 enum { MESSAGE = 0, NO_ANSWER = 0 };
-enum { SHORT_ARRAY = 0x90, BIN8 = 0xc4, BIN32 = 0xc6, UINT8 = 0xcc, UINT64 = 0xcf, ARRAY16 = 0xdc };
+enum { SHORT_ARRAY = 0x90, BIN8 = 0xc4, BIN32 = 0xc6, UINT8 = 0xcc, UINT32 = 0xce, UINT64 = 0xcf, ARRAY16 = 0xdc };
 
 static const unsigned char OPENING[] = {SHORT_ARRAY | 2, SHORT_ARRAY | 6, MESSAGE};
 
@@ -32,7 +32,7 @@ void window_put(Window window, const void *from) {
 /* Numbers are written at their full width, so that the length is known at once. */
 uint64_t packet_size(const Outgoing *message) {
     Py_ssize_t fields = (3 + 9 * message->receipt_count) + message->key.size + 9 + 1 + (5 + message->layout.size);
-    return sizeof OPENING + (uint64_t)(fields + (5 + message->payload.size));
+    return sizeof OPENING + (uint64_t)(fields + 5 + (message->is_apart ? 0 : message->payload.size));
 }
 
 static void put_byte(Window *window, uint64_t byte) {
@@ -68,7 +68,11 @@ void packet_write(Window window, const Outgoing *message) {
     put_number(&window, UINT64, message->id, 8);
     put_byte(&window, NO_ANSWER);
     put_binary(&window, message->layout);
-    put_binary(&window, message->payload);
+    if (message->is_apart) {
+        put_number(&window, UINT32, (uint64_t)message->payload.size, 4);
+    } else {
+        put_binary(&window, message->payload);
+    }
 }
 
 /* Reads each byte once, since the peer could change it. After a fault it gives zeros, and never passes the end. */
@@ -120,10 +124,6 @@ static uint64_t get_unsigned(Reader *reader) {
     return tag < 0x80 ? tag : get_number(reader, tag, UINT8, UINT64);
 }
 
-static uint64_t get_binary_size(Reader *reader) {
-    return get_number(reader, get_byte(reader), BIN8, BIN32);
-}
-
 static uint64_t get_array_size(Reader *reader) {
     unsigned tag = get_byte(reader);
     if ((tag & 0xf0) == SHORT_ARRAY) {
@@ -147,9 +147,12 @@ bool packet_read(Window window, Span key, Incoming *message) {
     expect(&reader, key);
     message->id = get_unsigned(&reader);
     require(&reader, get_byte(&reader) == NO_ANSWER);
-    message->layout_size = at_most(&reader, get_binary_size(&reader), MAX_LAYOUT_BYTES);
+    message->layout_size = at_most(&reader, get_number(&reader, get_byte(&reader), BIN8, BIN32), MAX_LAYOUT_BYTES);
     Window layout = skip(&reader, (uint64_t)message->layout_size);
-    message->payload = skip(&reader, get_binary_size(&reader));
+    unsigned tag = get_byte(&reader);
+    bool is_apart = tag >= UINT8;
+    message->payload_size = is_apart ? get_number(&reader, tag, UINT8, UINT32) : get_number(&reader, tag, BIN8, BIN32);
+    message->payload = skip(&reader, is_apart ? 0 : message->payload_size);
     if (!require(&reader, reader.rest.at == window.end)) {
         return false;
     }

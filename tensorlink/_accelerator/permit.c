@@ -8,7 +8,6 @@
 #include "native.h"
 
 #define MAX_JOURNAL_ENTRIES 1024
-#define MAX_PAYLOAD_BYTES (1 << 20)
 
 typedef struct {
     PyObject_HEAD
@@ -61,11 +60,12 @@ static void drop_last(PyObject *list) {
     PyList_SetSlice(list, PyList_Size(list) - 1, PyList_Size(list), NULL); /* shortening a list cannot fail */
 }
 
-/* The end of a call that has used the channel. */
-static PyObject *reported(Permit *permit, PyObject *result) {
-    if (result && permit->channel && !permit->channel->does->report(permit->channel)) {
+static PyObject *finished(Permit *permit, PyObject *result) {
+    Channel *channel = (Channel *)Py_XNewRef((PyObject *)permit->channel);
+    if (result && channel && !channel->does->finish(channel)) {
         Py_CLEAR(result);
     }
+    Py_XDECREF((PyObject *)channel);
     return result;
 }
 
@@ -75,6 +75,7 @@ static PyObject *send_entry(Permit *permit, PyObject *entry, double cost, Outgoi
         Py_RETURN_FALSE;
     }
     message->key = permit->key;
+    message->is_apart = false;
     message->receipt_count = PyList_Size(permit->receipts);
     if (PyList_Append(gate->journal, entry) < 0) {
         return NULL;
@@ -100,13 +101,13 @@ static PyObject *Permit_send(Permit *permit, PyObject *const *arguments, Py_ssiz
     if (PyErr_Occurred()) {
         return NULL;
     }
-    if (!permit->terms || message.payload.size > MAX_PAYLOAD_BYTES) {
+    if (!permit->terms) {
         Py_RETURN_FALSE;
     }
     PyObject *entry = PyTuple_Pack(4, permit->terms, arguments[4], arguments[0], arguments[1]);
     PyObject *result = entry ? send_entry(permit, entry, cost, &message) : NULL;
     Py_XDECREF(entry);
-    return reported(permit, result);
+    return finished(permit, result);
 }
 
 static PyObject *entry_for(const Permit *permit, const Incoming *message, PyObject *size) {
@@ -122,37 +123,28 @@ static PyObject *entry_for(const Permit *permit, const Incoming *message, PyObje
     return entry;
 }
 
-/* Append each item to its list, or none. */
-static bool append_all(PyObject *const *lists, PyObject *const *items, int count) {
-    int done = 0;
-    while (done < count && PyList_Append(lists[done], items[done]) == 0) {
-        done++;
-    }
-    for (int i = 0; done < count && i < done; i++) {
-        drop_last(lists[i]);
-    }
-    return done == count;
-}
-
-static PyObject *take_message(Permit *permit, Window packet, const Incoming *message, PyObject *size, void *to,
-                              PyObject *taken, PyObject *proof) {
+static PyObject *take_message(Permit *permit, const Incoming *message, PyObject *size, void *to, PyObject *taken,
+                              PyObject *proof) {
     unsigned long long takes = permit->gate->takes;
     PyObject *entry = entry_for(permit, message, size);
     PyObject *id = entry ? PyLong_FromUnsignedLongLong(message->id) : NULL;
-    PyObject *result = NULL;
-    if (id && (!holds(permit) || permit->gate->takes != takes)) {
-        result = Py_False;
-    } else if (id && append_all((PyObject *[]){permit->gate->journal, permit->receipts, taken},
-                                (PyObject *[]){entry, id, proof}, 3)) {
-        window_get(message->payload, to);
-        permit->channel->does->consume(permit->channel, packet);
-        permit->channel->taken++;
-        permit->gate->takes++;
-        result = Py_True;
+    bool has_taken = false;
+    if (id && holds(permit) && permit->gate->takes == takes) {
+        PyObject *lists[] = {permit->gate->journal, permit->receipts, taken}, *items[] = {entry, id, proof};
+        int noted = 0;
+        while (noted < 3 && PyList_Append(lists[noted], items[noted]) == 0) {
+            noted++;
+        }
+        has_taken = noted == 3 && permit->channel->does->take(permit->channel, message, to);
+        while (!has_taken && noted) {
+            drop_last(lists[--noted]);
+        }
+        permit->channel->taken += has_taken;
+        permit->gate->takes += has_taken;
     }
     Py_XDECREF(id);
     Py_XDECREF(entry);
-    return Py_XNewRef(result);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(has_taken);
 }
 
 /* take(layout, address, size, patience, taken, proof) */
@@ -166,22 +158,23 @@ static PyObject *Permit_take(Permit *permit, PyObject *const *arguments, Py_ssiz
         return NULL;
     }
     if (patience > 0 && holds(permit)) {
+        permit->gate->sleeps += patience > LONGEST_SPIN;
         permit->channel->does->spin(permit->channel, patience);
     }
     Window packet;
     Incoming message;
     if (!holds(permit) || !permit->channel->does->peek(permit->channel, &packet) ||
         !packet_read(packet, permit->key, &message)) {
-        return reported(permit, Py_NewRef(Py_False));
+        return finished(permit, Py_NewRef(Py_False));
     }
     if (message.layout_size != layout.size || memcmp(message.layout, layout.data, (size_t)layout.size)) {
-        return reported(permit, PyBytes_FromStringAndSize(message.layout, message.layout_size));
+        return finished(permit, PyBytes_FromStringAndSize(message.layout, message.layout_size));
     }
-    if (message.payload.end - message.payload.at != (uint64_t)payload.size) {
-        return reported(permit, Py_NewRef(Py_False));
+    if (message.payload_size != (uint64_t)payload.size) {
+        return finished(permit, Py_NewRef(Py_False));
     }
     void *to = (void *)payload.data;
-    return reported(permit, take_message(permit, packet, &message, arguments[2], to, arguments[4], arguments[5]));
+    return finished(permit, take_message(permit, &message, arguments[2], to, arguments[4], arguments[5]));
 }
 
 static PyObject *Permit_holds(Permit *permit, void *Py_UNUSED(closure)) {

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define RING_BYTES ((uint64_t)256 << 10) /* a power of two */
+#define MAX_PAYLOAD_BYTES (128 << 10)    /* up to here, two copies cost less than lending a block */
 #define CACHE_LINE 128
 #define LENGTH_BYTES 4 /* before each packet, little-endian */
 
@@ -84,10 +85,10 @@ static void ring_publish(Ring *ring, uint64_t end) {
     ring_if_asked(ring, &ring->out->wants_data);
 }
 
-static bool send_packet(Channel *channel, const Outgoing *message) {
+static bool send_packet(Channel *channel, Outgoing *message) {
     Ring *ring = (Ring *)channel;
     uint64_t size = packet_size(message), total = LENGTH_BYTES + size;
-    if (ring_room(ring, total) < (int64_t)total) {
+    if (message->payload.size > MAX_PAYLOAD_BYTES || ring_room(ring, total) < (int64_t)total) {
         return false;
     }
     unsigned char length[LENGTH_BYTES];
@@ -115,8 +116,13 @@ static bool peek(Channel *channel, Window *packet) {
     return LENGTH_BYTES + size <= (uint64_t)unread;
 }
 
-static void consume(Channel *channel, Window packet) {
-    ring_consume((Ring *)channel, packet.end);
+static bool take(Channel *channel, const Incoming *message, void *to) {
+    if (message->payload.at == message->payload.end) {
+        return false;
+    }
+    window_get(message->payload, to);
+    ring_consume((Ring *)channel, message->payload.end);
+    return true;
 }
 
 /* Other threads run meanwhile, and may even close the ring. */
@@ -136,12 +142,11 @@ static void spin(Channel *channel, double seconds) {
     Py_DECREF(memory);
 }
 
-/* The peer rings for a sleeper, whoever reads first. */
-static bool report(Channel *Py_UNUSED(channel)) {
+static bool finish(Channel *Py_UNUSED(channel)) {
     return true;
 }
 
-static const Operations operations = {send_packet, peek, consume, spin, report};
+static const Operations operations = {send_packet, peek, take, spin, finish};
 
 static PyObject *fail(int error) {
     errno = error;

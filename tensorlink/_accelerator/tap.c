@@ -84,7 +84,7 @@ bool tap_peek(Tap *tap, Span identity, Window *packet) {
         tap->has_body = tap->has_body || move(tap, zmq.msg_recv, &tap->body);
     }
     atomic_fetch_add(&tap->reads, is_holding(tap));
-    if (!is_ours || !tap->has_body || zmq.msg_more(&tap->body)) {
+    if (!is_ours || !tap->has_body) {
         return false;
     }
     *packet = (Window){zmq.msg_data(&tap->body), UINT64_MAX, 0, zmq.msg_size(&tap->body)};
@@ -97,9 +97,31 @@ static void let_go(Tap *tap) {
     zmq.msg_init(&tap->body);
 }
 
-void tap_consume(Tap *tap) {
+/* An attachment of the wrong size is dropped. Python then finds a header without one, and breaks the link. */
+static bool take_attachment(Tap *tap, uint64_t size, void *to) {
+    Part part;
+    zmq.msg_init(&part);
+    bool fits = move(tap, zmq.msg_recv, &part) && zmq.msg_size(&part) == size && !zmq.msg_more(&part);
+    if (fits) {
+        memcpy(to, zmq.msg_data(&part), size);
+    }
+    zmq.msg_close(&part);
+    return fits;
+}
+
+bool tap_take(Tap *tap, const Incoming *message, void *to) {
+    bool is_apart = message->payload.at == message->payload.end;
+    if (is_apart != (zmq.msg_more(&tap->body) != 0) || message->payload_size > CHUNK_BYTES) {
+        return false;
+    }
+    if (!is_apart) {
+        window_get(message->payload, to);
+    } else if (!take_attachment(tap, message->payload_size, to)) {
+        return false;
+    }
     let_go(tap);
     look_for_input(tap);
+    return true;
 }
 
 /* It yields all the time, because the message has ZeroMQ's thread still to pass. */
@@ -116,7 +138,8 @@ void tap_spin(Tap *tap, double seconds) {
     Py_INCREF((PyObject *)tap);
     PyThreadState *thread = PyEval_SaveThread();
     double deadline = now() + seconds;
-    while (!poll(&signal, 1, 0) && atomic_load(&tap->reads) == reads && now() < deadline) {
+    int milliseconds = seconds > LONGEST_SPIN;
+    while (!poll(&signal, 1, milliseconds) && atomic_load(&tap->reads) == reads && now() < deadline) {
         sched_yield();
     }
     PyEval_RestoreThread(thread);

@@ -41,6 +41,7 @@ TICK = 0.25  # the longest sleep, and the period of housekeeping
 # How long the background thread keeps away after a wait. Each look takes the GIL, which a tight loop feels.
 _STEP_ASIDE, _STEP_WELL_ASIDE = 0.002, 0.008
 _TIGHT_LOOP_WAITS = 2000  # in a second
+_WAITS_IN_A_SLEEP = 16  # a permit that sleeps for a large message feels a look as much as a tight loop does
 _LINGER = 2.0
 _LOCK_HANDOVER = 100e-6  # for a thread that is blocked on the lock to wake up
 _FROM_A_FINALIZER = (
@@ -356,11 +357,11 @@ class Loop:
 
     def _run(self) -> None:
         self._callers.add(get_ident())
-        seen, takes, pause = self._drives, 0, _STEP_ASIDE
+        seen, counted, pause = self._drives, 0, _STEP_ASIDE
         while not self.stopped:
             drives, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
-            earlier, takes = takes, self.gate.takes if self.gate else 0
-            waits, tight = drives + takes - earlier, pause * _TIGHT_LOOP_WAITS
+            earlier, counted = counted, self.gate.takes + _WAITS_IN_A_SLEEP * self.gate.sleeps if self.gate else 0
+            waits, tight = drives + counted - earlier, pause * _TIGHT_LOOP_WAITS
             pause = min(2 * pause, _STEP_WELL_ASIDE) if waits >= tight else _STEP_ASIDE
             # The accelerator reads one ring only, so unlike a driver it does not do this thread's work.
             is_needed = not (drives >= tight or (drives and self._driver is not None))

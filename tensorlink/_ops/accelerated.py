@@ -1,4 +1,4 @@
-"""A lone small tensor that expects no gradient, moved by the accelerator without the client's lock.
+"""A lone tensor of modest size that expects no gradient, moved by the accelerator without the client's lock.
 
 Nothing here changes anything until one call into C does all of it, so signals need not be held back. Whatever is not
 that simple is declined, and takes the ordinary path.
@@ -20,7 +20,8 @@ from .._values.decode import new_tensor
 from .._values.encode import lone_layout
 from .._values.layout import Layout, parse_layout
 
-MAX_BYTES = 128 << 10  # up to here, two copies through the ring cost less than lending a block
+MAX_BYTES = 1 << 20  # one of ZeroMQ's chunks; a ring takes less
+_TRIES = 3
 
 Taken = list[tuple[torch.Tensor, Layout, Any]]  # the value, its layout, and the terms on which it was taken
 
@@ -45,7 +46,7 @@ def send(member: Member, key: str, value: Any, grad: str) -> bool:
     return size <= MAX_BYTES and permit.send(member.next_number(), cost, layout, address, size)
 
 
-def receive(member: Member, key: str, may_wait: bool, taken: Taken) -> bool:
+def receive(member: Member, key: str, timeout: float, taken: Taken) -> bool:
     """The value goes into `taken`, so that the caller still has it after an exception."""
     if type(key) is not str:
         return False
@@ -57,16 +58,21 @@ def receive(member: Member, key: str, may_wait: bool, taken: Taken) -> bool:
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
         member.cuda.note_receive()
-    terms, patience = permit.terms, member.permits.patience if may_wait else 0.0
-    layout = terms.hint
-    while layout is not None:
-        # The tensor is made before the message comes, for one like the last.
-        tensor, address = new_tensor(layout.skeleton)
-        outcome = permit.take(layout.data, address, layout.size, patience, taken, (tensor, layout, terms))
-        if not isinstance(outcome, bytes):
-            return outcome
-        layout = _if_plain(outcome)
-        terms.hint = layout or terms.hint
+    patience = permit.terms.patience if timeout > _TRIES * permit.terms.patience else 0.0
+    layout = permit.terms.hint
+    tensor, address = new_tensor(layout.skeleton)  # before the message comes, for one like the last
+    for _ in range(_TRIES):
+        outcome = permit.take(layout.data, address, layout.size, patience, taken, (tensor, layout, permit.terms))
+        if outcome is True:
+            return True
+        if outcome is False:  # if the background thread has ended the permit meanwhile, there may be another
+            if permit.holds or (permit := member.permits.to_receive(key)) is None:
+                return False
+        elif (layout := _if_plain(outcome)) is None:
+            return False
+        else:
+            permit.terms.hint = layout
+            tensor, address = new_tensor(layout.skeleton)
     return False
 
 

@@ -12,6 +12,7 @@ from .._protocol.mailboxes import Receive
 from .._runtime.member import Member
 from .._values.capture import INLINE_BYTES, Flattened
 from .._values.decode import Decoder, host_tensor, new_tensor
+from .accelerated import MAX_BYTES
 from .expectations import build_unlocked
 from .snapshot import lending, snapshot
 
@@ -47,7 +48,8 @@ def receive(member: Member, operation: Receive, deadline: float, build: Callable
         box.hint = None
         return DECLINED
     layout, payload = message.layout, message.payload
-    box.hint = layout if layout.is_lone and payload.inline else None
+    is_copied_out = payload.inline or (message.peer.link.route.crosses_network and 0 < payload.size <= MAX_BYTES)
+    box.hint = layout if layout.is_lone and is_copied_out else None
     if layout.is_lone:
         return host_tensor(layout.skeleton, payload, None, spare if layout is guess else None)
     if layout.has_cuda:

@@ -35,6 +35,7 @@ class ReceiveTerms:
     peer: Peer
     hint: Any
     number: int  # the place in the mailbox to which a message would go back
+    patience: float = 0.0  # how long the accelerator may wait for one
 
     def as_receive(self, layout: Any, payload: Any) -> Receive:
         """One that has taken this message."""

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 Terms = TypeVar("Terms", SendTerms, ReceiveTerms)
 
 # A longer wait is the loop's, which also watches the other links.
-_PATIENCE, _PATIENCE_WITH_A_NETWORK = 150e-6, 600e-6
+_PATIENCE, _PATIENCE_OVER_TCP, _PATIENCE_ASLEEP = 150e-6, 600e-6, 3e-3
+_LARGE_BYTES = 256 << 10
 
 
 class PermitIssuer:
     def __init__(self, loop: Loop, core: Core) -> None:
         self.outgoing: dict[str, Permit[SendTerms]] = {}
         self.incoming: dict[str, Permit[ReceiveTerms]] = {}
-        self.patience = 0.0  # how long a receive may spin
         self._loop = loop
         self._core = core
 
@@ -37,7 +37,7 @@ class PermitIssuer:
     def to_receive(self, key: str) -> "Permit[ReceiveTerms] | None":
         permit = self._renew(self.incoming, self._core.permits.to_receive, key)
         if permit is not None:
-            self.patience = self._patience_with(permit.terms.peer.link)
+            permit.terms.patience = self._patience_for(permit.terms)
         return permit
 
     def forget(self) -> None:
@@ -45,12 +45,14 @@ class PermitIssuer:
         self.outgoing.clear()
         self.incoming.clear()
 
-    def _patience_with(self, link: Any) -> float:
-        spinner = self._loop.spinner
+    def _patience_for(self, terms: ReceiveTerms) -> float:
+        spinner, crosses_network = self._loop.spinner, terms.peer.link.route.crosses_network
+        if crosses_network and terms.hint.size >= _LARGE_BYTES:
+            return _PATIENCE_ASLEEP
         if spinner is None or not spinner.is_promising():
             return 0.0
-        if link.route.crosses_network:  # that spin gives way to other threads
-            return _PATIENCE_WITH_A_NETWORK
+        if crosses_network:  # that spin gives way to other threads
+            return _PATIENCE_OVER_TCP
         return 0.0 if spinner.is_crowded() else _PATIENCE
 
     def _renew(

@@ -1,5 +1,6 @@
 """The accelerator's ways into ZeroMQ's sockets, and what stands in for them where it has none."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -29,5 +30,17 @@ def tap_on(socket: Socket, on_input: Callable[[], object]) -> "Tap | NoTap":
     return _accelerator.native.Tap(socket.underlying, socket.fileno(), on_input)
 
 
-def line_on(tap: "Tap | NoTap", identity: bytes) -> "Line | None":
-    return None if isinstance(tap, NoTap) else _accelerator.native.Line(tap, identity)
+def line_on(tap: "Tap | NoTap", identity: bytes, fd: int | None) -> "Line | None":
+    if isinstance(tap, NoTap) or fd is None:
+        return None
+    return _accelerator.native.Line(tap, identity, fd, _unsent_limit())
+
+
+@functools.cache
+def _unsent_limit() -> int:
+    """The unsent bytes from which Linux calls a socket full. Elsewhere it is 0, so that nothing is lent."""
+    try:
+        with open("/proc/sys/net/ipv4/tcp_notsent_lowat", "rb") as setting:
+            return int(setting.read()) % (1 << 32)  # older kernels show "no limit" as -1
+    except OSError:
+        return 0

@@ -112,7 +112,7 @@ class Dialled(Connection):
         self.dial.read_events()
 
     def open_line(self) -> "Line | None":
-        return line_on(self._tap, b"")
+        return line_on(self._tap, b"", self.live_fd())
 
     def read(self) -> bytes:
         held = self._tap.pop()
@@ -327,7 +327,7 @@ class Accepted(Connection):
         self._acceptor.look_for_ends()
 
     def open_line(self) -> "Line | None":
-        return line_on(self._acceptor.tap, self._identity)
+        return line_on(self._acceptor.tap, self._identity, self.live_fd())
 
     def read(self) -> bytes:
         held = self._acceptor.tap.pop()

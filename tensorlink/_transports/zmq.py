@@ -7,7 +7,7 @@ The first is attached to the frame, which saves ZeroMQ's threads a wake-up at ea
 from collections import deque
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorlink_server.wire.protocol import ProtocolError, pack, unpack
 
@@ -20,13 +20,15 @@ from .._memory.mapping import MEMORY, trim_heap
 from .._memory.payload import EMPTY, Inline, Payload
 from .._memory.pool import IDLE_SECONDS, Pool
 from .base import Frame, Handshake, Link, Transport
-from .lending import Lender
+from .chunks import CHUNK_BYTES, LendingWriter, Writer
 from .progress import Progress, Transfer
 from .tcp import Connection
 
-# Small enough to stay in cache between the copies.
-CHUNK_BYTES = 1 << 20
-_CHUNKS_IN_A_SLICE = 8  # other threads get their turn between two slices
+if TYPE_CHECKING:
+    from .._accelerator.native import Line
+
+_SLICE_BYTES = 8 * CHUNK_BYTES  # other threads get their turn between two slices
+_WORTH_REPORTING = 32 << 10  # as a transfer
 _WORTH_TRIMMING = 16 << 20
 
 
@@ -45,13 +47,13 @@ class ZmqLink(Link):
     def __init__(self, loop: Loop, pool: Pool, connection: Connection, reason: str | None) -> None:
         super().__init__(loop, pool, Route(ZmqTransport.name, reason, crosses_network=True))
         self._connection = connection
-        self._unsent: deque[Iterator[bool]] = deque()  # each sends one ZeroMQ message at every step
+        self._unsent: deque[Iterator[int]] = deque()  # each sends a frame, or a slice of its payload, at every step
         self._arriving: tuple[Frame, Block] | None = None
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
         self._progress = Progress(connection)
         self._line = connection.open_line()
-        self._lender = self._line and Lender(connection, self._line)
+        self._writer = LendingWriter(connection, self._line) if self._line else Writer(connection)
         connection.on_readable = self._read
         connection.on_end = self.break_off
         loop.links.add(self)
@@ -62,7 +64,7 @@ class ZmqLink(Link):
 
     def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
         if payload.inline is not None and not self._unsent:
-            self._send_whole(pack((frame, payload.inline)))
+            self._writer.write(pack((frame, payload.inline)))
             self._connection.after_sending()
         elif not self.closed:
             self._unsent.append(self._messages(frame, payload))
@@ -73,9 +75,12 @@ class ZmqLink(Link):
         if not self._unsent:
             return False
         try:
-            for _ in range(_CHUNKS_IN_A_SLICE):
-                if self._unsent and not next(self._unsent[0], False):
+            sent = 0
+            while self._unsent and sent < _SLICE_BYTES:
+                size = next(self._unsent[0], 0)
+                if not size:
                     self._unsent.popleft()
+                sent += max(size, CHUNK_BYTES)
             self._connection.after_sending()
         except BaseException as error:
             self._unsent.clear()
@@ -95,9 +100,7 @@ class ZmqLink(Link):
     def tidy(self) -> None:
         self._connection.check_pulse()
         if self._line is not None:
-            self._connection.frames_read += self._line.taken
-            self._line.taken = 0
-            self._connection.after_sending()  # an exception may have kept a permit from reporting input
+            self._catch_up_with(self._line)
         self._progress.sample()
         if self._chunked_bytes >= _WORTH_TRIMMING and monotonic() - self._chunked_at > IDLE_SECONDS:
             self._chunked_bytes = 0
@@ -106,40 +109,42 @@ class ZmqLink(Link):
     def close_in_child(self) -> None:
         self._close_line()
 
+    def _catch_up_with(self, line: "Line") -> None:
+        self._connection.frames_read += line.taken
+        if line.sent_by_permits > _WORTH_REPORTING:
+            self._progress.note_sent(line.sent_by_permits)
+        line.taken = line.sent_by_permits = 0
+        self._connection.after_sending()  # an exception may have kept a permit from reporting input
+
     def _close_line(self) -> None:
         if self._line is not None:
             self._line.close()
-
-    def _send_whole(self, data: bytes) -> None:
-        if self._line is not None:
-            self._line.sent += len(data)
-        self._connection.send(data)
-
-    def _send_chunk(self, header: bytes | None, chunk: memoryview, may_lend: bool) -> None:
-        if self._lender is not None:
-            self._lender.send(header, chunk, may_lend)
-        elif header is None:
-            self._connection.send(chunk)
-        else:
-            self._connection.send(header, chunk)
 
     def _keep_sending(self) -> None:
         if self.send_more():
             self._loop.post(self._keep_sending)
 
-    def _messages(self, frame: Frame, payload: Payload) -> Iterator[bool]:
+    def _messages(self, frame: Frame, payload: Payload) -> Iterator[int]:
+        """Yields the size of what it has sent, unless that was the last."""
         if payload.inline is not None:
-            self._send_whole(pack((frame, payload.inline)))
+            self._writer.write(pack((frame, payload.inline)))
             return
         self._progress.note_sent(payload.size)
-        chunks = payload.chunks(CHUNK_BYTES)
-        self._send_chunk(pack((frame, payload.size)), next(chunks), payload.is_borrowed)
-        for chunk in chunks:
-            yield True
-            self._send_chunk(None, chunk, payload.is_borrowed)
-        if payload.size >= CHUNK_BYTES and self._loop.spinner:
-            self._loop.spinner.skip_next()  # ZeroMQ's threads need the cores now
+        header: bytes | None = pack((frame, payload.size))
+        left = payload.size
+        for data in payload.chunks(_SLICE_BYTES):
+            self._writer.write_chunks(header, data, payload.is_borrowed)
+            header, left = None, left - len(data)
+            if left:
+                yield len(data)
+        if payload.size >= CHUNK_BYTES:
+            self._leave_the_cores()
         self._note_chunks(payload.size)
+
+    def _leave_the_cores(self) -> None:
+        """To ZeroMQ's threads, which need them now."""
+        if self._loop.spinner:
+            self._loop.spinner.skip_next()
 
     def _note_chunks(self, size: int) -> None:
         self._chunked_bytes += size
@@ -171,7 +176,9 @@ class ZmqLink(Link):
         if not 0 < size <= min(len(self._unfilled), CHUNK_BYTES):
             raise ProtocolError(f"a chunk of {size} bytes")
         self._unfilled = self._unfilled[size:]
-        if not self._unfilled:
+        if self._unfilled:
+            self._leave_the_cores()
+        else:
             self._arriving, self._unfilled = None, memoryview(b"")
             self._note_chunks(block.size)
             self._on_frame(frame, block)

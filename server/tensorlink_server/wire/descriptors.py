@@ -21,7 +21,6 @@ Ends = tuple[Address, Address | None]
 owned: set[Ends] = set()
 
 _TCP_INFO = struct.Struct("52xI64xQQ4xI")  # Linux's tcpi_last_data_recv, bytes_acked, bytes_received and segs_in
-_SO_MEMINFO, _MEMINFO = 55, struct.Struct("12xI4xI")  # Linux's sndbuf and wmem_queued
 
 
 class Traffic(NamedTuple):
@@ -98,22 +97,6 @@ def traffic(fd: int) -> Traffic | None:
             milliseconds, delivered, received, _ = _tcp_info(sock)
             return Traffic(milliseconds / 1000, delivered, received)
     return None
-
-
-def send_buffer(fd: int) -> tuple[int, int]:
-    """How much a socket can hold and stay writable, and how much it holds. Zeros where the system does not say."""
-    if reports_traffic():
-        with contextlib.suppress(OSError, struct.error), _borrow(fd) as sock:
-            size, used = _MEMINFO.unpack(sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size))
-            # Linux's own limit is two thirds of the buffer, and it counts its overhead against that.
-            return min(size * 3 // 5, _unsent_limit() // 2), used
-    return 0, 0
-
-
-@functools.cache
-def _unsent_limit() -> int:
-    with open("/proc/sys/net/ipv4/tcp_notsent_lowat", "rb") as setting:
-        return int(setting.read()) % (1 << 32)  # older kernels show "no limit" as -1
 
 
 @functools.cache

@@ -1,0 +1,62 @@
+"""The two ways of giving ZeroMQ a link's frames: by copying, and through the accelerator, which can lend it memory."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+from tensorlink_server.wire import descriptors
+
+from .tcp import Connection
+
+if TYPE_CHECKING:
+    from .._accelerator.native import Line
+
+CHUNK_BYTES = 1 << 20  # small enough to stay in cache between the copies; also in native.h
+
+_LOOK_INTERVAL = 0.01
+
+
+class Writer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def write(self, data: bytes) -> None:
+        self._connection.send(data)
+
+    def write_chunks(self, header: bytes | None, data: memoryview, may_lend: bool) -> None:
+        """The first is attached to the header. However it ends, ZeroMQ no longer reads `data` afterwards."""
+        for start in range(0, len(data), CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            if header is None or start:
+                self._connection.send(chunk)
+            else:
+                self._connection.send(header, chunk)
+
+
+class LendingWriter(Writer):
+    def __init__(self, connection: Connection, line: "Line") -> None:
+        super().__init__(connection)
+        self._line = line
+
+    def write(self, data: bytes) -> None:
+        self._line.sent += len(data)
+        self._connection.send(data)
+
+    def write_chunks(self, header: bytes | None, data: memoryview, may_lend: bool) -> None:
+        try:
+            self._line.send_chunks(header, data, may_lend)
+            self._await_loans()
+        except BaseException:
+            self._await_loans()
+            raise
+
+    def _await_loans(self) -> None:
+        """It takes long only if the connection ends meanwhile, or the system has run out of memory for sockets."""
+        connection = self._connection
+        for looks in itertools.count():
+            if self._line.await_loans(_LOOK_INTERVAL):
+                return
+            connection.look_for_end()
+            if (fd := connection.live_fd()) is None:
+                return
+            if looks * _LOOK_INTERVAL > max(connection.patience, 1):
+                descriptors.shut_down(fd)
