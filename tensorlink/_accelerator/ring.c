@@ -8,10 +8,12 @@
 #include "native.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <unistd.h>
 
 #define RING_BYTES ((uint64_t)256 << 10) /* a power of two */
 #define MAX_PAYLOAD_BYTES (128 << 10)    /* up to here, two copies cost less than lending a block */
+#define YIELD_AFTER 40e-6                /* a peer that is slower may be waiting for this core */
 #define CACHE_LINE 128
 #define LENGTH_BYTES 4 /* before each packet, little-endian */
 
@@ -117,11 +119,12 @@ static bool peek(Channel *channel, Window *packet) {
 }
 
 static bool take(Channel *channel, const Incoming *message, void *to) {
-    if (message->payload.at == message->payload.end) {
+    Ring *ring = (Ring *)channel;
+    if (message->payload.at == message->payload.end || message->payload.end <= ring->read) {
         return false;
     }
     window_get(message->payload, to);
-    ring_consume((Ring *)channel, message->payload.end);
+    ring_consume(ring, message->payload.end);
     return true;
 }
 
@@ -135,8 +138,11 @@ static void spin(Channel *channel, double seconds) {
     atomic_ullong *written = &ring->in->written;
     uint64_t read = ring->read;
     PyThreadState *thread = PyEval_SaveThread();
-    double deadline = now() + seconds;
-    while (atomic_load_explicit(written, memory_order_relaxed) == read && now() < deadline) {
+    double began = now(), waited;
+    while (atomic_load_explicit(written, memory_order_relaxed) == read && (waited = now() - began) < seconds) {
+        if (waited > YIELD_AFTER) {
+            sched_yield();
+        }
     }
     PyEval_RestoreThread(thread);
     Py_DECREF(memory);

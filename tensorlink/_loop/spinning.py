@@ -25,9 +25,6 @@ class Spinner:
     def is_promising(self) -> bool:
         return not self._spins_to_skip
 
-    def is_crowded(self) -> bool:
-        return monotonic() < self._crowded_until
-
     def poll(self, poll: Callable[[float], Events], timeout: float) -> Events:
         if self._spins_to_skip:
             self._spins_to_skip -= 1

@@ -51,9 +51,7 @@ class PermitIssuer:
             return _PATIENCE_ASLEEP
         if spinner is None or not spinner.is_promising():
             return 0.0
-        if crosses_network:  # that spin gives way to other threads
-            return _PATIENCE_OVER_TCP
-        return 0.0 if spinner.is_crowded() else _PATIENCE
+        return _PATIENCE_OVER_TCP if crosses_network else _PATIENCE
 
     def _renew(
         self, table: "dict[str, Permit[Terms]]", find_terms: Callable[[str], Terms | None], key: str

@@ -55,7 +55,7 @@ class LendingWriter(Writer):
         for looks in itertools.count():
             if self._line.await_loans(_LOOK_INTERVAL):
                 return
-            connection.look_for_end()
+            connection.catch_up()
             if (fd := connection.live_fd()) is None:
                 return
             if looks * _LOOK_INTERVAL > max(connection.patience, 1):

@@ -60,7 +60,7 @@ class Connection(ABC):
         """ZeroMQ's TCP descriptor, until the end of the connection has been noticed."""
 
     @abstractmethod
-    def look_for_end(self) -> None:
+    def catch_up(self) -> None:
         """Bring `live_fd` up to date, without calling anybody back."""
 
     @abstractmethod
@@ -107,11 +107,12 @@ class Dialled(Connection):
     def live_fd(self) -> int | None:
         return self.dial.live_fd()
 
-    def look_for_end(self) -> None:
+    def catch_up(self) -> None:
         self._loop.post(self._read_events)
         self.dial.read_events()
 
     def open_line(self) -> "Line | None":
+        self.catch_up()  # the news of the handshake may not have been read yet
         return line_on(self._tap, b"", self.live_fd())
 
     def read(self) -> bytes:
@@ -249,7 +250,7 @@ class Acceptor:
         if self.tap.held() or self.listener.readable():
             self._loop.post(self._read_frames)
 
-    def look_for_ends(self) -> None:
+    def catch_up(self) -> None:
         self._loop.post(self._read_frames)
         self.listener.read_events()
 
@@ -323,8 +324,8 @@ class Accepted(Connection):
     def live_fd(self) -> int | None:
         return self._listener.live_fd(self._identity)
 
-    def look_for_end(self) -> None:
-        self._acceptor.look_for_ends()
+    def catch_up(self) -> None:
+        self._acceptor.catch_up()
 
     def open_line(self) -> "Line | None":
         return line_on(self._acceptor.tap, self._identity, self.live_fd())

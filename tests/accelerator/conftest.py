@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tensorlink._accelerator import OBSTACLE
+from tensorlink._accelerator import OBSTACLE, REACHES_ZMQ
 from tensorlink._ops import accelerated
 
 from .parts import Rings
@@ -12,9 +12,9 @@ from .traffic import Sends
 
 @pytest.fixture(autouse=True)
 def _accelerator():
-    if OBSTACLE is not None:
+    if not REACHES_ZMQ:
         stop = pytest.fail if os.environ.get("REQUIRE_ACCELERATOR") else pytest.skip
-        stop(f"the accelerator is not in use, because {OBSTACLE}")
+        stop(f"the accelerator is not in use, because {OBSTACLE or 'pyzmq hides libzmq'}")
 
 
 @pytest.fixture
@@ -26,13 +26,13 @@ def sends(monkeypatch):
 
 
 @pytest.fixture
-def a(join):
-    return join("a", transport="shm")
+def a(join, route):
+    return join("a", transport=route)
 
 
 @pytest.fixture
-def b(join):
-    return join("b", transport="shm")
+def b(join, route):
+    return join("b", transport=route)
 
 
 @pytest.fixture

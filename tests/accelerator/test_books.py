@@ -24,14 +24,14 @@ from .traffic import (
 BYTES = numbered(0).nbytes
 
 
-def test_stats_are_exact_at_any_moment(a, b, sends):
+def test_stats_are_exact_at_any_moment(a, b, sends, route):
     total = warm_up(a, b)
     for number in until(lambda: takes(b) > 1000 and sends.count > 1000):
         send_numbers(a, "k", range(count := 1 + number * 7 % 300))
         assert receive_numbers(b, "k", count) == list(range(count))
         total += count
         for stats in (a.stats()["k"], b.stats()["k"]):
-            assert (stats.transport, stats.messages) == ("shm", total)
+            assert (stats.transport, stats.messages) == (route, total)
             assert stats.bytes == stats.wire_bytes == total * BYTES
 
 
@@ -75,7 +75,7 @@ def test_a_sender_gets_as_much_credit_as_without_the_accelerator(join, b, sends,
         assert [number_of(b.recv(keys[number % len(keys)])) for number in range(sent)] == list(range(sent))
         return sent
 
-    a = join("a", transport="shm", **{limit: allowed})
+    a = join("a", **{limit: allowed})
     with monkeypatch.context() as patch:
         patch.setattr(accelerated, "send", lambda *_: False)
         expected = count()
@@ -91,6 +91,7 @@ def test_a_sender_with_little_credit_is_never_left_waiting(join, spawn, sends):
         assert remote.result() == list(range(500))
 
 
+@pytest.mark.parametrize("route", ["shm"])
 @pytest.mark.parametrize("size", [16, 5000])
 def test_a_full_ring_neither_blocks_nor_reorders(a, spawn, sends, size):
     remote, count = spawn("reader"), (1 << 20) // (8 * size)
@@ -134,6 +135,7 @@ def test_a_receiver_that_closes_after_the_last_message_has_lost_none(a, b):
     a.close()
 
 
+@pytest.mark.parametrize("route", ["shm"])  # over a network, they might still be on their way
 def test_a_receiver_that_closes_early_counts_what_it_has_left(a, b):
     warm_up(a, b)
     send_numbers(a, "k", range(5))

@@ -6,10 +6,11 @@ import pytest
 
 import tensorlink as tl
 from tensorlink._values.encode import lone_layout
+from tensorlink_server.wire.protocol import pack
 
 from ..support.helpers import eventually
-from ..support.insides import core, peers
-from .parts import framed, packet
+from ..support.insides import core, locked, peers, raw_writer
+from .parts import message
 from .traffic import echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
 
 
@@ -26,6 +27,7 @@ def echo_then_send(client, numbers):
     send_numbers(client, "pong", numbers)
 
 
+@pytest.mark.parametrize("route", ["shm"])
 def test_what_a_killed_sender_has_left_in_the_ring_arrives_before_the_error(a, spawn):
     remote = spawn("sender")
     remote.start(echo_then_send, range(100))
@@ -87,30 +89,54 @@ def test_a_busy_link_hides_neither_another_peers_messages_nor_its_death(a, spawn
 
 def forged(**changes):
     tensor = numbered(5)
-    return packet(**{"payload": tensor.numpy().tobytes(), "key": "k", "layout": lone_layout(tensor)[0]} | changes)
+    fields = {"payload": tensor.numpy().tobytes(), "key": "k", "layout": lone_layout(tensor)[0]}
+    return pack(message(**fields | changes))
 
 
 NONSENSE = {
-    "a receipt for no message": lambda: forged(receipts=[1 << 40]),
-    "two such messages": lambda: forged(receipts=[1 << 40]) * 2,
-    "a layout that is none": lambda: forged(layout=b"\xc1"),
-    "an empty layout": lambda: forged(layout=b""),
-    "a payload too short": lambda: forged(payload=b"x"),
-    "a payload too long": lambda: forged(payload=bytes(1000)),
-    "no packet": lambda: framed(b"\x01"),
-    "an endless packet": lambda: b"\xff" * 8,
+    "a receipt for no message": lambda: [forged(receipts=[1 << 40])],
+    "two such messages": lambda: [forged(receipts=[1 << 40])] * 2,
+    "a layout that is none": lambda: [forged(layout=b"\xc1")],
+    "an empty layout": lambda: [forged(layout=b"")],
+    "a payload too short": lambda: [forged(payload=b"x")],
+    "a payload too long": lambda: [forged(payload=bytes(1000))],
+    "a payload that never comes": lambda: [forged(payload=numbered(5).nbytes)],
+    "no packet": lambda: [b"\x01"],
 }
 
 
 @pytest.mark.parametrize("case", NONSENSE)
-def test_nonsense_in_the_ring_breaks_only_that_link(a, b, join, case):
-    bystander = join("bystander", transport="shm")
+def test_nonsense_breaks_only_its_link(a, b, join, case):
+    bystander = join("bystander")
     warm_up(bystander, b, "aside")
-    data = NONSENSE[case]()
+    packets = NONSENSE[case]()
     warm_up(a, b)
-    peers(a)[0].link._pipes._ring.write(data)
+    with locked(a):
+        for packet in packets:
+            raw_writer(peers(a)[0].link)(packet)
     with pytest.raises(tl.PeerLost, match="malformed"):
         for _ in range(3):  # the accelerator hands a message out before its receipts are checked
             assert number_of(b.recv("k")) == 5
     eventually(lambda: len(peers(b)) == 1)
     warm_up(bystander, b, "aside")
+
+
+@pytest.mark.parametrize("route", ["shm"])
+def test_an_endless_packet_breaks_the_link(a, b):
+    warm_up(a, b)
+    peers(a)[0].link._pipes._ring.write(b"\xff" * 8)
+    with pytest.raises(tl.PeerLost, match="malformed"):
+        b.recv("k")
+
+
+@pytest.mark.parametrize("route", ["zmq"])
+@pytest.mark.parametrize("error", [-1, 1])
+def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, error):
+    size = numbered(5).nbytes
+    warm_up(a, b)
+    with locked(a):
+        connection = peers(a)[0].link._connection
+        connection.send(forged(payload=size), memoryview(bytes(size + error)))
+        connection.send(b"\xc1" * 8)
+    with pytest.raises(tl.PeerLost, match="malformed"):
+        b.recv("k")

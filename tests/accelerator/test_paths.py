@@ -25,15 +25,15 @@ WITHOUT = """
 """
 
 
-def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch):
+def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch, route):
     monkeypatch.setenv("TENSORLINK_ACCELERATOR", "0")
     other = script(WITHOUT)
     assert other.line() == "TENSORLINK_ACCELERATOR=0 turns it off"
     for group in ("it dials", "we dial"):
-        client = join(group=group)
+        client = join(group=group, transport=route)
         if group == "it dials":
             client.recv("hello")
-        for size in [1, 256, 20_000, 500_000]:
+        for size in [1, 256, 20_000, 100_000, 500_000]:
             for sent in torch.randn(20, size):
                 client.send("ping", sent)
                 assert_same_bits(client.recv("pong"), sent * 2)
@@ -41,7 +41,8 @@ def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch)
         token = client.send("ping", x)
         client.recv("pong", after=token).sum().backward()
         assert x.grad.tolist() == [2] * 4
-        assert ({stats.transport for stats in client.stats().values()}, takes(client)) == ({"shm"}, 0)
+        assert {stats.transport for stats in client.stats().values()} == {route}
+        assert route == "zmq" or not takes(client)  # rings take two
         client.send("ping", None)
     assert other.finish() == (0, "")
 

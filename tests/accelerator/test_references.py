@@ -114,7 +114,7 @@ CALLS = {
     "take": (take, True),
     "take, nothing comes": (lambda it: take(it, data=b""), False),
     "take, ended": (after(end_the_permit, take), False),
-    "take, damaged": (lambda it: take(it, data=it.data[:-1] + b"?"), False),
+    "take, damaged": (lambda it: take(it, data=it.data[:4] + b"?" + it.data[5:]), False),
     "take, another layout": (lambda it: take(it, layout=it.packed_key), bytes),
     "take, another size": (lambda it: take(it, size=it.size - 1), False),
     "take, no list": (lambda it: take(it, taken=it.proof), SystemError),

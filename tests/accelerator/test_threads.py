@@ -1,4 +1,4 @@
-"""Threads that share a client, and so its rings and permits."""
+"""Threads that share a client, and so its links and permits."""
 
 import contextlib
 import itertools
@@ -77,7 +77,7 @@ def test_threads_on_keys_of_their_own_each_get_their_answers(a, spawn, sends, pe
 
 def test_a_second_sender_keeps_its_order_beside_the_first(a, b, join):
     warm_up(a, b)
-    senders = [a, join("second", transport="shm")]
+    senders = [a, join("second")]
     sending = [in_background(send_numbers, sender, "k", numbers_of(index)) for index, sender in enumerate(senders)]
     received = receive_numbers(b, "k", 2 * EACH)
     assert sorted(received, key=lambda number: number // EACH) == list(range(2 * EACH))

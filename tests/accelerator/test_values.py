@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._ops.accelerated import MAX_BYTES
 
 from ..support.helpers import assert_same_bits
 from .traffic import assert_settled, number_of, numbered, takes, until, warm_up
@@ -45,9 +44,11 @@ def test_a_view_arrives_with_its_values(a, b, view):
             assert view != "channels last" or received.stride() == sent.stride()
 
 
-def test_sizes_around_the_limit_keep_their_order(a, b, sends):
-    rng, sizes = random.Random(0), [1, MAX_BYTES // 3, MAX_BYTES - 1, MAX_BYTES, MAX_BYTES + 1, 4 * MAX_BYTES]
-    for _ in until(lambda: takes(b) > 50 and sends.count > 50):
+def test_sizes_around_the_limits_keep_their_order(a, b):
+    rng = random.Random(0)
+    sizes = [1, 100, 50_000] + [(kib << 10) + offset for kib in (128, 256, 1024) for offset in (-1, 0, 1)]
+    for _ in range(60):
+        warm_up(a, b)
         sent = [torch.randint(256, (rng.choice(sizes),), dtype=torch.uint8) for _ in range(rng.randint(1, 4))]
         for tensor in sent:
             a.send("k", tensor)

@@ -130,6 +130,7 @@ def test_a_handler_that_raises_during_a_large_zeromq_send_spares_the_link(join, 
             yield more
 
     monkeypatch.setattr(zmq.ZmqLink, "_messages", signalled)
+    monkeypatch.setattr(zmq, "_SLICE_BYTES", zmq.CHUNK_BYTES)
     install(number, raise_alarm)
     large = torch.ones(24 * zmq.CHUNK_BYTES, dtype=torch.uint8)
     with pytest.raises(Alarm):

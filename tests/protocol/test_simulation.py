@@ -29,7 +29,7 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > counts.pop("shared messages") > 300
-    assert len(counts) == 7 + 3  # the kinds of fault, and the shortcuts
+    assert len(counts) == 7 + 3 + 2  # the kinds of fault, the shortcuts and the permits
     assert min(counts.values()) > 50
 
 

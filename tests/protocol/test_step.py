@@ -87,4 +87,4 @@ def test_a_step_that_is_cut_short_at_any_line_changes_nothing():
     news = {name for name, _ in inspect.getmembers(Core) if name.startswith("on_")}
     assert news - set(interrupter.actions) <= {"on_join_answered", "on_unreachable"}
     assert len(interrupter.tries) > 500
-    assert all(counts[f"fast {name}"] for name in ("steady_peer", "deliver", "take"))
+    assert all(counts[f"fast {name}"] for name in ("steady_peer", "deliver", "take", "send by permit"))

@@ -72,7 +72,7 @@ def test_another_thread_goes_on_during_a_large_zeromq_transfer(join, monkeypatch
         dawdle()
         read_chunk(*arguments)
 
-    monkeypatch.setattr(zmq, "CHUNK_BYTES", 1 << 14)  # as many chunks as a gibibyte has
+    monkeypatch.setattr(zmq, "_SLICE_BYTES", 1 << 14)  # as many chunks as a gibibyte has
     slowed = ("_messages", write_slowly) if end == "sender" else ("_read_chunk", read_slowly)
     monkeypatch.setattr(zmq.ZmqLink, *slowed)
     sending = in_background(a.send, "k", torch.ones(1 << 24, dtype=torch.uint8))

@@ -25,3 +25,9 @@ def locked(client):
         yield
     finally:
         loop._leave(threading.get_ident())
+
+
+def raw_writer(link):
+    if link.route.transport == "zmq":
+        return link._connection.send
+    return lambda data: link._pipes._write(len(data).to_bytes(4, "little") + data)

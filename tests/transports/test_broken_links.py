@@ -14,7 +14,7 @@ from tensorlink._values.encode import flatten
 from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.helpers import eventually, in_background
-from ..support.insides import core, locked, peers
+from ..support.insides import core, locked, peers, raw_writer
 from ..support.proxy import Proxy, free_port
 
 
@@ -110,12 +110,6 @@ def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch)
     b.irecv("k").cancel()
     with pytest.raises(tl.PeerLost, match=f"protocol 99.*protocol {VERSION}"):
         a.send("k", torch.ones(1, requires_grad=True)).backward()
-
-
-def raw_writer(link):
-    if link.route.transport == "zmq":
-        return link._connection.send
-    return lambda data: link._pipes._write(len(data).to_bytes(4, "little") + data)
 
 
 def wrap(*parts):

@@ -183,6 +183,7 @@ def test_a_failed_allocation_in_a_link_breaks_only_that_link(join, monkeypatch, 
 
 
 def test_a_frame_that_is_cut_short_does_not_run_into_the_next_peers(join, monkeypatch):
+    monkeypatch.setattr("tensorlink._accelerator.REACHES_ZMQ", False)  # which sends a frame in one call
     hub, a, b = linked(join, "zmq")
     fail_once(monkeypatch, sockets.Listener, "_send_parts", lambda listener, data, attachment: attachment is not None)
     with contextlib.suppress(MemoryError):

@@ -55,6 +55,7 @@ class Cluster:
                 self._work()
                 self.world.run_for(self._random.random() * self._random.choice([0.001, 0.04]))
             self._burst()
+            self._rally()
             self._strike()
         self._calm_down()
         self._check_that_state_is_flat()
@@ -136,6 +137,16 @@ class Cluster:
             for _ in range(5):
                 receiver.member.after(0, lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/x"))
                 self.world.run_for(0.001)
+
+    def _rally(self):
+        """Now and then, messages from a key's only sender that are received on their way, as a permit takes them."""
+        running = sorted(self._running(), key=lambda program: program.name)
+        if len(running) >= 2 and self._random.random() < 0.2:
+            sender, receiver = running[:2]
+            for _ in range(6):
+                sender.member.run(lambda: sender.is_closing or sender.send(f"{receiver.name}/z", NO_ANSWER), ())
+                receiver.member.run(lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/z"), ())
+                self.world.run_for(0.005)
 
     def _use_a_step_key(self, sender, receiver):
         key = f"{receiver.name}/step/{next(self._numbers)}"
@@ -267,6 +278,8 @@ class Cluster:
 
 def _show(arguments):
     def short(thing):
+        if type(thing) is list:  # a journal
+            return " ".join(f"{type(entry[0]).__name__}({entry[0].key})" for entry in thing)
         box = getattr(thing, "box", thing)
         if hasattr(box, "key") and hasattr(thing, "number"):
             return f"{type(thing).__name__}({box.key} {thing.number})"

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tensorlink._base.settings import Settings
 from tensorlink._protocol import effects
 from tensorlink._protocol.core import Core
-from tensorlink._protocol.frames import MESSAGE
+from tensorlink._protocol.frames import MESSAGE, NO_ANSWER
+from tensorlink._protocol.sends import OVERHEAD_BYTES
 from tensorlink_server.matching import Matcher
 from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
 
@@ -74,12 +75,51 @@ class Member(Host):
         settings = Settings("group", name, 1e9, (), None, False, PEER_TIMEOUT, max_pending_bytes, None, None, **options)
         self.core = Core(settings, "server", _on_arrival)
         self.server_end = None
+        self._journal = []
         self._cluster = cluster
         self._dialling = {}  # for each member that it is dialling, the time at which it began
         self._find_server()
         self._tick()
 
     def step(self, action, *arguments):
+        self.book()
+        return self._step(action, arguments)
+
+    def book(self):
+        """As whoever takes the lock does."""
+        if self._journal:
+            self._step(Core.book, (self._journal,))
+
+    def send_by_permit(self, key, payload):
+        """As the accelerator does, some of the time. Returns the link."""
+        terms = self._terms(self.core.permits.to_send, key)
+        if terms is None or terms.credit < 0:
+            return None
+        peer, number = terms.peer, self.core.next_number()
+        peer.link.send((MESSAGE, tuple(peer.receipts), key, number, NO_ANSWER, b"layout"), payload)
+        peer.receipts.clear()
+        self._journal.append((terms, payload.size, number, payload.size + len(b"layout") + OVERHEAD_BYTES))
+        self._cluster.count("fast send by permit")
+        return peer.link
+
+    def take_by_permit(self, key):
+        """Likewise. Returns the payload, which it takes straight off the link."""
+        terms = self._terms(self.core.permits.to_receive, key)
+        frame, payload = (terms and terms.peer.link.peek()) or ((None,), None)
+        if frame[0] != MESSAGE or frame[2] != key or frame[4] != NO_ANSWER:
+            return None
+        _, receipts, _, number, _, _ = frame
+        terms.peer.link.skip()
+        terms.peer.receipts.append(number)
+        self._journal.append((terms, payload.size, receipts))
+        self._cluster.count("fast take by permit")
+        return _on_arrival(None, payload)
+
+    def _terms(self, find, key):
+        self.book()
+        return find(key) if self.world.random.random() < 0.7 else None
+
+    def _step(self, action, arguments):
         result = self._cluster.run_step(self, action, arguments)
         while self.core.effects:
             self._carry_out(self.core.effects.popleft())
@@ -87,6 +127,7 @@ class Member(Host):
 
     def shortcut(self, name, *arguments):
         """Try the fast path, most of the time. The result is false if it has not been taken."""
+        self.book()
         return self.world.random.random() < 0.7 and self._cluster.run_shortcut(self, name, arguments)
 
     def _on_frame(self, peer, frame, payload):

@@ -93,6 +93,13 @@ class End:
         if not self.closed and not self.other._is_cut:
             self.other._expect(data)
 
+    def peek(self):
+        """What is to arrive next, which its owner may `skip` and so have early."""
+        return self._arriving[0] if self._arriving and not self.closed else None
+
+    def skip(self):
+        self._arriving.popleft()
+
     def close(self):
         """What is still on its way out may be lost, as with a linger of 0."""
         if not self.closed:

@@ -43,7 +43,7 @@ class Program:
         """Answer everything, and wait on every key."""
         while self.owed:
             self._answer_one()
-        for key in self._cluster.keys_of(self.name):
+        for key in [*self._cluster.keys_of(self.name), f"{self.name}/z"]:
             if not self.receives[key]:
                 self.receive(key)
         self.versions.catch_up()
@@ -52,6 +52,9 @@ class Program:
         letter = self._checker.write(self.label, key)
         wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
         payload = Payload(letter, inline=self._random.choice([b"", None]))
+        if not wants and (link := self.member.send_by_permit(key, payload)):
+            letter.accepted, letter.link = True, link
+            return
         if not wants and (peer := self.member.shortcut("steady_peer", key)):
             frame = self.member.core.shortcuts.frame_for(peer, key, b"layout")
             peer.link.send(frame, payload)
@@ -68,6 +71,10 @@ class Program:
             self.wait(send, self._on_sent)
 
     def receive(self, key):
+        if not self.receives[key] and (payload := self.member.take_by_permit(key)):
+            self._checker.on_received(self.label, key, payload.content)
+            self._cluster.on_read(key)
+            return
         receive = Receive(key)
         if is_shared(key):
             receive.kind = SHARED
@@ -140,6 +147,7 @@ class Program:
 
     def _discard(self):
         key = self._random.choice(self._cluster.steady_keys(except_of=self.name))
+        self.member.book()
         box = self.member.core._outboxes.boxes.get(key)
         queued = [*box.unsent, *box.blocked] if box else []
         if not any(send.wants == FOR_HAND for send in queued):  # whose answers this program has asked for already
@@ -223,6 +231,7 @@ class Program:
             self.owed.append((owed, entry.payload.content))
 
     def _note_mailbox(self, receive):
+        receive.box.hint = "layout"  # without one, there is no permit
         if self._boxes.setdefault(receive.key, receive.box) is not receive.box:  # it has forgotten the key's past
             self._boxes[receive.key] = receive.box
             self._checker.on_receive_error(self.label, receive.key)

@@ -1,0 +1,122 @@
+"""Over ZeroMQ a large tensor is lent and not copied, unless that could make `send` wait for the network."""
+
+import pytest
+import torch
+
+import tensorlink as tl
+
+from ..support.helpers import in_background
+from ..support.insides import peers
+from .traffic import echo, number_of, numbered, receive_numbers, takes, until, warm_up
+
+MIB = (1 << 20) // numbered(0, 1).nbytes  # in elements
+SIZES = {"by a permit": MIB, "in chunks": 9 * MIB + 1}
+
+
+@pytest.fixture
+def route():
+    return "zmq"
+
+
+@pytest.fixture(params=["dials", "listens"])
+def reader(request, a, spawn):
+    """Linked to `a`, which has the one kind of socket or the other."""
+    remote = spawn("reader")
+    if request.param == "listens":
+        remote.call("send", "hello", None)
+        a.recv("hello")
+    a.send("k", None)
+    remote.call("recv", "k")
+    return remote
+
+
+def line_of(client):
+    return peers(client)[0].link._line
+
+
+def read_numbers(client, count):
+    """Each is -1 if the tensor is not the same throughout."""
+    tensors = (client.recv("k") for _ in range(count))
+    return [int(tensor[0]) if tensor.min() == tensor.max() else -1 for tensor in tensors]
+
+
+def send_and_overwrite(client, source, numbers):
+    for number in numbers:
+        client.send("k", source.fill_(number))
+        source.fill_(-2)
+
+
+def lend_once(client, reader, source):
+    """The system's buffer has to grow first."""
+    line = line_of(client)
+    for number in until(lambda: line.last_loan_end > line.sent - source.nbytes > 0):
+        reader.start(read_numbers, 1)
+        send_and_overwrite(client, source, [number])
+        assert reader.result() == [number]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_lent_tensor_may_be_overwritten_as_soon_as_send_returns(a, reader, size):
+    source = numbered(0, SIZES[size])
+    lend_once(a, reader, source)
+    reader.start(read_numbers, 20)
+    send_and_overwrite(a, source, range(20))
+    assert reader.result() == list(range(20))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_send_does_not_wait_for_a_frozen_peer(a, reader, size):
+    source = numbered(0, SIZES[size])
+    lend_once(a, reader, source)
+    count = 80 * MIB // len(source)  # more than the system's buffers hold
+    reader.freeze()
+    send_and_overwrite(a, source, range(count))
+    assert line_of(a).last_loan_end < line_of(a).sent - source.nbytes
+    reader.thaw()
+    assert reader.call(read_numbers, count) == list(range(count))
+    lend_once(a, reader, source)
+
+
+def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
+    source = numbered(0, MIB)
+    lend_once(a, reader, source)
+    reader.freeze()
+    send_and_overwrite(a, numbered(0, MIB // 8), range(640))
+    before = line_of(a).last_loan_end
+    send_and_overwrite(a, source, [640])
+    assert line_of(a).last_loan_end == before
+    reader.thaw()
+    assert reader.call(read_numbers, 641) == list(range(641))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
+    source = numbered(0, SIZES[size])
+    lend_once(a, reader, source)
+    reader.start(read_numbers, 5)
+    sending = in_background(send_and_overwrite, a, source, range(1 << 60))
+    reader.result()
+    reader.kill()
+    with pytest.raises(tl.PeerLost, match="reader"):
+        sending.result()
+
+
+def test_a_permit_takes_a_whole_chunk(a, spawn):
+    spawn("echo").start(echo)
+    for number in until(lambda: takes(a) > 10):
+        a.send("ping", sent := torch.arange(number, number + MIB))
+        assert torch.equal(a.recv("pong"), sent)
+
+
+def test_a_message_that_a_permit_has_read_and_left_is_not_forgotten(b, join):
+    """All who have dialled a client share its socket, so a permit meets their messages too."""
+    one, other = join("one"), join("other")
+    warm_up(other, b, "aside")
+    for number in until(lambda: takes(b) > 200):
+        warm_up(one, b)
+        other.send("aside", numbered(number))
+        one.send("second key", numbered(number))
+        one.send("k", numbered(number))
+        assert [number_of(b.recv(key)) for key in ("k", "aside", "second key")] == [number] * 3
+    one.send("k", numbered(7))
+    assert receive_numbers(b, "k", 1) == [7]
