@@ -210,10 +210,18 @@ class Mailboxes:
 
     def on_reported(self, receive: Receive, departure: Departure) -> None:
         step, box = self._step, receive.box
-        if departure in box.lost.values():
-            step.save(box)
+        losses = list(box.lost.values())
+        if departure not in losses:
+            return
+        # Between the error and its report, a successor may have come, and even gone. That is news for another time.
+        later = [each for each in losses[losses.index(departure) :] if each.happened_at > departure.happened_at]
+        step.save(box)
+        if later or box.senders:
+            box.lost = {each.member: each for each in later}
+        else:
             box.lost_reported_at = min(box.lost_reported_at, step.next_number())
-            for each in box.lost.values():
+        for each in losses:
+            if each not in later:
                 each.mark_reported(step)
 
     def is_matching(self, receive: Receive, now: float) -> bool:
