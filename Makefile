@@ -8,14 +8,18 @@ BIN := $(VENV)/bin
 ACCELERATOR := tensorlink/_accelerator
 C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+C_FLAGS = -std=c11 -O2 $(C_WARNINGS) -isystem "$(PYTHON_HEADERS)" -fPIC -shared $(ACCELERATOR)/*.c
+SANITIZED := build/sanitized
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 OLDEST_TORCH := torch==2.8.0
 NEWEST_TORCH := torch==2.14.1
 # One torch thread for each process, or the workers' threads would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+SUITES_FOR_BOTH_PATHS := $(addprefix tests/transports/test_,conformance.py broken_links.py liveness.py) \
+	$(addprefix tests/ops/test_,parity.py answers.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/loop
 
-.PHONY: demo test test-slow test-all test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
+.PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -27,7 +31,19 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: test test-slow
+# The conformance, gradient and fault suites once more, as an installation without a compiler runs them.
+test-unaccelerated: $(VENV)/.dev
+	TENSORLINK_ACCELERATOR=0 $(PYTEST) -m "not slow" $(SUITES_FOR_BOTH_PATHS) $(ARGS)
+
+test-all: test test-slow test-unaccelerated
+
+# The accelerator's tests on a copy of the package, compiled with AddressSanitizer and UBSan. It needs gcc.
+test-sanitized: $(VENV)/.dev
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r pyproject.toml tensorlink tests $(SANITIZED)
+	gcc $(C_FLAGS) -g -fsanitize=address,undefined -fno-sanitize-recover=all -o $(SANITIZED)/$(ACCELERATOR)/native.abi3.so
+	cd $(SANITIZED) && LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$$PWD REQUIRE_ACCELERATOR=1 OMP_NUM_THREADS=1 \
+		$(abspath $(BIN))/python -m pytest --capture=sys --timeout 300 tests/accelerator $(ARGS)
 
 # The ends of the supported range, each in an environment of its own. On Linux each torch takes gigabytes.
 test-versions: test-oldest test-newest
@@ -56,7 +72,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(CC) -std=c11 -O2 $(C_WARNINGS) -isystem "$(PYTHON_HEADERS)" -fPIC -shared -o $(VENV)/lint.so $(ACCELERATOR)/*.c
+	$(CC) $(C_FLAGS) -o $(VENV)/lint.so
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

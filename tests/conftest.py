@@ -17,6 +17,8 @@ from .support.leaks import census, start_long_lived_helpers
 from .support.nccl_stand_in import World
 from .support.remote import Remote, Script
 
+ACCELERATOR_SWITCH = "TENSORLINK_ACCELERATOR"  # `make test-unaccelerated` sets it for every process
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -26,7 +28,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow: left out of the quick tier; it takes seconds, or needs root or a download"
     )
-    for name in [name for name in os.environ if name.startswith("TENSORLINK_")]:
+    for name in [name for name in os.environ if name.startswith("TENSORLINK_") and name != ACCELERATOR_SWITCH]:
         del os.environ[name]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
 
