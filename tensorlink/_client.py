@@ -172,7 +172,7 @@ class GroupClient:
             except BaseException:
                 if taken:  # built-ins only, as below
                     self._member.before_next_call(partial(accelerated.put_back, self._member, taken))
-                    self._member.step_soon(bool)
+                    self._member.run_urgent_soon()
                 raise
         receiving = Receiving(self._member, key, expected, grad, shared)
         try:

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensorlink
 from tensorlink import _torch
+from tensorlink._torch import parallel
 
 from .support.helpers import in_background, in_processes
 
@@ -51,7 +52,7 @@ def foreign_private_names(source):
 
 def test_no_other_module_uses_a_private_name_of_another_library():
     assert list(foreign_private_names("import torch._dynamo\nx._version")) == ["_dynamo", "_version"]
-    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "_torch.py"}
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"}
     found = {path.name: list(foreign_private_names(source)) for path, source in sources.items()}
     assert {name: uses for name, uses in found.items() if uses} == {}
 
@@ -268,22 +269,22 @@ def collectives_of_one_rank(client):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     pending = collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD)
     assert type(pending) is not torch.Tensor
-    assert type(_torch.awaited(pending)) is torch.Tensor
+    assert type(parallel.awaited(pending)) is torch.Tensor
 
     module = fully_shard(nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)), reshard_after_forward=True)
     sharded = module.bias
-    with _torch.fsdp_held_back([module]):
+    with parallel.fsdp_held_back([module]):
         for _ in range(2):
             module(torch.ones(1, 1)).sum().backward()
         assert module.bias is not sharded
     assert sharded.grad is None
-    _torch.finish_fsdp_backward([module])
+    parallel.finish_fsdp_backward([module])
     assert module.bias is sharded
     assert sharded.grad.to_local() == 2
 
     wrapper = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(1))
     wrapper(torch.randn(2, 1)).sum().backward()
-    _torch.prepare_ddp_forward(wrapper)
+    parallel.prepare_ddp_forward(wrapper)
     assert not wrapper.will_sync_module_buffers()
     assert not wrapper.reducer._rebuild_buckets()
     dist.destroy_process_group()

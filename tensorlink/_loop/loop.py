@@ -26,6 +26,7 @@ from tensorlink_server.wire.threads import ServiceThread, on_service_thread
 from .. import _accelerator
 from .._base.errors import TensorlinkError, log
 from .._memory.copying import usable_cores
+from .pace import Pace
 from .poller import Events, Poller
 from .signals import signals
 from .spinning import Spinner
@@ -38,11 +39,8 @@ A = TypeVarTuple("A")
 R = TypeVar("R")
 
 TICK = 0.25  # the longest sleep, and the period of housekeeping
-# How long the background thread keeps away after a wait. Each look takes the GIL, which a tight loop feels.
-_STEP_ASIDE, _STEP_WELL_ASIDE = 0.002, 0.008
-_TIGHT_LOOP_WAITS = 2000  # in a second
-_WAITS_IN_A_SLEEP = 16  # a permit that sleeps for a large message feels a look as much as a tight loop does
 _LINGER = 2.0
+_LOCK_RETRY = 0.002
 _LOCK_HANDOVER = 100e-6  # for a thread that is blocked on the lock to wake up
 _FROM_A_FINALIZER = (
     "a finalizer called a client in the middle of that client's own work. "
@@ -174,6 +172,10 @@ class Loop:
     def post_urgently(self, task: Task) -> None:
         """The same, and before any later call begins."""
         self._urgent.append(task)
+        self.run_urgent_soon()
+
+    def run_urgent_soon(self) -> None:
+        """After `before_next_call`, in case there is no next call."""
         self.post(lambda: _run_all(self._urgent))
 
     def defer(self, task: Task) -> None:
@@ -261,7 +263,7 @@ class Loop:
 
     def _wait_for_lock(self) -> None:
         self._is_wanted = True
-        while not self._acquire(timeout=_STEP_ASIDE):
+        while not self._acquire(timeout=_LOCK_RETRY):
             self._is_wanted = True
 
     def _leave(self, thread: int) -> None:
@@ -357,18 +359,14 @@ class Loop:
 
     def _run(self) -> None:
         self._callers.add(get_ident())
-        seen, counted, pause = self._drives, 0, _STEP_ASIDE
+        pace = Pace(self.gate)
         while not self.stopped:
-            drives, seen = self._drives - seen, self._drives  # read without the lock, to stay out of the driver's way
-            earlier, counted = counted, self.gate.takes + _WAITS_IN_A_SLEEP * self.gate.sleeps if self.gate else 0
-            waits, tight = drives + counted - earlier, pause * _TIGHT_LOOP_WAITS
-            pause = min(2 * pause, _STEP_WELL_ASIDE) if waits >= tight else _STEP_ASIDE
-            # The accelerator reads one ring only, so unlike a driver it does not do this thread's work.
-            is_needed = not (drives >= tight or (drives and self._driver is not None))
-            if is_needed and not self._background_turn(seen, 0 if waits else TICK):
+            seen = self._drives  # read without the lock, to stay out of the driver's way
+            is_needed = pace.look(seen, is_driven=self._driver is not None)
+            if is_needed and not self._background_turn(seen, 0 if pace.pause else TICK):
                 self._unpark.get()
-            elif waits:
-                time.sleep(pause)
+            elif pace.pause:
+                time.sleep(pace.pause)
         self._callers.discard(get_ident())
 
     def _background_turn(self, seen: int, timeout: float) -> bool:

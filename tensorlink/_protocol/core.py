@@ -284,18 +284,6 @@ class Core:
 
     def on_notice(self, notice: Notice) -> None:
         match notice:
-            case "route", key, receiver:
-                self._links.on_route(key, MemberInfo(*receiver))
-            case "sender", key, sender:
-                self._links.on_sender(key, MemberInfo(*sender))
-            case "claimed", key, senders:
-                self._links.on_claimed(key, [MemberInfo(*sender) for sender in senders])
-            case "worker", key, worker:
-                self._links.on_worker(key, MemberInfo(*worker))
-            case "reader", key, reader:
-                self._links.on_reader(key, MemberInfo(*reader))
-            case "meet", key, other, we_pull:
-                self._links.on_meeting(key, MemberInfo(*other), we_pull)
             case "conflict", key, "want", reason:
                 self._links.on_refused(key, reason)
             case "conflict", key, kind, reason if kind != "publish":
@@ -305,14 +293,12 @@ class Core:
                 self._watcher.judge_all()
             case "reply", number, answer:
                 self._server.on_reply(number, answer)
-            case "left", member, name, cause:
-                self._links.on_left(Departure(member, name, cause, self._step.next_number()))
             case "replaced", name:
                 self._departures.on_replaced(name)
             case "aborted", name, reason:
                 self._on_abort(name, reason)
             case _:
-                self._many.on_notice(notice)
+                self._links.on_notice(notice)
 
     def on_timer(self, action: Callable[[], None]) -> None:
         action()

@@ -3,6 +3,7 @@
 import math
 
 from tensorlink_server.wire.protocol import MemberInfo
+from tensorlink_server.wire.protocol import Message as Notice
 
 from .departures import Departure, Departures, Refusal
 from .effects import Connect, Log, StopConnecting
@@ -71,6 +72,26 @@ class Links:
         self._many.on_absent(departure)
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
+
+    def on_notice(self, notice: Notice) -> None:
+        """The server's news of other members."""
+        match notice:
+            case "route", key, receiver:
+                self.on_route(key, MemberInfo(*receiver))
+            case "sender", key, sender:
+                self.on_sender(key, MemberInfo(*sender))
+            case "claimed", key, senders:
+                self.on_claimed(key, [MemberInfo(*sender) for sender in senders])
+            case "worker", key, worker:
+                self.on_worker(key, MemberInfo(*worker))
+            case "reader", key, reader:
+                self.on_reader(key, MemberInfo(*reader))
+            case "meet", key, other, we_pull:
+                self.on_meeting(key, MemberInfo(*other), we_pull)
+            case "left", member, name, cause:
+                self.on_left(Departure(member, name, cause, self._step.next_number()))
+            case _:
+                self._many.on_notice(notice)
 
     def on_route(self, key: str, receiver: MemberInfo) -> None:
         if not self._departures.is_final(receiver.id):

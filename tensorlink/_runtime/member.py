@@ -69,7 +69,8 @@ class Member:
         # Bound directly, to save a call each.
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
         self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out
-        self.before_next_call, self.next_number = loop.before_next_call, self._core.next_number
+        self.before_next_call, self.run_urgent_soon = loop.before_next_call, loop.run_urgent_soon
+        self.next_number = self._core.next_number
         self.steady_peer, self.steady_mailbox = self._shortcuts.steady_peer, self._shortcuts.steady_mailbox
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 

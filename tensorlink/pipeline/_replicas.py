@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from .._torch import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
+from .._torch.parallel import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
 from ._backward import is_custom, nodes_below, run_backward
 from ._gpus import Gpus
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import MismatchError
-from .._torch import awaited
+from .._torch.parallel import awaited
 
 Layout = dict[str, Any]  # how a DTensor is spread over its mesh, as plain data
 

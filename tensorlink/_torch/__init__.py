@@ -280,61 +280,12 @@ def run_toward(root: torch.Tensor, gradient: torch.Tensor, inputs: Sequence[Any]
     )
 
 
-def awaited(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor behind the pending result of a collective, without its history. Any other is left as it is."""
-    if type(tensor) is torch.Tensor:
-        return tensor
-    collectives: Any = sys.modules.get("torch.distributed._functional_collectives")
-    if not isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
-        return tensor
-    plain: torch.Tensor = collectives.AsyncCollectiveTensor.wait(tensor)
-    return plain
-
-
-@contextlib.contextmanager
-def fsdp_held_back(modules: Sequence[Any]) -> Iterator[None]:
-    """These FSDP2 modules neither reduce their gradients nor free the parameters that they have gathered."""
-    groups = dict.fromkeys(group for module in modules for group in _fsdp_groups(module._get_fsdp_state()))
-    reducing = [group.reduce_grads for group in groups]
-    for group in groups:
-        group.reduce_grads = False
-        group.reshard = lambda: None
-    try:
-        yield
-    finally:
-        for group, reduces in zip(groups, reducing, strict=True):
-            group.reduce_grads = reduces
-            del group.reshard
-
-
 def gpus_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     """The current one comes first. It starts no CUDA."""
     if not torch.cuda.is_initialized():
         return []
     current, found = torch.cuda.current_device(), dict.fromkeys(each.device.index for each in tensors if each.is_cuda)
     return sorted(found, key=lambda index: index != current)
-
-
-def prepare_ddp_forward(wrapper: Any) -> None:
-    """Run the collectives that DDP's next forward pass would begin with, so that it has none."""
-    if torch.is_grad_enabled():
-        wrapper.reducer._rebuild_buckets()
-    if wrapper._check_sync_bufs_pre_fwd():
-        wrapper._sync_buffers()
-        wrapper.require_forward_param_sync = False
-
-
-def finish_fsdp_backward(modules: Sequence[Any]) -> None:
-    """Do what FSDP2 does at the end of a backward pass, which is to reduce all that it has not."""
-    for state in dict.fromkeys(module._get_fsdp_state() for module in modules):
-        if state._is_root:
-            state._root_post_backward_final_callback()
-
-
-def _fsdp_groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # older torch has one at most
 
 
 def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
