@@ -32,7 +32,7 @@ class Report:
         target = "" if limit is None else f"target {limit:g}{unit}"
         self.line(f"{label:<44}{shown + unit:>10}  {target:<16}{self.verdict(value, limit):<8}{note}")
 
-    def ratio(self, label: str, times: Mapping[str, Timing], ours: str, theirs: str, limit: float) -> None:
+    def ratio(self, label: str, times: Mapping[str, Timing], ours: str, theirs: str, limit: float | None) -> None:
         if ours in times and theirs in times:
             note = "  /  ".join(
                 f"{name} {duration(times[name].seconds)}" + (f" ({times[name].variant})" * bool(times[name].variant))

@@ -16,13 +16,18 @@ from .models import Gpt2Half, Scale, distilgpt2
 from .pair import KIB, MIB, Pair, Step, Timing, payload
 from .report import Report
 
+Call = Callable[[torch.Tensor, int], object]  # with the other rank
+
 _DIRECTIONS = {len(each): each for each in (payload(KIB, seed=1), payload(MIB, seed=1))}
 _RPC_WARM_UP_STEPS = 40
 
 
 def backward(pair: Pair, report: Report) -> None:
     """Forward and backward across a link, 1 KiB and 1 MiB"""
-    report.ratio("forward and backward, 1 KiB", _exchange(pair, KIB, with_rpc=False), "tensorlink", "gloo", 0.4)
+    times = _exchange(pair, KIB, with_rpc=False)
+    report.ratio("forward and backward, 1 KiB", times, "tensorlink", "gloo", 0.4)
+    if "mpi4py" in times:
+        report.ratio("  its floor: MPI wired by hand", times, "mpi4py", "gloo", None)
     times = _exchange(pair, MIB, with_rpc=True)
     report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
     if "rpc" in times:
@@ -64,9 +69,11 @@ def _exchange(pair: Pair, size: int, with_rpc: bool) -> dict[str, Timing]:
 
         steps = {
             "tensorlink": front if pair.first else lambda: _loss(client.recv("h")).backward(),
-            "gloo/reused": _wired_by_hand(pair, x, lambda: buffer),
-            "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer)),
+            "gloo/reused": _wired_by_hand(pair, x, lambda: buffer, dist.send, dist.recv),
+            "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer), dist.send, dist.recv),
         }
+        if pair.options.mpi and not with_rpc:
+            steps["mpi4py"] = _wired_by_hand(pair, x, lambda: buffer, *_mpi_calls())
         if with_rpc:
             steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
         agents = {
@@ -80,20 +87,27 @@ def _loss(h: torch.Tensor) -> torch.Tensor:
     return torch.dot(h, _DIRECTIONS[h.numel()])
 
 
-def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tensor]) -> Step:
+def _mpi_calls() -> tuple[Call, Call]:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    return lambda tensor, to: world.Send(tensor.numpy(), to), lambda tensor, source: world.Recv(tensor.numpy(), source)
+
+
+def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tensor], send: Call, recv: Call) -> Step:
     def front() -> Any:
         x.grad = None
         h = x * 2
-        dist.send(h.detach(), 1)
-        dist.recv(gradient := buffer(), 1)
+        send(h.detach(), 1)
+        recv(gradient := buffer(), 1)
         h.backward(gradient)
         return x.grad
 
     def back() -> None:
-        dist.recv(h := buffer().detach(), 0)
+        recv(h := buffer().detach(), 0)
         _loss(h.requires_grad_()).backward()
         assert h.grad is not None
-        dist.send(h.grad, 0)
+        send(h.grad, 0)
 
     return front if pair.first else back
 

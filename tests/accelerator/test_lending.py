@@ -101,7 +101,8 @@ def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
         sending.result()
 
 
-def test_a_permit_takes_a_whole_chunk(a, spawn):
+def test_a_permit_takes_a_whole_chunk(a, spawn, monkeypatch):
+    monkeypatch.setattr("tensorlink._runtime.permits._PATIENCE_ASLEEP", 0.1)  # for a busy machine
     spawn("echo").start(echo)
     for number in until(lambda: takes(a) > 10):
         a.send("ping", sent := torch.arange(number, number + MIB))
