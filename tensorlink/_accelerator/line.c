@@ -23,6 +23,7 @@ static bool send_apart(Line *line, Outgoing *message) {
     unsigned char header[MAX_HEADER_BYTES];
     uint64_t size = packet_size(message);
     Part body;
+    line->chunks.sent += size;
     if (size > sizeof header || !chunks_find_room(&line->chunks, (size_t)message->payload.size, false) ||
         !chunks_wrap(&line->chunks, &body, message->payload, true)) {
         return false;
@@ -64,21 +65,21 @@ static void spin(Channel *channel, double seconds) {
 /* The client's lock is free during the wait. If the connection ends, the loop closes it, which returns the loan. */
 static bool finish(Channel *channel) {
     Line *line = (Line *)channel;
-    if (line->has_lent) {
-        line->has_lent = false;
-        Chunks ours = line->chunks; /* without the loans that other threads go on to make */
-        while (!chunks_await_loans(&ours, 1)) {
-        }
-    }
+    bool has_lent = line->has_lent;
+    Chunks ours = line->chunks; /* without the loans that other threads go on to make */
+    line->has_lent = false;
     PyObject *tap = Py_XNewRef(channel->owner);
     bool has_worked = !tap || tap_report((Tap *)tap);
     Py_XDECREF(tap);
+    while (has_lent && !chunks_await_loans(&ours, 1)) {
+    }
     return has_worked;
 }
 
 static const Operations operations = {send_packet, peek, take, spin, finish};
 
 static bool send_chunks(Line *line, const Span *header, Span rest, bool may_lend) {
+    line->chunks.sent += header ? (uint64_t)header->size : 0; /* with its layout, it can outweigh the payload */
     while (rest.size && line->channel.owner) {
         Span chunk = {rest.data, Py_MIN(rest.size, (Py_ssize_t)CHUNK_BYTES)};
         size_t size = (size_t)chunk.size;

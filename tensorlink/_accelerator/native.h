@@ -111,6 +111,7 @@ typedef struct {
     PyObject *on_input;
     Part identity, body; /* of the message that is held */
     bool has_identity, has_body;
+    bool is_spoilt; /* its attachment has been dropped */
     bool has_input, has_reported;
     atomic_uint reads; /* tells a spinning thread that another has taken the socket's signal */
 } Tap;

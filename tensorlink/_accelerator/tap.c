@@ -92,7 +92,7 @@ bool tap_peek(Tap *tap, Span identity, Window *packet) {
 }
 
 static void let_go(Tap *tap) {
-    tap->has_identity = tap->has_body = false;
+    tap->has_identity = tap->has_body = tap->is_spoilt = false;
     zmq.msg_close(&tap->body);
     zmq.msg_init(&tap->body);
 }
@@ -111,12 +111,13 @@ static bool take_attachment(Tap *tap, uint64_t size, void *to) {
 
 bool tap_take(Tap *tap, const Incoming *message, void *to) {
     bool is_apart = message->payload.at == message->payload.end;
-    if (is_apart != (zmq.msg_more(&tap->body) != 0) || message->payload_size > CHUNK_BYTES) {
+    if (tap->is_spoilt || is_apart != (zmq.msg_more(&tap->body) != 0) || message->payload_size > CHUNK_BYTES) {
         return false;
     }
     if (!is_apart) {
         window_get(message->payload, to);
     } else if (!take_attachment(tap, message->payload_size, to)) {
+        tap->is_spoilt = true;
         return false;
     }
     let_go(tap);

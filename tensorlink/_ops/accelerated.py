@@ -15,6 +15,7 @@ from .._memory.payload import Inline
 from .._protocol.core import Core
 from .._protocol.sends import OVERHEAD_BYTES
 from .._runtime.member import Member
+from .._runtime.permits import LENT_BYTES
 from .._torch import is_profiling_or_in_backward_pass
 from .._values.decode import new_tensor
 from .._values.encode import lone_layout
@@ -42,8 +43,10 @@ def send(member: Member, key: str, value: Any, grad: str) -> bool:
         if member.cuda.holds(value):
             return False
     layout, address, size = lone
+    if size >= LENT_BYTES and (size > MAX_BYTES or member.is_inside()):  # a finalizer must not wait for its own loop
+        return False
     cost = size + len(layout) + OVERHEAD_BYTES
-    return size <= MAX_BYTES and permit.send(member.next_number(), cost, layout, address, size)
+    return permit.send(member.next_number(), cost, layout, address, size)
 
 
 def receive(member: Member, key: str, timeout: float, taken: Taken) -> bool:

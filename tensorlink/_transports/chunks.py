@@ -42,6 +42,7 @@ class LendingWriter(Writer):
         self._connection.send(data)
 
     def write_chunks(self, header: bytes | None, data: memoryview, may_lend: bool) -> None:
+        may_lend = may_lend and self._connection.live_fd() is not None  # else the end could not be told from a delay
         try:
             self._line.send_chunks(header, data, may_lend)
             self._await_loans()

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import zmq
+
 from tensorlink_server.wire.sockets import Socket
 
 from .. import _accelerator
@@ -30,10 +32,12 @@ def tap_on(socket: Socket, on_input: Callable[[], object]) -> "Tap | NoTap":
     return _accelerator.native.Tap(socket.underlying, socket.fileno(), on_input)
 
 
-def line_on(tap: "Tap | NoTap", identity: bytes, fd: int | None) -> "Line | None":
+def line_on(tap: "Tap | NoTap", socket: Socket, identity: bytes, fd: int | None) -> "Line | None":
     if isinstance(tap, NoTap) or fd is None:
         return None
-    return _accelerator.native.Line(tap, identity, fd, _unsent_limit())
+    # Nothing is lent for encrypting. The result would wait for the socket in a place where it cannot be counted.
+    is_encrypted = socket.get(zmq.MECHANISM) == zmq.CURVE
+    return _accelerator.native.Line(tap, identity, fd, 0 if is_encrypted else _unsent_limit())
 
 
 @functools.cache

@@ -113,7 +113,7 @@ class Dialled(Connection):
 
     def open_line(self) -> "Line | None":
         self.catch_up()  # the news of the handshake may not have been read yet
-        return line_on(self._tap, b"", self.live_fd())
+        return line_on(self._tap, self.dial.socket, b"", self.live_fd())
 
     def read(self) -> bytes:
         held = self._tap.pop()
@@ -328,7 +328,7 @@ class Accepted(Connection):
         self._acceptor.catch_up()
 
     def open_line(self) -> "Line | None":
-        return line_on(self._acceptor.tap, self._identity, self.live_fd())
+        return line_on(self._acceptor.tap, self._listener.socket, self._identity, self.live_fd())
 
     def read(self) -> bytes:
         held = self._acceptor.tap.pop()

@@ -131,12 +131,15 @@ def test_an_endless_packet_breaks_the_link(a, b):
 
 @pytest.mark.parametrize("route", ["zmq"])
 @pytest.mark.parametrize("error", [-1, 1])
-def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, error):
-    size = numbered(5).nbytes
+def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, join, error):
+    size, bystander = numbered(5).nbytes, join("bystander")
+    warm_up(bystander, b, "aside")
     warm_up(a, b)
     with locked(a):
         connection = peers(a)[0].link._connection
         connection.send(forged(payload=size), memoryview(bytes(size + error)))
         connection.send(b"\xc1" * 8)
+    bystander.send("aside", numbered(7))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
+    assert number_of(b.recv("aside")) == 7

@@ -89,6 +89,27 @@ def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
     assert reader.call(read_numbers, 641) == list(range(641))
 
 
+def test_nothing_is_lent_behind_a_long_layout(a, reader):
+    source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(60_000)]
+    lend_once(a, reader, source)
+    reader.freeze()
+    before = line_of(a).last_loan_end
+    a.send("k", [source, texts])
+    assert line_of(a).last_loan_end == before
+    reader.thaw()
+    assert reader.call("recv", "k")[1] == texts
+
+
+def test_nothing_is_lent_for_encrypting(join):
+    with tl.GroupServer(secret="secret") as server:
+        a, b = (join(address=server.address, transport="zmq", secret="secret", encrypt=True) for _ in range(2))
+        for number in range(10):
+            for sender, receiver, key in [(a, b, "there"), (b, a, "back")]:
+                sender.send(key, sent := numbered(number, MIB))
+                assert torch.equal(receiver.recv(key), sent)
+        assert [line_of(client).last_loan_end for client in (a, b)] == [0, 0]
+
+
 @pytest.mark.parametrize("size", SIZES)
 def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
     source = numbered(0, SIZES[size])
@@ -102,7 +123,10 @@ def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
 
 
 def test_a_permit_takes_a_whole_chunk(a, spawn, monkeypatch):
-    monkeypatch.setattr("tensorlink._runtime.permits._PATIENCE_ASLEEP", 0.1)  # for a busy machine
+    # On a busy machine, the answers would be so late that the loop read them.
+    monkeypatch.setattr("tensorlink._runtime.permits._PATIENCE_ASLEEP", 0.1)
+    monkeypatch.setattr("tensorlink._loop.pace._STEP_ASIDE", 0.1)
+    monkeypatch.setattr("tensorlink._loop.pace._STEP_WELL_ASIDE", 0.1)
     spawn("echo").start(echo)
     for number in until(lambda: takes(a) > 10):
         a.send("ping", sent := torch.arange(number, number + MIB))
