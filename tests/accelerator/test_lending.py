@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tensorlink as tl
+from tensorlink._runtime.permits import PermitIssuer
 
 from ..support.helpers import in_background
 from ..support.insides import peers
@@ -123,14 +124,19 @@ def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
 
 
 def test_a_permit_takes_a_whole_chunk(a, spawn, monkeypatch):
-    # On a busy machine, the answers would be so late that the loop read them.
-    monkeypatch.setattr("tensorlink._runtime.permits._PATIENCE_ASLEEP", 0.1)
-    monkeypatch.setattr("tensorlink._loop.pace._STEP_ASIDE", 0.1)
-    monkeypatch.setattr("tensorlink._loop.pace._STEP_WELL_ASIDE", 0.1)
-    spawn("echo").start(echo)
-    for number in until(lambda: takes(a) > 10):
-        a.send("ping", sent := torch.arange(number, number + MIB))
+    def rally(sent):
+        """Whether the permit took it."""
+        before = takes(a)
+        a.send("ping", sent)
         assert torch.equal(a.recv("pong"), sent)
+        return takes(a) > before
+
+    # On a busy machine, the answers would be so late that the loop read them.
+    monkeypatch.setattr(PermitIssuer, "_patience_for", lambda *_: 0.1)
+    spawn("echo").start(echo)
+    for _ in range(5):
+        for _ in until(lambda: rally(numbered(0)) and rally(torch.randint(100, (MIB,)))):
+            pass
 
 
 def test_a_message_that_a_permit_has_read_and_left_is_not_forgotten(b, join):

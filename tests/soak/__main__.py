@@ -66,6 +66,7 @@ def summarize(history, violations):
     errors = history.of("sender told", "receiver told", "close told")
     print(f"transports: {', '.join(sorted({event.detail for event in history.of('transport')}))}")
     print(f"checked: {len(history.of('received')):,} values, {len(history.of('gradient')):,} gradients")
+    print(f"by permits, in workers that closed: {sum(event.number for event in history.of('taken by permits')):,}")
     print(f"one to many: {len(history.of('handled')):,} shared jobs, {len(history.of('read')):,} published values")
     print(f"lost in faults: {len(history.lost()):,} messages, with {len(errors):,} PeerLost errors")
     interrupted, failed = history.of("sender interrupted", "receiver interrupted"), history.of("allocation failed")

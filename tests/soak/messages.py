@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 _WEIGHTS = 3000
+_SENDER_BYTES = 16
 
 
 def make(key, sender, number, rng, trainable=False, size=None):
@@ -16,6 +17,21 @@ def make(key, sender, number, rng, trainable=False, size=None):
     message["weights"] = torch.full((rng.randrange(1, _WEIGHTS),), float(number), requires_grad=trainable)
     message["checksum"] = _checksum(key, message)
     return message
+
+
+def fold(message):
+    """As one tensor, which is what the accelerator takes."""
+    sender = np.frombuffer(message["sender"].encode().ljust(_SENDER_BYTES), np.int64).tolist()
+    head = torch.tensor([message["number"], message["checksum"], len(message["data"]), *sender])
+    return torch.cat([head, message["data"], message["weights"].long()])
+
+
+def unfold(tensor):
+    head, rest = tensor[: 3 + _SENDER_BYTES // 8], tensor[3 + _SENDER_BYTES // 8 :]
+    number, checksum, length = head[:3].tolist()
+    sender = head[3:].numpy().tobytes().decode().strip()
+    weights = rest[length:].float()
+    return {"sender": sender, "number": number, "data": rest[:length], "weights": weights, "checksum": checksum}
 
 
 def is_intact(key, message):

@@ -60,10 +60,11 @@ class Stream(NamedTuple):
 
 
 # Each worker hears two senders on one key, answers a third with gradients, and a fourth on per-step keys.
+# A fifth sends it lone tensors.
 STREAMS = [
     Stream(kind, slot, (slot + distance) % WORKERS)
     for slot in range(WORKERS)
-    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5)]
+    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5), ("tensors", 6)]
 ]
 # Two send jobs to all the others. Two publish, and the second over ZeroMQ, so that its readers form chains.
 JOBS = {1: Stream("jobs", 1), 7: Stream("jobs", 7)}
@@ -128,9 +129,9 @@ class Worker:
         if self._board.fills_tables:
             self._fill_tables()
         loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
-        loops |= {"jobs": self._send_jobs, "weights": self._publish}
+        loops |= {"tensors": self._send_values, "jobs": self._send_jobs, "weights": self._publish}
         jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
-        jobs += [(self._receive, kind) for kind in ("values", "gradients")]
+        jobs += [(self._receive, kind) for kind in ("values", "tensors", "gradients")]
         jobs.append((self._receive_steps,))
         jobs += [(self._read, stream) for stream in VERSIONS if stream.sender != self._slot]
         jobs += [] if self._slot in JOBS else [(self._do_jobs,)]
@@ -139,6 +140,8 @@ class Worker:
         for key, stats in self._client.stats().items():
             if stats.transport and not key.startswith("steps"):
                 self._journal.write("transport", key, detail=stats.transport)
+        if gate := self._client._member._loop.gate:
+            self._journal.write("taken by permits", number=gate.takes)
         self._supervise([(self._close,)])
 
     @property
@@ -220,8 +223,11 @@ class Worker:
         number = 0
         for rng in self._turns(stream):
             message, token = messages.make(stream.key, self._life, number, rng, trainable), None
+            value = messages.fold(message) if stream.kind == "tensors" else message
             with self._call("sender", stream.key) as outcome:
-                token = self._client.send(stream.key, message, timeout=TIMEOUT)
+                token = self._client.send(stream.key, value, timeout=TIMEOUT)
+            if value is not message:
+                value.zero_()  # the send has captured it
             if outcome.failure == "interrupted":
                 self._note("maybe sent", stream.key, message)
                 number += 1
@@ -344,6 +350,7 @@ class Worker:
             if outcome.failure == "interrupted":
                 continue
             if message is not None:
+                message = messages.unfold(message) if kind == "tensors" else message
                 self._accept(key, message)
                 held.append(message)
                 if kind == "gradients":
