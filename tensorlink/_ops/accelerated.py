@@ -10,18 +10,18 @@ import torch
 
 from tensorlink_server.wire.protocol import ProtocolError
 
+from .._base.limits import LENT_FROM_BYTES, MAX_LINE_BYTES, MAX_RING_BYTES
 from .._memory.mapping import MEMORY
 from .._memory.payload import Inline
 from .._protocol.core import Core
+from .._protocol.permits import SendTerms
 from .._protocol.sends import OVERHEAD_BYTES
 from .._runtime.member import Member
-from .._runtime.permits import LENT_BYTES
 from .._torch import is_profiling_or_in_backward_pass
 from .._values.decode import new_tensor
 from .._values.encode import lone_layout
 from .._values.layout import Layout, parse_layout
 
-MAX_BYTES = 1 << 20  # one of ZeroMQ's chunks; a ring takes less
 _TRIES = 3
 
 Taken = list[tuple[torch.Tensor, Layout, Any]]  # the value, its layout, and the terms on which it was taken
@@ -33,8 +33,11 @@ def send(member: Member, key: str, value: Any, grad: str) -> bool:
     if grad != "off" and (grad != "auto" or (value.requires_grad and torch.is_grad_enabled())):
         return False
     permit = member.permits.outgoing.get(key)
-    if (permit is None or not permit.holds) and (permit := member.permits.to_send(key)) is None:
-        return False
+    if permit is None or not permit.holds:
+        if permit is not None and _is_too_large(value, permit.terms):  # which spares the cost of a new one
+            return False
+        if (permit := member.permits.to_send(key)) is None:
+            return False
     lone = lone_layout(value)
     if lone is None or is_profiling_or_in_backward_pass():
         return False
@@ -43,7 +46,7 @@ def send(member: Member, key: str, value: Any, grad: str) -> bool:
         if member.cuda.holds(value):
             return False
     layout, address, size = lone
-    if size >= LENT_BYTES and (size > MAX_BYTES or member.is_inside()):  # a finalizer must not wait for its own loop
+    if size >= LENT_FROM_BYTES and member.is_inside():  # a finalizer must not wait for its own loop
         return False
     cost = size + len(layout) + OVERHEAD_BYTES
     return permit.send(member.next_number(), cost, layout, address, size)
@@ -88,9 +91,14 @@ def put_back(member: Member, taken: Taken) -> None:
         taken.clear()
 
 
+def _is_too_large(value: torch.Tensor, terms: SendTerms) -> bool:
+    limit = MAX_LINE_BYTES if terms.peer.link.route.crosses_network else MAX_RING_BYTES
+    return value.numel() * value.element_size() > limit
+
+
 def _if_plain(data: bytes) -> Layout | None:
     try:
         layout = parse_layout(data)
     except ProtocolError:
         return None  # the ordinary path breaks the link
-    return layout if layout.is_lone and layout.size <= MAX_BYTES else None
+    return layout if layout.is_lone and layout.size <= MAX_LINE_BYTES else None

@@ -7,12 +7,12 @@ then takes over. The rules are in `_protocol/shortcuts.py`.
 from collections.abc import Callable
 from typing import Any
 
+from .._base.limits import MAX_LINE_BYTES
 from .._memory.copying import BRIEF_BYTES
 from .._protocol.mailboxes import Receive
 from .._runtime.member import Member
 from .._values.capture import INLINE_BYTES, Flattened
 from .._values.decode import Decoder, host_tensor, new_tensor
-from .accelerated import MAX_BYTES
 from .expectations import build_unlocked
 from .snapshot import lending, snapshot
 
@@ -48,8 +48,8 @@ def receive(member: Member, operation: Receive, deadline: float, build: Callable
         box.hint = None
         return DECLINED
     layout, payload = message.layout, message.payload
-    is_copied_out = payload.inline or (message.peer.link.route.crosses_network and 0 < payload.size <= MAX_BYTES)
-    box.hint = layout if layout.is_lone and is_copied_out else None
+    suits_a_permit = payload.inline or (payload.size <= MAX_LINE_BYTES and message.peer.link.route.crosses_network)
+    box.hint = layout if layout.is_lone and suits_a_permit else None
     if layout.is_lone:
         return host_tensor(layout.skeleton, payload, None, spare if layout is guess else None)
     if layout.has_cuda:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensorlink_server.wire.protocol import pack
 
 from .. import _accelerator
+from .._base.limits import LENT_FROM_BYTES
 from .._loop.loop import Loop
 from .._protocol.core import Core
 from .._protocol.permits import ReceiveTerms, SendTerms
@@ -21,7 +22,6 @@ Terms = TypeVar("Terms", SendTerms, ReceiveTerms)
 
 # A longer wait is the loop's, which also watches the other links.
 _PATIENCE, _PATIENCE_OVER_TCP, _PATIENCE_ASLEEP = 150e-6, 600e-6, 3e-3
-LENT_BYTES = 256 << 10  # from here ZeroMQ is lent a payload; also in native.h
 
 
 class PermitIssuer:
@@ -47,7 +47,7 @@ class PermitIssuer:
 
     def _patience_for(self, terms: ReceiveTerms) -> float:
         spinner, crosses_network = self._loop.spinner, terms.peer.link.route.crosses_network
-        if crosses_network and terms.hint.size >= LENT_BYTES:
+        if crosses_network and terms.hint.size >= LENT_FROM_BYTES:
             return _PATIENCE_ASLEEP
         if spinner is None or not spinner.is_promising():
             return 0.0

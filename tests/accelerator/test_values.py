@@ -123,3 +123,18 @@ def test_a_refusal_reads_as_it_does_on_a_new_key(a, b, sends, case):
     for _ in until(lambda: sends.count > 20):
         warm_up(a, b)
         assert refusal() == expected
+
+
+def test_peers_that_have_begun_by_lending_blocks_come_to_use_permits(a, b, sends):
+    ball = numbered(7, 8192)
+    for _ in range(3):
+        a.isend("there", ball)
+        b.isend("back", b.recv("there"))
+        ball = a.recv("back")
+    for _ in range(20):
+        a.send("there", ball)
+        del ball
+        b.send("back", b.recv("there"))
+        ball = a.recv("back")
+    assert number_of(ball) == 7
+    assert sends.count > 10

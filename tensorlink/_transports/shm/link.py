@@ -11,6 +11,7 @@ from typing import Any
 from tensorlink_server.wire.protocol import ProtocolError
 
 from ..._base.errors import describe_failure
+from ..._base.limits import MAX_RING_BYTES
 from ..._base.stats import Route
 from ..._loop.loop import Loop
 from ..._memory.blocks import Block, Segment
@@ -54,7 +55,11 @@ class ShmLink(Link):
             self._fail_to_send(error)
 
     def channel_to_write(self) -> Any:
-        return self._pipes.channel_to_write() if self._can_send and not self._borrowed.returns else None
+        # Only an ordinary frame returns loans. Small ones can wait, or two peers could keep each other lending.
+        returns = tuple(self._borrowed.returns)
+        if not self._can_send or any(lease.end - lease.start > MAX_RING_BYTES for lease in returns):
+            return None
+        return self._pipes.channel_to_write()
 
     def channel_to_read(self) -> Any:
         return self._pipes.channel_to_read()
