@@ -13,6 +13,8 @@ from benchmarks.report import Report
 
 pytestmark = pytest.mark.slow
 
+WITH_TWO_TARGETS = ("mpi4py", "split-layers")  # mpi4py has one for each size that is run
+
 
 def bench(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments]
@@ -33,7 +35,8 @@ def test_every_row_runs(tmp_path):
     output = bench("all", "--quick", "--sizes", "1K,1M", "--plot", str(tmp_path / "plot.png"))
     verdicts = re.findall(r"  (?:met|MISSED)\b|\) (?:met|MISSED)\b", output)
     assert f" of {len(verdicts)} targets met" in output
-    assert len(verdicts) + output.count("is skipped") + output.count("split-layers is skipped") == 42
+    skipped = re.findall(r"(\S+) is skipped", output)
+    assert len(verdicts) + sum(2 if name in WITH_TWO_TARGETS else 1 for name in skipped) == 42
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
