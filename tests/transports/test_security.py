@@ -63,6 +63,14 @@ def test_the_secret_may_be_in_a_file(server, join, tmp_path, monkeypatch, capsys
     assert join("a").members() == ["a"]
 
 
+@pytest.mark.parametrize(("name", "kind"), [("absent", FileNotFoundError), (".", IsADirectoryError)])
+def test_a_secret_file_that_cannot_be_read_is_named(server, tmp_path, monkeypatch, name, kind):
+    monkeypatch.setenv("TENSORLINK_SECRET_FILE", str(tmp_path / name))
+    with pytest.raises(kind, match="cannot read the secret file") as raised:
+        tl.GroupClient(server.address)
+    assert str(tmp_path / name) in str(raised.value)
+
+
 def test_an_open_server_stays_on_loopback():
     with pytest.raises(ValueError, match="without a secret"):
         tl.GroupServer("0.0.0.0:0")

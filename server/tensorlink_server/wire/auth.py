@@ -99,7 +99,10 @@ def find_secret(given: str | bytes | None) -> bytes | None:
 
 
 def read_secret(path: str) -> bytes:
-    secret = Path(path).read_bytes().strip()
+    try:
+        secret = Path(path).read_bytes().strip()
+    except OSError as error:
+        raise OSError(error.errno, f"cannot read the secret file: {error.strerror}", path) from None
     if not secret:
         raise ValueError(f"the secret file {path!r} is empty")
     return secret
