@@ -92,7 +92,8 @@ def test_there_are_two_images_and_only_the_stages_has_torch(project):
 
 
 def test_the_stages_have_the_accelerator_and_no_image_has_a_compiler(project):
-    assert re.search(r"^accelerator +in use$", project.run("run", "stage1", "tensorlink", "doctor"), re.MULTILINE)
+    findings = project.run("run", "--env=TENSORLINK_ADDRESS=", "stage1", "tensorlink", "doctor")  # no server is up
+    assert re.search(r"^accelerator +in use$", findings, re.MULTILINE)
     probe = "import shutil; print(shutil.which('gcc'), shutil.which('cc'))"
     for service in ("server", "stage1"):
         assert project.run("run", service, "python", "-c", probe).split() == ["None", "None"]
