@@ -21,7 +21,7 @@ RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch=
 WORKDIR /app
 COPY --from=build /dist dist
 # A wheel is built even if the accelerator does not compile, so check that it did.
-RUN pip install --no-cache-dir "$(echo dist/*.whl)[demo]" && python -c "import tensorlink._accelerator.native"
+RUN pip install --no-cache-dir "$(echo dist/*.whl)[demo]" && python -c "import tensorlink._channel.native"
 COPY examples/cluster.py examples/
 
 # The same user as the server's, who alone can read the secret in /run/tensorlink.

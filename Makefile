@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-ACCELERATOR := tensorlink/_accelerator
+ACCELERATOR := tensorlink/_channel
 C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 C_FLAGS = -std=c11 -O2 $(C_WARNINGS) -isystem "$(PYTHON_HEADERS)" -fPIC -shared $(ACCELERATOR)/*.c
@@ -16,8 +16,8 @@ OLDEST_TORCH := torch==2.8.0
 NEWEST_TORCH := torch==2.14.1
 # One torch thread for each process, or the workers' threads would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
-SUITES_FOR_BOTH_PATHS := $(addprefix tests/transports/test_,conformance.py broken_links.py liveness.py) \
-	$(addprefix tests/ops/test_,parity.py answers.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/loop
+SUITES_FOR_BOTH_PATHS := $(addprefix tests/links/test_,conformance.py broken_links.py liveness.py) \
+	$(addprefix tests/calls/test_,parity.py answers.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/loop
 
 .PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
 
@@ -43,7 +43,7 @@ test-sanitized: $(VENV)/.dev
 	gcc $(C_FLAGS) -g -fsanitize=address,undefined -fno-sanitize-recover=all -o $(SANITIZED)/$(ACCELERATOR)/native.abi3.so
 	cd $(SANITIZED) && LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$$PWD REQUIRE_ACCELERATOR=1 OMP_NUM_THREADS=1 \
-		$(abspath $(BIN))/python -m pytest --capture=sys --timeout 300 tests/accelerator $(ARGS)
+		$(abspath $(BIN))/python -m pytest --capture=sys --timeout 300 tests/channel $(ARGS)
 
 # The ends of the supported range, each in an environment of its own. On Linux each torch takes gigabytes.
 test-versions: test-oldest test-newest

@@ -12,9 +12,9 @@ ROOT = Path(__file__).resolve().parent
 HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 ACCELERATOR = Extension(
-    "tensorlink._accelerator.native",
-    sources=sorted(glob("tensorlink/_accelerator/*.c")),
-    depends=sorted(glob("tensorlink/_accelerator/*.h")),  # which also puts them in the sdist
+    "tensorlink._channel.native",
+    sources=sorted(glob("tensorlink/_channel/*.c")),
+    depends=sorted(glob("tensorlink/_channel/*.h")),  # which also puts them in the sdist
     extra_compile_args=["-std=c11", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,

@@ -22,7 +22,7 @@ import tensorlink as tl
 from . import __doc__ as description
 from .pair import GIB, KIB, MIB, Options
 from .pingpong import CONTENDERS
-from .rows import SECTIONS
+from .rows import NEED_MPI, SECTIONS
 
 _ROWS = [name for rows in SECTIONS.values() for name in rows]
 _CONTENDERS = [*CONTENDERS, "tensorlink", "rpc", "pipelining"]
@@ -126,7 +126,7 @@ def run_together(commands: list[list[str]]) -> int:
 def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    needs_mpi = "pingpong" in arguments.rows and "mpi4py" not in arguments.skipped
+    needs_mpi = not NEED_MPI.isdisjoint(arguments.rows) and "mpi4py" not in arguments.skipped
     mpiexec = find_mpiexec() if needs_mpi else None
     print(describe_machine(), flush=True)
     with tl.GroupServer() as server, tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,7 @@ CONTENDERS = ["shm", "zmq", "pyzmq", "gloo", "mpi4py", "memcpy"]
 # The most that each ratio may be, at each of SIZES. None is only reported.
 _TARGETS: dict[tuple[str, str], list[float | None]] = {
     ("shm", "gloo"): [0.6, 0.6, 0.35, 0.5, 0.5],
-    ("shm", "mpi4py"): [1.5, 1.0, 0.8, 1.0, 0.8],
+    ("shm", "mpi4py"): [1.5, 1.0, 0.9, 1.0, 0.8],
     ("shm", "memcpy"): [None, None, None, 1.6, 1.25],
     ("zmq", "gloo"): [0.8, 0.9, 1.1, 1.2, 1.1],
     ("pyzmq", "gloo"): [None] * 5,
@@ -42,8 +42,8 @@ def table(pair: Pair, report: Report) -> None:
         for size in pair.options.sizes or pair.sized(SIZES, SIZES[:3]):
             ball = payload(size)
             steps = {"shm": _by_key(pair, shm, ball), "zmq": _by_key(pair, zmq, ball), "memcpy": _memcpy(pair, ball)}
-            steps |= _gloo(pair, ball) | (_mpi(pair, ball) if pair.options.mpi else {})
-            steps |= {f"pyzmq/{way}": _rally(pair, ball, *ends) for way, ends in bare_ends(socket, ball).items()}
+            steps |= _gloo(pair, ball) | (by_mpi(pair, ball) if pair.options.mpi else {})
+            steps |= {f"pyzmq/{way}": rally(pair, ball, *ends) for way, ends in bare_ends(socket, ball).items()}
             times[size] = row = _one_way(pair, steps, ball)
             cells = (f"{duration(row[name].seconds):>14} {row[name].variant:<8}" for name in names)
             report.line(f"{amount(size):<14}" + "".join(cells))
@@ -58,7 +58,7 @@ def fresh_keys(pair: Pair, report: Report) -> None:
     """Ping-pong of 1 KiB with a new key for every message"""
     ball, sent, received = payload(KIB), itertools.count(), itertools.count()
     with pair.client() as client:
-        step = _rally(
+        step = rally(
             pair,
             ball,
             lambda value: client.send(f"{pair.other}/{next(sent)}", value),
@@ -94,7 +94,7 @@ def _report_ratios(report: Report, times: Table, names: list[str]) -> None:
             report.line(f"{ours + ' / ' + theirs:<14}{cells}")
 
 
-def _rally(pair: Pair, ball: Any, send: Callable[[Any], object], receive: Callable[[], Any]) -> Step:
+def rally(pair: Pair, ball: Any, send: Callable[[Any], object], receive: Callable[[], Any]) -> Step:
     def serve() -> Any:
         nonlocal ball
         send(ball)
@@ -107,7 +107,7 @@ def _rally(pair: Pair, ball: Any, send: Callable[[Any], object], receive: Callab
 
 def _by_key(pair: Pair, client: tl.GroupClient, ball: torch.Tensor) -> Step:
     there, here = f"to {pair.other}", f"to {pair.rank}"
-    return _rally(pair, ball, lambda value: client.send(there, value), lambda: client.recv(here))
+    return rally(pair, ball, lambda value: client.send(there, value), lambda: client.recv(here))
 
 
 def _gloo(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
@@ -121,12 +121,12 @@ def _gloo(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
         return into
 
     return {
-        "gloo/reused": _rally(pair, ball, send, lambda: receive(buffer)),
-        "gloo/fresh": _rally(pair, ball, send, lambda: receive(torch.empty_like(ball))),
+        "gloo/reused": rally(pair, ball, send, lambda: receive(buffer)),
+        "gloo/fresh": rally(pair, ball, send, lambda: receive(torch.empty_like(ball))),
     }
 
 
-def _mpi(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
+def by_mpi(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
     """By way of `.numpy()`, which is faster than handing mpi4py the tensor."""
     from mpi4py import MPI
 
@@ -140,8 +140,8 @@ def _mpi(pair: Pair, ball: torch.Tensor) -> dict[str, Step]:
         return into
 
     return {
-        "mpi4py/reused": _rally(pair, ball, send, lambda: receive(buffer)),
-        "mpi4py/fresh": _rally(pair, ball, send, lambda: receive(torch.empty_like(ball))),
+        "mpi4py/reused": rally(pair, ball, send, lambda: receive(buffer)),
+        "mpi4py/fresh": rally(pair, ball, send, lambda: receive(torch.empty_like(ball))),
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from . import (
     bulk,
     compression,
+    forms,
     growth,
     one_to_many,
     pingpong,
@@ -23,6 +24,7 @@ Row = Callable[[Pair, Report], None]
 SECTIONS: dict[str, dict[str, Row]] = {
     "pingpong": {"pingpong": pingpong.table},
     "work": {
+        "forms": forms.round_trips,
         "backward": training.backward,
         "remote-call": remote.call,
         "remote-backward": remote.backward,
@@ -31,6 +33,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "stream": bulk.stream,
         "pipeline-gpt2": training.pipeline_gpt2,
         "pipeline-activations": training.pipeline_activations,
+        "pipeline-tiny": training.pipeline_tiny,
         "schedules": schedules.sleeping_stages,
         "fresh-keys": pingpong.fresh_keys,
         "one-core": pingpong.one_core,
@@ -56,4 +59,5 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
+NEED_MPI = {"pingpong", "forms", "backward"}
 NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", "compress-loss", *SECTIONS["split"]}

@@ -10,28 +10,29 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import autograd, rpc
 
+import tensorlink as tl
 from tensorlink.pipeline import Stage
 
 from .models import Gpt2Half, Scale, distilgpt2
 from .pair import KIB, MIB, Pair, Step, Timing, payload
-from .report import Report
+from .report import Report, amount
 
 Call = Callable[[torch.Tensor, int], object]  # with the other rank
 
-_DIRECTIONS = {len(each): each for each in (payload(KIB, seed=1), payload(MIB, seed=1))}
+# The most for shared memory over mpi4py, and for ZeroMQ over gloo.
+_LIMITS = {KIB: (1.1, 0.9), 64 * KIB: (1.1, 1.0), MIB: (1.0, 1.25), 16 * MIB: (1.0, 1.0)}
+_DIRECTIONS = {len(each): each for each in (payload(size, seed=1) for size in _LIMITS)}
 _RPC_WARM_UP_STEPS = 40
 
 
 def backward(pair: Pair, report: Report) -> None:
-    """Forward and backward across a link, 1 KiB and 1 MiB"""
-    times = _exchange(pair, KIB, with_rpc=False)
-    report.ratio("forward and backward, 1 KiB", times, "tensorlink", "gloo", 0.4)
-    if "mpi4py" in times:
-        report.ratio("  its floor: MPI wired by hand", times, "mpi4py", "gloo", None)
-    times = _exchange(pair, MIB, with_rpc=True)
-    report.ratio("forward and backward, 1 MiB", times, "tensorlink", "gloo", 0.6)
-    if "rpc" in times:
-        report.ratio("forward and backward, 1 MiB", times, "tensorlink", "rpc", 0.5)
+    """Forward and backward across a link, from 1 KiB to 16 MiB"""
+    for size in [size for size in pair.options.sizes or pair.sized([*_LIMITS], [KIB, MIB]) if size in _LIMITS]:
+        times, label = _exchange(pair, size, with_rpc=size == MIB), f"forward and backward, {amount(size)}"
+        report.ratio(label, times, "shm", "mpi4py", _LIMITS[size][0])
+        report.ratio(label, times, "zmq", "gloo", _LIMITS[size][1])
+        if "rpc" in times:
+            report.ratio(label, times, "shm", "rpc", 0.5)
 
 
 def pipeline_gpt2(pair: Pair, report: Report) -> None:
@@ -53,6 +54,13 @@ def pipeline_activations(pair: Pair, report: Report) -> None:
     report.ratio("1F1B step, large activations", times, "tensorlink", "pipelining", 0.75)
 
 
+def pipeline_tiny(pair: Pair, report: Report) -> None:
+    """A two-stage 1F1B step that is nearly all overhead: 8 micro-batches of 16 numbers"""
+    inputs, targets = payload(8 * 64).view(8, 16), payload(8 * 64, seed=1).view(8, 16)
+    times = _race_pipelines(pair, nn.Linear(16, 16), inputs, targets, nn.functional.mse_loss)
+    report.ratio("1F1B step, tiny micro-batches", times, "tensorlink", "pipelining", 0.5)
+
+
 def _exchange(pair: Pair, size: int, with_rpc: bool) -> dict[str, Timing]:
     x = payload(size).requires_grad_()
     buffer, by_rpc = torch.zeros_like(x), _by_rpc(pair, x)
@@ -60,19 +68,22 @@ def _exchange(pair: Pair, size: int, with_rpc: bool) -> dict[str, Timing]:
     def check(gradient: torch.Tensor) -> bool:
         return not pair.first or torch.equal(gradient, 2 * _DIRECTIONS[len(x)])
 
-    with pair.client() as client:
-
+    def by_key(client: tl.GroupClient) -> Step:
         def front() -> Any:
             x.grad = None
             client.send("h", x * 2).backward()
             return x.grad
 
+        return front if pair.first else lambda: _loss(client.recv("h")).backward()
+
+    with pair.client("shm") as shm, pair.client("zmq") as zmq:
         steps = {
-            "tensorlink": front if pair.first else lambda: _loss(client.recv("h")).backward(),
+            "shm": by_key(shm),
+            "zmq": by_key(zmq),
             "gloo/reused": _wired_by_hand(pair, x, lambda: buffer, dist.send, dist.recv),
             "gloo/fresh": _wired_by_hand(pair, x, lambda: torch.empty_like(buffer), dist.send, dist.recv),
         }
-        if pair.options.mpi and not with_rpc:
+        if pair.options.mpi:
             steps["mpi4py"] = _wired_by_hand(pair, x, lambda: buffer, *_mpi_calls())
         if with_rpc:
             steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}

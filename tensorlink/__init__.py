@@ -15,13 +15,13 @@ from ._base.errors import (
     TensorlinkWarning,
 )
 from ._base.stats import KeyStats
+from ._calls.handles import wait_any
+from ._calls.receive import RecvHandle
+from ._calls.send import SendHandle
 from ._client import GroupClient
 from ._kinds import register_type
 from ._modules import RemoteRecv, RemoteSend
-from ._ops.handles import wait_any
-from ._ops.receive import RecvHandle
-from ._ops.send import SendHandle
-from ._remote import RemoteError, RemoteModule, Service, serve
+from .remote import RemoteError, RemoteModule, Service, serve
 
 __all__ = [
     "Aborted",

@@ -11,27 +11,28 @@ from typing import Any, NoReturn, Self
 import torch
 
 from tensorlink_server.wire.auth import Curve, find_secret
+from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 
-from ._base.errors import KeyConflict, PeerLost, TensorlinkError, log
+from ._base.errors import PeerLost, TensorlinkError, log
 from ._base.keys import check_label
 from ._base.settings import Settings, check_amount, check_device, check_own_address
 from ._base.stats import KeyStats
-from ._ops import accelerated, autograd
-from ._ops import group as group_calls
-from ._ops import send as sending
-from ._ops.expectations import ANYTHING, Device, Tokens, expect
-from ._ops.listener import Listener
-from ._ops.publish import Reading, publish
-from ._ops.receive import Receiving, RecvHandle
-from ._ops.requests import RequestHandle, Track, request
-from ._ops.send import SendHandle
-from ._protocol.core import Core
+from ._calls import autograd
+from ._calls import group as group_calls
+from ._calls import send as sending
+from ._calls.expectations import ANYTHING, Device, Expectations, Tokens
+from ._calls.listener import Listener
+from ._calls.publish import publish
+from ._calls.receive import Receiving, RecvHandle
+from ._calls.requests import RequestHandle, Track, request
+from ._calls.send import SendHandle
+from ._core.core import Core
+from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
 from ._runtime.leaving import HASTY_FLUSH, leave
 from ._runtime.member import Member
 from ._torch import outside_graphs, span
-from ._transports.table import check_transports
 
 
 class GroupClient:
@@ -125,11 +126,10 @@ class GroupClient:
         the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`. `compress`, which is `"bfloat16"`
         or `"int8"`, makes large floating-point tensors and their gradients travel smaller, and less exact.
         """
-        limit = self._settings.limit(timeout)
-        if compress is None and accelerated.send(self._member, key, value, grad):
-            return autograd.plain_token()
+        member, limit = self._member, self._settings.timeout if timeout is None else self._settings.limit(timeout)
         with span("send", key):
-            return sending.send(self._member, key, value, grad, limit, compress)
+            send, token = sending.start(member, key, value, grad, limit, compress)
+            return token if send is None or send.admitted else sending.finish(member, key, send, token, limit)
 
     @outside_graphs
     def isend(
@@ -163,29 +163,21 @@ class GroupClient:
         objects as dicts and tuples, so that their classes are not needed. With `shared=True` several clients
         may receive on the key, and each message goes to one of them.
         """
-        expected, limit = expect(shape, dtype, device, out, after, plain), self._settings.limit(timeout)
-        if expected is ANYTHING and not shared and (grad == "auto" or grad == "off"):
-            taken: accelerated.Taken = []
-            try:
-                if accelerated.receive(self._member, key, limit, taken):
-                    return taken[0][0]
-            except BaseException:
-                if taken:  # built-ins only, as below
-                    self._member.before_next_call(partial(accelerated.put_back, self._member, taken))
-                    self._member.run_urgent_soon()
-                raise
-        receiving = Receiving(self._member, key, expected, grad, shared)
+        is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
+        expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)
+        member, limit = self._member, self._settings.timeout if timeout is None else self._settings.limit(timeout)
+        receiving = Receiving(member, key, expected, grad, SHARED if shared else SOLE)
         try:
             with span("recv", key):
-                return self._member.call(receiving.run, limit)
+                return receiving.run(limit)
         except BaseException as error:
             # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
-            # on entering any Python function, so a built-in comes first.
-            if receiving.operation.in_line or receiving.operation.taken is not None:
-                self._member.before_next_call(receiving.give_up)
-            elif receiving.has_raised and error.__class__ not in (PeerLost, KeyConflict):  # a handler's has replaced it
-                self._member.before_next_call(receiving.put_back_error)
-            receiving.abandon()
+            # on entering any Python function, so built-ins come first.
+            if receiving.in_line or receiving.taken is not None:
+                member.before_next_call(partial(member.step_if_running, Core.abandon, receiving))
+            elif receiving.has_raised and error.__class__ is not receiving.error.__class__:  # a handler's replaced it
+                member.before_next_call(partial(member.step_if_running, Core.put_back_error, receiving))
+            member.run_urgent_soon()
             raise
 
     @outside_graphs
@@ -204,15 +196,10 @@ class GroupClient:
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
-        receiving = Receiving(self._member, key, expect(shape, dtype, device, out, after, plain), grad, shared)
-        try:
-            self._member.call(receiving.post)
-            return RecvHandle(receiving, self._settings.limit(timeout))
-        except BaseException:
-            if receiving.operation.in_line:  # as in `recv`
-                self._member.before_next_call(receiving.give_up)
-            receiving.abandon()
-            raise
+        is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
+        expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)
+        receiving = Receiving(self._member, key, expected, grad, SHARED if shared else SOLE)
+        return RecvHandle(receiving, self._settings.limit(timeout))
 
     @outside_graphs
     def discard(self, key: str) -> int:
@@ -230,12 +217,14 @@ class GroupClient:
         self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
     ) -> Any:
         """The newest value published on `key` if this client has not had it, or else the next. Otherwise as `recv`."""
-        reading = Reading(self._member, key, expect(None, None, device, out, None, plain))
+        member, limit = self._member, self._settings.limit(timeout)
+        reading = Receiving(member, key, Expectations(None, None, device, out, None, plain), "off", PUBLISHED)
         try:
             with span("recv", key):
-                return self._member.call(reading.run, self._settings.limit(timeout))
+                return reading.run(limit)
         except BaseException:
-            reading.abandon()
+            member.before_next_call(partial(member.step_if_running, Core.abandon, reading))  # as in `recv`
+            member.run_urgent_soon()
             raise
 
     @outside_graphs
@@ -243,10 +232,8 @@ class GroupClient:
         self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
     ) -> RecvHandle:
         """A `latest` that never blocks. The handle keeps fetching newer values until its `wait()` returns one."""
-        reading = Reading(self._member, key, expect(None, None, device, out, None, plain))
-        handle = RecvHandle(reading, self._settings.limit(timeout))  # first: if it is dropped, it leaves the line
-        self._member.call(reading.post)
-        return handle
+        reading = Receiving(self._member, key, Expectations(None, None, device, out, None, plain), "off", PUBLISHED)
+        return RecvHandle(reading, self._settings.limit(timeout))
 
     @outside_graphs
     def request(

@@ -7,8 +7,8 @@ import torch
 
 from ._base.keys import parse_key
 from ._base.settings import check_grad_mode
+from ._calls.expectations import Device, Tokens
 from ._client import GroupClient
-from ._ops.expectations import Device, Tokens
 from ._values.compression import check_compress
 
 

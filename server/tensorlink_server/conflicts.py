@@ -1,13 +1,13 @@
 """Which uses of one key cannot go together. Each function returns the reason for a refusal, or None."""
 
-from .state import Key, Member
+from .state import Key, MemberRecord
 from .wire.protocol import PUBLISHED, SHARED, SOLE
 
 _ONE_KIND = "a key is either published or a mailbox"
 _ALL_SHARE = "either all of a key's receivers pass shared=True, or it has only one"
 
 
-def against_receiving(name: str, key: Key, member: Member, kind: str) -> str | None:
+def against_receiving(name: str, key: Key, member: MemberRecord, kind: str) -> str | None:
     if (key.kind == PUBLISHED) != (kind == PUBLISHED):
         return _refusal(name, key, _ONE_KIND)
     if key.receivers and key.kind != kind:
@@ -21,7 +21,7 @@ def against_sending(name: str, key: Key) -> str | None:
     return _refusal(name, key, _ONE_KIND) if key.kind == PUBLISHED else None
 
 
-def against_publishing(name: str, key: Key, member: Member) -> str | None:
+def against_publishing(name: str, key: Key, member: MemberRecord) -> str | None:
     if key.kind != PUBLISHED:
         return _refusal(name, key, _ONE_KIND)
     return _refusal(name, key, "a key has one publisher") if key.senders and member not in key.senders else None

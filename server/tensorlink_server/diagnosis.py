@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .state import Group, Key, Member
+from .state import Group, Key, MemberRecord
 from .wire.protocol import PUBLISHED, SHARED, SOLE, Wait, describe_wait, printable
 
 _MEMBERS_SHOWN = 8
@@ -20,7 +20,7 @@ _GRADIENT_CURE = (
 )
 
 
-def explain(groups: dict[str, Group], member: Member, waits: list[Wait]) -> Iterator[str]:
+def explain(groups: dict[str, Group], member: MemberRecord, waits: list[Wait]) -> Iterator[str]:
     """Sentences on why `member` may be stuck in a call that any one of `waits` would end."""
     group = member.group
     for wait in waits[:_MEMBERS_SHOWN]:
@@ -50,17 +50,17 @@ def snapshot(groups: dict[str, Group], now: float) -> dict[str, Any]:
     return {"groups": [_group_status(group, now) for group in groups.values()]}
 
 
-def _waits(member: Member) -> list[Wait]:
+def _waits(member: MemberRecord) -> list[Wait]:
     return [wait for wait, _ in member.waits]
 
 
-def _doing(member: Member, waits: list[Wait]) -> str:
+def _doing(member: MemberRecord, waits: list[Wait]) -> str:
     if not waits:
         return f"{member.info.name!r} is not waiting in tensorlink"
     return f"{member.info.name!r} is waiting for " + " and ".join(map(describe_wait, waits[:_MEMBERS_SHOWN]))
 
 
-def _awaited(member: Member, wait: Wait) -> list[Member]:
+def _awaited(member: MemberRecord, wait: Wait) -> list[MemberRecord]:
     """The members that could end a wait."""
     members = member.group.members
     if wait.peers:
@@ -70,7 +70,7 @@ def _awaited(member: Member, wait: Wait) -> list[Member]:
     return [other for other in members.values() if other not in excluded]
 
 
-def _deadlock(member: Member, waits: list[Wait]) -> dict[Member, list[Wait]]:
+def _deadlock(member: MemberRecord, waits: list[Wait]) -> dict[MemberRecord, list[Wait]]:
     """Everybody that the waits depend on, if each of them is waiting for another of them."""
     stuck = {member: waits}
     unexplored = [member]
@@ -138,7 +138,7 @@ def _key_status(name: str, key: Key) -> dict[str, Any]:
     return status
 
 
-def _member_status(member: Member, now: float) -> dict[str, Any]:
+def _member_status(member: MemberRecord, now: float) -> dict[str, Any]:
     members = member.group.members
     calls: dict[float, list[Wait]] = {}  # the waits of one `wait_any` began together
     for wait, since in member.waits:

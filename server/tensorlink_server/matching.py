@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from . import conflicts, diagnosis
 from .budget import Budget
-from .state import Barrier, Group, Key, Member
+from .state import Barrier, Group, Key, MemberRecord
 from .wire.protocol import (
     PUBLISHED,
     SHARED,
@@ -60,7 +60,7 @@ _SIGNATURES = {
 class Matcher:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.groups: dict[str, Group] = {}
-        self._connected: dict[bytes, Member] = {}
+        self._connected: dict[bytes, MemberRecord] = {}
         self._clock = clock
         # Explanations that delayed matching would cause more timeouts, each of which asks for another.
         self._explaining = Budget(clock, share=0.1, burst=0.25)
@@ -106,13 +106,13 @@ class Matcher:
         group = self.groups.setdefault(group_name, Group(group_name))
         if group.deaths.pop(info.name, None) is not None:
             self._tell_all(group, "replaced", info.name)
-        member = Member(connection, info, group, peer_timeout)
+        member = MemberRecord(connection, info, group, peer_timeout)
         self._connected[connection] = group.members[info.id] = member
         for name in group.published:
             self._tell(member, "reserved", name)
         self._tell(member, "welcome")
 
-    def _claim(self, member: Member, name: str, kind: str = SOLE) -> None:
+    def _claim(self, member: MemberRecord, name: str, kind: str = SOLE) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_receiving(name, key, member, kind):
             self._tell(member, "conflict", name, kind, reason)
@@ -127,20 +127,20 @@ class Matcher:
         key.receivers[member] = member.claims[name] = None
         self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
 
-    def _share(self, member: Member, name: str) -> None:
+    def _share(self, member: MemberRecord, name: str) -> None:
         self._claim(member, name, SHARED)
 
-    def _read(self, member: Member, name: str) -> None:
+    def _read(self, member: MemberRecord, name: str) -> None:
         self._claim(member, name, PUBLISHED)
 
-    def _want(self, member: Member, name: str, known_receiver: bytes | None = None) -> None:
+    def _want(self, member: MemberRecord, name: str, known_receiver: bytes | None = None) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_sending(name, key):
             self._tell(member, "conflict", name, "want", reason)
         else:
             self._add_sender(member, name, key, known_receiver)
 
-    def _publish(self, member: Member, name: str) -> None:
+    def _publish(self, member: MemberRecord, name: str) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_publishing(name, key, member):
             self._tell(member, "conflict", name, "publish", reason)
@@ -156,7 +156,7 @@ class Matcher:
             group.published[name] = None
             self._tell_all(group, "reserved", name)
 
-    def _add_sender(self, member: Member, name: str, key: Key, known_receiver: bytes | None = None) -> None:
+    def _add_sender(self, member: MemberRecord, name: str, key: Key, known_receiver: bytes | None = None) -> None:
         key.senders[member] = member.wants[name] = None
         for receiver in key.receivers:
             key.matched = True
@@ -164,7 +164,7 @@ class Matcher:
                 self._tell(member, _NEWS_OF_A_RECEIVER[key.kind], name, receiver.info)
             self._tell(receiver, "sender", name, member.info)
 
-    def _meet(self, member: Member, name: str, other_id: bytes) -> None:
+    def _meet(self, member: MemberRecord, name: str, other_id: bytes) -> None:
         """Two readers of one key want a link. Their tickets come from here, since other links may be in the clear."""
         other = member.group.members.get(other_id)
         if other is not None and name in member.claims and name in other.claims:
@@ -173,11 +173,11 @@ class Matcher:
         else:
             self._tell(member, "absent", other_id)
 
-    def _use(self, member: Member, keys: tuple[tuple[str, bytes | None], ...]) -> None:
+    def _use(self, member: MemberRecord, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:
             self._want(member, name, known_receiver)
 
-    def _release(self, member: Member, names: tuple[str, ...]) -> None:
+    def _release(self, member: MemberRecord, names: tuple[str, ...]) -> None:
         for name in filter(member.claims.__contains__, names):
             key = member.group.keys[name]
             if key.kind == SOLE and key.senders:  # one of them may have a message in flight
@@ -185,14 +185,14 @@ class Matcher:
             else:
                 self._unclaim(member, name)
 
-    def _unclaim(self, member: Member, name: str) -> None:
+    def _unclaim(self, member: MemberRecord, name: str) -> None:
         key = member.group.keys[name]
         del member.claims[name], key.receivers[member]
         if not key.receivers:
             key.released = key.matched = False
         self._forget_if_unused(member.group, name)
 
-    def _unwant(self, member: Member, names: tuple[str, ...]) -> None:
+    def _unwant(self, member: MemberRecord, names: tuple[str, ...]) -> None:
         for name in filter(member.wants.__contains__, names):
             del member.wants[name]
             del member.group.keys[name].senders[member]
@@ -208,7 +208,7 @@ class Matcher:
                 del group.published[name]
                 self._tell_all(group, "freed", name)
 
-    def _arrive(self, member: Member, request: int, name: str, size: int) -> None:
+    def _arrive(self, member: MemberRecord, request: int, name: str, size: int) -> None:
         barrier = member.group.barriers.setdefault(name, Barrier(size))
         if barrier.size != size:
             self._tell(member, "reply", request, barrier.size)
@@ -222,7 +222,7 @@ class Matcher:
         for waiter, its_request in barrier.arrivals:
             self._tell(waiter, "reply", its_request, size)
 
-    def _withdraw(self, member: Member, request: int, name: str) -> None:
+    def _withdraw(self, member: MemberRecord, request: int, name: str) -> None:
         barrier = member.group.barriers.get(name)
         if barrier is not None and (member, request) in barrier.arrivals:
             barrier.arrivals.remove((member, request))
@@ -230,18 +230,18 @@ class Matcher:
                 del member.group.barriers[name]
             self._tell(member, "reply", request, None)
 
-    def _members(self, member: Member, request: int) -> None:
+    def _members(self, member: MemberRecord, request: int) -> None:
         self._tell(member, "reply", request, tuple(other.info.name for other in member.group.members.values()))
 
-    def _snapshot(self, member: Member, request: int) -> None:
+    def _snapshot(self, member: MemberRecord, request: int) -> None:
         self._tell(member, "reply", request, diagnosis.snapshot(self.groups, self._clock()))
 
-    def _report(self, member: Member, waits: tuple[Message, ...], backlogs: tuple[Message, ...]) -> None:
+    def _report(self, member: MemberRecord, waits: tuple[Message, ...], backlogs: tuple[Message, ...]) -> None:
         now = self._clock()
         member.waits = [(Wait(*wait), now - seconds) for wait, seconds in waits]
         member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
 
-    def _explain(self, member: Member, request: int, waits: tuple[Message, ...]) -> None:
+    def _explain(self, member: MemberRecord, request: int, waits: tuple[Message, ...]) -> None:
         if self._explaining.is_spent():
             self._tell(member, "reply", request, (_TOO_BUSY,))
             return
@@ -249,18 +249,18 @@ class Matcher:
             sentences = tuple(diagnosis.explain(self.groups, member, [Wait(*wait) for wait in waits]))
         self._tell(member, "reply", request, sentences)
 
-    def _abort(self, member: Member, request: int, reason: str) -> None:
+    def _abort(self, member: MemberRecord, request: int, reason: str) -> None:
         # Everybody is removed, so that newcomers find the group empty.
         for other in list(member.group.members.values()):
             self._tell(other, "aborted", member.info.name, reason)
             self._remove(other)
         self._tell(member, "reply", request, None)
 
-    def _leave(self, member: Member, request: int, cause: str | None) -> None:
+    def _leave(self, member: MemberRecord, request: int, cause: str | None) -> None:
         self._depart(member, cause)
         self._tell(member, "reply", request, None)
 
-    def _depart(self, member: Member, cause: str | None) -> None:
+    def _depart(self, member: MemberRecord, cause: str | None) -> None:
         """A clean exit (no cause) concerns the member's counterparts. A death concerns the whole group."""
         group, info = member.group, member.info
         if cause is None:
@@ -277,7 +277,7 @@ class Matcher:
             if len(group.deaths) > _DEATHS_REMEMBERED:
                 del group.deaths[next(iter(group.deaths))]
 
-    def _remove(self, member: Member) -> None:
+    def _remove(self, member: MemberRecord) -> None:
         group = member.group
         del self._connected[member.connection], group.members[member.info.id]
         self._unwant(member, tuple(member.wants))
@@ -290,7 +290,7 @@ class Matcher:
         if not group.members:
             del self.groups[group.name]
 
-    def _tell(self, member: Member, *message: object) -> None:
+    def _tell(self, member: MemberRecord, *message: object) -> None:
         self._outgoing.append((member.connection, message))
 
     def _tell_all(self, group: Group, *message: object) -> None:

@@ -18,7 +18,7 @@ from .wire.auth import SECRET_VARIABLE, server_security
 from .wire.descriptors import explained, require_spare
 from .wire.liveness import Pulse, heartbeats
 from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
-from .wire.sockets import Listener, Port, new_context
+from .wire.sockets import Router, Port, new_context
 from .wire.threads import ServiceThread
 
 log = logging.getLogger("tensorlink.server")
@@ -56,7 +56,7 @@ class GroupServer:
             # It pings too, because a client's own pings may be stuck behind its data on a slow link.
             options = heartbeats(math.inf) | {zmq.MAXMSGSIZE: MAX_CONTROL_BYTES}
             self._listener = on_failure.enter_context(
-                contextlib.closing(Listener(self._context, port, options, security))
+                contextlib.closing(Router(self._context, port, options, security))
             )
             try:
                 self._stop_requests, self._stop_signal = map(on_failure.enter_context, socket.socketpair())

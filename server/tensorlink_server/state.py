@@ -6,7 +6,7 @@ from .wire.protocol import SOLE, MemberInfo, Wait
 
 
 @dataclass(eq=False)
-class Member:
+class MemberRecord:
     connection: bytes
     info: MemberInfo
     group: "Group"
@@ -22,8 +22,8 @@ class Key:
     """The receivers of a published key are its readers, and its one sender is its publisher."""
 
     kind: str = SOLE
-    receivers: dict[Member, None] = field(default_factory=dict)  # ordered sets
-    senders: dict[Member, None] = field(default_factory=dict)
+    receivers: dict[MemberRecord, None] = field(default_factory=dict)  # ordered sets
+    senders: dict[MemberRecord, None] = field(default_factory=dict)
     released: bool = False  # its sole receiver forgot the key, but keeps it while a sender may still use it
     matched: bool = False
 
@@ -31,13 +31,13 @@ class Key:
 @dataclass(eq=False)
 class Barrier:
     size: int
-    arrivals: list[tuple[Member, int]] = field(default_factory=list)
+    arrivals: list[tuple[MemberRecord, int]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Group:
     name: str
-    members: dict[bytes, Member] = field(default_factory=dict)
+    members: dict[bytes, MemberRecord] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
     published: dict[str, None] = field(default_factory=dict)  # which every member is told of
     barriers: dict[str, Barrier] = field(default_factory=dict)

@@ -6,5 +6,4 @@ import io
 class Descriptor(io.FileIO):
     """Closed when the last reference goes, if not before. Wrap a new descriptor in the line that makes it."""
 
-    def __del__(self) -> None:
-        self.close()
+    __del__ = io.FileIO.close  # without the warning of a file that was left open

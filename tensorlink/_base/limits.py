@@ -7,7 +7,6 @@ MAX_LAYOUT_BYTES = 64 << 20
 MAX_PAYLOAD_BYTES = 64 << 30
 MAX_FRAME_BYTES = MAX_LAYOUT_BYTES + (1 << 20)
 
-# Of the payloads that the accelerator's permits move. Its C code has the same figures.
+# The largest payload that travels inside its frame: on a ring, as in native.h, and on any other link.
 MAX_RING_BYTES = 128 << 10
-MAX_LINE_BYTES = 1 << 20
-LENT_FROM_BYTES = 256 << 10  # to ZeroMQ
+INLINE_BYTES = 32 << 10

@@ -13,12 +13,12 @@ from tensorlink_server import GroupServer
 from tensorlink_server.wire.protocol import VERSION
 from tensorlink_server.wire.version import __version__
 
-from .._accelerator import OBSTACLE, REACHES_ZMQ
 from .._base.errors import TensorlinkError
+from .._channel import OBSTACLE, REACHES_ZMQ
 from .._client import GroupClient
 from .._gpu.cuda import why_cuda_cannot_start
 from .._gpu.nccl import blocking_setting, torchs_nccl, version_text
-from .._transports.table import CARRIERS, DEVICE_TRANSPORT
+from .._links.table import CARRIERS, DEVICE_TRANSPORT
 
 _PROBE_TIMEOUT = 10.0
 

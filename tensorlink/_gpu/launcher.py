@@ -1,6 +1,6 @@
 """Posts a process's transfers to NCCL, one at a time and in the order that all processes share.
 
-The thread that learns of a job's turn posts it itself, unless that might wait for the GPU. Then a worker does, since a
+The thread that learns of a launch's turn posts it, unless that might wait for the GPU. Then a worker does, since a
 thread that is stuck behind a dead peer's kernel could not read the news that leads to its abort.
 """
 
@@ -29,11 +29,11 @@ _CROWDED_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class Job:
+class Launch:
     steps: Steps
     selected: Callable[[], contextlib.AbstractContextManager[None]]  # encloses the steps
     on_end: Callable[[BaseException | None], None]  # called on any thread
-    worker: Worker  # once that has closed, the job is dropped
+    worker: Worker  # once that has closed, the launch is dropped
     is_brief: bool
 
 
@@ -43,9 +43,9 @@ class Launcher:
     def __init__(self) -> None:
         self.name = os.urandom(16)
         self.kernels: set[object] = set()  # those that may still be on a GPU
-        self.sequencer: Sequencer[Job] = Sequencer(self.name)
+        self.sequencer: Sequencer[Launch] = Sequencer(self.name)
         self.lock = threading.Lock()  # guards the sequencer
-        self._posting: Job | None = None
+        self._posting: Launch | None = None
         self._crowded_until = 0.0
 
     def is_safe_here(self) -> bool:
@@ -68,33 +68,33 @@ class Launcher:
 
     def proceed(self) -> None:
         """Post whatever is next. Call it after each change to the order."""
-        while job := self._take_turn():
+        while launch := self._take_turn():
             has_ended = False
             try:
-                has_ended = job.is_brief and not self.kernels and self._post(job, _CALLERS_PATIENCE)
+                has_ended = launch.is_brief and not self.kernels and self._post(launch, _CALLERS_PATIENCE)
             finally:
                 if not has_ended:
-                    job.worker.run(partial(self._finish, job))
+                    launch.worker.run(partial(self._finish, launch))
 
-    def _take_turn(self) -> Job | None:
+    def _take_turn(self) -> Launch | None:
         with self.lock:
-            while self._posting is None and (job := self.sequencer.pop()):
-                if not job.worker.is_closed:
-                    self._posting = job
-                    return job
+            while self._posting is None and (launch := self.sequencer.pop()):
+                if not launch.worker.is_closed:
+                    self._posting = launch
+                    return launch
         return None
 
-    def _finish(self, job: Job) -> None:
-        if self._posting is job:  # else an interrupt came as it ended
-            self._post(job, math.inf)
+    def _finish(self, launch: Launch) -> None:
+        if self._posting is launch:  # else an interrupt came as it ended
+            self._post(launch, math.inf)
         self.proceed()
 
-    def _post(self, job: Job, patience: float) -> bool:
-        """False if the job has not ended in that time."""
+    def _post(self, launch: Launch, patience: float) -> bool:
+        """False if the launch has not ended in that time."""
         began = monotonic()
         try:
-            with job.selected():
-                for _ in job.steps:
+            with launch.selected():
+                for _ in launch.steps:
                     waited = monotonic() - began
                     if waited > patience:
                         return False
@@ -104,10 +104,10 @@ class Launcher:
                         time.sleep(min(waited / 8, _LONGEST_PAUSE))
         except BaseException as error:
             self._posting = None
-            job.on_end(error)
+            launch.on_end(error)
             if not isinstance(error, Exception):
                 raise
         else:
             self._posting = None
-            job.on_end(None)
+            launch.on_end(None)
         return True

@@ -9,81 +9,82 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+
+from tensorlink_server.wire.protocol import ProtocolError
 
 from .._base.errors import describe_failure, log
 from .._base.stats import Route
-from .._loop.loop import Loop
+from .._links.base import Link
+from .._links.reactor import Reactor
+from .._links.table import DEVICE_TRANSPORT
+from .._links.zmq.progress import Transfer
 from .._memory.payload import EMPTY, Payload
-from .._transports.base import Frame, Link
-from .._transports.progress import Transfer
-from .._transports.table import DEVICE_TRANSPORT
 from .cuda import Cuda
-from .jobs import Jobs
 from .pairing import GPU_FRAME, Pairing
 from .transfers import Arrival
+from .work import GpuWork
 
 _PUT_OFF = "the receiver takes CUDA tensors on the CPU"
 
 
 @dataclass(eq=False)
-class _Departure:
-    frame: Frame
+class _Outgoing:
+    frame: bytes
     payload: Payload
     busy: bool = False  # the GPU is still writing it, or reading it for the host
 
 
 class DeviceLink(Link):
-    def __init__(self, loop: Loop, carrier: Link, cuda: Cuda, rank: int, obstacle: str | None, may_stage: bool) -> None:
+    def __init__(
+        self, loop: Reactor, carrier: Link, cuda: Cuda, rank: int, obstacle: str | None, may_stage: bool
+    ) -> None:
         """`obstacle` is what is known to rule out NCCL. Without `may_stage`, any obstacle breaks the link."""
         super().__init__(loop, carrier.pool, carrier.route)
         self._carrier = carrier
         self._cuda = cuda
         self._may_stage = may_stage
         self._hands_over = carrier.hands_over
-        self._jobs = Jobs(cuda, loop, self._on_gpu_error)
-        self._departures: deque[_Departure] = deque()
+        self._work = GpuWork(cuda, loop, self._on_gpu_error)
+        self._outgoing: deque[_Outgoing] = deque()
         self._arrivals: deque[Arrival] = deque()
         self._pairing: Pairing | None = None
         self._logged = False
+        self.ring, self.inline_limit = carrier.ring, carrier.inline_limit
+        if self.ring is not None:
+            self.ring.before_writing.append(self._outgoing)
+            self.ring.before_reading.append(self._arrivals)
         if not self._hands_over:
             self.device_route = Route(None if obstacle is None else carrier.route.transport, obstacle)
             if obstacle is None and not isinstance(cuda.nccl, str):
                 self._pairing = Pairing(
-                    cuda, cuda.nccl, rank, may_stage, self._jobs, carrier.send, self._arrivals, self._on_news
+                    cuda, cuda.nccl, rank, may_stage, self._work, carrier.send, self._arrivals, self._on_news
                 )
 
     @property
     def streams(self) -> bool:
-        return self._carrier.streams and not self._departures
+        return self._carrier.streams and not self._outgoing
 
-    def start(self, on_frame: Callable[[Frame, Payload], None], on_break: Callable[[str], None]) -> None:
+    def start(self, on_frame: Callable[[bytes, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
         self._carrier.start(self._on_carrier_frame, self._on_carrier_break)
 
-    def send(self, frame: Frame, payload: Payload = EMPTY) -> None:
+    def send(self, frame: bytes, payload: Payload = EMPTY) -> None:
         if self.closed:
             return
         part = payload.device
         # Offered only once it is written. A posted transfer then depends on nothing but its other end.
-        is_written = part is None or self._jobs.has_happened(part.written)
-        if is_written and not self._departures and self._pass_on(frame, payload):
+        is_written = part is None or self._work.has_happened(part.written)
+        if is_written and not self._outgoing and self._pass_on(frame, payload):
             return
-        departure = _Departure(frame, payload, busy=part is not None)
-        self._departures.append(departure)
+        outgoing = _Outgoing(frame, payload, busy=part is not None)
+        self._outgoing.append(outgoing)
         if part is not None:
             if self._pairing is not None and not self._pairing.is_put_off:  # else `tidy` takes it up again
                 self._pairing.begin()
-            self._jobs.after(part.written, partial(self._unblock, departure))
+            self._work.after(part.written, partial(self._unblock, outgoing))
 
     def send_more(self) -> bool:
         return self._carrier.send_more()
-
-    def channel_to_write(self) -> Any:
-        return None if self._departures else self._carrier.channel_to_write()
-
-    def channel_to_read(self) -> Any:
-        return None if self._arrivals else self._carrier.channel_to_read()
 
     def transfer(self) -> Transfer | None:
         return self._carrier.transfer()
@@ -96,8 +97,8 @@ class DeviceLink(Link):
     def close_in_child(self) -> None:
         self._carrier.close_in_child()
 
-    def _unblock(self, departure: _Departure) -> None:
-        departure.busy = False
+    def _unblock(self, outgoing: _Outgoing) -> None:
+        outgoing.busy = False
         self._on_news()
 
     def _on_news(self) -> None:
@@ -111,19 +112,21 @@ class DeviceLink(Link):
             while self._arrivals and not self._arrivals[0].missing and not self.closed:
                 arrival = self._arrivals.popleft()
                 self._on_frame(arrival.frame, arrival.payload)
-        except BaseException as error:
-            self._break_on(error)
+        except ProtocolError as error:
+            self._fail_to_read(error)
+        except (MemoryError, RuntimeError) as error:
+            self._on_gpu_error(error)
 
     def _depart(self) -> None:
-        while self._departures and not self._departures[0].busy and not self.closed:
-            departure = self._departures[0]
-            if not self._pass_on(departure.frame, departure.payload):
+        while self._outgoing and not self._outgoing[0].busy and not self.closed:
+            outgoing = self._outgoing[0]
+            if not self._pass_on(outgoing.frame, outgoing.payload):
                 if self.device_route.reason is not None:  # else the pair is still deciding
-                    self._stage(departure)
+                    self._stage(outgoing)
                 return
-            self._departures.popleft()
+            self._outgoing.popleft()
 
-    def _pass_on(self, frame: Frame, payload: Payload) -> bool:
+    def _pass_on(self, frame: bytes, payload: Payload) -> bool:
         """False if its device part has no way to go as it is."""
         if payload.device is None or self._hands_over:
             self._carrier.send(frame, payload)
@@ -133,32 +136,33 @@ class DeviceLink(Link):
             return False
         return True
 
-    def _stage(self, departure: _Departure) -> None:
+    def _stage(self, outgoing: _Outgoing) -> None:
         if not self._may_stage:
             self.break_off(self._refusal())
             return
         if not self._logged:
             self._logged = True
             log.warning("CUDA tensors go through host memory instead of NCCL: %s", self.device_route.reason)
-        departure.busy = True
-        self._jobs.run(partial(self._download, departure), partial(self._unblock, departure))
+        outgoing.busy = True
+        self._work.run(partial(self._download, outgoing), partial(self._unblock, outgoing))
 
-    def _download(self, departure: _Departure) -> None:
+    def _download(self, outgoing: _Outgoing) -> None:
         """On a worker's thread. It makes a new payload, since the old one may be sent on other links too."""
-        part = departure.payload.device
+        part = outgoing.payload.device
         assert part is not None
         pinned = self._cuda.download(part.buffer)
         if not self.closed:
             whole = self.pool.allocate(part.start + part.size)
-            departure.payload.copy_to(whole.address)
+            outgoing.payload.copy_to(whole.address)
+            ctypes.memset(whole.address + outgoing.payload.size, 0, part.start - outgoing.payload.size)
             ctypes.memmove(whole.address + part.start, pinned.data_ptr(), part.size)
-            departure.payload = whole
+            outgoing.payload = whole
 
     def _refusal(self) -> str:
         return f"cannot be reached by NCCL, which transport='nccl' demands: {self.device_route.reason}"
 
-    def _on_carrier_frame(self, frame: Frame, payload: Payload) -> None:
-        if self._pairing is not None and type(frame) is tuple and frame[:1] == (GPU_FRAME,):
+    def _on_carrier_frame(self, frame: bytes, payload: Payload) -> None:
+        if self._pairing is not None and frame.startswith(GPU_FRAME):
             self._pairing.on_frame(frame, payload)
         elif self._arrivals:
             self._arrivals.append(Arrival(frame, payload))
@@ -173,9 +177,9 @@ class DeviceLink(Link):
         self.break_off(f"was cut off, because moving a CUDA tensor {describe_failure(error)}")
 
     def _release(self) -> None:
-        self._jobs.close()
+        self._work.close()
         if self._pairing is not None:
             self._pairing.close()
         self._carrier.close()
-        self._departures.clear()
+        self._outgoing.clear()
         self._arrivals.clear()

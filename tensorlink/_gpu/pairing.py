@@ -1,6 +1,7 @@
 """One pair's use of NCCL: deciding on it, and connecting.
 
-Its frames are `["gpu", kind, ...]`. Those that move messages are listed in `transfers`.
+Its frames are a byte that begins none of a channel's, and then `[kind, ...]` in msgpack.
+Those that move messages are listed in `transfers`.
     hello      each end describes itself, so that both reach the same verdict
     later      the answer of an end that keeps to the CPU. It says hello when it no longer does
     connect    rank 0 offers the making of the communicator, which is ordered as a transfer is
@@ -18,17 +19,19 @@ from tensorlink_server.wire.protocol import ProtocolError
 
 from .._base.limits import MAX_PAYLOAD_BYTES
 from .._memory.payload import EMPTY, Payload
-from .channel import Channel
+from .communicator import Communicator
 from .cuda import Cuda
-from .jobs import Jobs
-from .launcher import Job, Steps
+from .launcher import Launch, Steps
 from .nccl import UNIQUE_ID_BYTES, Nccl, NcclError, blocking_setting, version_text
 from .transfers import Arrival, Offers, Transfers
+from .work import GpuWork
 
-GPU_FRAME = "gpu"
+GPU_FRAME = b"G"
 
 _count = protocol.is_count
-_is_message = protocol.record(lambda size: _count(size) and 0 < size <= MAX_PAYLOAD_BYTES, bool)
+_is_message = protocol.record(
+    lambda size: _count(size) and 0 < size <= MAX_PAYLOAD_BYTES, lambda frame: type(frame) is bytes
+)
 _SIGNATURES = {
     "hello": protocol.record(protocol.is_token, protocol.is_text, _count, protocol.optional(protocol.is_text)),
     "later": protocol.record(),
@@ -60,7 +63,7 @@ class Pairing:
         nccl: Nccl,
         rank: int,
         may_stage: bool,
-        jobs: Jobs,
+        work: GpuWork,
         send: Callable[..., None],
         arrivals: deque[Arrival],
         on_news: Callable[[], None],
@@ -72,13 +75,13 @@ class Pairing:
         self._nccl = nccl
         self._rank = rank
         self._may_stage = may_stage
-        self._jobs = jobs
+        self._work = work
         self._send = send
         self._arrivals = arrivals
         self._on_news = on_news
         self._ours: _Hello | None = None
         self._theirs: _Hello | None = None
-        self._channel: Channel | None = None
+        self._communicator: Communicator | None = None
         self._ends_connected = 0
         self._handlers: dict[str, Callable[..., Any]] = {"hello": self._on_hello}  # of the frames that are timely
 
@@ -89,8 +92,8 @@ class Pairing:
         if problem is None:
             try:
                 gpu = self._cuda.identity()
-                self._jobs.prepare_for_nccl()
-                self._channel = Channel(self._cuda, self._nccl, self._rank)
+                self._work.prepare_for_nccl()
+                self._communicator = Communicator(self._cuda, self._nccl, self._rank)
             except RuntimeError as error:
                 problem = f"a GPU cannot be opened ({error!s:.200})"
         self._ours = _Hello(self._cuda.launcher.name, gpu, self._nccl.version, problem)
@@ -99,8 +102,9 @@ class Pairing:
         if self._theirs is not None:
             self._decide()
 
-    def on_frame(self, frame: Any, payload: Payload) -> None:
-        kind, fields = frame[1] if len(frame) > 1 else None, frame[2:]
+    def on_frame(self, frame: bytes, payload: Payload) -> None:
+        content = protocol.unpack(frame[1:])
+        kind, fields = (content[0], content[1:]) if type(content) is tuple and content else (None, ())
         if type(kind) is not str or kind not in _SIGNATURES or not _SIGNATURES[kind](fields):
             raise ProtocolError("an unknown GPU frame")
         if self.obstacle is not None:
@@ -118,15 +122,15 @@ class Pairing:
             self.begin()
 
     def close(self) -> None:
-        channel, self._channel, self.transfers = self._channel, None, None
+        communicator, self._communicator, self.transfers = self._communicator, None, None
         self._handlers.clear()
-        if channel is not None:
-            self._jobs.linger_for(channel.abort())
+        if communicator is not None:
+            self._work.linger_for(communicator.abort())
             if self._theirs is not None:
                 self._offers.retract()
 
     def _say(self, *fields: object, payload: Payload = EMPTY) -> None:
-        self._send((GPU_FRAME, *fields), payload)
+        self._send(GPU_FRAME + protocol.pack(fields), payload)
 
     def _on_hello(self, *fields: Any) -> None:
         self._theirs = _Hello(*fields)
@@ -164,17 +168,17 @@ class Pairing:
         del self._handlers["connect"]
         self._offers.accept(number, clock, self._connection(unique_id))
 
-    def _connection(self, unique_id: bytes) -> Job:
-        assert self._channel is not None
-        return self._jobs.connection(self._connect(self._channel, unique_id), self._report_connection)
+    def _connection(self, unique_id: bytes) -> Launch:
+        assert self._communicator is not None
+        return self._work.connection(self._connect(self._communicator, unique_id), self._report_connection)
 
-    def _connect(self, channel: Channel, unique_id: bytes) -> Steps:
-        self._jobs.report(partial(self._say, "begun"))
-        yield from channel.connect(unique_id)
+    def _connect(self, communicator: Communicator, unique_id: bytes) -> Steps:
+        self._work.report(partial(self._say, "begun"))
+        yield from communicator.connect(unique_id)
 
     def _on_begun(self) -> None:
-        assert self._channel is not None
-        self._channel.peer_has_begun = True
+        assert self._communicator is not None
+        self._communicator.peer_has_begun = True
 
     def _report_connection(self, error: BaseException | None) -> None:
         if self.obstacle is None:
@@ -191,11 +195,11 @@ class Pairing:
         if problem is not None:
             self._fall_back(protocol.printable(problem))
         elif self._ends_connected == 2:
-            assert self._channel is not None
+            assert self._communicator is not None
             self.transfers = transfers = Transfers(
-                self._channel,
+                self._communicator,
                 self._offers,
-                self._jobs,
+                self._work,
                 self._nccl.batch_limit,
                 self._say,
                 self._arrivals,

@@ -19,9 +19,9 @@ from tensorlink_server.wire.protocol import ProtocolError
 
 from .._memory.payload import EMPTY, DevicePart, Payload
 from .._values.layout import align
-from .channel import Channel, Kernel
-from .jobs import Jobs
-from .launcher import Job, Launcher
+from .communicator import Communicator, Kernel
+from .launcher import Launch, Launcher
+from .work import GpuWork
 
 _UNDER_WAY = 2  # one batch is agreed on while another moves
 _BATCH_BYTES = 4 << 20  # its first message arrives no sooner than its last
@@ -44,18 +44,18 @@ class Offers:
         self._peer = peer
         self._say = say
         self._numbers = itertools.count()
-        self._open: dict[int, Job] = {}
+        self._open: dict[int, Launch] = {}
 
-    def make(self, kind: str, job_for: Callable[[int], Job], *fields: object, payload: Payload = EMPTY) -> None:
+    def make(self, kind: str, launch_for: Callable[[int], Launch], *fields: object, payload: Payload = EMPTY) -> None:
         number = next(self._numbers)
-        job = self._open[number] = job_for(number)
+        launch = self._open[number] = launch_for(number)
         with self._launcher.lock:
-            clock = self._launcher.sequencer.offer(job)
+            clock = self._launcher.sequencer.offer(launch)
         self._say(kind, number, clock, *fields, payload=payload)
 
-    def accept(self, number: int, clock: int, job: Job) -> None:
+    def accept(self, number: int, clock: int, launch: Launch) -> None:
         with self._launcher.lock:
-            stamp = self._launcher.sequencer.accept(job, clock)
+            stamp = self._launcher.sequencer.accept(launch, clock)
         self._say("accept", number, stamp)
         self._launcher.proceed()
 
@@ -69,8 +69,8 @@ class Offers:
 
     def retract(self) -> None:
         with self._launcher.lock:
-            for job in self._open.values():
-                self._launcher.sequencer.retract(job)
+            for launch in self._open.values():
+                self._launcher.sequencer.retract(launch)
         self._open.clear()
         self._launcher.proceed()
 
@@ -80,9 +80,9 @@ class Transfers:
 
     def __init__(
         self,
-        channel: Channel,
+        communicator: Communicator,
         offers: Offers,
-        jobs: Jobs,
+        work: GpuWork,
         batch_limit: int,
         say: Callable[..., None],
         arrivals: deque[Arrival],
@@ -90,9 +90,9 @@ class Transfers:
     ) -> None:
         """Messages join `arrivals` as they are announced, and `on_news` follows when some have become whole."""
         self._arrivals = arrivals
-        self._channel = channel
+        self._communicator = communicator
         self._offers = offers
-        self._jobs = jobs
+        self._work = work
         self._batch_limit = batch_limit
         self._say = say
         self._on_news = on_news
@@ -123,9 +123,9 @@ class Transfers:
             raise ProtocolError("an offer of no batch")
         batch, self._incoming = self._incoming, []
         arrivals = self._unconfirmed[number] = [arrival for arrival, _ in batch]
-        kernel = Kernel(self._channel)
-        steps = self._channel.receive(kernel, [part for _, part in batch])
-        self._offers.accept(number, clock, self._jobs.transfer(kernel, steps, partial(self._count_off, arrivals)))
+        kernel = Kernel(self._communicator)
+        steps = self._communicator.receive(kernel, [part for _, part in batch])
+        self._offers.accept(number, clock, self._work.transfer(kernel, steps, partial(self._count_off, arrivals)))
 
     def on_done(self, number: int) -> None:
         if number not in self._unconfirmed:
@@ -135,18 +135,18 @@ class Transfers:
     def tidy(self) -> None:
         """Break the link if the communicator has failed."""
         try:
-            self._channel.check()
+            self._communicator.check()
         except RuntimeError as error:
-            self._jobs.on_error(error)
+            self._work.on_error(error)
 
     def _offer(self, message: tuple[int, Any] | None = None, payload: Payload = EMPTY) -> None:
         batch, self._outgoing = self._outgoing, []
         self._under_way += 1
-        kernel = Kernel(self._channel)
-        steps = self._channel.send(kernel, batch)
+        kernel = Kernel(self._communicator)
+        steps = self._communicator.send(kernel, batch)
         self._offers.make(
             "offer",
-            lambda number: self._jobs.transfer(kernel, steps, partial(self._on_sent, number)),
+            lambda number: self._work.transfer(kernel, steps, partial(self._on_sent, number)),
             message,
             payload=payload,
         )

@@ -4,9 +4,9 @@ from tensorlink_server.wire.protocol import MemberInfo
 
 from .._base.settings import Settings
 from .._base.stats import Route
-from .._loop.loop import Loop
-from .._transports.base import Link
-from .._transports.table import DEVICE_TRANSPORT
+from .._links.base import Link
+from .._links.reactor import Reactor
+from .._links.table import DEVICE_TRANSPORT
 from .cuda import find_cuda
 from .link import DeviceLink
 from .nccl import blocking_setting
@@ -17,7 +17,7 @@ class DeviceTransport:
         self.cuda = find_cuda(settings.device)
         self.obstacle = self._find_obstacle(settings)  # why this client cannot use NCCL
 
-    def wrap(self, loop: Loop, link: Link, own: MemberInfo, other: MemberInfo) -> Link:
+    def wrap(self, loop: Reactor, link: Link, own: MemberInfo, other: MemberInfo) -> Link:
         """A link that takes CUDA tensors too, if this client has a GPU."""
         obstacle = self.obstacle
         if self.cuda is None:

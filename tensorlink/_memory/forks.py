@@ -9,7 +9,9 @@ import errno
 import math
 import os
 import threading
+import weakref
 from dataclasses import dataclass
+from typing import Any
 
 from .mapping import MAP_FAILED, libc
 
@@ -28,13 +30,18 @@ class Relative:
 
 count = 0
 relatives: list[Relative] = []
+lock = threading.RLock()  # for changing how a region's pages are mapped
+_regions: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the shared ones
 _shares_memory = False
 _forking = threading.local()
 
 
-def expect_shared_memory() -> None:
+def watch(region: Any) -> None:
+    """Its `before_fork` will be called."""
     global _shares_memory
-    _shares_memory = True
+    with lock:
+        _shares_memory = True
+        _regions.add(region)
 
 
 def heirs(born: int) -> tuple[Relative, ...]:
@@ -67,6 +74,9 @@ def _before_fork() -> None:
         return
     _forking.child = child = Relative(math.inf)  # it also gets what other threads make meanwhile
     relatives.append(child)
+    with lock:
+        for region in list(_regions):
+            region.before_fork()
     notice_exits()
     witness = libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(1), 0o600)
     if witness >= 0:
@@ -91,8 +101,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global count
-    count += 1
+    global count, lock
+    count, lock = count + 1, threading.RLock()
     relatives[:] = [Relative(count)]  # the parent
 
 

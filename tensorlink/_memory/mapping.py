@@ -3,19 +3,25 @@
 import ctypes
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from tensorlink_server.wire.descriptors import explained
 
 from .._base.descriptor import Descriptor
+from .._base.finalizers import Finalizer, together
 
 # Mapped through libc, because Python's mmap holds a descriptor for each mapping.
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+if sys.platform == "linux":
+    libc.mremap.restype = ctypes.c_void_p
+    libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _madvise_briefly = ctypes.PyDLL(None, use_errno=True).madvise  # keeps the GIL
@@ -27,6 +33,9 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 9, 14, 22, 23
+
+_MAP_FIXED, _MAP_NORESERVE, _MREMAP_MAYMOVE, _MREMAP_FIXED = 0x10, 0x4000, 1, 2
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _GRANULE_BITS = 21
 _ours: dict[int, tuple[int, int]] = {}  # the bounds of a `Mapping` in each granule, which spares a call to the system
@@ -96,13 +105,14 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
-class Mapping:
-    """A range of address space, unmapped when nothing refers to it. With a `file`, it is shared."""
+def _mapped(address: int, size: int) -> int:
+    if address == MAP_FAILED:
+        raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
 
-    _unmap = libc.munmap  # it must outlast this module
-    _forget = _ours.pop
-    _granules = range(0)
-    address = 0
+
+class Mapping(Finalizer):
+    """A range of address space, unmapped when nothing refers to it. With a `file`, it is shared."""
 
     def __init__(self, size: int, file: Descriptor | None = None) -> None:
         self._file = file
@@ -110,28 +120,52 @@ class Mapping:
         self.size = size
         self.shared = fd >= 0
         flags = mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE | mmap.MAP_ANON
-        address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-        if address == MAP_FAILED:
-            reason = os.strerror(ctypes.get_errno())
-            self.close_descriptor()
-            raise MemoryError(f"cannot map {size:,} bytes: {reason}")
-        self.address = address
-        self._granules = range(address >> _GRANULE_BITS, (address + size - 1 >> _GRANULE_BITS) + 1)
-        _ours.update(dict.fromkeys(self._granules, (address, address + size)))
+        self.address = address = _mapped(libc.mmap(None, size, _READ_WRITE, flags, fd, 0), size)
+        self._views = [address]  # all that it has mapped, each of `size` bytes
+        granules = range(address >> _GRANULE_BITS, (address + size - 1 >> _GRANULE_BITS) + 1)
+        forget, unmap = map(_ours.pop, granules, itertools.repeat(None)), map(libc.munmap, self._views, [size] * 3)
+        self.__del__ = together(partial(list, forget), partial(list, unmap))
+        self._shared_view = address  # where the file's own pages can be reached
+        self._private_view = 0
+        _ours.update(dict.fromkeys(granules, (address, address + size)))
         if not self.shared and sys.platform == "linux":
             libc.madvise(address, size, _MADV_HUGEPAGE)
 
     def release_pages(self, start: int, end: int) -> None:
         """Give them back to the system. Those of a shared mapping go for every process."""
-        libc.madvise(self.address + start, end - start, _MADV_REMOVE if self.shared else mmap.MADV_DONTNEED)
+        if self.shared:
+            libc.madvise(self._shared_view + start, end - start, _MADV_REMOVE)
+        if not self.shared or self._shared_view != self.address:
+            libc.madvise(self.address + start, end - start, mmap.MADV_DONTNEED)
 
     def close_descriptor(self) -> None:
         self.fd = -1
         if self._file is not None:
             self._file.close()
 
-    def __del__(self) -> None:
-        for granule in self._granules:
-            self._forget(granule, None)
-        if self.address:
-            self._unmap(self.address, self.size)
+    def copy_on_write(self, start: int, end: int) -> None:
+        """Keep the contents and the addresses of these pages, and keep what is written to them in this process.
+
+        Once the descriptor has been closed, it does so for the whole mapping, if `prepare_copy_on_write` came first.
+        """
+        if self._shared_view == self.address:
+            self._shared_view = _mapped(libc.mremap(self.address, 0, self.size, _MREMAP_MAYMOVE, None), self.size)
+            self._views.append(self._shared_view)
+        if self.fd >= 0:
+            self._map_file(self.address + start, start, end, mmap.MAP_PRIVATE | _MAP_FIXED)
+        elif view := self._private_view:
+            _mapped(libc.mremap(view, self.size, self.size, _MREMAP_MAYMOVE | _MREMAP_FIXED, self.address), self.size)
+            self._views.remove(view)
+            self._private_view = 0
+
+    def prepare_copy_on_write(self) -> None:
+        self._private_view = self._map_file(None, 0, self.size, mmap.MAP_PRIVATE)
+        self._views.append(self._private_view)
+
+    def share_again(self, start: int, end: int) -> None:
+        """Undo `copy_on_write`, and forget what was written since. Without a descriptor nothing is handed out again."""
+        if self.fd >= 0:
+            self._map_file(self.address + start, start, end, mmap.MAP_SHARED | _MAP_FIXED)
+
+    def _map_file(self, at: int | None, start: int, end: int, flags: int) -> int:
+        return _mapped(libc.mmap(at, end - start, _READ_WRITE, flags | _MAP_NORESERVE, self.fd, start), end - start)

@@ -35,6 +35,10 @@ class Payload(ABC):
     def pieces(self) -> list[memoryview]:
         """The host bytes, in order."""
 
+    def read(self, start: int, end: int) -> bytes | memoryview:
+        """Some of the host bytes of a payload that is in one piece. They last as long as it does."""
+        return self.pieces()[0][start:end] if self.inline is None else self.inline[start:end]
+
     def keep(self) -> None:  # noqa: B027
         """From now on it may be sent more than once, so no link may use it up."""
 
@@ -59,8 +63,11 @@ class Payload(ABC):
             MEMORY[address : address + len(piece)] = piece
             address += len(piece)
 
-    def buffer(self) -> Any:
-        """A writable buffer on which tensors can be made in place, or None if they must be copied out."""
+    def buffer(self, start: int, end: int) -> Any:
+        """A writable buffer from the payload's start, on which a tensor of those bytes can be made in place.
+
+        None if they must be copied out.
+        """
         return None
 
     def lendable(self) -> "Block | None":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
-from . import forks, holds
+from . import forks, holds, parts
 from .blocks import Block, Lease, Segment, whole_pages
 
 SEGMENT_BYTES = 64 << 20
@@ -20,8 +20,7 @@ T = TypeVar("T")
 class Pool:
     """Hands out blocks, to any thread. Those of a shared pool can be lent to other processes.
 
-    An exception at any line may leak a block, but leaves the pool usable. A finalizer or a signal handler may call it
-    in the middle of another call.
+    The program's own finalizers may call it in the middle of another call.
     """
 
     def __init__(self, shared: bool) -> None:
@@ -29,7 +28,7 @@ class Pool:
         self._segments: list[Segment] = []
         self._returns: deque[Lease[Segment]] = deque()
         self._elsewhere: list[Lease[Segment]] = []  # done with here, but a former peer or a forked child may use them
-        self._lock = threading.RLock()  # which knows its owner
+        self._lock = threading.RLock()
         self._user: int | None = None
         self._reviewed_at = monotonic()
         self._closed = False
@@ -38,13 +37,16 @@ class Pool:
         length = whole_pages(size)
         # Steady traffic gets back just the block that it needs. Whoever pops a lease owns it, so this needs no lock.
         if len(self._returns) == 1 and (lease := _pop(self._returns)):
+            lease.region.on_return(lease)
             if lease.end - lease.start == length and not (lease.lanes or lease.heirs or self._closed):
+                lease.born, lease.is_kept = forks.count, False
                 return Block(_note_use(lease), size)
             self._returns.append(lease)
         return Block(self._alone(self._lease, length) or self._lease_new_segment(length), size)
 
     def trim(self) -> None:
         """Give idle memory back to the system."""
+        parts.sweep()
         if self._segments:
             self._alone(self._trim)
 
@@ -63,18 +65,12 @@ class Pool:
         thread = threading.get_ident()
         if self._user == thread:
             return None
-        try:
-            with self._lock:
-                self._user = thread
-                result = work(*arguments)
+        with self._lock:
+            self._user = thread
+            try:
+                return work(*arguments)
+            finally:
                 self._user = None
-            return result
-        except BaseException:  # it may have come just as the lock was to be released
-            if self._user == thread:
-                self._user = None
-            with contextlib.suppress(RuntimeError):
-                self._lock.release()
-            raise
 
     def _lease(self, length: int) -> Lease[Segment]:
         self._collect()
@@ -89,14 +85,17 @@ class Pool:
     def _lease_new_segment(self, length: int) -> Lease[Segment]:
         segment = Segment(-(-length // SEGMENT_BYTES) * SEGMENT_BYTES, self.shared and not self._closed)
         segment.take(length)
-        if not self._closed:
-            segment.returns = self._returns
+        if self._closed:
+            segment.orphan()
+        else:
+            segment.take_back = self._returns.append
             self._segments.append(segment)
         return _note_use(Lease(segment, 0, length))
 
     def _collect(self) -> None:
         while lease := _pop(self._returns):
             segment = lease.region
+            segment.on_return(lease)
             segment.blocks -= 1
             if segment.used_at is None:
                 segment.used_at = monotonic()
@@ -142,7 +141,8 @@ class Pool:
     def _drop(self, segment: Segment) -> None:
         self._segments.remove(segment)
         segment.dropped = True
-        segment.returns = None
+        if segment.blocks:
+            segment.orphan()
         lent = [(lease.start, lease.end) for lease in self._elsewhere if lease.region is segment and not lease.heirs]
         self._elsewhere = [lease for lease in self._elsewhere if lease.region is not segment]
         if segment.fd >= 0:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tensorlink_server import GroupServer
 from tensorlink_server.wire.addresses import Address, parse_address
 
-from .torchrun import Job, find_job_server
+from .torchrun import TorchrunJob, find_job_server
 
 ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 
@@ -54,7 +54,7 @@ _embedded: dict[int, _EmbeddedServer] = {}  # by process id, because a forked ch
 
 
 def default_name() -> str:
-    job, number = Job.current(), next(_client_numbers)
+    job, number = TorchrunJob.current(), next(_client_numbers)
     process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
     return f"{process}#{number}" if number else process
 
@@ -63,7 +63,7 @@ def find_server(address: str | None, secret: bytes | None, timeout: float) -> Re
     if address is None:
         address = os.environ.get(ADDRESS_VARIABLE, "").strip() or None
     if address is None:
-        if job := Job.current():
+        if job := TorchrunJob.current():
             return Rendezvous(*find_job_server(job, secret, timeout))
         return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(secret)
     parsed = parse_address(address)

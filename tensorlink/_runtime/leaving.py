@@ -3,8 +3,8 @@
 from time import monotonic
 
 from .._base.errors import LinkTimeout, TensorlinkError, describe_failure, listed, log, warn
-from .._protocol.closing import Flush
-from .._protocol.core import Core
+from .._core.closing import Flush
+from .._core.core import Core
 from .member import Member
 
 # After a failure, the two add up to the second that is promised.
@@ -17,24 +17,22 @@ _FAREWELL = 1.0
 def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Wait until the receivers hold all that was sent. Returns the error that `close` should raise."""
     if not member.is_running:
-        return None
-    if cause is None:
-        member.decline_dropped()
-    delivery = member.step(Core.flush)
+        return member.failure
+    delivery = member.step(Core.flush, cause is not None)
     try:
         member.poll()  # so that a message that has come, and that the program has not read, is counted
         began = monotonic()
         while cause is None and not delivery.done:
             member.wait([delivery], timeout, began)
             if delivery.error is None and delivery.undelivered_keys():  # another thread has sent while this one woke
-                delivery = member.step(Core.flush)
+                delivery = member.step(Core.flush, False)
         if not member.wait_briefly(delivery, timeout) and member.is_running:
             return _out_of_time(delivery, "")
     except LinkTimeout as error:
         return _out_of_time(delivery, f": {error}")
     except BaseException as error:
         if isinstance(error, TensorlinkError) and not member.is_running:
-            return None  # aborted
+            return member.failure  # None if it was aborted
         log.error("closing was interrupted; undelivered keys: %s", _undelivered(delivery) or "none")
         raise
     return delivery.error
@@ -51,7 +49,8 @@ def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
         try:
             was_running = member.is_running
             member.refuse_calls()
-            member.wait_briefly(member.step(Core.leave, cause), _FAREWELL if cause is None else _HASTY_FAREWELL)
+            if member.failure is None:
+                member.wait_briefly(member.step(Core.leave, cause), _FAREWELL if cause is None else _HASTY_FAREWELL)
             unread = [f"{count} on {key!r}" for key, count in member.read(Core.unread)]
         finally:
             member.shut_down()

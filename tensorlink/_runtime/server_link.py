@@ -10,9 +10,8 @@ from tensorlink_server.wire.protocol import Message, pack, printable, unpack
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
-from .._loop.loop import Loop
-from .._loop.shield import shielded
-from .._transports.tcp import Dialled, retry_delay
+from .._links.zmq.connections import Dialled, retry_delay
+from .loop import Loop
 
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
 
@@ -46,7 +45,6 @@ class ServerLink:
         self._security = security
         self._events = events
         self._dialler = ServerDialler(address, security, settings.peer_timeout)
-        self._notice: bytes | None = None  # kept until it has been acted on
         self._connection: Dialled | None = None
         self._failures = 0
         self._dialled_at = 0.0
@@ -58,7 +56,6 @@ class ServerLink:
         """Whether something has picked up, or nothing has failed yet."""
         return not self._failures or (self._connection is not None and self._connection.dial.connected)
 
-    @shielded
     def connect(self) -> None:
         if self._rejoin and self._connection is None:
             try:
@@ -70,7 +67,6 @@ class ServerLink:
                 return
             self._dialled_at = monotonic()
             self._connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
-            connection.on_interrupted = lambda: None
             connection.on_event = lambda: self._join(connection)
             connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
@@ -83,15 +79,17 @@ class ServerLink:
     def tidy(self) -> None:
         if self._connection is not None:
             self._connection.check_pulse()
-            self._act_on_notice(self._connection)
 
     def stop_rejoining(self) -> None:
         self._rejoin = False
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         self.stop_rejoining()
         if self._connection is not None:
             self._connection.close()
+
+    def close(self) -> None:
+        self.hang_up()
         self._dialler.close()
 
     def _join(self, connection: Dialled) -> None:
@@ -105,20 +103,11 @@ class ServerLink:
             self._refused(error)
 
     def _read(self, connection: Dialled) -> None:
-        self._act_on_notice(connection)
-        if not connection.closed:
-            self._notice = connection.read()
-            self._act_on_notice(connection)
-
-    def _act_on_notice(self, connection: Dialled) -> None:
-        """After an exception it is acted on again, which any notice can bear."""
-        if self._notice is not None:
-            try:
-                self._act_on(unpack(self._notice))
-            except (TypeError, ValueError, LookupError) as error:
-                log.warning("the server at %s sent a malformed message: %r", self.address, error)
-                self._reconnect(connection)
-            self._notice = None
+        try:
+            self._act_on(unpack(connection.read()))
+        except (TypeError, ValueError, LookupError) as error:
+            log.warning("the server at %s sent a malformed message: %r", self.address, error)
+            self._reconnect(connection)
 
     def _act_on(self, notice: Message) -> None:
         if notice[0] == "welcome":
@@ -139,7 +128,6 @@ class ServerLink:
         self._events.on_server_lost()
         self._events.on_join_answered()
 
-    @shielded
     def _reconnect(self, connection: Dialled) -> None:
         dial = connection.dial
         connection.close()
@@ -150,7 +138,7 @@ class ServerLink:
                 self.address,
             )
         self._events.on_server_lost()
-        self._joined, self._connection, self._notice = False, None, None
+        self._joined, self._connection = False, None
         self._failures += 1
         turned_away = dial.connected and not dial.established
         if turned_away and not self._welcomed and monotonic() - self._dialled_at < _REFUSAL_SECONDS:

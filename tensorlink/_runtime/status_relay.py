@@ -13,8 +13,6 @@ from tensorlink_server.wire.dialling import fetch_status
 from tensorlink_server.wire.relay import relay_address, user_of
 from tensorlink_server.wire.threads import ServiceThread
 
-from .._loop.shield import shielded
-
 _TIMEOUT = 5.0
 
 
@@ -44,7 +42,6 @@ class StatusRelay:
             self._listener.close()
         self._lock, self._servers, self._listener = threading.Lock(), {}, None
 
-    @shielded
     def _offer(self, client: object, address: Address, security: Curve) -> None:
         with self._lock, contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             if self._listener is None:

@@ -36,7 +36,7 @@ _RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Job:
+class TorchrunJob:
     """What torchrun tells a worker."""
 
     run_id: str
@@ -69,11 +69,11 @@ class Job:
         return f"tensorlink/{self.run_id}/{'loopback' if self.nodes == 1 else 'network'}"
 
 
-_announcements: dict[Job, bytes] = {}  # remembered, because the store may end before this rank does
-_hosted_stores: dict[Job, "TCPStore"] = {}
+_announcements: dict[TorchrunJob, bytes] = {}  # remembered, because the store may end before this rank does
+_hosted_stores: dict[TorchrunJob, "TCPStore"] = {}
 
 
-def find_job_server(job: Job, own_secret: bytes | None, timeout: float) -> tuple[Address, bytes | None]:
+def find_job_server(job: TorchrunJob, own_secret: bytes | None, timeout: float) -> tuple[Address, bytes | None]:
     """The server's address and secret. A secret of the user's own is used, and kept out of the store."""
     if job in _announcements and (found := _try_server(job, _announcements[job], own_secret)):
         return found
@@ -86,20 +86,20 @@ def find_job_server(job: Job, own_secret: bytes | None, timeout: float) -> tuple
             raise TensorlinkError(f"lost torchrun's store at {job.store}: {error}") from error
 
 
-def _host_store_if_ours(job: Job) -> None:
+def _host_store_if_ours(job: TorchrunJob) -> None:
     """Where the agent shares no store, rank 0 holds one, which `init_process_group` can share."""
     if job.rank == 0 and not job.agent_has_store and job not in _hosted_stores:
         with contextlib.suppress(dist.DistNetworkError):  # another process of this rank has the port
             _hosted_stores[job] = _open_store(job, host=True)
 
 
-def _open_store(job: Job, host: bool) -> "TCPStore":
+def _open_store(job: TorchrunJob, host: bool) -> "TCPStore":
     from torch.distributed import TCPStore  # type: ignore[attr-defined]  # some builds lack it, and torchrun too
 
     return TCPStore(*job.store, is_master=host, timeout=_STORE_TIMEOUT, wait_for_workers=False, multi_tenant=host)
 
 
-def _reach_store(job: Job, timeout: float) -> socket.socket:
+def _reach_store(job: TorchrunJob, timeout: float) -> socket.socket:
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -114,7 +114,7 @@ def _reach_store(job: Job, timeout: float) -> socket.socket:
 
 
 def _agree_on_server(
-    job: Job, store: "TCPStore", lifeline: socket.socket, own_secret: bytes | None
+    job: TorchrunJob, store: "TCPStore", lifeline: socket.socket, own_secret: bytes | None
 ) -> tuple[Address, bytes | None]:
     def swap(old: bytes, new: bytes) -> bytes:
         return store.compare_set(job.store_key, old.decode(), new.decode())
@@ -145,7 +145,7 @@ def _agree_on_server(
             entry = swap(entry, claim)
 
 
-def _placement(job: Job, lifeline: socket.socket) -> tuple[Address, str | None]:
+def _placement(job: TorchrunJob, lifeline: socket.socket) -> tuple[Address, str | None]:
     """Where to listen, and the host to announce. None stands for the store's host, by each rank's name for it."""
     if job.nodes == 1:
         return Address("127.0.0.1", 0), "127.0.0.1"
@@ -156,7 +156,7 @@ def _placement(job: Job, lifeline: socket.socket) -> tuple[Address, str | None]:
     return interface, interface.host
 
 
-def _try_server(job: Job, announcement: bytes, own_secret: bytes | None) -> tuple[Address, bytes | None] | None:
+def _try_server(job: TorchrunJob, announcement: bytes, own_secret: bytes | None) -> tuple[Address, bytes | None] | None:
     fields = json.loads(announcement)
     address = Address(fields["host"] or job.store.host, fields["port"])
     shared = None if own_secret or not fields["secret"] else fields["secret"].encode()

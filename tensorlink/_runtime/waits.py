@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from tensorlink_server.wire.protocol import MemberInfo, printable
 
 from .._base.errors import LinkTimeout, TensorlinkError, log
-from .._loop.loop import Loop
-from .._protocol.core import Core
-from .._protocol.operation import ENTRIES_REPORTED, PEERS_NAMED, Blocked, Operation
+from .._core.core import Core
+from .._core.operation import ENTRIES_REPORTED, PEERS_NAMED, Blocked, Operation
 from .._torch import span
+from .loop import Loop
 
 if TYPE_CHECKING:
     from .member import Member
@@ -201,18 +201,18 @@ class Waits:
         if blocks[0].kind != "server" and not member.read(Core.is_online):
             notes.append(f"The server at {member.server_address} is out of reach, so nothing new can be matched.")
         elif blocks[0].kind != "server" and ask_server:
-            request = member.step(Core.ask, ("explain", tuple(blocked.wait for blocked in blocks)), False)
-            request.callbacks.append(wait.wake)
+            question = member.step(Core.ask, ("explain", tuple(blocked.wait for blocked in blocks)), False)
+            question.callbacks.append(wait.wake)
             deadline = monotonic() + _EXPLANATION_TIMEOUT
-            while not request.done and not wait.is_over and monotonic() < deadline:
+            while not question.done and not wait.is_over and monotonic() < deadline:
                 yield deadline
-            notes += map(printable, request.answer or ())
+            notes += map(printable, question.answer or ())
         more = len(wait.operations) - len(named)
         subject = ", or ".join(map(str, named)) + (f", or any of {more} more" if more else "")
         return " ".join([f"{subject}.", *dict.fromkeys(notes)])
 
     def _describe(self, operation: Operation) -> Blocked:
-        """As the protocol has it, unless the wait is behind bytes that are still crossing a network."""
+        """As the core has it, unless the wait is behind bytes that are still crossing a network."""
         blocked = self._member.read(Core.describe, operation)
         for peer in blocked.peers[:PEERS_NAMED]:
             link = self._member.read(Core.link_to, peer.id)

@@ -77,10 +77,6 @@ def in_backward_pass() -> bool:
     return backward_pass_id() != -1
 
 
-def is_profiling_or_in_backward_pass() -> bool:
-    return profiler._is_profiler_enabled or backward_pass_id() != -1
-
-
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # this pass's retain_graph
 
 
@@ -131,9 +127,14 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     return not (is_wrapper_subclass(tensor) or is_transformed(tensor) or is_zero_tensor(tensor))
 
 
+def in_dual_level() -> bool:
+    """Whether any tensor can have a forward-mode tangent now."""
+    return forward_ad._current_level >= 0
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether it is a dual tensor of forward-mode autograd."""
-    if forward_ad._current_level < 0 or tensor.layout is not torch.strided or tensor.is_nested:
+    if not in_dual_level() or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return forward_ad.unpack_dual(tensor).tangent is not None
 

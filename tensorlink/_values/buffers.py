@@ -1,30 +1,33 @@
 """The buffers of a value that is being taken apart, and their places in its payload."""
 
+import struct
 from typing import Any
 
 import torch
+
+from tensorlink_server.wire.protocol import pack
 
 from .._base import limits
 from .._torch import plainly
 from .capture import DeviceParts, Flattened, Part
 from .compression import Codec
 from .device import Gpu
-from .layout import CHANNELS_LAST, ON_CUDA, align
+from .layout import ALIGNMENT, CHANNELS_LAST, ON_CUDA, align
 from .measure import check_limits
 
 
 class Buffers:
-    __slots__ = ("count", "_nbytes", "_unfolded", "_host_size", "_device_size", "_parts", "_device_parts", "_to_pack")
+    """The base of the walk. A field that most values do not need starts as the class's."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._nbytes = self._unfolded = self._host_size = self._device_size = 0
-        self._parts: list[Part] = []
-        self._device_parts: list[Part] = []
-        self._to_pack: list[tuple[list[Part], int, Codec]] = []  # each with its index among those parts
+    _count = _nbytes = _unfolded = _host_size = _device_size = 0
+    _numbers: tuple[float, ...] = ()
+    _number_codes = "<"
+    _parts: list[Part]
+    _device_parts: list[Part]
+    _to_pack: list[tuple[list[Part], int, Codec]]  # each with its index among those parts
 
-    def add(self, owner: object, address: int, nbytes: int, flags: int = 0, codec: Codec | None = None) -> None:
-        self.add_shared(nbytes)
+    def _add(self, owner: object, address: int, nbytes: int, flags: int = 0, codec: Codec | None = None) -> None:
+        self._add_shared(nbytes)
         self._nbytes += nbytes
         if not nbytes:
             return
@@ -39,19 +42,25 @@ class Buffers:
             self._to_pack.append((parts, len(parts), codec))
         parts.append((owner, address, offset, size, bool(flags & CHANNELS_LAST)))
 
-    def add_shared(self, nbytes: int) -> None:
+    def _add_shared(self, nbytes: int) -> None:
         """One that takes no room in the payload. The limits are on what the receiver will hold."""
-        self.count += 1
+        self._count += 1
         self._unfolded += nbytes
         if self._unfolded > limits.MAX_PAYLOAD_BYTES:
-            check_limits(self.count, self._unfolded, 0)
+            check_limits(self._count, self._unfolded, 0)
 
-    def finish(self, layout: bytes, trainable: list[torch.Tensor], cuda: Gpu | None) -> Flattened:
+    def finish(self, tree: object, trainable: list[torch.Tensor], cuda: Gpu | None) -> Flattened:
         """Compression comes last, so that a value that is refused costs nothing."""
-        check_limits(self.count, self._host_size + self._device_size, len(layout))
+        layout = pack(tree)
+        check_limits(self._count, max(self._unfolded, self._host_size + self._device_size), len(layout))
         for parts, index, codec in self._to_pack:
             parts[index] = plainly(_packed, codec, parts[index], parts is self._parts)
-        flat = Flattened(layout, self._nbytes, trainable, self._parts, self._host_size)
+        size = self._host_size
+        if self._numbers:
+            numbers, start = struct.pack(self._number_codes, *self._numbers), (size + ALIGNMENT - 1) & -ALIGNMENT
+            self._parts.append((numbers, 0, start, len(numbers), False))
+            size = start + len(numbers)
+        flat = Flattened(layout, self._nbytes, trainable, self._parts, size)
         if cuda is not None and self._device_parts:
             flat.device = DeviceParts(cuda, self._device_parts, self._device_size)
         return flat

@@ -1,22 +1,20 @@
 """A value that has been taken apart, and the copying of its buffers into a payload."""
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from .._base.limits import INLINE_BYTES
 from .._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES, copy_on_two_cores
-from .._memory.mapping import MEMORY
+from .._memory.mapping import MEMORY, buffer_at
 from .._memory.payload import Borrowed, DevicePart, Inline, Payload
 from .._memory.pool import Pool
 from .._torch import plainly
 from .device import Gpu
 from .layout import ALIGNMENT, align, dense_strides
-
-INLINE_BYTES = 32 << 10  # a payload up to this size travels inside its header's frame
 
 _PADDING = memoryview(bytes(ALIGNMENT))
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,13 +40,13 @@ class Flattened:
     host_size: int
     device: DeviceParts | None = None
 
-    def capture(self, pool: Pool) -> Payload:
+    def capture(self, pool: Pool, inline_limit: int = INLINE_BYTES) -> Payload:
         """Copy the buffers, once, to where the receiver will use them if the transport allows."""
         size, parts = self.host_size, self.parts
         payload: Payload
-        if size > INLINE_BYTES:
+        if size > inline_limit:
             payload = block = pool.allocate(size)
-            self._write(block.address, block.buffer)
+            self._write(block.address, block)
         elif len(parts) == 1 and (address := parts[0][1]):
             payload = Inline(MEMORY[address : address + size].tobytes())
         else:
@@ -67,12 +65,12 @@ class Flattened:
     def _pieces(self) -> list[memoryview] | None:
         """The buffers and the padding between them, if all lie in order in host memory."""
         pieces, end = [], 0
-        for _, address, offset, nbytes, _ in self.parts:
-            if not address:
+        for owner, address, offset, nbytes, _ in self.parts:
+            if not address and type(owner) is not bytes:
                 return None
             if offset > end:
                 pieces.append(_PADDING[: offset - end])
-            pieces.append(MEMORY[address : address + nbytes])
+            pieces.append(MEMORY[address : address + nbytes] if address else memoryview(owner))
             end = offset + nbytes
         return pieces
 
@@ -80,16 +78,19 @@ class Flattened:
         pieces = self._pieces()
         if pieces is not None:
             return b"".join(pieces)
-        scratch = np.zeros(self.host_size, np.uint8)
-        self._write(scratch.ctypes.data, lambda: scratch)
+        scratch = np.empty(self.host_size, np.uint8)
+        self._write(scratch.ctypes.data, scratch)
         return scratch.tobytes()
 
-    def _write(self, destination: int, buffer: Callable[[], Any]) -> None:
-        large = []
+    def _write(self, destination: int, keeper: object) -> None:
+        large, end = [], destination
         for owner, address, offset, nbytes, channels_last in self.parts:
             start = destination + offset
+            if start > end:  # the padding would show what an earlier message held
+                MEMORY[end:start] = _PADDING[: start - end]
+            end = start + nbytes
             if not address:
-                _put_in_order(owner, buffer(), offset, nbytes, channels_last)
+                _put_in_order(owner, buffer_at(destination, keeper), offset, nbytes, channels_last)
             elif nbytes <= BRIEF_BYTES:
                 MEMORY[start : start + nbytes] = MEMORY[address : address + nbytes]
             elif self.host_size < TWO_CORES_FROM_BYTES:
@@ -97,7 +98,7 @@ class Flattened:
             else:
                 large.append((start, address, nbytes))
         if large:
-            copy_on_two_cores(large, (self, buffer))
+            copy_on_two_cores(large, (self, keeper))
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,8 +111,8 @@ def _put_in_order(source: Any, buffer: Any, offset: int, nbytes: int, channels_l
         plainly(_copy, source, torch.frombuffer(buffer, dtype=torch.uint8, count=nbytes, offset=offset), channels_last)
         return
     raw = np.frombuffer(buffer, np.uint8, nbytes, offset)
-    if isinstance(source, str):
-        raw.data[:] = source.encode(errors="surrogatepass")
+    if isinstance(source, str | bytes):
+        raw.data[:] = source.encode(errors="surrogatepass") if isinstance(source, str) else source
     else:
         opaque = np.dtype((np.void, source.itemsize))  # so that the padding between fields is written too
         raw.view(opaque).reshape(source.shape)[...] = source.view(opaque)
@@ -122,6 +123,8 @@ def _capture_on_device(start: int, cuda: Gpu, parts: list[Part], size: int) -> D
     buffer = cuda.clone(parts[0][0]) if len(parts) == 1 else None
     if buffer is None:
         buffer = cuda.empty(size)
+        if sum(part[3] for part in parts) < size:  # the padding would show what the memory held before
+            buffer.zero_()
         for owner, _, offset, nbytes, channels_last in parts:
             _copy(owner, buffer[offset : offset + nbytes], channels_last)
     return DevicePart(start, size, buffer, cuda.mark(buffer))

@@ -1,22 +1,26 @@
 """Builds a value from a layout and a payload."""
 
+import struct
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._base.limits import INLINE_BYTES, MAX_RING_BYTES
+from .._channel import Message
 from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._memory.mapping import MEMORY
 from .._memory.payload import DevicePart, Payload
 from .._torch import plainly
 from .capture import as_integers
 from .device import Gpu
-from .layout import TENSOR_TYPES, Layout
+from .layout import NUMBER_BYTES, TENSOR_TYPES, Layout
 from .skeleton import (
     ArraySpec,
     BlobSpec,
     CopySpec,
     DenseSpec,
+    NumberSpec,
     PackedSpec,
     SparseSpec,
     TensorSpec,
@@ -33,18 +37,27 @@ _TEMPLATES_KEPT = 128
 _templates: dict[object, torch.Tensor] = {}
 
 
-def host_tensor(spec: DenseSpec, payload: Payload, buffer: Any = None, spare: Spare | None = None) -> torch.Tensor:
-    """A tensor on a block, or a copy out of an inline payload. The block's `buffer` or a `spare` may be at hand."""
-    if not spec.nbytes:
-        return _empty(spec)
-    if payload.inline is None:
-        # A storage of its own exact size, so that torch.save of one tensor does not write the others.
-        buffer = payload.buffer() if buffer is None else buffer
-        flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=spec.offset)
-        return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
-    tensor, address = spare or new_tensor(spec)
+def lone_tensor(message: Message, spare: Spare | None = None) -> torch.Tensor:
+    """The value of a message that is one host tensor. A `spare` of its kind may be at hand."""
+    layout = message.layout
+    if layout.size <= MAX_RING_BYTES:
+        tensor, address = spare or new_tensor(layout.skeleton)
+        if message.copy_to(address):
+            return tensor
+    return host_tensor(layout.skeleton, message.payload)
+
+
+def host_tensor(spec: DenseSpec, payload: Payload) -> torch.Tensor:
+    """A large tensor lies on its message's block. A small one is copied out, so that keeping it keeps no more."""
     start, size = spec.offset, spec.nbytes
-    MEMORY[address : address + size] = payload.inline[start : start + size]
+    if not size:
+        return _empty(spec)
+    if size > INLINE_BYTES and (buffer := payload.buffer(start, start + size)) is not None:
+        # A storage of its own exact size, so that torch.save of one tensor does not write the others.
+        flat = torch.frombuffer(buffer, dtype=spec.dtype, count=spec.count, offset=start)
+        return flat if len(spec.shape) == 1 else flat.as_strided_(spec.shape, spec.strides)
+    tensor, address = new_tensor(spec)
+    MEMORY[address : address + size] = payload.read(start, start + size)
     return tensor
 
 
@@ -64,7 +77,7 @@ def new_tensor(spec: DenseSpec) -> Spare:
 
 
 def _template(spec: DenseSpec) -> torch.Tensor:
-    """Shared between layouts, since a counter beside a tensor makes each message's layout a new one."""
+    """Shared between layouts, since a text beside a tensor can make each message's layout a new one."""
     key = spec.dtype, spec.shape, spec.strides
     template = _templates.get(key)
     if template is None:
@@ -79,12 +92,12 @@ def _empty(spec: DenseSpec) -> torch.Tensor:
 
 
 class Decoder:
-    """Makes the leaves of one message. On a block they are made in place, and keep it alive.
+    """Makes the leaves of one message. Large ones on a block are made in place.
 
     A target of None leaves a tensor where it has arrived. With `plain`, objects become dicts and tuples.
     """
 
-    __slots__ = ("_payload", "_buffer", "_cuda", "_cpu_target", "_cuda_target", "make")
+    __slots__ = ("_payload", "_cuda", "_cpu_target", "_cuda_target", "make")
 
     def __init__(
         self,
@@ -96,7 +109,6 @@ class Decoder:
     ) -> None:
         self.make = as_plain if plain else as_object
         self._payload = payload
-        self._buffer = payload.buffer()
         self._cuda = cuda
         self._cpu_target = cpu_target
         self._cuda_target = cuda_target
@@ -117,16 +129,21 @@ class Decoder:
         return rebuild(layout.skeleton, leaf_once, self.make)
 
     def leaf(self, spec: Any) -> Any:
+        kind = type(spec)
+        if kind is DenseSpec and not spec.on_cuda and self._cpu_target is None:
+            return host_tensor(spec, self._payload)
+        if kind is NumberSpec:
+            return struct.unpack(spec.code, self._payload.read(spec.offset, spec.offset + NUMBER_BYTES))[0]
         if isinstance(spec, TensorSpec):
             return self.tensor(spec, self._cuda_target if spec.on_cuda else self._cpu_target)
-        return self._array(spec) if type(spec) is ArraySpec else self._blob(spec)
+        return self._array(spec) if kind is ArraySpec else self._blob(spec)
 
     def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
         if type(spec) is not DenseSpec:
             return self._derived(spec, target)
         if spec.on_cuda and self._payload.device is not None and spec.nbytes:
             return self._from_device(spec, self._payload.device, target)
-        tensor = host_tensor(spec, self._payload, self._buffer)
+        tensor = host_tensor(spec, self._payload)
         if target is None or target == CPU:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
@@ -184,15 +201,14 @@ class Decoder:
         array: np.ndarray[Any, Any]
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
-            data = plainly(lambda: host_tensor(raw, self._payload, self._buffer).numpy())
+            data = plainly(lambda: host_tensor(raw, self._payload).numpy())
             array = data.view(spec.dtype).reshape(spec.shape)
         else:
             array = np.ndarray(spec.shape, spec.dtype)
         return array[()] if spec.is_scalar else array
 
     def _blob(self, spec: BlobSpec) -> str | bytes:
-        [whole] = self._payload.pieces()
-        data = bytes(whole[spec.offset : spec.offset + spec.nbytes])
+        data = bytes(self._payload.read(spec.offset, spec.offset + spec.nbytes))
         return data.decode(errors="surrogatepass") if spec.is_text else data
 
 

@@ -16,6 +16,7 @@ from .skeleton import (
     ArraySpec,
     BlobSpec,
     Keyed,
+    NumberSpec,
     Record,
     SparseSpec,
     TensorSpec,
@@ -96,6 +97,8 @@ def describe(thing: Any) -> str:
         return f"a numpy {thing.dtype} array of shape {thing.shape}"
     if isinstance(thing, BlobSpec):
         return "a str" if thing.is_text else "a bytes"
+    if isinstance(thing, NumberSpec):
+        return describe(0 if thing.code == "<q" else 0.0)
     if isinstance(thing, Record):
         return f"a {thing.name}"
     if isinstance(thing, Keyed):

@@ -37,17 +37,6 @@ def extent_of(value: torch.Tensor | Array) -> Extent:
     return Extent(start, end, itemsize, tuple(steps))
 
 
-def is_backed(tensor: torch.Tensor, address: int, nbytes: int) -> bool:
-    """The quick test, for a CPU tensor whose elements lie in order from `address`."""
-    storage = tensor.untyped_storage()
-    start = storage.data_ptr()
-    return (
-        start != 0
-        and address + nbytes <= start + storage.nbytes()
-        and (storage.resizable() or is_readable(address + nbytes - 1))
-    )
-
-
 def tensor_fault(tensor: torch.Tensor, writing: bool = False) -> str | None:
     """What is wrong with the memory of a dense tensor that has elements and a storage."""
     storage = tensor.untyped_storage()

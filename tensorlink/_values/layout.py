@@ -18,11 +18,24 @@ from .._kinds import KINDS, Name
 from .._memory.payload import Payload
 from .._torch import with_state_dict_metadata
 from .compression import codec_for
-from .skeleton import ArraySpec, BlobSpec, CopySpec, DenseSpec, Keyed, PackedSpec, Record, SparseSpec, TensorSpec
+from .skeleton import (
+    ArraySpec,
+    BlobSpec,
+    CopySpec,
+    DenseSpec,
+    Keyed,
+    NumberSpec,
+    PackedSpec,
+    Record,
+    SparseSpec,
+    TensorSpec,
+)
 
 ALIGNMENT = 64
 
 TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT, RECORD, REPEAT, COPY, PACKED = range(14)
+INT, FLOAT = (14,), (15,)  # whole nodes, each for the next of the numbers that follow the host's buffers
+NUMBER_BYTES, MAX_NUMBERS = 8, 64
 REQUIRES_GRAD, ON_CUDA, CHANNELS_LAST, COALESCED = 1, 2, 4, 8
 
 DTYPE_NAMES = {
@@ -57,10 +70,16 @@ class Layout:
         self._device_size = 0
         self._on_device: list[DenseSpec] = []
         self._buffers = 0
+        self._numbers: list[NumberSpec] = []
         try:
             self.skeleton = self._node(unpack(data), 0)
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
             raise ProtocolError(f"malformed layout: {error!r:.200}") from None
+        if self._numbers:
+            start = align(self.host_size)
+            self.host_size = start + NUMBER_BYTES * len(self._numbers)
+            for number in self._numbers:
+                number.offset += start
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
         self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
         for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
@@ -73,6 +92,10 @@ class Layout:
         tag = node[0]
         if tag == TENSOR:
             return self._note(self._dense(*node[1:]))
+        if node in (INT, FLOAT):
+            _require(len(self._numbers) < MAX_NUMBERS)
+            self._numbers.append(NumberSpec("<q" if node == INT else "<d", NUMBER_BYTES * len(self._numbers)))
+            return self._numbers[-1]
         if tag == PACKED:
             return self._note(self._packed(*node[1:]))
         if tag == REPEAT:
@@ -95,10 +118,10 @@ class Layout:
         items = [self._node(item, depth + 1) for item in node[1]]
         if tag in (LIST, TUPLE):
             return items if tag == LIST else tuple(items)
-        buffers = self._buffers
+        buffers = self._buffers + len(self._numbers)
         keys = [self._node(key, depth + 1) for key in node[2]]
         mapping = dict(zip(keys, items, strict=True))
-        _require(buffers == self._buffers and len(mapping) == len(keys))
+        _require(buffers == self._buffers + len(self._numbers) and len(mapping) == len(keys))
         if tag != DICT:
             _require(tag == ORDERED_DICT)
             mapping = with_state_dict_metadata(OrderedDict(mapping), self._node(node[3], depth + 1))
@@ -202,13 +225,11 @@ def parse_layout(data: bytes) -> Layout:
     return _cached_layout(data) if len(data) <= _MAX_CACHED_BYTES else Layout(data)
 
 
-def layout_of(data: bytes, payload: Payload) -> Layout:
-    """The layout of a message that has arrived. Raises `ProtocolError` if the payload's size is another."""
-    layout = parse_layout(data)
+def check_payload(layout: Layout, payload: Payload) -> None:
+    """Raises `ProtocolError` if the size of a payload that has arrived is not its layout's."""
     size = payload.size if payload.device is None else payload.device.start + payload.device.size
     if layout.size != size or (payload.device is not None and payload.size != layout.host_size):
         raise ProtocolError(f"a payload of {size} bytes for a layout of {layout.size}")
-    return layout
 
 
 def align(offset: int) -> int:

@@ -18,9 +18,25 @@ from .encode import subscript
 from .expect import CONTAINERS, check_alike, is_instance, keyed_like, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
 from .layout import TENSOR_TYPES
-from .skeleton import ArraySpec, CopySpec, Record, SparseSpec, TensorSpec, as_object, rebuild, specs_in
+from .skeleton import ArraySpec, CopySpec, DenseSpec, Record, SparseSpec, TensorSpec, as_object, rebuild, specs_in
 
 _PLACES_SHOWN = 5
+
+
+def address_in(spec: DenseSpec, out: Any) -> int:
+    """Where a lone host tensor's bytes go, if `out` is plainly one like it in torch's own memory. Else 0."""
+    if type(out) not in TENSOR_TYPES or out.dtype is not spec.dtype or not out.is_cpu:
+        return 0
+    try:
+        address: int = out.data_ptr()
+        is_alike = address and out.shape == spec.shape and out.stride() == spec.strides
+    except RuntimeError:  # it is sparse, nested or transformed
+        return 0
+    if not is_alike or out.is_neg() or out.is_conj() or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        return 0
+    storage = out.untyped_storage()
+    start = storage.data_ptr()
+    return address if start and address + spec.nbytes <= start + storage.nbytes() and storage.resizable() else 0
 
 
 def check_out(skeleton: Any, out: Any) -> None:

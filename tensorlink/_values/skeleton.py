@@ -81,6 +81,14 @@ class BlobSpec(Spec):
 
 
 @dataclass(slots=True, eq=False)
+class NumberSpec(Spec):
+    """An int or a float. It travels in the payload, so that a counter does not make each message's layout a new one."""
+
+    code: str  # for `struct`
+    offset: int
+
+
+@dataclass(slots=True, eq=False)
 class Record:
     """An object that its kind has opened."""
 
@@ -98,10 +106,11 @@ def rebuild(node: Any, leaf: Leaf, make: Callable[[Record, Leaf], Any]) -> Any:
     kind = type(node)
     if isinstance(node, Spec):
         return leaf(node)
+    # Most items are leaves, which need no call of their own.
     if kind is list or kind is tuple:
-        return kind([rebuild(item, leaf, make) for item in node])
+        return kind([leaf(item) if isinstance(item, Spec) else rebuild(item, leaf, make) for item in node])
     if kind is dict:
-        return {key: rebuild(item, leaf, make) for key, item in node.items()}
+        return {key: leaf(item) if isinstance(item, Spec) else rebuild(item, leaf, make) for key, item in node.items()}
     if kind is OrderedDict:
         rebuilt = OrderedDict({key: rebuild(item, leaf, make) for key, item in node.items()})
         return with_state_dict_metadata(rebuilt, rebuild(state_dict_metadata(node), leaf, make))

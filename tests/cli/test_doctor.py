@@ -2,7 +2,7 @@ import re
 
 import torch
 
-from tensorlink._accelerator import OBSTACLE
+from tensorlink._channel import OBSTACLE
 from tensorlink._cli import main
 
 from ..support.proxy import free_port

@@ -76,7 +76,7 @@ def test_the_wheel_holds_the_two_packages_and_nothing_else(wheel):
         for package in (ROOT / "tensorlink", ROOT / "server/tensorlink_server")
         for file in (*package.rglob("*.py"), *package.rglob("*.pyi"), package / "py.typed")
     }
-    assert shipped == sources | {"tensorlink/_accelerator/native.abi3.so"}
+    assert shipped == sources | {"tensorlink/_channel/native.abi3.so"}
 
 
 def test_installed_from_the_wheel_it_trains_under_torchrun(wheel, environment):

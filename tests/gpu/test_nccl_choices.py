@@ -90,7 +90,7 @@ def test_with_a_driver_that_is_too_old_tensors_arrive_on_the_cpu(gpus, member, m
 
 
 def test_no_peer_of_a_hub_falls_back_while_it_waits_for_its_turn(gpus, member, monkeypatch):
-    monkeypatch.setattr("tensorlink._gpu.channel.CONNECT_SECONDS", 1)
+    monkeypatch.setattr("tensorlink._gpu.communicator.CONNECT_SECONDS", 1)
     hub, *spokes = [member() for _ in range(9)]
     library = gpus.gpus[0].nccl
     library.connect = lambda *arguments: time.sleep(0.2) or Library.connect(library, *arguments)

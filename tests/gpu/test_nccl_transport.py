@@ -208,7 +208,7 @@ def test_encryption_rules_nccl_out(gpus):
 
 
 def test_a_connection_that_never_completes_falls_back(gpus, member, monkeypatch):
-    monkeypatch.setattr("tensorlink._gpu.channel.CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr("tensorlink._gpu.communicator.CONNECT_SECONDS", 0.1)
     gpus.paused = True
     a, b = member(), member()
     exchange(a, b)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorlink as tl
-from tensorlink._remote import history
+from tensorlink.remote import history
 
 from ..support.helpers import eventually, in_background, in_processes
 from .support import assert_same_gradients, assert_same_weights, gradients, mlp

@@ -109,7 +109,7 @@ def test_short_waits_do_no_work_for_diagnosis(pair, monkeypatch):
     b.recv("k")
     with monkeypatch.context() as patch:
         patch.setattr("tensorlink._runtime.waits._REPORT_AFTER", 20)
-        patch.setattr("tensorlink._protocol.core.Core.describe", None)
+        patch.setattr("tensorlink._core.core.Core.describe", None)
         patch.setattr("tensorlink._runtime.waits.Waits._wait_longer", None)
         assert all(a.send("k", n) is not None and b.recv("k") == n for n in range(50))
 

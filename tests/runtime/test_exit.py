@@ -11,8 +11,8 @@ import torch
 
 import tensorlink as tl
 from tensorlink._memory.pool import Pool
-from tensorlink._protocol.mailboxes import Mailboxes
-from tensorlink._protocol.recent import Traffic
+from tensorlink._core.mailboxes import Mailboxes
+from tensorlink._core.recent import Traffic
 
 from ..support.helpers import in_background
 from ..support.insides import locked

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._protocol.core import Core
+from tensorlink._core.core import Core
 from tensorlink._runtime import discovery
 from tensorlink._values.capture import Flattened
 from tensorlink_server.matching import Matcher

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._transports.shm import meeting
+from tensorlink._links.shm import meeting
 
 from ..support.helpers import BETWEEN_PROCESSES, eventually, in_background
 from ..support.insides import peers

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tensorlink._protocol.many import relay
+from tensorlink._core.many import relay
 
 from ..support.helpers import eventually
 from ..support.insides import core

@@ -1,4 +1,4 @@
-"""The checker passes right splits and fails wrong ones. tests/ops/test_compile.py runs it with inductor."""
+"""The checker passes right splits and fails wrong ones. tests/calls/test_compile.py runs it with inductor."""
 
 import copy
 import functools

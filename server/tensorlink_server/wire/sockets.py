@@ -186,7 +186,7 @@ class Dial(_Monitored):
 
 
 class Port:
-    """A listening socket, on which callers wait until a `Listener` takes it over. It costs one descriptor."""
+    """A listening socket, on which callers wait until a `Router` takes it over. It costs one descriptor."""
 
     def __init__(self, bind: Address) -> None:
         bind = bind.resolved()
@@ -210,7 +210,7 @@ class Port:
             self.socket.close()
 
 
-class Listener(_Monitored):
+class Router(_Monitored):
     """Incoming connections, each known by an id that is never used again. It needs a context of its own."""
 
     def __init__(self, context: Context, port: Port, options: Options, security: Security | None) -> None:
@@ -265,13 +265,6 @@ class Listener(_Monitored):
         self.hang_up(connection)
         return False
 
-    def drop_frame(self) -> None:
-        """After an exception, hang up on the sender of a frame that is half read. The others share this socket."""
-        if self.has_attachment():
-            fd = _source_of(self.socket.recv_multipart(copy=False)[0])
-            self.read_events()
-            if fd in self._open_fds:
-                descriptors.shut_down(fd)
 
     def has_ended(self) -> bool:
         return bool(self._ended)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import tensorlink as tl
-from tensorlink._gpu import channel
+from tensorlink._gpu import communicator
 from tensorlink._gpu.nccl import Nccl
 
 from ...support.gpus import needs_the_simulator, on_gpus, take_a_gpu
@@ -58,7 +58,7 @@ def slow_hub(client):
 
 
 def impatient_spoke(client):
-    channel.CONNECT_SECONDS = 3
+    communicator.CONNECT_SECONDS = 3
     one = torch.ones(1, device="cuda")
     client.barrier("ready", SPOKES + 1)
     client.send("k", one)

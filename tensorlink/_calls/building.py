@@ -1,0 +1,71 @@
+"""Makes the value of a message that has been taken, as a receive, a request or a reply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .._channel import Message
+from .._memory.payload import Inline, Payload, Pieces
+from .._runtime.member import Member
+from .._values.decode import Decoder, Spare, lone_tensor
+from .._values.layout import Layout
+from .._values.out import fill
+from .expectations import Expectations
+
+Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def build(
+    member: Member,
+    message: Message,
+    expected: Expectations,
+    attach: Attach | None = None,
+    spare: Spare | None = None,
+    is_shared: bool = False,
+) -> Any:
+    """`attach` gets the tensors that require grad, and returns what stands for them in the value. Needs no lock.
+
+    The payload of a published value `is_shared` with other readers, so nothing may be made on it.
+    """
+    layout: Layout = message.layout
+    if expected.out is not None or expected.device is not None or layout.has_cuda or is_shared:
+        # With signals held back, since `out` must be filled whole, and each guard of a GPU must be left again.
+        return member.call(member.unlocked, _build_apart, member, layout, message.payload, expected, attach, is_shared)
+    if not layout.is_lone:
+        decoder = Decoder(message.payload, None, None, None, expected.plain)
+        return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
+    tensor = lone_tensor(message, spare)
+    return attach([tensor])[0] if attach is not None and layout.trainable else tensor
+
+
+def _build_apart(
+    member: Member, layout: Layout, payload: Payload, expected: Expectations, attach: Attach | None, is_shared: bool
+) -> Any:
+    if is_shared and (expected.out is None or isinstance(payload, Pieces)):
+        payload = _copy(member, payload)
+    if expected.out is not None:
+        return fill(layout.skeleton, expected.out, Decoder(payload, member.cuda, plain=expected.plain))
+    target = expected.device
+    if target is None and layout.has_cuda:
+        target = member.cuda.default_target() if member.cuda else member.settings.device
+    decoder = Decoder(payload, member.cuda, expected.device, target, expected.plain)
+    return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
+
+
+def _attached(decoder: Decoder, layout: Layout, attach: Attach) -> Any:
+    tensors = attach([*map(decoder.leaf, layout.trainable)]) if layout.trainable else ()
+    return decoder.value(layout, dict(zip(layout.trainable, tensors, strict=True)))
+
+
+def _copy(member: Member, payload: Payload) -> Payload:
+    own: Payload
+    if payload.inline is None:
+        own = block = member.private_pool.allocate(payload.size)
+        payload.copy_to(block.address)
+    else:
+        own = Inline(payload.inline)
+    if (part := payload.device) is not None and (cuda := member.cuda) is not None:
+        own.device = replace(part, buffer=cuda.deliver(part.buffer, part.buffer.device, copy=True))
+    return own

@@ -1,0 +1,253 @@
+"""One `recv` or `irecv`: finding its message, checking that, taking it, and making the value.
+
+The channel does what it can without the lock. Where it declines, the same is done under the lock, by way of the core.
+"""
+
+import copy
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
+
+from .._base.errors import LinkTimeout, MismatchError, TensorlinkError
+from .._base.finalizers import NOTHING, Finalizer
+from .._base.keys import check_data_key, parse_key
+from .._base.limits import MAX_RING_BYTES
+from .._base.settings import check_grad_mode
+from .._channel import Message
+from .._core.core import Core
+from .._core.frames import FOR_REQUEST
+from .._core.mailboxes import Mailbox, Receive
+from .._core.replies import Owed
+from .._runtime.member import Member
+from .._torch import backward_pass_id, outside_graphs, span
+from .._values.decode import Spare, lone_tensor, new_tensor
+from .._values.encode import flatten
+from .._values.layout import parse_layout
+from .autograd import attach_recv, refuse_replay
+from .building import build
+from .expectations import ANYTHING, Expectations, still_queued
+from .handles import Handle
+from .owners import current_owner, current_task
+from .replies import send_reply
+
+_CLAIM_PAUSE = 0.001
+_NONE = parse_layout(flatten(None).layout)  # stands for a reply that holds no gradient
+
+
+class Receiving(Receive):
+    """A receive with its arguments. No method needs the lock."""
+
+    poster: Any = None  # the task that made the handle, if there are both
+    kept: object = None  # its value's autograd node, which must not report a drop before the message is put back
+    _is_attached = False  # the value joins the autograd graph
+    _address = 0  # in `out`, if the payload can go there as it is
+
+    def __init__(self, member: Member, key: str, expected: Expectations, grad: str, kind: str) -> None:
+        if type(key) is not str or kind is not SOLE or key not in member.mailboxes:
+            key = _checked(key, kind)
+            self.kind = kind
+        self.callbacks = []
+        self.key = key
+        self.member = member
+        self._expected = expected
+        self._grad = grad
+        if grad != "auto":
+            check_grad_mode(grad)
+        if member.cuda is not None:
+            member.cuda.note_receive(expected.device, expected.out)
+
+    def post(self) -> None:
+        self._refuse_replays()
+        box = self.member.mailboxes.get(self.key)
+        if box is None or self.kind is not SOLE or not box.try_post(self):
+            self.member.call(self._post)
+
+    def run(self, timeout: float) -> Any:
+        """The value. Whoever calls this must have the message put back if it raises."""
+        member, spare, guess, message = self.member, None, None, None
+        if member.cuda is not None or backward_pass_id() >= 0:
+            self._refuse_replays()
+        box = member.mailboxes.get(self.key)
+        if box is not None and self.kind is SOLE:
+            # While there is nothing else to do, make the tensor for a message like the last.
+            if (guess := box.hint) is not None and self._expected.out is None:
+                spare = new_tensor(guess.skeleton)
+            message = box.peek(self, timeout)
+        if message is None or not box.try_take(self, message, self._check(box, message)):  # type: ignore[union-attr, arg-type]
+            message = member.call(self._take, timeout)
+            box = self.box
+        layout, owed = message.layout, self.owed
+        if layout is guess and spare is not None and owed is None and self._expected is ANYTHING:
+            return lone_tensor(message, spare)
+        box.hint = layout if layout is not None and layout.is_lone and layout.size <= MAX_RING_BYTES else None  # type: ignore[union-attr]
+        value = self._build(message, spare if layout is guess else None)
+        if owed is not None and not self._is_attached and (self._grad != "manual" or owed.wants == FOR_REQUEST):
+            send_reply(member, owed, None)  # a request too, or its sender would take a gradient for the result
+        return value
+
+    def _refuse_replays(self) -> None:
+        refuse_replay(self.key)
+        if self.member.cuda is not None:
+            self.member.cuda.refuse_capture(self.key)
+
+    def _post(self) -> None:
+        self.member.check()
+        self.member.step(Core.receive, self)
+
+    def _take(self, timeout: float) -> Message:
+        member, began = self.member, time.monotonic()
+        if self.in_line or self.done:
+            member.check()
+        else:
+            if self.kind is SHARED:
+                self.worker = current_owner()
+            self._post()
+        while not self.done:
+            try:
+                member.wait((self,), timeout, began)
+            except LinkTimeout:
+                if self.kind is PUBLISHED:
+                    member.step(Core.settle, self)
+                if not self.done:
+                    raise
+        message = self.peek()
+        if not isinstance(message, Message):
+            error = member.step(Core.collect_error, self)
+            self.has_raised = True
+            raise copy.copy(error)
+        if self.kind is SHARED:
+            self.worker = current_owner(self.poster)
+        member.step(Core.take, self, message, self._check(self.box, message))
+        return message
+
+    def _check(self, box: Mailbox, message: Message) -> Owed | None:
+        """Raise if the message is not what the call expects. Returns the record of the reply that it wants."""
+        layout, wants, grad = message.layout or _NONE, message.wants, self._grad
+        if wants or self._is_attached:
+            is_differentiable = wants and wants != FOR_REQUEST and grad == "auto"
+            self._is_attached = bool(is_differentiable and layout.trainable and torch.is_grad_enabled())
+        if self._expected is not ANYTHING or layout.records:
+            self._address = self._expected.check(layout, self._is_attached, self.key, message.peer.info.name)
+        return Owed(box, message, self.key if grad == "manual" else current_owner(self.poster)) if wants else None
+
+    def _build(self, message: Message, spare: Spare | None) -> Any:
+        expected, owed, attach = self._expected, self.owed, None
+        if self._address and message.copy_to(self._address):
+            torch.autograd.graph.increment_version(expected.out)
+            return expected.out
+        if self._is_attached:
+            attach = partial(attach_recv, self, expected.after)
+        elif owed is not None and self._grad == "manual" and owed.layout.has_repeats:
+            attach = partial(_note_received, owed)
+        try:
+            return (
+                None
+                if message.layout is None
+                else build(self.member, message, expected, attach, spare, is_shared=self.kind is PUBLISHED)
+            )
+        except MismatchError as error:
+            raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
+
+
+def _checked(key: str, kind: str) -> str:
+    if kind is SOLE:
+        parse_key(key)
+        return str.__str__(key)
+    return check_data_key(key, "shared=True" if kind is SHARED else "latest()")
+
+
+def _note_received(owed: Owed, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    owed.received = dict(zip(owed.layout.trainable, tensors, strict=True))
+    return tensors
+
+
+class RecvHandle(Finalizer, Handle[Any]):
+    """A receive that holds its place in line until `wait` completes it, it is cancelled, or it is dropped.
+
+    `GroupClient.irecv` and `GroupClient.ilatest` make it.
+    """
+
+    __module__ = "tensorlink"
+    _operation: Receiving
+    _result: tuple[Any, str] | None = None  # the value and its sender
+    _failure: TensorlinkError | None = None
+    _is_cancelled = False
+
+    def __init__(self, receiving: Receiving, timeout: float) -> None:
+        super().__init__(receiving.member, receiving.key, receiving, timeout)
+        self._claim: dict[None, object] = {}  # holds a token of the one call of `wait` that is making the value
+        self.__del__ = receiving.member.finalizer(Core.abandon, receiving)
+        receiving.poster = current_task()
+        try:
+            receiving.post()
+        except BaseException:
+            self.__del__()  # now, since the traceback may keep this handle for long
+            raise
+
+    @property
+    def sender(self) -> str | None:
+        """The name of the client that sent the value, once `wait()` has returned it."""
+        return None if self._result is None else self._result[1]
+
+    @outside_graphs
+    def wait(self, timeout: float | None = None) -> Any:
+        """The value, which joins the graph now. After a timeout the receive is still pending."""
+        member, receiving, attempt = self._member, self._operation, object()
+        limit = self._timeout if timeout is None else member.settings.limit(timeout)
+        try:
+            with span("recv", self._key):
+                if not self._await_claim(limit, attempt):
+                    if self._result is None:
+                        raise copy.copy(self._failure)  # type: ignore[misc]  # a traceback would keep `out` alive
+                    return self._result[0]
+                value = receiving.run(limit)
+        except BaseException as error:
+            # Built-ins first: a second signal could strike on entering any Python function.
+            if self._claim.get(None) is attempt:
+                is_final = isinstance(error, TensorlinkError) and not isinstance(error, LinkTimeout)
+                undo = Core.abandon if is_final else Core.put_back
+                member.before_next_call(partial(member.step_if_running, undo, receiving))
+                try:
+                    self._failure = copy.copy(error) if is_final else None  # type: ignore[assignment]
+                finally:
+                    self._claim.clear()
+                member.run_urgent_soon()
+            raise
+        # No call follows, so no signal can come between the message and the program.
+        self._result = value, receiving.taken.peer.info.name  # type: ignore[union-attr]
+        self.__del__, receiving.taken, receiving.kept = NOTHING, None, None
+        return value
+
+    @outside_graphs
+    def cancel(self) -> bool:
+        """Give up the place in line. True only if no message has been taken."""
+        return self._member.call(self._cancel)
+
+    def _await_claim(self, timeout: float, attempt: object) -> bool:
+        """Wait for the message. False if there is an outcome already, perhaps from another thread."""
+        receiving = self._operation
+        while self._result is None and self._failure is None:
+            if not receiving.done and receiving.in_line:
+                receiving.box.peek(receiving, timeout)
+            if not receiving.done:
+                self._member.call(self._sleep, timeout)
+            elif self._claim.setdefault(None, attempt) is attempt:
+                return True
+            else:
+                time.sleep(_CLAIM_PAUSE)
+        return False
+
+    def _cancel(self) -> bool:
+        if self._operation.taken is None and self._result is None and self._failure is None:
+            self._member.step_if_running(Core.abandon, self._operation)
+            self._is_cancelled, self.__del__ = True, NOTHING
+            self._failure = TensorlinkError(f"the receive on {self._key!r} was cancelled")
+        return self._is_cancelled
+
+    def _still_pending(self, error: LinkTimeout) -> LinkTimeout:
+        return LinkTimeout(f"{error} The handle keeps its place: wait() again, or cancel().")

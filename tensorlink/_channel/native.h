@@ -1,0 +1,232 @@
+/* What the C files share. They use Python's stable ABI, and nothing of torch's. twin.py describes the types. */
+#ifndef TENSORLINK_NATIVE_H
+#define TENSORLINK_NATIVE_H
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "headers are copied as they lie in memory"
+#endif
+
+/* Newer headers take None, True and False to be immortal, whatever Py_LIMITED_API says, and 3.11 would free them. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+
+enum { MESSAGE, REPLY, ACK, CONTROL };
+enum { MAX_ACKS = 256, OVERHEAD_BYTES = 256, TABLE_SIZE = 256, LONGEST_NUMBERED = 4096, UNNUMBERED = 0xFFFF };
+enum { MAX_WANTS = 3 };
+enum { MAX_DIRECT_BYTES = 128 << 10 }; /* up to here, two copies through a ring cost less than lending a block */
+
+typedef struct {
+    const char *data;
+    Py_ssize_t size;
+} Span;
+
+/* ring.c */
+
+/* A place in a buffer, in which a position lies at `position & mask`. */
+typedef struct {
+    unsigned char *bytes;
+    uint64_t mask, at;
+} Cursor;
+
+/* What comes before each frame in a ring or a pipe. The note is the link's own, and a channel leaves such a packet. */
+typedef struct {
+    uint32_t frame_size, payload_size, note_size;
+} Packet;
+
+typedef struct Message Message;
+typedef struct Stream Stream;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *memory; /* keeps both streams mapped; NULL once the ring is closed */
+    PyObject *before_writing, *before_reading;
+    Stream *in, *out;
+    uint64_t read, written; /* our own positions, of which the shared ones are only copies */
+    uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
+    Message *resident;      /* the last that was read, while its payload still lies here; no reference */
+    long long taken;
+    int bell;
+} Ring;
+
+void get(Cursor *cursor, void *to, size_t size);
+void put(Cursor *cursor, const void *from, size_t size);
+bool ring_reserve(Ring *ring, uint64_t size, Cursor *cursor);
+void ring_publish(Ring *ring, uint64_t end);
+bool ring_is_readable(Ring *ring);
+bool ring_peek(Ring *ring, Packet *packet, Cursor *cursor);
+void ring_consume(Ring *ring, uint64_t end);
+bool ring_is_empty(const Ring *ring);
+bool ring_spin(Ring *ring, double until);
+extern const long ring_mapping_bytes;
+
+/* records.c */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *urgent, *starved, *repaid, *owing, *owed, *parse_layout, *check_payload, *on_owing;
+    char locked, driven;
+    double patience, limit, threshold;
+    long long total, reads, number;
+} Ledger;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *route;
+    long long messages, bytes, wire_bytes, used;
+} Counts;
+
+typedef struct {
+    PyObject_HEAD
+    Ledger *ledger;
+    PyObject *link, *ring, *route, *device_route, *acks, *unread, *awaited, *inlets;
+    PyObject *key_numbers, *layout_numbers, *keys, *layouts;
+    char is_open, is_self, is_hurried;
+    unsigned long long sent, received, held, last_data;
+} Channel;
+
+struct Message {
+    PyObject_HEAD
+    Channel *peer;
+    PyObject *layout;
+    PyObject *payload; /* NULL while it is a ring's resident */
+    Ring *ring;
+    Cursor place;
+    size_t size;
+    long long number;
+    unsigned long long id;
+    int wants;
+    char is_ack_due;
+};
+
+typedef struct {
+    PyObject_HEAD
+    Ledger *ledger;
+    PyObject *key, *peer, *failure, *blocked;
+    Counts *counts;
+    long long unread, unread_bytes, used;
+} Outlet;
+
+typedef struct {
+    PyObject_HEAD
+    Ledger *ledger;
+    PyObject *key, *peer, *messages, *receives;
+    Counts *counts;
+    char is_open;
+    long long used;
+} Inlet;
+
+bool is_free(const Ledger *ledger);
+void count(Counts *counts, long long moment, PyObject *route, long long messages, long long bytes, long long wire);
+bool count_arrival(PyObject *counts, long long moment, const Message *message);
+void charge(Outlet *outlet, long long messages, long long cost);
+Message *new_message(Channel *peer, unsigned long long id, int wants, PyObject *layout, PyObject *payload);
+bool move_out(Message *message);
+
+/* sending.c, receiving.c and feeding.c: the methods of Outlet, Inlet and Channel. */
+
+typedef struct {
+    uint8_t kind, wants;
+    uint16_t ack_count, key_number, layout_number;
+    uint32_t key_size, body_size;
+    uint64_t sequence, received, id;
+} Header;
+
+#define FAST(name) PyObject *name(PyObject *self, PyObject *const *arguments, Py_ssize_t given)
+FAST(Outlet_send);
+FAST(Outlet_try_send);
+FAST(Inlet_post);
+FAST(Inlet_try_post);
+FAST(Inlet_peek);
+FAST(Inlet_take);
+FAST(Inlet_try_take);
+FAST(Channel_transmit);
+FAST(Channel_reply);
+FAST(Channel_try_reply);
+FAST(Channel_wait);
+FAST(Channel_control);
+FAST(Channel_ack);
+FAST(Channel_send_acks);
+FAST(Channel_feed);
+
+bool send_acks(Channel *channel);
+int read_directly(Channel *channel);
+
+/* lender.c and chunks.c: the large payloads of one ZeroMQ connection. These follow libzmq's stable ABI. */
+
+enum { ZMQ_DONTWAIT = 1, ZMQ_SNDMORE = 2 };
+
+typedef struct {
+    alignas(void *) unsigned char opaque[64];
+} Part;
+
+extern struct Zmq {
+    int (*msg_init_data)(Part *, void *, size_t, void (*on_done)(void *data, void *hint), void *hint);
+    int (*msg_close)(Part *);
+    int (*msg_send)(Part *, void *socket, int flags);
+    int (*send)(void *socket, const void *, size_t, int flags);
+} zmq;
+
+#define CHUNK_BYTES ((size_t)1 << 20)
+#define WORTH_LENDING ((size_t)256 << 10) /* a smaller copy costs less than the wait for ZeroMQ's thread */
+
+typedef struct Returns Returns;
+
+typedef struct {
+    int fd;                /* ZeroMQ's TCP socket */
+    uint64_t unsent_limit; /* the system's tcp_notsent_lowat */
+    unsigned long long sent;
+    unsigned long long last_chunk_end, last_loan_end; /* positions among all that has been sent */
+    Returns *returns;
+} Chunks;
+
+bool chunks_open(Chunks *chunks, int fd, uint64_t unsent_limit);
+void chunks_close(Chunks *chunks);
+bool chunks_find_room(Chunks *chunks, size_t size);
+bool chunks_wrap(Chunks *chunks, Part *part, Span data, bool lends);
+bool chunks_await_loans(Chunks *chunks, double seconds);
+PyObject *load_zmq(PyObject *module, PyObject *path);
+
+/* module.c */
+
+extern PyType_Spec ring_spec, lender_spec, ledger_spec, counts_spec, message_spec, outlet_spec, inlet_spec, channel_spec;
+extern PyTypeObject *RingType, *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
+extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
+
+/* The attributes and methods of Python's objects that are used here. */
+#define NAMES(X)                                                                                                       \
+    X(append) X(box) X(callbacks) X(counts) X(device) X(device_route) X(done) X(has_cuda) X(host_size) X(id)           \
+    X(in_line) X(inline) X(is_plain) X(is_settled) X(layout) X(message) X(nbytes) X(number) X(owed) X(parts) X(peer)   \
+    X(route) X(send) X(size) X(taken) X(wants)
+#define DECLARE(name) extern PyObject *name_##name;
+NAMES(DECLARE)
+
+/* These return -1, false or NULL with an exception set. */
+int truth_of(PyObject *object, PyObject *name);
+bool number_of(PyObject *object, PyObject *name, long long *number);
+bool set(PyObject *object, PyObject *name, PyObject *value);
+bool as_span(PyObject *bytes, Span *span);
+bool takes(Py_ssize_t given, Py_ssize_t expected);
+void *as_type(PyObject *object, PyTypeObject *type);
+
+double now(void);
+int visit_members(PyObject *self, const PyMemberDef *members, visitproc visit, void *arg);
+int clear_members(PyObject *self, const PyMemberDef *members);
+void dealloc_cleared(PyObject *self, inquiry clear);
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define FAST_METHOD(type, name) {#name, METHOD(type##_##name), METH_FASTCALL, NULL}
+#define MEMBER(type, name, kind, flags) {#name, kind, offsetof(type, name), flags, NULL}
+
+#endif

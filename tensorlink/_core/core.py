@@ -1,0 +1,392 @@
+"""One member's core: calls, frames and notices go in, and effects come out.
+
+Every method that changes anything is run through `Core.step`, as in `core.step(now, Core.abort, (reason,))`, and the
+caller then carries out `core.effects`. What changes with every message is the channel's, and the core sees only the
+messages that have to wait or that somebody is asleep on. Layouts and payloads pass through, and only sizes are read.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tensorlink_server.wire.protocol import SHARED, SOLE, VERSION, MemberInfo, ProtocolError, Wait, printable
+from tensorlink_server.wire.protocol import Message as Notice
+
+from .._base.errors import KeyConflict, TensorlinkError
+from .._base.keys import GRAD_SUFFIX
+from .._base.stats import KeyStats
+from .._channel import MESSAGE, REPLY, Counts, Ledger, Message
+from .closing import Farewell, Flush
+from .credit import Credit
+from .departures import Departure, Departures
+from .effects import Abort, CloseLink
+from .frames import ABORT, CLAIM, DROPPED, FAILED, FOR_HAND, GOODBYE, NO_REPLY, SYNC, parse_control
+from .links import Links
+from .lookups import Lookups
+from .mailboxes import Mailboxes, Receive
+from .many import OneToMany
+from .operation import Blocked, Operation
+from .outboxes import Outboxes
+from .peer import Peer
+from .recent import summarise
+from .replies import Owed, Replies
+from .sends import Send, Slot
+from .server import Question, Server
+from .step import Step
+from .watcher import Watcher
+
+if TYPE_CHECKING:
+    from .._base.settings import Settings
+
+R = TypeVar("R")
+
+
+class Core:
+    aborted = False
+    _final_stats: dict[str, KeyStats] | None = None
+    _closing: Flush | Farewell | None = None
+
+    def __init__(self, settings: "Settings", server_address: str, ledger: Ledger) -> None:
+        self._step = step = Step(ledger)
+        self.effects = step.effects
+        self.joined = Operation()  # completes when the server has first admitted or refused us
+        self._settings = settings
+        self._ledger = ledger
+        self._departures = Departures(step, settings.elastic)
+        self._server = Server(step, server_address, self._departures)
+        self._lookups = Lookups(step, self._server)
+        self._outboxes = Outboxes(step, Credit(step, settings), self._departures, self._lookups)
+        self._mailboxes = Mailboxes(step, self._server, self._departures)
+        boxes = self._outboxes, self._mailboxes
+        self._replies = Replies(step, *boxes)
+        self._watcher = Watcher(step, self._server, *boxes, self._replies)
+        self._many = OneToMany(step, self._server, self._lookups, *boxes)
+        self._links = Links(step, settings.name, self._departures, *boxes, self._replies, self._many, self._watcher)
+        self.peers, self.outboxes, self.mailboxes = self._links.peers, self._outboxes.boxes, self._mailboxes.boxes
+
+    def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
+        """Run one of the methods below. After any error but `ProtocolError` and `KeyConflict`, the core is unusable."""
+        self._step.now = now
+        result = action(self, *arguments)
+        if self._closing is not None and not self._closing.done:
+            self._closing.advance(self._step)
+        return result
+
+    # The program's calls.
+
+    def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send | None, Slot | None]:
+        """The send, unless the message has left at once, and the slot for its reply."""
+        box = self.outboxes.get(key)
+        if box is None or box.peer is None:
+            if self._many.is_published(key):
+                raise KeyConflict(f"cannot send on {key!r}, because it is published: a key is never also a mailbox")
+            box = self._outboxes.open(key)
+        slot = Slot(box, wants) if wants else None
+        has_left = box.send(layout, payload, nbytes, slot)
+        send = None if has_left else self._outboxes.submit(box, layout, payload, nbytes, slot)
+        if slot is not None and wants == FOR_HAND and (send is None or send.error is None):
+            self._replies.expect_by_hand(slot)
+        return send, slot
+
+    def cancel_send(self, send: Send) -> None:
+        if self._outboxes.cancel(send):
+            self._replies.stop_expecting(send)
+
+    def discard(self, key: str) -> int:
+        sends = self._outboxes.discard(key)
+        for send in sends:
+            self._replies.on_discarded(send)
+        return len(sends)
+
+    def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
+        return self._many.publications.publish(key, layout, payload, nbytes)
+
+    def receive(self, receive: Receive) -> None:
+        self._mailboxes.post(receive)
+        if receive.kind is not SOLE and receive.in_line:
+            self._many.taker(receive.box).on_receive(receive)
+
+    def settle(self, receive: Receive) -> None:
+        """Let a reader whose time is up have a version that has come, even if there may be a newer one."""
+        self._many.subscriptions.settle(receive.box)
+
+    def abandon(self, receive: Receive) -> None:
+        """End a receive at any point, so that it has consumed nothing."""
+        self.put_back(receive)
+        if receive.in_line:
+            self._mailboxes.fail(receive, TensorlinkError(f"the receive on {receive.key!r} was cancelled"))
+            if receive.kind is not SOLE:
+                self._many.taker(receive.box).on_given_up(receive)
+
+    def take(self, receive: Receive, message: Message, owed: Owed | None) -> None:
+        """Consume the message that `receive.peek()` shows."""
+        peer = message.peer
+        receive.box.take(receive, message, owed)
+        # A large message's ack does not wait for a batch, because the frame that carries it also returns lent blocks.
+        if peer.acks and (peer.is_hurried or (message.payload is not None and message.payload.inline is None)):
+            peer.is_hurried = False
+            self._step.later(0, peer.flush_acks)
+        self._watcher.unwatch(receive)  # now, since it holds the payload
+        if receive.kind is not SOLE:
+            self._many.taker(receive.box).on_taken(receive, message)
+
+    def put_back(self, receive: Receive) -> None:
+        """Undo `take`, for a value that did not reach the program."""
+        message, owed, receive.owed = receive.taken, receive.owed, None
+        if message is None:
+            return
+        self._mailboxes.put_back(receive, message)
+        if not message.peer.is_self:
+            sizes = (-message.layout.nbytes, -message.layout.size) if message.layout else (0, 0)
+            receive.box.counts.add(receive.box.used, None, -1, *sizes)
+        if receive.kind is not SOLE:
+            self._many.taker(receive.box).on_given_up(receive)
+        if owed in self._ledger.owed:
+            del self._ledger.owed[owed]
+        elif owed is not None:
+            message.wants = NO_REPLY  # it has had its reply
+
+    def put_back_error(self, receive: Receive) -> None:
+        """Leave to the key's next receive a `PeerLost` that was collected, but did not reach the program."""
+        self._mailboxes.put_back_error(receive)
+
+    def reply(self, owed: Owed, layout: bytes | None, payload: Any, nbytes: int) -> bool:
+        """False if there has been a reply before."""
+        return owed.peer.reply(owed, layout, payload, nbytes)
+
+    def decline(self, owed: Owed, failure: str | None = None) -> None:
+        self._replies.decline(owed, failure)
+
+    def on_value_dropped(self, owed: Owed) -> None:
+        self._replies.on_value_dropped(owed)
+
+    def on_token_dropped(self, slot: Slot) -> None:
+        self._replies.on_token_dropped(slot)
+
+    def ask(self, message: Notice, patient: bool = True, blocked: Blocked | None = None) -> Question:
+        self._lookups.tell_batch()  # so that a barrier does not overtake it
+        return self._server.ask(message, patient, blocked)
+
+    def withdraw(self, question: Question) -> None:
+        self._server.withdraw(question)
+
+    def forget(self, question: Question) -> None:
+        self._server.forget(question)
+
+    def abort(self, reason: str) -> Question:
+        question = self.ask(("abort", reason), patient=False)
+        self._on_abort(self._settings.name, reason)
+        return question
+
+    def flush(self, is_failing: bool = False) -> Flush:
+        if not is_failing:  # else the senders of dropped values had better hear of the failure
+            self._replies.decline_dropped()
+        self._outboxes.lift_limit()
+        self._closing = flush = Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)
+        flush.review(self._step)
+        return flush
+
+    def leave(self, cause: str | None) -> Farewell:
+        question = self.ask(("leave", cause), patient=False)
+        if self.aborted:  # the server has forgotten us, and will not answer
+            self._server.on_reply(question.number, None)
+        self._links.leave(cause)
+        self._closing = farewell = Farewell(question, self.peers)
+        return farewell
+
+    def watch(self, *operations: Operation) -> None:
+        """Somebody is waiting for these, and goes on doing so for as long as they have callbacks."""
+        for operation in operations:
+            self._watcher.watch(operation)
+
+    def collect_error(self, operation: Operation) -> TensorlinkError:
+        """The error of an operation that has failed. The program counts as told from now on."""
+        return self._watcher.collect_error(operation)
+
+    def mark_reported(self, departure: Departure) -> None:
+        departure.mark_reported(self._step)
+
+    def report(self, waits: list[tuple[Wait, float]]) -> None:
+        """Bring the server's view of our backlogs, and of these waits that began at these times, up to date."""
+        self._server.report(waits, self._outboxes.backlogs())
+
+    # News from the links, the server and the clock.
+
+    def on_link(self, peer: Peer) -> None:
+        self._links.on_link(peer)
+
+    def on_frame(self, peer: Peer, frame: bytes, payload: Any) -> None:
+        """Raises `ProtocolError` for a frame that breaks the rules."""
+        rest = peer.feed(frame, payload)
+        if self._ledger.starved and peer.is_open:
+            self._outboxes.feed_starved()
+        if rest is None:
+            return
+        if rest[0] == MESSAGE:
+            if (box := self._mailboxes.deliver(*rest[1:])).kind is SHARED:
+                self._many.workers.on_message(peer, box)
+        elif rest[0] == REPLY:
+            _, slot, message = rest
+            self._replies.settle(slot, message, None)
+            if message.layout is not None:  # "no gradient" may be said before the work has begun
+                self._many.dispatch.on_finished(peer, message.id)
+        else:
+            self._on_control(peer, *parse_control(rest[1]), payload)
+
+    def on_link_broken(self, peer: Peer, cause: str) -> None:
+        if peer.departure is None:
+            self._links.on_lost(peer, Departure(peer.info.id, peer.info.name, cause, self._step.next_number()))
+
+    def on_unreachable(self, other: MemberInfo, cause: str) -> None:
+        self._links.on_unreachable(other, cause)
+
+    def on_server_found(self, own: MemberInfo) -> None:
+        """Join, and tell a server that may be a new one everything that it must know."""
+        self._server.on_found(own.id)
+        self._server.tell("join", VERSION, self._settings.group, tuple(own), self._settings.peer_timeout)
+        self._mailboxes.claim_again()
+        self._many.on_server_found()
+        for key, box in self._outboxes.boxes.items():
+            if not box.is_refused:  # or it might take the key from its publisher
+                self._lookups.ask(key)
+        self._server.ask_again()
+
+    def on_join_answered(self) -> None:
+        self.joined.complete(self._step)
+
+    def on_server_lost(self) -> None:
+        self._server.on_lost()
+        self._watcher.judge_all()
+
+    def on_notice(self, notice: Notice) -> None:
+        """Raises `ProtocolError` for one that makes no sense."""
+        try:
+            self._on_notice(notice)
+        except (TypeError, ValueError, LookupError) as error:
+            raise ProtocolError(repr(error)) from error
+
+    def _on_notice(self, notice: Notice) -> None:
+        match notice:
+            case "conflict", key, "want", reason:
+                self._links.on_refused(key, reason)
+            case "conflict", key, kind, reason if kind != "publish":
+                self._mailboxes.on_conflict(key, kind, reason)
+            case "parked", number:
+                self._server.on_parked(number)
+                self._watcher.judge_all()
+            case "reply", number, answer:
+                self._server.on_reply(number, answer)
+            case "replaced", name:
+                self._departures.on_replaced(name)
+            case "aborted", name, reason:
+                self._on_abort(name, reason)
+            case _:
+                self._links.on_notice(notice)
+
+    def on_timer(self, action: Callable[[], None]) -> None:
+        action()
+
+    def send_acks(self) -> None:
+        """Is to be called soon after the ledger's `on_owing`."""
+        for peer in self._ledger.owing:
+            peer.flush_acks()
+        self._ledger.owing.clear()
+
+    def on_tick(self) -> None:
+        """Is to be called a few times a second."""
+        self.send_acks()  # a signal may have cut `on_owing` short
+        self._mailboxes.boxes.trim()
+        self._outboxes.boxes.trim()
+        self._outboxes.ask_for_missing_links()
+        if not self._links.leaving:
+            self._many.on_tick()
+        self._watcher.judge_all()
+        if isinstance(self._closing, Flush) and not self._closing.done:
+            self._closing.review(self._step)
+
+    def release(self) -> None:
+        """Let go of all messages, after the member has left."""
+        self._final_stats = self.stats()
+        self._many.release()
+        for box in self.mailboxes.values():  # the channels' tables hold them too
+            box.messages.clear()
+        self.mailboxes.clear()
+        self.outboxes.clear()
+
+    # Questions, which change nothing and need no step.
+
+    def new_peer(self, other: MemberInfo, link: Any) -> Peer:
+        """For `on_link`."""
+        return Peer(self._ledger, link, other, other.id == self._server.own_id)
+
+    def is_online(self) -> bool:
+        return self._server.online
+
+    def is_linked(self, member: bytes) -> bool:
+        return member in self._links.peer_of
+
+    def link_to(self, member: bytes) -> Any:
+        peer = self._links.peer_of.get(member)
+        return peer and peer.link
+
+    def way_out(self, key: str) -> tuple[Any, bool]:
+        """The key's link or None, and whether a message sent now would be handed to it at once."""
+        box = self._outboxes.boxes.get(key)
+        return (None, False) if box is None or box.peer is None else (box.peer.link, self._outboxes.has_credit(box))
+
+    def is_matching(self, operation: Operation, now: float) -> bool:
+        if not isinstance(operation, Receive) or not operation.in_line:
+            return False
+        is_asking = operation.kind is not SOLE and self._many.taker(operation.box).is_asking(operation.box, now)
+        return is_asking or self._mailboxes.is_matching(operation, now)
+
+    def oldest_owed_by(self, owner: Hashable) -> Owed | None:
+        return next(self._replies.owed_by(owner), None)
+
+    def unread(self) -> list[tuple[str, int]]:
+        return list(self._mailboxes.unread())
+
+    def stats(self) -> dict[str, KeyStats]:
+        return summarise(self._traffic()) if self._final_stats is None else dict(self._final_stats)
+
+    def describe(self, operation: Operation) -> Blocked:
+        return self._watcher.describe(operation)
+
+    def _traffic(self) -> Iterator[tuple[str, Counts]]:
+        for boxes in (self.outboxes, self.mailboxes):
+            for key, box in boxes.items():
+                yield from [(key, box.counts), (key + GRAD_SUFFIX, box.gradients), (key + ":reply", box.replies)]
+        yield from ((key, each.counts) for key, each in self._many.publications.by_key.items())
+
+    def _on_control(self, peer: Peer, kind: int, fields: tuple[Any, ...], payload: Any) -> None:
+        if kind == GOODBYE:
+            self._step.emit(CloseLink(peer.link))
+            departure = Departure(peer.info.id, peer.info.name, fields[0], self._step.next_number(), final=True)
+            self._links.on_lost(peer, departure)
+        elif not peer.is_open:
+            pass
+        elif kind == SYNC:
+            peer.on_sync()
+        elif kind == CLAIM:
+            self._on_announcement(peer, *fields)
+        elif kind == FAILED:
+            self._replies.on_no_reply(peer, *fields)
+            self._many.dispatch.on_finished(peer, fields[0])
+        elif kind == DROPPED:
+            self._replies.on_no_reply(peer, fields[0], None)
+        elif kind == ABORT:
+            self._on_abort(*fields)
+        else:
+            self._many.on_frame(peer, kind, fields, payload)
+
+    def _on_announcement(self, peer: Peer, key: str, granted: bool) -> None:
+        if granted:
+            self._outboxes.on_route(key, peer.info, peer)
+        self._lookups.on_announcement(peer, key, granted, in_use=key in self._outboxes.boxes)
+
+    def _on_abort(self, name: str, reason: str) -> None:
+        if not self.aborted and not self._links.leaving:
+            self.aborted = True
+            # Passed on, so that the news spreads without a server, and arrives before our own goodbye.
+            for peer in self.peers:
+                peer.say(ABORT, name, reason)
+            self._step.emit(Abort(f"{name!r} aborted group {self._settings.group!r}: {printable(reason)}"))

@@ -1,0 +1,305 @@
+"""The sending side of each key: its route, and the messages that nobody has read yet.
+
+A message is blocked while it lacks credit, and unsent while the key has no route. It is unread from the moment at
+which it has credit until its ack comes.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from tensorlink_server.wire.protocol import MemberInfo
+
+from .._base.errors import TensorlinkError, listed
+from .credit import Credit
+from .departures import Departure, Departures
+from .effects import Log
+from .frames import NEWS
+from .lookups import Lookups
+from .peer import Peer
+from .recent import RecentKeys
+from .sends import Failure, Outbox, Send, Slot, WastedGradient, size_on_wire
+from .step import Step, dequeue, enqueue, put_recent
+
+_LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
+_OLD_FAILURES_KEPT = 16
+
+
+class Outboxes:
+    def __init__(self, step: Step, credit: Credit, departures: Departures, lookups: Lookups) -> None:
+        self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, self._on_forgotten)
+        self.unrouted: dict[Outbox, None] = {}  # those that hold unsent messages
+        self.starved = step.ledger.starved
+        self._old_failures: dict[str, Failure] = {}  # of forgotten keys, for `close` to raise
+        self._step = step
+        self.credit = credit
+        self._departures = departures
+        self._lookups = lookups
+
+    def open(self, key: str) -> Outbox:
+        box = self.boxes.get(key)
+        if box is None:
+            box = self.boxes.add(Outbox(self._step.ledger, key))
+            if peer := self._lookups.begin(key):
+                box.receiver, box.peer = peer.info, peer
+        return box
+
+    def submit(self, box: Outbox, layout: bytes, payload: Any, nbytes: int, slot: Slot | None) -> Send:
+        """For a message that the box's channel could not take at once."""
+        send = Send(self._step, box, layout, payload, nbytes, slot)
+        box.used = send.number
+        if slot is not None:
+            slot.number, slot.send = send.number, send
+        if box.failure is not None:
+            self._refuse(send, box.failure)
+            send.slot = None
+            return send
+        box.blocked.append(send)
+        self._advance(box)
+        if box.needs_lookup:
+            self._look_up(box)
+        return send
+
+    def raise_next(self, failure: Failure) -> None:
+        """Have the key's next send raise it, or else `close`."""
+        if (box := self.boxes.get(failure.key)) is None:
+            put_recent(self._old_failures, failure.key, failure, _OLD_FAILURES_KEPT)
+        elif box.failure is None:
+            box.failure = failure
+
+    def has_credit(self, box: Outbox) -> bool:
+        return not box.blocked and self.credit.allows(box)
+
+    def cancel(self, send: Send, verb: str = "cancelled") -> bool:
+        """Take back a message that has not left."""
+        step, box = self._step, send.box
+        if send.peer is not None or send.failure is not None or send.cancelled:
+            return False
+        dequeue(box.unsent if send.admitted else box.blocked, send)
+        send.complete(step, TensorlinkError(f"the send on {box.key!r} was {verb}"))
+        if send.admitted:
+            box.counts.add(box.used, None, -1, -send.nbytes, -size_on_wire(send.payload))
+            box.charge(-1, -send.cost)
+        send.cancelled, send.payload = True, None
+        self._advance(box)
+        self.feed_starved()
+        return True
+
+    def discard(self, key: str) -> list[Send]:
+        """Cancel all that has not left. The newest go first, so that none gets an earlier one's credit."""
+        box = self.boxes.get(key)
+        return [send for send in reversed([*box.unsent, *box.blocked]) if self.cancel(send, "discarded")] if box else []
+
+    def hand_out(self, box: Outbox, worker: Peer) -> Send:
+        """Send a shared key's oldest message. It keeps its payload, in case it comes back."""
+        send = box.unsent[0]
+        layout, payload = send.layout, send.payload
+        payload.keep()
+        if send.slot is not None:
+            send.slot.is_plain = False  # its reply also says that the worker has finished
+        self._send_oldest(box, worker)
+        send.layout, send.payload = layout, payload
+        self._advance(box)
+        return send
+
+    def take_back(self, send: Send, worker: Peer) -> None:
+        """Undo `hand_out`, for a message that the worker has not read."""
+        worker.unread.pop(send.number, None)
+        send.peer, send.slot = None, worker.awaited.pop(send.number, None)
+        if send.slot is not None:
+            send.slot.peer = None
+        enqueue(send.box.unsent, send)
+        self._advance(send.box)
+
+    def write_off(self, send: Send, worker: Peer) -> None:
+        """Return the credit of a message that was handed out, and whose ack will never come."""
+        if worker.unread.pop(send.number, None):
+            send.box.charge(-1, -send.cost)
+            self._advance(send.box)
+
+    def judge(self, send: Send, waiting_since: int) -> None:
+        if departure := self.orphaned_by(send, waiting_since):
+            context = f"nobody receives on {send.box.key!r}, and a member of the group has gone"
+            send.blame(self._step, departure, context)
+
+    def on_reported(self, box: Outbox, send: Send | None, departure: Departure) -> None:
+        """The program has heard of this departure from a call on the key, so the next need not raise."""
+        if box.failure is not None and box.failure.is_told_by(send, departure):
+            box.failure = None
+
+    def orphaned_by(self, send: Send | None, waiting_since: float) -> Departure | None:
+        """The unreported departure that may explain why a message has found no receiver."""
+        if send is None or send.peer is not None or self._step.now - send.began < _LOOKUP_SECONDS:
+            return None
+        if (box := send.box).receivers():
+            return None
+        if box.last_departure is not None and box.last_departure.reported_at >= waiting_since:
+            return box.last_departure
+        return self._departures.unreported_death(waiting_since)
+
+    def stranded_by(self, send: Send) -> Departure | None:
+        """The same for `close`, which loses the message by giving up, and so needs a death that concerns it."""
+        if send.box.receivers():
+            return None
+        departure = self.orphaned_by(send, math.inf)
+        if departure is not None and departure is send.box.last_departure and not departure.clean:
+            return departure
+        return self._departures.death_since(send.number)
+
+    def failures(self) -> Iterator[Failure]:
+        """Those that no call has raised yet."""
+        yield from self._old_failures.values()
+        yield from filter(None, (box.failure for box in self.boxes.values()))
+
+    def backlogs(self) -> Iterator[tuple[str, int, int]]:
+        return ((box.key, box.unread, box.unread_bytes) for box in self.boxes.values() if box.unread)
+
+    def ask_for_missing_links(self) -> None:
+        """A lookup makes both ends connect. One may have ignored the last, while it still had a dying link to us."""
+        stuck = [box for box in self.unrouted if self._step.now - box.unsent[0].began > _LOOKUP_SECONDS]
+        for key in {box.receiver.id: box.key for box in stuck if box.receiver is not None}.values():
+            self._lookups.ask(key)
+
+    def lift_limit(self) -> None:
+        """At close, the receiver is to hold everything, whether or not it is reading."""
+        self.credit.lift()
+        for box in list(self.starved):
+            self._advance(box)
+
+    def on_route(self, key: str, receiver: MemberInfo, peer: Peer | None) -> None:
+        box = self.boxes.get(key)
+        # While messages are unread, only the link can tell what became of them.
+        if box is not None and (box.peer is None or (box.peer.info.id != receiver.id and not box.unread)):
+            box.receiver, box.peer = receiver, peer
+            # The server may name a receiver whose death it has yet to learn of.
+            if peer is not None or (box.last_departure and box.last_departure.member != receiver.id):
+                box.last_departure = None
+            self._advance(box)
+
+    def on_link(self, peer: Peer) -> None:
+        for box in self._routed_to(peer.info.id):
+            self.on_route(box.key, peer.info, peer)
+
+    def feed_starved(self) -> None:
+        """After credit has returned. Under a total limit any box may use it, and they take turns."""
+        repaid = self._step.ledger.repaid
+        for box in list(self.starved if self.credit.total_limit < math.inf else repaid):
+            if box.blocked and (box in repaid or self.credit.allows(box)):
+                self._advance(box)
+        repaid.clear()
+
+    def on_link_lost(self, peer: Peer, departure: Departure) -> list[Send]:
+        """Fail what the peer had not read. Returns the sends that were blocked behind that, which fail too."""
+        for box in self._routed_to(peer.info.id):
+            if box.peer is peer:
+                box.peer, box.receiver, box.needs_lookup, box.last_departure = None, None, True, departure
+        refused = []
+        for box, cost, position in peer.unread.values():
+            refused += self._lose(box, cost, departure, was_held=position <= peer.held)
+        peer.unread.clear()
+        self.feed_starved()
+        return refused
+
+    def on_unreachable(self, departure: Departure) -> list[Send]:
+        """Fail the messages that were waiting for the link. Returns them."""
+        return [send for box in self._routed_to(departure.member) for send in self.fail_unsent(box, departure)]
+
+    def fail_unsent(self, box: Outbox, departure: Departure) -> list[Send]:
+        """Returns those messages, and the sends that were blocked behind them."""
+        failed = []
+        self.unrouted.pop(box, None)
+        unsent, box.unsent, box.receiver, box.needs_lookup = box.unsent, deque(), None, True
+        for send in unsent:
+            failed += [send, *self._lose(box, send.cost, departure, was_held=False)]
+            send.failure, send.payload = box.failure, None
+        self.feed_starved()
+        return failed
+
+    def on_left(self, member: bytes) -> None:
+        """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
+        for box in self._routed_to(member):
+            box.receiver = None
+
+    def _routed_to(self, member: bytes) -> list[Outbox]:
+        return [box for box in self.boxes.values() if box.receiver is not None and box.receiver.id == member]
+
+    def _advance(self, box: Outbox) -> None:
+        """Move the box's messages on, as far as its credit and its route allow."""
+        step = self._step
+        while box.unsent and box.peer is not None:
+            self._send_oldest(box, box.peer)
+        while box.blocked and self.credit.allows(box):
+            send = box.blocked[0]
+            dequeue(box.blocked, send)
+            self.starved.pop(box, None)  # it has had its turn
+            send.complete(step)
+            self._admit(send, box.peer)
+        if box.blocked and box.peer is not None:
+            box.peer.sync()
+        if box.unsent and box.needs_lookup:  # it was blocked when its link was lost
+            self._look_up(box)
+        if box.unsent and box.idle_workers:
+            for worker in box.idle_workers:
+                worker.say(NEWS, box.key)
+            box.idle_workers = {}
+        for table, line in (self.unrouted, box.unsent), (self.starved, box.blocked):
+            if line:
+                table[box] = None
+            else:
+                table.pop(box, None)
+
+    def _look_up(self, box: Outbox) -> None:
+        box.needs_lookup = box.is_refused = False
+        self._lookups.ask(box.key)
+
+    def _admit(self, send: Send, peer: Peer | None) -> None:
+        box, route = send.box, peer.route_of(send.payload.device) if peer else None
+        box.admitted += 1
+        send.admitted, send.position = True, box.admitted
+        box.charge(1, send.cost)
+        self.credit.warn_if_high(self.boxes.values())
+        box.counts.add(self._step.next_number(), route, 1, send.nbytes, size_on_wire(send.payload))
+        if peer is None:
+            enqueue(box.unsent, send)
+        else:
+            self._transmit(send, peer)
+
+    def _send_oldest(self, box: Outbox, peer: Peer) -> None:
+        send = box.unsent[0]
+        dequeue(box.unsent, send)
+        box.counts.add(self._step.next_number(), peer.route_of(send.payload.device), 0, 0, 0)
+        self._transmit(send, peer)
+
+    def _transmit(self, send: Send, peer: Peer) -> None:
+        peer.transmit(send.box, send.number, send.cost, send.layout, send.payload, send.slot)
+        send.peer, send.layout, send.payload, send.slot = peer, b"", None, None
+
+    def _lose(self, box: Outbox, cost: int, departure: Departure, was_held: bool) -> list[Send]:
+        """An unread message has gone down with its receiver. Returns the sends that were blocked behind it."""
+        box.charge(-1, -cost)
+        earlier = None if isinstance(box.failure, WastedGradient) else box.failure
+        box.failure = failure = earlier or Failure(box.key, departure)
+        failure.unread += 1
+        failure.delivered &= departure.clean and was_held and not box.blocked
+        blocked = list(box.blocked)
+        box.blocked.clear()
+        self.starved.pop(box, None)
+        for send in blocked:
+            self._refuse(send, failure)
+        return blocked
+
+    def _refuse(self, send: Send, failure: Failure) -> None:
+        send.complete(self._step, failure.error(), failure.departure)
+        send.failure, send.payload = failure, None
+
+    def _on_forgotten(self, boxes: list[Outbox]) -> None:
+        self._lookups.forget([box.key for box in boxes])
+        # No call may ever come on these keys again, so what they have lost is logged now and raised by `close`.
+        for box in boxes:
+            box.peer = None  # a thread without the lock may still have the box
+            if box.failure is not None and (not box.failure.delivered or isinstance(box.failure, WastedGradient)):
+                self.raise_next(box.failure)
+        if failures := [box.failure for box in boxes if box.failure is not None and not box.failure.delivered]:
+            keys = listed(repr(failure.key) for failure in failures)
+            self._step.emit(Log(f"messages sent on {keys} may never have been read: {failures[0].departure}"))

@@ -1,0 +1,299 @@
+"""One ZeroMQ connection to a peer, dialled or accepted, as the reactor sees it."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import monotonic
+
+from tensorlink_server.wire import descriptors
+from tensorlink_server.wire.auth import Options, Security
+from tensorlink_server.wire.liveness import Pulse
+from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Port, Router, Socket
+
+from ..._base.errors import log
+from ..reactor import Reactor
+
+_TURN_SECONDS = 0.002  # so that a flood cannot keep a caller past its deadline, or other threads out
+_FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
+
+
+def retry_delay(failures: int) -> float:
+    return min(_FIRST_RETRY * (1 << min(failures, 10)), _LAST_RETRY)
+
+
+class Connection(ABC):
+    """Its user sets `on_readable`, which must read exactly one frame and any attachment, and `on_end`."""
+
+    socket: Socket
+    identity = b""  # on a socket that has many connections
+
+    def __init__(self, patience: float) -> None:
+        self.closed = False
+        self.frames_read = 0
+        self.on_readable: Callable[[], object] = self.read
+        self.on_end: Callable[[], object] = self.close
+        self.patience = patience
+        self._pulse = Pulse()
+
+    def check_pulse(self) -> None:
+        """End the connection if the other end has been silent for too long. Call it four times a second."""
+        if not self.closed and self._pulse.has_stopped(self.traffic(), self.patience):
+            self._end()
+
+    def traffic(self) -> descriptors.Traffic | None:
+        fd = self.live_fd()
+        return None if fd is None else descriptors.traffic(fd)
+
+    @abstractmethod
+    def live_fd(self) -> int | None:
+        """ZeroMQ's TCP descriptor, until the end of the connection has been noticed."""
+
+    @abstractmethod
+    def catch_up(self) -> None:
+        """Bring `live_fd` up to date, without calling anybody back."""
+
+    @abstractmethod
+    def _end(self) -> None:
+        """Have `on_end` called, after the frames that have arrived."""
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview) -> int:
+        """The frame's full size, of which whatever does not fit is lost."""
+
+    @abstractmethod
+    def has_attachment(self) -> bool: ...
+
+    @abstractmethod
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+        """Copies both, which arrive together. Call `after_sending` after the last send in a row."""
+
+    @abstractmethod
+    def after_sending(self) -> None:
+        """A send may swallow the signal for input, so look for some."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Dialled(Connection):
+    def __init__(self, loop: Reactor, dial: Dial, patience: float) -> None:
+        super().__init__(patience)
+        self.dial = dial
+        self.on_event: Callable[[], object] = lambda: None
+        self._loop = loop
+        self.socket = dial.socket
+        loop.watch(dial.data_fd, self._read_frames)
+        loop.watch(dial.event_fds[0], self._read_events)
+        loop.post(self._read_events)
+
+    def live_fd(self) -> int | None:
+        return self.dial.live_fd()
+
+    def catch_up(self) -> None:
+        self._loop.post(self._read_events)
+        self.dial.read_events()
+
+    def read(self) -> bytes:
+        return self.socket.recv(NOBLOCK)
+
+    def read_into(self, buffer: memoryview) -> int:
+        return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
+
+    def has_attachment(self) -> bool:
+        return self.dial.has_attachment()
+
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+        if not self.closed:
+            self.dial.send(data, attachment)
+
+    def after_sending(self) -> None:
+        if not self.closed and self.dial.readable():
+            self._loop.post(self._read_frames)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            for fd in (self.dial.data_fd, *self.dial.event_fds):
+                self._loop.unwatch(fd)
+            self.dial.close()
+
+    def _end(self) -> None:
+        self.dial.ended = True
+        self._loop.post(self._read_frames)
+
+    def _read_events(self) -> None:
+        if not self.closed:
+            self.dial.read_events()
+            self.on_event()
+            self._read_frames()
+
+    def _read_frames(self) -> None:
+        deadline = monotonic() + _TURN_SECONDS
+        while monotonic() < deadline:
+            if self.closed:
+                return
+            if not self.dial.readable():
+                if self.dial.ended:
+                    self.on_end()
+                return
+            self.frames_read += 1
+            self.on_readable()
+        self._loop.post(self._read_frames)
+
+
+class PeerPort:
+    """A client's port for peers. ZeroMQ takes it over only when one is expected, since most clients never need that."""
+
+    def __init__(
+        self,
+        loop: Reactor,
+        port: Port,
+        context: Callable[[], Context],
+        options: Options,
+        security: Security,
+        patience: float,
+        on_new: Callable[[Connection], None],
+    ) -> None:
+        self._loop = loop
+        self._port = port
+        self._make_acceptor: Callable[[], Acceptor] = lambda: Acceptor(
+            loop, Router(context(), port, options, security), patience, on_new
+        )
+        self._acceptor: Acceptor | None = None
+        self._is_watching = self._has_warned = False
+        self.tidy()
+
+    def open(self) -> None:
+        """Raises `OSError` if the process is out of descriptors."""
+        if self._acceptor is None:
+            self._stop_watching()
+            self._acceptor = self._make_acceptor()
+
+    def tidy(self) -> None:
+        if self._acceptor is None and not self._is_watching and self._port.socket.fileno() >= 0:
+            self._loop.watch(self._port.socket.fileno(), self._on_first_call)
+            self._is_watching = True
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._port.close()
+        if self._acceptor is not None:
+            self._acceptor.close()
+
+    def _stop_watching(self) -> None:
+        if self._is_watching:
+            self._loop.unwatch(self._port.socket.fileno())
+            self._is_watching = False
+
+    def _on_first_call(self) -> None:
+        try:
+            self.open()
+        except OSError as error:
+            if not self._has_warned:
+                log.warning("a peer cannot connect to %s: %s", self._port.address, error)
+            self._has_warned = True
+            with contextlib.suppress(OSError):  # turned away, the callers try again and then report it
+                while True:
+                    self._port.socket.accept()[0].close()
+
+
+class Acceptor:
+    """Sorts the frames of one listening socket into `Accepted` connections."""
+
+    def __init__(self, loop: Reactor, router: Router, patience: float, on_new: Callable[[Connection], None]) -> None:
+        self.router = router
+        self.patience = patience
+        self._loop = loop
+        self._on_new = on_new
+        self._connections: dict[bytes, Accepted] = {}
+        loop.watch(router.data_fd, self._read_frames)
+        for fd in router.event_fds:
+            loop.watch(fd, self._read_events)
+        loop.post(self._read_events)
+
+    def after_sending(self) -> None:
+        if self.router.readable():
+            self._loop.post(self._read_frames)
+
+    def catch_up(self) -> None:
+        self._loop.post(self._read_frames)
+        self.router.read_events()
+
+    def hang_up(self, identity: bytes) -> None:
+        self.router.hang_up(identity)
+        self._loop.post(self._read_frames)  # that call may have noted other connections' ends
+
+    def close(self) -> None:
+        for fd in (self.router.data_fd, *self.router.event_fds):
+            self._loop.unwatch(fd)
+        self.router.close()
+
+    def _read_events(self) -> None:
+        self.router.read_events()
+        self._read_frames()
+
+    def _read_frames(self) -> None:
+        router = self.router
+        if router.socket.closed:
+            return
+        deadline = monotonic() + _TURN_SECONDS
+        while monotonic() < deadline:
+            if router.readable():
+                identity = router.next_connection()
+                connection = self._connections.get(identity)
+                if connection is None:
+                    connection = self._connections[identity] = Accepted(self, identity)
+                    self._on_new(connection)
+                connection.frames_read += 1
+                (connection.read if connection.closed else connection.on_readable)()
+                router.end_frame(identity)
+            elif router.has_ended():
+                for identity in router.ended():
+                    if (connection := self._connections.get(identity)) and not connection.closed:
+                        connection.on_end()
+                    self._connections.pop(identity, None)
+            else:
+                return
+        self._loop.post(self._read_frames)
+
+
+class Accepted(Connection):
+    def __init__(self, acceptor: Acceptor, identity: bytes) -> None:
+        super().__init__(acceptor.patience)
+        self._acceptor = acceptor
+        self._router = acceptor.router
+        self.socket, self.identity = acceptor.router.socket, identity
+
+    def _end(self) -> None:
+        self._acceptor.hang_up(self.identity)
+
+    def live_fd(self) -> int | None:
+        return self._router.live_fd(self.identity)
+
+    def catch_up(self) -> None:
+        self._acceptor.catch_up()
+
+    def read(self) -> bytes:
+        return self._router.read(self.identity)
+
+    def read_into(self, buffer: memoryview) -> int:
+        return self._router.socket.recv_into(buffer, flags=NOBLOCK)
+
+    def has_attachment(self) -> bool:
+        return self._router.has_attachment()
+
+    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+        if not self.closed:
+            self._router.send(self.identity, data, attachment)
+
+    def after_sending(self) -> None:
+        if not self.closed:
+            self._acceptor.after_sending()
+
+    def close(self) -> None:
+        if not self.closed:
+            self._acceptor.hang_up(self.identity)
+            self.closed = True

@@ -1,0 +1,197 @@
+"""A service's threads, and whose turn it is.
+
+The thread that has read a request also runs it, so nothing is handed over. Jobs start in the order of their arrival.
+
+A job that waits for another service is paused, and its place goes to *nested* jobs: those that some service is waiting
+for. They never wait for a paused job, so services that call each other cannot deadlock.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Protocol
+
+import torch
+
+
+class Runnable(Protocol):
+    is_nested: bool
+    training: bool | None  # jobs run side by side only if they agree on this
+
+    def runs_alone(self) -> bool: ...
+
+    def set_up(self, stack: contextlib.ExitStack) -> None:
+        """Put the target in the state that the job needs. The stack undoes that at a pause, and at the end."""
+
+    def run(self, turn: "Turn") -> None: ...
+
+
+class _Current(threading.local):
+    turn: "Turn | None" = None
+
+
+_current = _Current()
+
+
+def current_turn() -> "Turn | None":
+    """That of the job which this thread is running."""
+    return _current.turn
+
+
+class Turn:
+    """A job's time with the target. Its `with` block holds the state that the job needs."""
+
+    def __init__(self, owner: "Threads", job: Runnable) -> None:
+        self.job = job
+        self.is_alone = False
+        self._owner = owner
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        try:
+            self.job.set_up(self._stack)
+        except BaseException:
+            self._stack.close()
+            raise
+        _current.turn = self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.turn = None
+        self._stack.close()
+
+    @contextlib.contextmanager
+    def giving_way(self) -> Iterator[None]:
+        self.__exit__()
+        self._owner.pause(self)
+        try:
+            yield
+        finally:
+            self._owner.resume(self)
+            self.__enter__()
+
+
+class Threads:
+    def __init__(self, name: str, limit: int, read: Callable[[], Runnable | None]) -> None:
+        """`read` waits a short while for the next job, and raises nothing."""
+        self._name = name
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        self._limit = limit
+        self._read = read
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._threads: list[threading.Thread] = []
+        self._waiting: deque[Runnable] = deque()
+        self._running: list[Turn] = []
+        self._paused = self._resuming = 0  # a job that is resuming still counts as paused
+        self._idle = 0
+        self._is_reading = self._is_stopped = False
+
+    def start(self) -> None:
+        with self._lock:
+            self._call_for_help()
+
+    def stop(self) -> None:
+        """Drop the jobs that have not begun. The others go on to their end."""
+        with self._lock:
+            self._is_stopped = True
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def join(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        if threading.current_thread() not in self._threads:  # else they may be waiting for this one
+            for thread in self._threads:
+                thread.join(max(deadline - monotonic(), 0))
+
+    def pause(self, turn: Turn) -> None:
+        with self._lock:
+            self._running.remove(turn)
+            self._paused += 1
+            self._call_for_help()
+
+    def resume(self, turn: Turn) -> None:
+        with self._lock:
+            self._resuming += 1
+            self._changed.wait_for(lambda: self._fits(turn.job, others=0))
+            self._resuming -= 1
+            self._paused -= 1
+            self._begin(turn)
+
+    def _work(self) -> None:
+        if self._gpu:  # a new thread is on GPU 0
+            torch.cuda.set_device(self._gpu)
+        with self._lock:
+            self._idle -= 1
+            while not self._is_stopped:
+                if not self._run_next() and not self._read_next():
+                    self._idle += 1
+                    self._changed.wait()
+                    self._idle -= 1
+
+    def _run_next(self) -> bool:
+        job = self._next_job()
+        if job is None:
+            return False
+        self._waiting.remove(job)
+        turn = Turn(self, job)
+        self._begin(turn)
+        self._lock.release()
+        try:
+            job.run(turn)
+        finally:
+            self._lock.acquire()
+            self._running.remove(turn)
+            if self._resuming:
+                self._changed.notify_all()
+        return True
+
+    def _read_next(self) -> bool:
+        if not self._needs_reader():
+            return False
+        self._is_reading = True
+        self._lock.release()
+        try:
+            job = self._read()
+        finally:
+            self._lock.acquire()
+            self._is_reading = False
+        if job is not None and not self._is_stopped:
+            self._waiting.append(job)
+        return True
+
+    def _begin(self, turn: Turn) -> None:
+        turn.is_alone = turn.job.runs_alone()
+        self._running.append(turn)
+        self._call_for_help()
+
+    def _next_job(self) -> Runnable | None:
+        if not self._waiting or self._resuming:
+            return None
+        if self._fits(self._waiting[0], others=self._paused):
+            return self._waiting[0]
+        nested = next((job for job in self._waiting if job.is_nested), None) if self._paused else None
+        return nested if nested is not None and self._fits(nested, others=0) else None
+
+    def _fits(self, job: Runnable, others: int) -> bool:
+        """Whether it may run beside those that are running, and so many paused ones."""
+        count = len(self._running) + others
+        if not count:
+            return True
+        agrees = all(not turn.is_alone and turn.job.training == job.training for turn in self._running)
+        return count < self._limit and agrees and not job.runs_alone()
+
+    def _needs_reader(self) -> bool:
+        has_room = len(self._running) < self._limit and (self._paused > 0 or not self._waiting)
+        return has_room and not self._is_reading
+
+    def _call_for_help(self) -> None:
+        is_needed = not self._is_stopped and (self._needs_reader() or self._next_job() is not None)
+        if is_needed and not self._idle:
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+            self._idle += 1
+        if is_needed or self._resuming:
+            self._changed.notify_all()

@@ -1,0 +1,223 @@
+"""The server and the members: real cores, driven as the runtime drives them."""
+
+import itertools
+from functools import partial
+from typing import NamedTuple
+
+from tensorlink._base.settings import Settings
+from tensorlink._core import effects
+from tensorlink._core.core import Core
+from tensorlink._core.frames import MESSAGE, NO_ANSWER
+from tensorlink._core.sends import OVERHEAD_BYTES
+from tensorlink_server.matching import Matcher
+from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
+
+from .checker import require
+from .network import Host, connect
+
+PEER_TIMEOUT = 1.0
+TICK = 0.25
+RETRY = 0.1
+
+
+class Payload(NamedTuple):
+    """Carries any object, and serves as its own parsed layout."""
+
+    content: object
+    size: int = 100
+    inline: bytes | None = b""
+    device: None = None
+    nbytes: int = 100
+    has_cuda: bool = False
+
+    def keep(self):
+        pass
+
+    def part(self, start, end):
+        return Payload((self.content, start), end - start)
+
+    @staticmethod
+    def joined(parts):
+        whole = parts[0].content[0]
+        places = itertools.accumulate((part.size for part in parts[:-1]), initial=0)
+        require([part.content for part in parts] == [(whole, place) for place in places], "whole versions", parts)
+        return Payload(whole, sum(part.size for part in parts))
+
+
+def _on_arrival(layout, payload):
+    payload.content.arrived = True
+    return payload
+
+
+class Server(Host):
+    def __init__(self, world):
+        super().__init__(world)
+        self.matcher = Matcher(lambda: world.now)
+        self._connections = {}
+        self._numbers = itertools.count()
+
+    def accept(self, end):
+        name = str(next(self._numbers)).encode()
+        self._connections[name] = end
+        end.on_data = lambda data: self._send(self.matcher.handle(name, unpack(data)))
+        end.on_end = lambda: self._send(self.matcher.disconnect(name, "died, or lost its connection"))
+
+    def _send(self, outgoing):
+        for name, message in outgoing:
+            self._connections[name].send(pack(message))
+
+
+class Member(Host):
+    def __init__(self, cluster, name, number, max_pending_bytes, **options):
+        super().__init__(cluster.world)
+        self.label = f"{name}#{number}"
+        self.info = MemberInfo(self.label.encode(), name, "address", ("simulated",), False, b"ticket")
+        settings = Settings("group", name, 1e9, (), None, False, PEER_TIMEOUT, max_pending_bytes, None, None, **options)
+        self.core = Core(settings, "server", _on_arrival)
+        self.server_end = None
+        self._journal = []
+        self._cluster = cluster
+        self._dialling = {}  # for each member that it is dialling, the time at which it began
+        self._find_server()
+        self._tick()
+
+    def step(self, action, *arguments):
+        self.book()
+        return self._step(action, arguments)
+
+    def book(self):
+        """As whoever takes the lock does."""
+        if self._journal:
+            self._step(Core.book, (self._journal,))
+
+    def send_by_permit(self, key, payload):
+        """As the accelerator does, some of the time. Returns the link."""
+        terms = self._terms(self.core.permits.to_send, key)
+        if terms is None or terms.credit < 0:
+            return None
+        peer, number = terms.peer, self.core.next_number()
+        peer.link.send((MESSAGE, tuple(peer.receipts), key, number, NO_ANSWER, b"layout"), payload)
+        peer.receipts.clear()
+        self._journal.append((terms, payload.size, number, payload.size + len(b"layout") + OVERHEAD_BYTES))
+        self._cluster.count("fast send by permit")
+        return peer.link
+
+    def take_by_permit(self, key):
+        """Likewise. Returns the payload, which it takes straight off the link."""
+        terms = self._terms(self.core.permits.to_receive, key)
+        frame, payload = (terms and terms.peer.link.peek()) or ((None,), None)
+        if frame[0] != MESSAGE or frame[2] != key or frame[4] != NO_ANSWER:
+            return None
+        _, receipts, _, number, _, _ = frame
+        terms.peer.link.skip()
+        terms.peer.receipts.append(number)
+        self._journal.append((terms, payload.size, receipts))
+        self._cluster.count("fast take by permit")
+        return _on_arrival(None, payload)
+
+    def _terms(self, find, key):
+        self.book()
+        return find(key) if self.world.random.random() < 0.7 else None
+
+    def _step(self, action, arguments):
+        result = self._cluster.run_step(self, action, arguments)
+        while self.core.effects:
+            self._carry_out(self.core.effects.popleft())
+        return result
+
+    def shortcut(self, name, *arguments):
+        """Try the fast path, most of the time. The result is false if it has not been taken."""
+        self.book()
+        return self.world.random.random() < 0.7 and self._cluster.run_shortcut(self, name, arguments)
+
+    def _on_frame(self, peer, frame, payload):
+        if not self.shortcut("deliver", peer, frame, payload):
+            self.step(Core.on_frame, peer, frame, payload)
+
+    def _carry_out(self, effect):
+        match effect:
+            case effects.Transmit():
+                effect.link.send(effect.frame, effect.payload)
+                if effect.frame[0] == MESSAGE:
+                    effect.payload.content.link = effect.link
+            case effects.Tell():
+                self.server_end.send(pack(effect.message))
+            case effects.Notify():
+                for callback in list(effect.callbacks):
+                    callback(effect.operation)
+            case effects.Later():
+                self.after(effect.delay, self.step, Core.on_timer, effect.action)
+            case effects.Connect(other, as_sender=True) if other.id not in self._dialling:
+                self._dialling[other.id] = began = self.world.now
+                self.after(self.world.latency(), self._dial, other, began)
+            case effects.StopConnecting():
+                self._dialling.pop(effect.member, None)
+            case effects.CloseLink():
+                effect.link.close()
+
+    def _tick(self):
+        self.step(Core.on_tick)
+        self.after(TICK, self._tick)
+
+    def _find_server(self):
+        server = self._cluster.server
+        if not server.alive:
+            self.after(RETRY, self._find_server)
+        elif not self.core._links.leaving:
+            self.server_end, theirs = connect(self, server)
+            server.accept(theirs)
+            self.server_end.on_data = self._on_notice
+            self.server_end.on_end = self._on_server_lost
+            self.step(Core.on_server_found, self.info)
+
+    def _on_notice(self, data):
+        notice = unpack(data)
+        if notice != ("welcome",):
+            self.step(Core.on_notice, notice)
+
+    def _on_server_lost(self):
+        self.step(Core.on_server_lost)
+        self.after(RETRY, self._find_server)
+
+    def _dial(self, info, began):
+        if self._dialling.get(info.id) != began:
+            return
+        ours, theirs = connect(self, other := self._cluster.members[info.id])
+        ours.on_data = partial(self._on_welcome, info, ours)
+        ours.on_end = partial(self._retry, info, began)
+        theirs.on_data = partial(other._on_hello, self.info, theirs)
+        theirs.on_end = lambda: None
+        ours.send()
+        if not other.alive:
+            theirs.close()
+
+    def _retry(self, info, began):
+        if self._dialling.get(info.id) != began:
+            return
+        if self.world.now - began < PEER_TIMEOUT:
+            self.after(RETRY, self._dial, info, began)
+        else:
+            del self._dialling[info.id]
+            self.step(Core.on_unreachable, info, "cannot be reached")
+
+    def _on_hello(self, info, end):
+        """A pair has one link. If both dial at once, the lower id's call goes through."""
+        loses_race = info.id in self._dialling and info.id > self.info.id
+        if self.core._links.leaving or self.core.is_linked(info.id) or loses_race:
+            end.close()
+        else:
+            end.send()
+            self._on_link(info, end)
+
+    def _on_welcome(self, info, end):
+        if info.id in self._dialling:
+            self._on_link(info, end)
+        else:
+            end.close()
+
+    def _on_link(self, info, end):
+        self._dialling.pop(info.id, None)
+        peer = self.core.new_peer(info, end)
+        end.on_data = partial(self._on_frame, peer)
+        end.on_end = partial(self.step, Core.on_link_broken, peer, "died, or the connection to it broke")
+        self.step(Core.on_link, peer)

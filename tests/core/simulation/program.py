@@ -1,0 +1,273 @@
+"""A random program on one member. It learns of a completion only from the operation's callback, as real waits do."""
+
+from collections import defaultdict, deque
+
+from tensorlink import KeyConflict
+from tensorlink._core.core import Core
+from tensorlink._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
+from tensorlink._core.mailboxes import Message, Receive
+from tensorlink_server.wire.protocol import SHARED
+
+from .checker import is_shared, require
+from .hosts import RETRY, Payload
+from .versions import Versions
+
+THREADS = ["one", "two"]
+
+
+class Program:
+    def __init__(self, cluster, member):
+        self.member = member
+        self.name = member.info.name
+        self.label = member.label
+        self.is_closing = False
+        self.waits = {}  # each operation with what to do when it completes
+        self.receives = defaultdict(deque)  # by key, in line
+        self._cluster = cluster
+        self._checker = cluster.checker
+        self._random = cluster.world.random
+        self._sends = {}  # with their letters, until they have succeeded or failed
+        self._by_hand = defaultdict(deque)  # the letters whose answers are due on each "<key>:grad"
+        self.owed = []
+        self.in_hand = {}  # the job that each thread is busy with on each shared key
+        self.versions = Versions(cluster, self)
+        self._boxes = {}
+
+    def act(self):
+        """Do one random thing."""
+        actions = [self._send_somewhere, self._receive_somewhere, self._answer_one, self._cancel_one]
+        actions += [self._discard, self.versions.publish, self.versions.read_somewhere]
+        self._random.choices(actions, [7, 6, 3, 1, 0.2, 1, 2.5])[0]()
+
+    def catch_up(self):
+        """Answer everything, and wait on every key."""
+        while self.owed:
+            self._answer_one()
+        for key in [*self._cluster.keys_of(self.name), f"{self.name}/z"]:
+            if not self.receives[key]:
+                self.receive(key)
+        self.versions.catch_up()
+
+    def send(self, key, wants=None):
+        letter = self._checker.write(self.label, key)
+        wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
+        payload = Payload(letter, inline=self._random.choice([b"", None]))
+        if not wants and (link := self.member.send_by_permit(key, payload)):
+            letter.accepted, letter.link = True, link
+            return
+        if not wants and (peer := self.member.shortcut("steady_peer", key)):
+            frame = self.member.core.shortcuts.frame_for(peer, key, b"layout")
+            peer.link.send(frame, payload)
+            self._cluster.run_shortcut(self.member, "sent", (peer, frame, payload.size, payload.nbytes))
+            letter.accepted, letter.link = True, peer.link
+            return
+        send, gradient = self.member.step(Core.send, key, wants, b"layout", payload, payload.nbytes)
+        self._sends[send] = letter, gradient
+        if gradient is not None and wants == FOR_HAND:
+            self._by_hand[key + ":grad"].append(letter)
+        if send.done:
+            self._on_sent(send)
+        else:
+            self.wait(send, self._on_sent)
+
+    def receive(self, key):
+        if not self.receives[key] and (payload := self.member.take_by_permit(key)):
+            self._checker.on_received(self.label, key, payload.content)
+            self._cluster.on_read(key)
+            return
+        receive = Receive(key)
+        if is_shared(key):
+            receive.kind = SHARED
+            if self._random.random() < 0.5:  # a blocking call
+                receive.worker = self._random.choice(THREADS)
+                self.in_hand.pop((receive.worker, key), None)
+        is_steady = self.member.core.shortcuts.steady_mailbox(receive) and not self.receives[key]
+        if is_steady and (message := self.member.shortcut("take", receive)):
+            self._note_mailbox(receive)
+            self._checker.on_received(self.label, key, message.payload.content)
+            self._cluster.on_read(key)
+            return
+        self.member.step(Core.receive, receive)
+        self.receives[key].append(receive)
+        self.wait(receive, self._on_ready)
+
+    def close(self):
+        """As `close()` does. A flush that takes too long is an error, which excuses what it has not delivered."""
+        self.is_closing = True
+        self.waits.clear()
+        for send, (letter, _) in self._sends.items():
+            letter.accepted = send.failure is None and not send.cancelled  # closing lifts the limit, and these go too
+        flush = self.member.step(Core.flush)
+        self.wait(flush, self._on_flushed)
+        flush.callbacks.append(lambda _: self._checker.on_closed(self.label))
+        if flush.done:
+            self._checker.on_closed(self.label)
+        return flush
+
+    def give_up_flush(self, flush):
+        if self.waits.pop(flush, None):
+            self._on_flushed(flush)
+
+    def wait(self, operation, on_done):
+        self.waits[operation] = on_done
+        if not operation.callbacks:
+            operation.callbacks.append(self._wake)
+        if operation.done:
+            self._wake(operation)
+        else:
+            self.member.step(Core.watch, operation)
+
+    def _wake(self, operation):
+        self.member.after(self._cluster.world.latency(), self._attend, operation)
+
+    def _attend(self, operation):
+        if operation.done and (on_done := self.waits.pop(operation, None)):
+            on_done(operation)
+
+    def _send_somewhere(self):
+        self.send(self._random.choice(self._cluster.steady_keys(except_of=self.name)))
+
+    def _receive_somewhere(self):
+        key = self._random.choice(self._cluster.keys_of(self.name))
+        if len(self.receives[key]) < 3:
+            self.receive(key)
+
+    def _cancel_one(self):
+        candidates = [each for each in self.waits if each in self._sends or isinstance(each, Receive)]
+        candidates = [each for each in candidates if each not in self.versions.calls]
+        if not candidates:
+            return
+        operation = self._random.choice(candidates)
+        if operation in self._sends:
+            self.member.step(Core.cancel_send, operation)
+        elif not operation.key.endswith(":grad"):
+            self.member.step(Core.abandon, operation)
+            self.receives[operation.key].remove(operation)
+            del self.waits[operation]
+
+    def _discard(self):
+        key = self._random.choice(self._cluster.steady_keys(except_of=self.name))
+        self.member.book()
+        box = self.member.core._outboxes.boxes.get(key)
+        queued = [*box.unsent, *box.blocked] if box else []
+        if not any(send.wants == FOR_HAND for send in queued):  # whose answers this program has asked for already
+            letters = [send.payload.content for send in queued]
+            require(self.member.step(Core.discard, key) == len(letters), "exactly once", f"{letters} were miscounted")
+            for letter in letters:
+                letter.accepted, letter.gradient = False, "none"
+
+    def _answer_one(self):
+        if self.owed:
+            owed, letter = self.owed.pop(self._random.randrange(len(self.owed)))
+            letter.gradient = self._random.choice(["given", "given", "none"])
+            if letter.gradient == "given":
+                self.member.step(Core.answer, owed, b"layout", Payload(letter), 100)
+            else:
+                self.member.step(Core.decline, owed)
+
+    def _on_sent(self, send):
+        letter, gradient = self._sends[send]
+        key = letter.key
+        if send.error is not None:
+            self.member.step(Core.collect_error, send)
+            if send.failure is None and not send.cancelled:  # no receiver yet; wait for a replacement
+                self.wait(send, self._on_sent)
+                return
+            if not send.cancelled:
+                self._checker.on_send_error(self.label, key)
+            if letter in self._by_hand[key + ":grad"]:
+                self._by_hand[key + ":grad"].remove(letter)
+        else:
+            letter.accepted = True
+            if send.wants == FOR_AUTOGRAD:
+                self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
+            elif send.wants == FOR_HAND:
+                self.receive(key + ":grad")
+        del self._sends[send]
+
+    def _on_gradient(self, gradient, letter):
+        if gradient.error is None:
+            self._checker.on_answer(letter, gradient.answer.payload.content if gradient.answer else "none")
+            return
+        self.member.step(Core.collect_error, gradient)
+        if gradient.settled:
+            self._checker.on_send_error(self.label, letter.key)
+            self._checker.on_answer(letter, "error")
+        else:
+            self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
+
+    def _on_ready(self, receive):
+        """Receives are finished in the order of their line, so that the order of their values means something."""
+        line = self.receives[receive.key]
+        while receive in line:
+            first = line.popleft()
+            self.waits.pop(first, None)
+            if first.done:
+                self._finish(first)
+            else:  # the one behind it has failed
+                self.member.step(Core.abandon, first)
+                self.receive(first.key)
+
+    def _finish(self, receive):
+        key, entry = receive.key, receive.peek()
+        self._note_mailbox(receive)
+        if not isinstance(entry, Message):
+            self._on_receive_error(key, self.member.step(Core.collect_error, receive), is_gap=entry is not None)
+            return
+        if is_shared(key):
+            receive.worker = receive.worker or self._random.choice(THREADS)
+            self.in_hand[receive.worker, key] = entry.payload.content
+        if self._random.random() < 0.1:  # an interrupt, and another try
+            self.member.step(Core.take, receive, "thread")
+            self.member.step(Core.put_back, receive)
+            require(receive.peek() is entry, "order", f"{self.label} did not get back what it had put back")
+        owed = self.member.step(Core.take, receive, "thread")
+        if key.endswith(":grad"):
+            self._checker.on_answer(self._next_by_hand(key), entry.payload.content if entry.payload else "none")
+            return
+        self._checker.on_received(self.label, key, entry.payload.content)
+        self._cluster.on_read(key)
+        if owed is not None:
+            self.owed.append((owed, entry.payload.content))
+
+    def _note_mailbox(self, receive):
+        receive.box.hint = "layout"  # without one, there is no permit
+        if self._boxes.setdefault(receive.key, receive.box) is not receive.box:  # it has forgotten the key's past
+            self._boxes[receive.key] = receive.box
+            self._checker.on_receive_error(self.label, receive.key)
+
+    def _next_by_hand(self, key):
+        """Sends that have had no effect are not answered."""
+        ineffective = [letter for send, (letter, _) in self._sends.items() if send.done and not send.admitted]
+        ineffective += [letter for send, (letter, _) in self._sends.items() if send.cancelled]
+        letter = next((each for each in self._by_hand[key] if each not in ineffective), None)
+        require(letter is not None, "one answer", f"{self.label} got an answer too many on {key!r}")
+        self._by_hand[key].remove(letter)
+        return letter
+
+    def _on_receive_error(self, key, error, is_gap):
+        if not key.endswith(":grad"):
+            if not isinstance(error, KeyConflict):  # as there is while a dead predecessor holds the key
+                self._checker.on_receive_error(self.label, key)
+        elif is_gap:
+            self._checker.on_answer(self._next_by_hand(key), "error")
+        else:
+            self.member.after(RETRY, lambda: self.is_closing or self.receive(key))
+
+    def _on_flushed(self, flush):
+        core = self.member.core
+        if flush.error is not None or not flush.done:
+            for key in flush.undelivered_keys():
+                self._checker.on_send_error(self.label, key)
+            self._checker.on_closed(self.label)  # the rest may have found a receiver since the flush gave up
+        self.in_hand.clear()  # a worker that says goodbye has finished
+        farewell = self.member.step(Core.leave, None)
+        boxes = [core._mailboxes.boxes[key] for key, _ in core.unread() if not key.endswith(":grad")]
+        self._checker.on_left_unread(each.payload.content for box in boxes for each in box.mail())
+        self.wait(farewell, self._on_left)
+        self.member.after(1.0, self._on_left, farewell)
+
+    def _on_left(self, _):
+        self.waits.clear()
+        self.member.kill()
+        self._cluster.on_gone(self)

@@ -1,0 +1,106 @@
+"""The protocol keeps its promises under faults, and the simulation would notice if it did not."""
+
+import inspect
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from tensorlink._core.core import Core
+from tensorlink._core.gradients import Gradients
+from tensorlink._core.mailboxes import Mailboxes
+from tensorlink._core.many.dispatch import Dispatch
+from tensorlink._core.many.relay import Relay
+from tensorlink._core.many.subscriptions import Subscriptions
+from tensorlink._core.outboxes import Outboxes
+
+from .simulation.checker import Violation
+from .simulation.cluster import FAULTS_IN_A_RUN, simulate
+
+FAULTS = 10_000
+PARTS = 4
+RUNS_IN_A_PART = FAULTS // FAULTS_IN_A_RUN // PARTS
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_promise_holds_under_faults(part):
+    counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
+    assert counts.pop("faults") == FAULTS // PARTS
+    assert counts.pop("messages") > counts.pop("answers") > 1000
+    assert counts.pop("versions") > counts.pop("shared messages") > 300
+    assert len(counts) == 7 + 3 + 2  # the kinds of fault, the shortcuts and the permits
+    assert min(counts.values()) > 50
+
+
+def test_a_run_replays_from_its_seed():
+    first, second, other = [], [], []
+    simulate(7, trace=first.append)
+    simulate(7, trace=second.append)
+    simulate(8, trace=other.append)
+    assert first == second != other
+
+
+def plant(monkeypatch, owner, name, right, wrong):
+    """Replaces a piece of a method's source."""
+    source = textwrap.dedent(inspect.getsource(getattr(owner, name)))
+    assert right in source
+    namespace = {}
+    exec(source.replace(right, wrong), vars(sys.modules[owner.__module__]), namespace)
+    monkeypatch.setattr(owner, name, namespace[name])
+
+
+BUGS = {
+    "messages that die unread are not reported": (
+        (Outboxes, "_lose", "box.failure = failure =", "failure ="),
+        "no loss without an error: .* has vanished",
+    ),
+    "a broken link leaves no gap in the mailbox": (
+        (Mailboxes, "add_sender", "self.append(box, Gap(step.next_number(), departure))", "pass"),
+        "no loss without an error: .* was not told",
+    ),
+    "queued messages leave newest first": ((Outboxes, "_send_oldest", "box.unsent[0]", "box.unsent[-1]"), "order"),
+    "a message stays queued after it is taken": (
+        (Mailboxes, "take", "step.dequeue(box.messages, message)", "pass"),
+        "exactly once",
+    ),
+    "manual answers are handed over as they come": (
+        (Gradients, "_hand_over", "line[0]", "max(line, key=lambda each: each.settled)"),
+        "one answer",
+    ),
+    "a restarted server is not told of claims": (
+        (Core, "on_server_found", "self._mailboxes.claim_again()", "pass"),
+        "no wait without an end",
+    ),
+    "a dead worker's message is sent again": (
+        (Dispatch, "on_lost", "is_unread and departure.final", "is_unread"),
+        "exactly once",
+    ),
+    "the job that a worker died on is not reported": (
+        (Dispatch, "on_lost", "if not departure.clean:", "if is_unread:"),
+        "no loss without an error",
+    ),
+    "a version is handed out without asking for a newer": (
+        (Subscriptions, "_advance", "subscription.checked > first.number", "True"),
+        "newest version",
+    ),
+    "a reader forgets which version it has had": (
+        (Subscriptions, "_arrive", "subscription.has, subscription.came_at = name,", "subscription.came_at ="),
+        "newest version",
+    ),
+    "a chunk is skipped after a bypass": (
+        (Relay, "on_source", "len(transfer.chunks)", "len(transfer.chunks) + 1"),
+        "no wait without an end",
+    ),
+    "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    change, rule = BUGS[bug]
+    plant(monkeypatch, *change)
+    with pytest.raises(Violation, match=f"^{rule}") as caught:
+        for seed in range(RUNS_IN_A_PART):
+            simulate(seed)
+    assert f"python -m tests.core.simulation {seed}" in caught.value.__notes__[0]

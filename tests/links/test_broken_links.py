@@ -1,0 +1,229 @@
+"""Cut connections, partitions and malformed frames."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+import tensorlink as tl
+from tensorlink._base.limits import MAX_FRAME_BYTES
+from tensorlink._memory.pool import Pool
+from tensorlink._core.frames import MESSAGE, SYNC
+from tensorlink._values.encode import flatten
+from tensorlink_server.wire.protocol import VERSION, pack
+
+from ..support.helpers import eventually, in_background
+from ..support.insides import core, locked, peers, raw_writer
+from ..support.proxy import Proxy, free_port
+
+
+@contextlib.contextmanager
+def behind_proxy(join, budget=lambda: float("inf"), **options):
+    port = free_port()
+    with Proxy(port, budget) as proxy:
+        sender = join("sender", transport="zmq", **options)
+        yield sender, join("receiver", bind=f"127.0.0.1:{port}", advertise=proxy.address, **options), proxy
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_after_a_cut_at_a_random_byte_nothing_is_missing_without_errors_at_both_ends(join, seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([1, 3000, 100_000]) for _ in range(150)]
+    cuts = iter([rng.randrange(400), *(rng.randrange(400, 3_000_000) for _ in range(4))])
+    with behind_proxy(join, lambda: next(cuts, float("inf")), max_pending_bytes=1 << 20) as (sender, receiver, _):
+
+        def send_all():
+            errors = 0
+            for n, size in enumerate(sizes):
+                try:
+                    sender.send("k", torch.full((size,), n))
+                except tl.PeerLost:
+                    errors += 1
+            with contextlib.suppress(tl.PeerLost):
+                sender.close()
+                return errors
+            return errors + 1
+
+        sending, expected, warned, gaps = in_background(send_all), 0, False, 0
+        while expected < len(sizes):
+            try:
+                got = receiver.recv("k", timeout=0.5)
+            except tl.PeerLost:
+                warned = True
+                continue
+            except tl.LinkTimeout:
+                if sending.done():
+                    assert warned
+                    break
+                continue
+            n = int(got[0])
+            assert torch.equal(got, torch.full((sizes[n],), n))
+            assert n == expected or (n > expected and warned)
+            gaps, expected, warned = gaps + (n > expected), n + 1, False
+        assert sending.result() >= gaps > 0
+
+
+def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
+    with behind_proxy(join) as (sender, receiver, proxy):
+        sender.send("k", 0)
+        receiver.recv("k")
+        proxy.swallowing = True
+        sender.send("k", "swallowed")
+        eventually(lambda: b"swallowed" in proxy.recorded)
+        proxy.cut()
+        eventually(lambda: not peers(sender) and not peers(receiver))
+        proxy.swallowing = False
+        with pytest.raises(tl.PeerLost):
+            sender.send("k", "refused")
+        sender.send("k", 2)
+        sender.close()
+        with pytest.raises(tl.PeerLost, match="missing from 'k'"):
+            receiver.recv("k")
+        assert receiver.recv("k") == 2
+
+
+def test_a_partition_between_two_peers_ends_both_waits(join):
+    with behind_proxy(join, peer_timeout=1) as (sender, receiver, proxy):
+        token = sender.send("h", torch.ones(1, requires_grad=True))
+        receiver.recv("h", grad="manual")
+        proxy.swallowing = True
+        for future in [in_background(token.backward), in_background(receiver.recv, "h")]:
+            assert isinstance(future.exception(), tl.PeerLost)
+
+
+def test_an_unreachable_peer_names_the_address_and_the_cure(join):
+    address = f"127.0.0.1:{free_port()}"
+    sender, receiver = join(transport="zmq", peer_timeout=1), join("hidden", advertise=address)
+    receiver.irecv("k").cancel()
+    with pytest.raises(tl.PeerLost, match=f"'hidden' cannot be reached at {address}.*advertise"):
+        sender.send("k", torch.ones(1, requires_grad=True)).backward()
+
+
+def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch):
+    a, b = join("a", transport="zmq"), join("b")
+
+    def pack_from_the_future(message):
+        return pack(("hello", 99, *message[2:]) if message[0] == "hello" else message)
+
+    monkeypatch.setattr("tensorlink._links.connector.pack", pack_from_the_future)
+    b.irecv("k").cancel()
+    with pytest.raises(tl.PeerLost, match=f"protocol 99.*protocol {VERSION}"):
+        a.send("k", torch.ones(1, requires_grad=True)).backward()
+
+
+def wrap(*parts):
+    return pack(parts)
+
+
+def test_malformed_frames_cost_only_their_connection(join, route):
+    victim, bystander, rogue = (join(name, transport=route) for name in ("victim", "bystander", "rogue"))
+    rng, layout = random.Random(0), flatten(torch.ones(2)).layout
+    frame = (MESSAGE, (), "fuzz", 1 << 20, 0, layout)
+    good = wrap(frame, bytes(8))
+    certain = [
+        b"",
+        b"\xc1",
+        wrap(frame, bytes(7)),
+        wrap(frame, 1 << 60),
+        wrap(frame, (0, 0, 8)),
+        wrap(frame, 8),
+        wrap((99, ()), b""),
+    ]
+    certain += [wrap((MESSAGE, (5,), *frame[2:]), bytes(8)), wrap((1, (), 7, None, None), b""), wrap((), b"")]
+    mutants = [good[:at] + rng.randbytes(1) + good[at + 1 :] for at in rng.choices(range(len(good)), k=40)]
+    for n, data in enumerate(certain + mutants):
+        rogue.send(f"hello{n}", 1)
+        victim.recv(f"hello{n}")
+        victim.send(f"back{n}", 1)
+        rogue.recv(f"back{n}")
+        with locked(rogue):
+            write = raw_writer(peers(rogue)[0].link)
+            write(data)
+            if data not in certain:  # it may happen to be valid
+                with contextlib.suppress(OSError):
+                    write(b"\xc1")
+        eventually(lambda: not peers(rogue) and all(p.info.name != "rogue" for p in peers(victim)))
+        for client in (victim, rogue):
+            with locked(client):
+                core(client)._departures.on_replaced("rogue")
+                core(client)._departures.on_replaced("victim")
+        bystander.send("k", n)
+        assert victim.recv("k") == n
+
+
+def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
+    victim, bystander, rogue = (join(name, transport="zmq") for name in ("victim", "bystander", "rogue"))
+    rogue.send("hello", 1)
+    victim.recv("hello")
+    bystander.send("k", 1)
+    victim.recv("k")
+    with locked(rogue):
+        peers(rogue)[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
+    with pytest.raises(tl.PeerLost, match="rogue"):
+        victim.recv("hello")
+    bystander.send("k", 2)
+    assert victim.recv("k") == 2
+
+
+def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypatch):
+    a, b = join("a", transport="shm"), join("b")
+    a.send("k", 1)
+    b.recv("k")
+
+    def refuse(*arguments):
+        raise OSError("too many references")
+
+    monkeypatch.setattr("tensorlink._links.shm.pipes.send_descriptors", refuse)
+    token = a.send("k", torch.ones(1 << 16, requires_grad=True))
+    with contextlib.suppress(tl.PeerLost):
+        a.send("k", "must not overtake")
+    with pytest.raises(tl.PeerLost, match="'a'"):
+        b.recv("k")
+    with pytest.raises(tl.PeerLost, match="'b'"):
+        token.backward()
+
+
+def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
+    receiver = spawn("receiver")
+    sender = script(
+        """
+        import os, psutil, signal
+        from tests.support.insides import locked, peers
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        client = tl.GroupClient(sys.argv[1], transport="shm")
+        client.send("k", torch.ones(1, requires_grad=True)).backward()
+        with locked(client):  # so that it writes before it has noticed
+            os.kill(int(sys.argv[2]), signal.SIGKILL)
+            while psutil.pid_exists(int(sys.argv[2])):
+                pass
+            peers(client)[0].link.send((3, ()))
+    """,
+        str(receiver.pid),
+    )
+    receiver.start("recv", "k", grad="off")
+    assert sender.finish()[0] == 0
+
+
+def test_an_oversized_frame_is_refused_before_it_is_read(join):
+    a, b = join("a", transport="shm"), join("b")
+    a.send("k", 1)
+    b.recv("k")
+    with locked(a):
+        peers(a)[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
+    with pytest.raises(tl.PeerLost, match="malformed"):
+        b.recv("k")
+
+
+def test_a_block_outside_its_segment_is_refused(join):
+    a, b = join("a", transport="shm"), join("b")
+    a.send("k", 1)
+    b.recv("k")
+    pool, flat = Pool(shared=True), flatten(torch.ones(1 << 16))
+    block = flat.capture(pool)
+    block.offset = block.mapping.size - 1
+    with locked(a):
+        peers(a)[0].link.send((MESSAGE, (), "k", 99, 0, flat.layout), block)
+    with pytest.raises(tl.PeerLost, match="outside its segment"):
+        b.recv("k")
+    pool.close()

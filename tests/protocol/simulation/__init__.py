@@ -1,4 +1,0 @@
-"""Clusters of real protocol cores and the real matching core, on a fake clock and a fake network.
-
-Everything follows from one seed. `python -m tests.protocol.simulation SEED` replays a run and prints each step.
-"""
