@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import GradientError
 from ._schedules import SCHEDULES
-from ._trees import Tree
+from ._tensors.trees import Tree
 
 MicroBatches = Sequence[Any] | None
 

@@ -13,21 +13,21 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from .. import GroupClient
-from ._boundary import CallersGraph
-from ._chain import Chain
 from ._checks import MicroBatches, check_chunks, check_compress, check_data, check_int, check_type, check_weights
-from ._gpus import Gpus
-from ._plan import Plan
-from ._randomness import Stream, derive_seed
-from ._reductions import Reductions
-from ._replicas import Replicas
-from ._runner import Context, Runner, StepRunner
-from ._scaling import ReachedLeaves, Scaling, has_overflowed
+from ._exchange.chain import Chain
+from ._exchange.gpus import Gpus
+from ._exchange.plan import Plan
+from ._exchange.trace import Tracer
+from ._hooks.randomness import Stream, derive_seed
+from ._hooks.reductions import Reductions
+from ._hooks.replicas import Replicas
+from ._hooks.scaling import ReachedLeaves, Scaling, has_overflowed
+from ._hooks.ties import Ties
+from ._passes.boundary import CallersGraph
+from ._passes.runner import Context, Runner, StepRunner
+from ._passes.share import Share
 from ._schedules import SCHEDULES, Action, Position, forward_only
-from ._share import Share
 from ._state import read_state, write_state
-from ._ties import Ties
-from ._trace import Tracer
 
 
 class Stage:

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import GroupClient
 from .._torch import without_recompile_limits
-from ..pipeline._share import arguments_for
+from ..pipeline._passes.share import arguments_for
 from ._leaves import leaves_of, map_tensors, named_leaves
 from ._peers import run_peers
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tensorlink.pipeline import Stage
-from tensorlink.pipeline._gpus import Gpus
+from tensorlink.pipeline._exchange.gpus import Gpus
 from tensorlink.testing import run_peers
 
 
@@ -34,7 +34,7 @@ def test_a_stage_with_parameters_on_the_cpu_takes_turns_only_if_fsdp_has_offload
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
-    monkeypatch.setattr("tensorlink.pipeline._gpus.is_sharded", lambda _: True)
+    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus.is_sharded", lambda _: True)
     stage = Gpus(lambda: [SimpleNamespace(is_cuda=False, device_mesh=SimpleNamespace(device_type=mesh))], True)
     stage.agree("step", None, None)
     with stage.collectives("step"):
@@ -43,8 +43,8 @@ def test_a_stage_with_parameters_on_the_cpu_takes_turns_only_if_fsdp_has_offload
 
 
 def test_no_transfer_is_under_way_during_a_ddp_stages_collectives(gpus, monkeypatch):
-    monkeypatch.setattr("tensorlink.pipeline._gpus._are_in_use", lambda: True)
-    monkeypatch.setattr("tensorlink.pipeline._gpus.gpus_of", lambda _: [0])
+    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus._are_in_use", lambda: True)
+    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus.gpus_of", lambda _: [0])
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     seen = []
 
@@ -84,7 +84,7 @@ def test_no_transfer_is_under_way_during_a_ddp_stages_collectives(gpus, monkeypa
 
 def test_the_search_for_an_overflow_waits_for_the_sums_of_tied_weights(gpus, monkeypatch):
     """On sharded gradients it is a collective."""
-    monkeypatch.setattr("tensorlink.pipeline._gpus._are_in_use", lambda: True)
+    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus._are_in_use", lambda: True)
     monkeypatch.setattr(Gpus, "_of_collectives", lambda _: [0])
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     seen = []

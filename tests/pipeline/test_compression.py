@@ -10,8 +10,8 @@ from torch import nn
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
+from ..split import support as splitting
 from ..values.test_compression import noise, squeezed
-from .split import support as splitting
 from .support import SCHEDULES, WIDTH, Then, gradients, layers, on_stages, step, unsplit_step
 
 ROWS = 512

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tensorlink as tl
-from tensorlink.pipeline._trees import Tree, copy_of
+from tensorlink.pipeline._tensors.trees import Tree, copy_of
 
 from .support import WIDTH, Then, assert_trains_as_unsplit, batches, chained, layers, on_stages
 

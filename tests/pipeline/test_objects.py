@@ -7,8 +7,8 @@ from torch import nn
 import tensorlink as tl
 from tensorlink.testing import assert_model_splits
 
+from ..split.support import Block, Net, rows
 from ..values.kinds import ATOMS, HOLDERS, Batch, Point, tensor_in
-from .split.support import Block, Net, rows
 from .support import Then, assert_trains_as_unsplit, batches, on_stages, step
 from .test_identity import PassOn
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tensorlink as tl
 from tensorlink._torch import COMPILES_UNDER_MODES, active_dispatch_modes
 from tensorlink.pipeline import Stage
-from tensorlink.pipeline._private_draws import as_default, draw_seed
+from tensorlink.pipeline._hooks.private_draws import as_default, draw_seed
 from tensorlink.testing import run_peers
 
 from ..support.helpers import in_background, in_processes

@@ -49,7 +49,8 @@ def test_each_stage_has_a_row_of_its_passes_transfers_and_waits(tmp_path, schedu
 def test_the_stages_clocks_are_aligned(tmp_path, monkeypatch, skew):
     leads = {"peer0": skew, "peer1": -2 * skew, "peer2": 5 * skew}
     monkeypatch.setattr(
-        "tensorlink.pipeline._trace.monotonic", lambda: time.monotonic() + leads[threading.current_thread().name]
+        "tensorlink.pipeline._exchange.trace.monotonic",
+        lambda: time.monotonic() + leads[threading.current_thread().name],
     )
     on_stages(layers(3), functools.partial(traced, tmp_path / "trace.json"))
     rows = [{each["name"]: each for each in row} for row in rows_of(tmp_path / "trace.json")]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from tensorlink.pipeline._backward import SplitBackward
+from tensorlink.pipeline._tensors.backward import SplitBackward
 
 from .support import WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
 

@@ -1,0 +1,1 @@
+"""What a stage says to its neighbours, and how it hears that one has failed."""

@@ -1,0 +1,1 @@
+"""What a step does apart from its passes."""

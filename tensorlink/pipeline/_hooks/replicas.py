@@ -1,0 +1,92 @@
+"""Makes `DistributedDataParallel` and FSDP2 reduce once a step.
+
+DDP arms its reducer in a forward pass and fires it in whichever backward pass comes next. In a pipeline that is
+another micro-batch's. So every forward pass runs under `no_sync`, and the reducer is armed by hand.
+
+FSDP gathers its parameters once and keeps them until the call ends. Its collectives then do not depend on how many
+micro-batches a replica has or skips, and a weight gradient that has been put off still finds its weights.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._torch.parallel import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
+from .._exchange.gpus import Gpus
+from .._tensors.backward import is_custom, nodes_below, run_backward
+
+# Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
+_NEVER_REENTRANT = ("_EnterBackward", "_DDPSinkBackward", "CompiledFunctionBackward")
+
+
+class Replicas:
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        everything = list(dict.fromkeys(each for module in modules for each in module.modules()))
+        fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+        self.sharded: list[Any] = [each for each in everything if isinstance(each, fsdp_module)]
+        self._wrappers: list[Any] = [each for each in everything if isinstance(each, DistributedDataParallel)]
+        self._due: list[Any] = []
+        if any(wrapper.static_graph for wrapper in self._wrappers):
+            raise ValueError("DistributedDataParallel cannot accumulate micro-batches with static_graph=True")
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers or self.sharded)
+
+    def reshard(self) -> None:
+        """Make FSDP's modules show the parameters that an optimizer holds, and not gathered ones."""
+        for module in self.sharded:
+            module.reshard()
+
+    @contextlib.contextmanager
+    def held_back(self, gpus: Gpus, call: str) -> Iterator[None]:
+        """Encloses a call's passes, and then reduces whatever the caller has not held back itself."""
+        is_training = torch.is_grad_enabled()
+        self._due = [each for each in self._wrappers if each.require_backward_grad_sync and is_training]
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.reshard)
+            with fsdp_held_back(self.sharded):
+                for wrapper in self._due:
+                    stack.enter_context(wrapper.no_sync())
+                if gpus.take_turns:
+                    with gpus.collectives(call):  # those of the first forward pass
+                        for wrapper in self._wrappers:
+                            prepare_ddp_forward(wrapper)
+                        for module in self.sharded:
+                            module.unshard()
+                yield
+            with gpus.collectives(call):
+                for wrapper in reversed(self._due):
+                    root = _arm(wrapper)
+                    run_backward([root], [torch.ones_like(root)])
+                if is_training:
+                    finish_fsdp_backward(self.sharded)
+
+    def overlap_with(self, roots: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Have DDP reduce during the step's last backward pass, where that is safe. Returns roots to add to it."""
+        if not self._due or any(is_custom(node) and node.name() not in _NEVER_REENTRANT for node in nodes_below(roots)):
+            return []
+        due, self._due = self._due, []
+        return [_arm(wrapper) for wrapper in due]
+
+
+def _arm(wrapper: Any) -> torch.Tensor:
+    """Returns a root that reaches all its parameters, including those that the last micro-batch left out."""
+    parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+    root: torch.Tensor = _Reach.apply(*parameters)  # type: ignore[no-untyped-call]
+    wrapper.reducer.prepare_for_backward([root])
+    wrapper.require_forward_param_sync = True  # the next step starts by broadcasting the buffers, as usual
+    return root
+
+
+class _Reach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)

@@ -1,0 +1,150 @@
+"""Weights that several stages hold: as copies that `tied=` declares, or on threads as one object.
+
+Between steps every copy has the whole gradient. So during a step only the first copy keeps what was there before,
+and the sum at the end counts that once. It stays in `.grad`, where DDP will find what it has not reduced yet.
+"""
+
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import GradientError, MismatchError
+from .._checks import check_type
+from .._exchange.chain import Chain
+from .._tensors.fingerprints import are_alike, fingerprint
+from .._tensors.sharded import spread_like, whole
+
+_TOKEN = secrets.token_hex(6)
+_TOLERANCE = 1e-3  # devices round differently
+
+Holders = dict[str, list[str]]  # for each name, the identities of its copies
+
+
+def identity_of(parameter: torch.Tensor) -> str:
+    """The same on two stages only if they hold one object. A forked process has the token, but another id."""
+    return f"{_TOKEN}.{os.getpid()}.{id(parameter)}"
+
+
+def add(earlier: torch.Tensor | None, own: torch.Tensor | None) -> torch.Tensor | None:
+    """`earlier` has been received, and may be overwritten."""
+    if earlier is None or own is None:
+        return own if earlier is None else earlier
+    if (earlier.shape, earlier.dtype) != (own.shape, own.dtype):
+        raise MismatchError(
+            f"all_reduce() was given {own.dtype} of shape {tuple(own.shape)} here, "
+            f"but {earlier.dtype} of shape {tuple(earlier.shape)} on an earlier stage"
+        )
+    earlier = earlier.to(own.device)
+    return own + earlier if earlier.is_sparse else earlier.add_(own)
+
+
+class Ties:
+    def __init__(self) -> None:
+        self._declared: dict[str, torch.Tensor] = {}
+        self._names: dict[torch.Tensor, str] = {}
+        self._compared: set[str] = set()  # the names whose copies have been found equal
+        self._tended: dict[str, torch.Tensor] = {}  # in this step: the copies that no earlier stage holds
+        self._set_aside: dict[str, torch.Tensor | None] = {}
+        self._reports: dict[str, Any] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._declared)
+
+    def declare(self, tied: Mapping[str, torch.Tensor], parameters: Sequence[torch.Tensor]) -> None:
+        """Between steps, more may be declared."""
+        check_type("tied", tied, Mapping)
+        for name, parameter in tied.items():
+            check_type("each name in tied", name, str)
+            check_type(f"tied[{name!r}]", parameter, torch.Tensor)
+            _check_held(name, parameter, parameters)
+            if self._names.setdefault(parameter, name) != name:
+                raise ValueError(f"tied has one parameter under two names, {self._names[parameter]!r} and {name!r}")
+            self._declared[name] = parameter
+
+    def name_of(self, parameter: torch.Tensor) -> str | None:
+        return self._names.get(parameter)
+
+    def begin_step(self, holders: Holders, parameters: Sequence[torch.Tensor]) -> None:
+        """Takes the copies of the earlier stages, and adds this one's."""
+        self._tended, self._set_aside, self._reports = {}, {}, dict.fromkeys(self._declared)
+        for name, parameter in self._declared.items():
+            _check_held(name, parameter, parameters)
+            earlier = holders.setdefault(name, [])
+            if identity_of(parameter) in earlier:
+                continue
+            self._tended[name] = parameter
+            frozen = "" if parameter.requires_grad else " and frozen"
+            self._reports[name] = {
+                "kind": f"{parameter.dtype} of shape {tuple(parameter.shape)}{frozen}",
+                "weight": None if name in self._compared else _summary(parameter),
+                "gradient": _summary(parameter.grad),
+            }
+            if earlier:
+                self._set_aside[name], parameter.grad = parameter.grad, None
+            earlier.append(identity_of(parameter))
+
+    def end_step(self, chain: Chain) -> None:
+        """Called on every stage, with ties or without. None returns before all have finished their passes."""
+        stages, trained = zip(*chain.gather("step", (self._reports, torch.is_grad_enabled())), strict=True)
+        names = dict.fromkeys(name for stage in stages for name in stage)
+        for name in names:
+            _check_copies(
+                name, {index: stage[name] for index, stage in enumerate(stages) if name in stage}, len(stages)
+            )
+        self._compared.update(names)
+        set_aside, self._set_aside = self._set_aside, {}
+        if not any(trained):
+            for name, gradient in set_aside.items():
+                self._tended[name].grad = gradient
+        elif names:
+            self._sum(chain)
+            if any(report is None for stage in stages for report in stage.values()):
+                chain.gather("step", None)  # another thread writes that stage's gradient
+
+    def _sum(self, chain: Chain) -> None:
+        with chain.gpus.collectives("step"):
+            own = {name: whole(each.grad.detach()) for name, each in self._tended.items() if each.grad is not None}
+        totals = chain.fold("step", own, lambda a, b: {name: add(a.get(name), b.get(name)) for name in a | b})
+        for name, parameter in self._tended.items():
+            if name in totals and parameter.requires_grad:
+                parameter.grad = spread_like(totals[name], parameter)
+
+
+def _check_held(name: str, parameter: torch.Tensor, parameters: Sequence[torch.Tensor]) -> None:
+    if not any(parameter is each for each in parameters):
+        raise ValueError(
+            f"tied[{name!r}] is not a parameter of this stage's module or loss_fn. Sharding a module, or loading it "
+            "with assign=True, replaces its parameters: do that before making the stage"
+        )
+
+
+def _summary(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """None for zeros too, so that either way of clearing a gradient will do."""
+    summary = None if tensor is None else fingerprint(whole(tensor.detach())).cpu()
+    return summary if summary is not None and summary.any() else None
+
+
+def _agree(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is other if one is None or other is None else are_alike(one, other, _TOLERANCE)
+
+
+def _check_copies(name: str, reports: dict[int, Any], num_stages: int) -> None:
+    (first, expected), *others = reports.items()
+    if not others and num_stages > 1:
+        raise MismatchError(f"only stage {first} has {name!r} in tied=. Each stage with a copy must use the same name")
+    for index, report in others:
+        if report is None:
+            continue
+        copies = f"the copies of the tied weight {name!r} on stages {first} and {index}"
+        if report["kind"] != expected["kind"]:
+            raise MismatchError(f"{copies} differ: one is {expected['kind']}, and the other {report['kind']}")
+        if not _agree(report["weight"], expected["weight"]):
+            raise MismatchError(f"{copies} hold different values. Start them equal, for example with broadcast()")
+        if not _agree(report["gradient"], expected["gradient"]):
+            raise GradientError(
+                f"{copies} had different gradients before this step. Whatever clears or changes the gradient of "
+                "one copy between steps must do the same to the others"
+            )

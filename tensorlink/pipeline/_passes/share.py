@@ -1,0 +1,73 @@
+"""A stage's share of the model. Nothing else in the pipeline calls a module or the loss function."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._torch import is_compiled
+from .._checks import check_type
+from .._exchange.gpus import near
+from .._tensors.sharded import is_sharded
+
+
+class Share:
+    def __init__(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> None:
+        self.chunks = chunks
+        self.loss_fn = loss_fn
+
+    def run(self, chunk: int, value: Any) -> Any:
+        module = self.chunks[chunk]
+        value = near(module, value) if len(self.chunks) > 1 else value
+        return module(*arguments_for(module, value))
+
+    def loss(self, output: Any, target: Any) -> Any:
+        assert self.loss_fn is not None
+        loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
+        check_type("the result of loss_fn", loss, torch.Tensor)
+        if loss.numel() != 1:
+            raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
+        return (loss.full_tensor() if is_sharded(loss) else loss).reshape(())
+
+    def modules(self, chunk: int | None = None) -> list[nn.Module]:
+        """Those that one chunk's pass runs, or all. A `loss_fn` that is a module belongs to the last chunk."""
+        chunks = list(self.chunks) if chunk is None else [self.chunks[chunk]]
+        if isinstance(self.loss_fn, nn.Module) and chunk in (None, len(self.chunks) - 1):
+            return [*chunks, self.loss_fn]
+        return chunks
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(dict.fromkeys(parameter for module in self.modules() for parameter in module.parameters()))
+
+    def devices(self) -> list[torch.device]:
+        buffers = (buffer for chunk in self.chunks for buffer in chunk.buffers())
+        devices = [tensor.device for tensor in (*self.parameters(), *buffers)]
+        if torch.cuda.is_initialized():
+            devices.append(torch.device("cuda", torch.cuda.current_device()))
+        return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+
+def arguments_for(module: nn.Module, value: Any) -> tuple[Any, ...]:
+    """A tuple is spread. A namedtuple is too, unless the module takes too few arguments for that."""
+    return value if type(value) is tuple or (isinstance(value, tuple) and _takes(module, value)) else (value,)
+
+
+def _takes(module: nn.Module, value: tuple[Any, ...]) -> bool:
+    while _is_wrapper(module):
+        module = next(module.children())
+    try:
+        inspect.signature(module.forward).bind(*value)
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript shows no signature
+        pass
+    return True
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    """Whether it takes any arguments, and hands them to its one child."""
+    if is_compiled(module) and inspect.getattr_static(type(module), "forward") is nn.Module.forward:
+        return len(list(module.children())) == 1
+    return isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)

@@ -1,0 +1,139 @@
+"""Backward passes: whole, or split into the input gradient and the weight gradient."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from ..._torch import backward_from_edges, run_node, run_toward
+
+Watch = Callable[[list[torch.Tensor]], None]  # is shown the roots before a backward pass
+
+# A reentrant checkpoint refuses a pass that stops at chosen inputs, and compiled code one that keeps its graph.
+_INDIVISIBLE = ("Checkpoint", "CompiledFunction")
+
+
+def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
+    if roots:
+        with _without_autocast(roots):
+            torch.autograd.backward(roots, seeds)
+
+
+def nodes_below(roots: Iterable[torch.Tensor]) -> list[Any]:
+    """The whole graph, in an order that is the same in every process."""
+    nodes: list[Any] = list(dict.fromkeys(get_gradient_edge(root).node for root in roots))
+    seen = {None, *nodes}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def inside_a_backward_pass(function: Callable[[], None], wanted: Sequence[GradientEdge] = ()) -> None:
+    """Call `function` from a pass that does nothing else, and that claims to want the gradients at those edges."""
+    leaf = torch.empty((), device="cpu", requires_grad=True)
+    with torch.enable_grad():
+        root: Any = leaf.clone()
+    root.grad_fn.register_prehook(lambda _: function())
+    run_toward(root, leaf.detach(), [leaf, *wanted])
+
+
+class SplitBackward:
+    """A backward pass in two halves, which together do no more work than the whole.
+
+    The first half runs the nodes that lead to `anchor`. Some of them, such as a matrix product, are forks: they
+    also lead to weights. The second half asks the forks for those other results, and goes on from there.
+    """
+
+    def __init__(self, roots: list[torch.Tensor], seeds: list[torch.Tensor], anchor: torch.Tensor) -> None:
+        self._roots = roots  # they keep the graph alive
+        self._seeds = seeds
+        self._anchor = anchor
+        self._forks: dict[Any, dict[int, GradientEdge]] = {}  # each with those of its edges that lead to weights
+        self._entering: dict[Any, Sequence[torch.Tensor | None]] = {}  # what the first half gave each fork
+        self._starts: list[tuple[GradientEdge, torch.Tensor]] = []  # of the second half
+
+    def input_gradient(self) -> None:
+        nodes = nodes_below(self._roots)
+        if any(is_custom(node) and any(word in node.name() for word in _INDIVISIBLE) for node in nodes):
+            run_backward(self._roots, self._seeds)
+            self._roots, self._seeds = [], []
+            return
+        early = _leading_to(get_gradient_edge(self._anchor).node, nodes)
+        roots, seeds = [], []
+        for root, seed in zip(self._roots, self._seeds, strict=True):
+            if (edge := get_gradient_edge(root)).node in early:
+                roots.append(root)
+                seeds.append(seed)
+            else:
+                self._starts.append((edge, seed))
+        with contextlib.ExitStack() as stack:
+            for node in filter(early.__contains__, nodes):
+                self._watch_if_fork(node, early, stack)
+            if roots:
+                with _without_autocast(roots):
+                    torch.autograd.grad(roots, self._anchor, seeds, retain_graph=True, allow_unused=True)
+
+    def weight_gradient(self) -> None:
+        with _without_autocast(self._roots):
+            if self._entering:
+                wanted = [edge for node in self._entering for edge in self._forks[node].values()]
+                inside_a_backward_pass(self._run_forks, wanted)
+            if self._starts:
+                backward_from_edges(*zip(*self._starts, strict=True))
+
+    def _watch_if_fork(self, node: Any, early: set[Any], stack: contextlib.ExitStack) -> None:
+        edges = enumerate(node.next_functions)
+        late = {i: GradientEdge(*edge) for i, edge in edges if edge[0] is not None and edge[0] not in early}
+        if not late:
+            return
+        self._forks[node] = late
+        if is_custom(node):  # it computes all its results at once, and may not bear a second call
+            hook = node.register_hook(lambda results, _: self._keep(node, results))
+        else:
+            hook = node.register_prehook(functools.partial(self._entering.__setitem__, node))
+        stack.callback(hook.remove)
+
+    def _run_forks(self) -> None:
+        """Directly, since the engine would run their hooks again, and all that lies between two uses of a weight."""
+        while self._entering:
+            node, gradients = self._entering.popitem()
+            if any(gradient is not None for gradient in gradients):
+                self._keep(node, run_node(node, gradients))
+
+    def _keep(self, node: Any, results: Sequence[Any]) -> None:
+        self._starts += [(edge, results[i]) for i, edge in self._forks[node].items() if results[i] is not None]
+
+
+def _leading_to(goal: Any, nodes: list[Any]) -> set[Any]:
+    above = defaultdict(list)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            above[following].append(node)
+    found, pending = {goal}, [goal]
+    while pending:
+        new = set(above[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+@contextlib.contextmanager
+def _without_autocast(roots: list[torch.Tensor]) -> Iterator[None]:
+    """The caller's autocast is meant for forward passes."""
+    with contextlib.ExitStack() as stack:
+        for kind in {root.device.type for root in roots}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

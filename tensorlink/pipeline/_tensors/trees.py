@@ -1,0 +1,115 @@
+"""Finds and replaces the tensors in a nested value. Unlike a pytree, it keeps what is one object one object."""
+
+import contextlib
+import copy
+import enum
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ... import GroupClient
+from ..._kinds import REGISTERED, Unsendable, kind_of
+from ..._torch import pytree
+
+Path = tuple[int | str, ...]  # positions in containers, and names of attributes
+
+_ATOMS = (
+    *(types.NoneType, int, float, complex, str, bytes, enum.Enum, torch.Size, torch.dtype, torch.device),
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module, GroupClient),
+)
+
+
+class Tree:
+    """A value, with each of its tensors under the first path that leads to it.
+
+    With `into_objects=False`, whatever is neither a pytree container nor registered is left closed.
+    """
+
+    def __init__(self, value: Any, into_objects: bool = True) -> None:
+        self.value = value
+        self.tensors: dict[Path, torch.Tensor] = {}
+        self.repeats: dict[Path, Path] = {}  # the later paths to an object, each with the first
+        self._into_objects = into_objects
+        self._visit(value, (), {})
+
+    def trainable(self) -> dict[Path, torch.Tensor]:
+        """The tensors that a backward pass can start from."""
+        if not torch.is_grad_enabled():
+            return {}
+        return {path: tensor for path, tensor in self.tensors.items() if tensor.requires_grad}
+
+    def replace(self, tensors: Mapping[Path, torch.Tensor], copy_all: bool = False) -> Any:
+        """The value with other tensors at some paths. What holds none of them is copied only with `copy_all`."""
+        return self._rebuild(self.value, (), dict(tensors), copy_all)
+
+    def _visit(self, node: Any, path: Path, seen: dict[int, tuple[Path, Any]]) -> None:
+        if isinstance(node, _ATOMS):
+            return
+        if id(node) in seen:
+            self.repeats[path] = seen[id(node)][0]
+            return
+        if not isinstance(node, tuple):
+            seen[id(node)] = path, node  # with the node, so that its id is not used again
+        if isinstance(node, torch.Tensor):
+            self.tensors[path] = node
+            return
+        for key, child in self._open(node)[0].items():
+            self._visit(child, (*path, key), seen)
+
+    def _rebuild(self, node: Any, path: Path, built: dict[Path, Any], copy_all: bool) -> Any:
+        if path in built or path in self.repeats:
+            return built.get(self.repeats.get(path, path), node)
+        if not isinstance(node, (torch.Tensor, *_ATOMS)):
+            old, make = self._open(node)
+            new = [self._rebuild(child, (*path, key), built, copy_all) for key, child in old.items()]
+            if copy_all or any(a is not b for a, b in zip(old.values(), new, strict=True)):
+                node = make(new)
+        built[path] = node
+        return node
+
+    def _open(self, node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
+        """The node's children, and how to make such a node of others."""
+        kind = type(node)
+        if kind is tuple or kind is list:
+            return dict(enumerate(node)), kind
+        if kind is dict:
+            return dict(enumerate(node.values())), lambda new: dict(zip(node, new, strict=True))
+        # As `send` opens it, so that a path means the same on the next stage.
+        if (way := kind_of(kind)) and not way.is_atomic and (self._into_objects or way is REGISTERED):
+            with contextlib.suppress(Unsendable):
+                contents, context = way.open(node)
+                return {0: contents}, lambda new: way.replace(node, new[0], context)
+        if not pytree.tree_is_leaf(node):
+            children, structure = pytree.tree_flatten(node, is_leaf=lambda each: each is not node)
+            return dict(enumerate(children)), structure.unflatten
+        if not self._into_objects:
+            return {}, lambda _: node
+        contents = _contents(node)
+        return contents, lambda new: _copy_with(node, dict(zip(map(id, contents.values()), new, strict=True)))
+
+
+def copy_of(value: Any, into_objects: bool = False) -> Any:
+    """A copy that can be changed in place. Gradients flow back through it."""
+    tree = Tree(value, into_objects)
+    return tree.replace({path: tensor.clone() for path, tensor in tree.tensors.items()}, copy_all=True)
+
+
+def _contents(node: Any) -> dict[Any, Any]:
+    if isinstance(node, Mapping | list | tuple):
+        return dict(enumerate(node.values() if isinstance(node, Mapping) else node))
+    if isinstance(node, set | frozenset):  # its order will be another, so no path to a member must hold there
+        return {f"member {id(member)}": member for member in node}
+    members = (item for kind in type(node).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())
+    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    return {
+        name: getattr(node, name) for name in sorted([*getattr(node, "__dict__", ()), *slots]) if hasattr(node, name)
+    }
+
+
+def _copy_with(node: Any, children: dict[int, Any]) -> Any:
+    try:
+        return copy.deepcopy(node, children)
+    except TypeError:  # a lock, a file or a generator, of which there can be only one
+        return node

@@ -1,0 +1,89 @@
+"""`split`: an unmodified model as a pipeline. `_replay.passes` explains how it runs."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import GroupClient
+from .._torch import is_compiled
+from ..pipeline._checks import check_int, check_type
+from ._cuts.choice import check_cuts, choose_cuts
+from ._cuts.partition import Partition
+from ._errors import SplitError
+from ._holdings import Holdings
+from ._model import is_split
+from ._stage import SplitStage
+from ._transformers.checkpoints import Checkpoint
+
+__all__ = ["SplitError", "split"]
+
+
+def split(
+    model: nn.Module,
+    client: GroupClient,
+    index: int | None = None,
+    num_stages: int | None = None,
+    *,
+    at: list[str] | tuple[str, ...] | None = None,
+    chunks: int = 1,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> SplitStage:
+    """Cut a model into stages, and return this one. It gives the unsplit model's result, or raises `SplitError`.
+
+    Args:
+        model: any module, the same on every stage. By the end of the first call it holds only this stage's share.
+        client: carries the traffic.
+        index: this stage's place, from 0. By default, torchrun's rank.
+        num_stages: by default, torchrun's world size. Without torchrun, the default is one stage.
+        at: the submodules at which the second and later parts begin, in the order in which they run.
+            By default the cuts fall between repeated blocks, balanced by parameter bytes.
+        chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
+        checkpoint: the name or folder of a Hugging Face checkpoint, of which this stage loads only its share.
+            The model may then be on the meta device.
+        options: the keywords of `Stage`. Without `loss_fn`, the loss is the model's output, or its `loss` entry.
+    """
+    check_type("model", model, nn.Module)
+    check_type("client", client, GroupClient)
+    index, num_stages = _place(index, num_stages)
+    if (chunks := check_int("chunks", chunks)) < 1:
+        raise ValueError(f"chunks must be at least 1, not {chunks}")
+    if chunks > 1 and options.setdefault("schedule", "interleaved") != "interleaved":
+        raise ValueError(f"chunks={chunks} needs schedule='interleaved', not {options['schedule']!r}")
+    _check_model(model)
+    parts = num_stages * chunks
+    partition = Partition(model, choose_cuts(model, parts) if at is None else check_cuts(model, at, parts), num_stages)
+    holdings = Holdings(model, partition, index)
+    if checkpoint is not None:
+        weights = Checkpoint(os.fspath(checkpoint), model, holdings)
+        weights.load_share()
+        holdings.load = weights.load_in_place
+    return SplitStage(model, client, index, partition, holdings, **options)
+
+
+def _place(index: int | None, num_stages: int | None) -> tuple[int, int]:
+    if "RANK" not in os.environ and (index is None) != (num_stages is None):
+        raise ValueError("without torchrun, pass split() both index and num_stages")
+    index = check_int("index", int(os.environ.get("RANK", 0)) if index is None else index)
+    num_stages = check_int("num_stages", int(os.environ.get("WORLD_SIZE", 1)) if num_stages is None else num_stages)
+    if not 0 <= index < num_stages:
+        raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
+    return index, num_stages
+
+
+def _check_model(model: nn.Module) -> None:
+    if is_compiled(model):
+        raise ValueError("a model that is compiled as a whole cannot be split. Compile its blocks one by one instead")
+    for name, module in model.named_modules():
+        if is_split(module):
+            raise ValueError("this model has been split already. Each stage needs a copy of its own, on threads too")
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise SplitError(f"{name or 'the model'!r} is data-parallel, which split() does not support; Stage does")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if type(tensor) not in (nn.Parameter, torch.Tensor):
+            raise SplitError(
+                f"{name!r} is a {type(tensor).__name__}, and split() takes only plain parameters and buffers. "
+                "Run a lazy module once first. For a sharded or quantized model, cut it by hand and use Stage"
+            )

@@ -1,0 +1,165 @@
+"""The model as a stage's share: its modules report to the pass that is under way."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._torch import is_compiled, outside_graphs, wrap_call
+from ..pipeline._passes.share import Share
+from ._cuts.partition import Partition, Place
+from ._errors import SplitError, label
+from ._holdings import Holdings
+from ._placeholders import current
+from ._replay.effects import Effects
+from ._replay.passes import Pass
+from ._transformers.caches import Caches
+
+_MARK = "_is_split_by_tensorlink"
+
+
+def is_split(module: nn.Module) -> bool:
+    return hasattr(vars(module).get("forward"), _MARK)
+
+
+class ModelShare(Share):
+    def __init__(self, model: nn.Module, partition: Partition, holdings: Holdings, index: int, loss_fn: Any) -> None:
+        super().__init__([model] * ((len(partition.cuts) + 1) // partition.num_stages), loss_fn or _own_loss)
+        self.model = model
+        self.on_call: Callable[[Place, Any, Any, Any], Any] | None = None  # takes the calls outside of a pass
+        self._partition = partition
+        self._holdings = holdings
+        self._index = index
+        self._pass: Pass | None = None
+        self._entry: Place | None = None
+        self._outer = [place for place in partition.places.values() if not place.is_unit]
+        self._rerun = [Effects(each.name, [each.module], []) for each in self._outer if len(self.chunks) > 1]
+        self._uncompiled = [place for place in partition.places.values() if not is_compiled(place.module)]
+
+    def take_over(self) -> None:
+        for place in self._partition.places.values():
+            wrap_call(place.module, functools.partial(self._gate, place))
+
+    def check(self) -> None:
+        for place in self._uncompiled:
+            if is_compiled(place.module):
+                raise SplitError(f"{label(place.name)} was compiled after split(). Compile the blocks before it")
+
+    def run(self, chunk: int, value: Any) -> Any:
+        args, kwargs = (), {}
+        if self._part(chunk) == 0:
+            if isinstance(value, Mapping):
+                kwargs = dict(value)
+            else:
+                args = value if isinstance(value, tuple) else (value,)
+        return self.run_part(
+            chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches(self._index)
+        )
+
+    def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
+        """`value` is the arguments in the first part, and a handover in the others.
+
+        Returns the next handover, or in the last part a function that gives the output.
+        """
+        part = self._part(chunk)
+        this = Pass(self._holdings, part, self._index, part == len(self._partition.cuts), caches)
+        with self.running():
+            args, kwargs = this.resume(value) if part else this.begin(value)
+            self._pass, self._entry, self._holdings.part = this, entry, part
+            buffers = self._holdings.buffers() if self._rerun else {}
+            try:
+                states = [each.state() for each in self._rerun]
+                result = this.run(call, args, kwargs)
+            finally:
+                self._pass = None
+            for name, old in buffers.items():
+                if self._holdings[name] is not old:
+                    self._holdings.use(name)
+            for effects, state in zip(self._rerun, states, strict=True):
+                if effects.state() != state:
+                    raise SplitError(
+                        f"{label(effects.name)} changes an attribute or a global variable in its forward, which runs "
+                        "once for each chunk of a stage. Use chunks=1"
+                    )
+            # As a function, the output is not searched for tensors to send, which for a cache takes long.
+            return (lambda: result) if part == len(self._partition.cuts) else result
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        before = current.borrow, current.device, current.module
+        own = (self._holdings[name] for name in self._holdings.share)
+        device = next((each.device for each in own if each is not None), torch.device("cpu"))
+        current.borrow, current.device, current.module = self._holdings.borrow, device, "the model"
+        try:
+            yield
+        finally:
+            current.borrow, current.device, current.module = before
+
+    def parameters(self) -> list[nn.Parameter]:
+        is_last = self._index == self._partition.num_stages - 1
+        of_loss = self.loss_fn.parameters() if is_last and isinstance(self.loss_fn, nn.Module) else ()
+        return list(dict.fromkeys([*self._holdings.parameters().values(), *of_loss]))
+
+    def devices(self) -> list[torch.device]:
+        devices = [each.device for each in self.parameters()]
+        if torch.cuda.is_initialized():
+            devices.append(torch.device("cuda", torch.cuda.current_device()))
+        return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+    def loss(self, output: Any, target: Any) -> Any:
+        with self.running():
+            current.module = "loss_fn"
+            return super().loss(output(), target)
+
+    def _part(self, chunk: int) -> int:
+        return chunk * self._partition.num_stages + self._index
+
+    def _gate(self, place: Place, forward: Callable[..., Any]) -> Callable[..., Any]:
+        outer = [each.module for each in self._outer]
+        effects = Effects(place.name, list(place.module.modules()), outer) if place.is_unit else None
+        names = self._holdings.names
+        buffers = [names[id(each)] for each in place.module.buffers()] if place.is_unit else []
+        weights = [names[id(each)] for each in place.module.parameters()]
+
+        @outside_graphs
+        def gate(*args: Any, **kwargs: Any) -> Any:
+            this = self._pass
+            if this is None:
+                if self.on_call is not None:
+                    return self.on_call(place, gate, args, kwargs)
+                if place.module is self.model or not self._holdings.has_all(weights):
+                    raise SplitError(
+                        f"{label(place.name)} has been split, and this process holds only a share. "
+                        "Call stage.step(), stage.forward() or stage.generate() instead"
+                    )
+            if this is None or this.is_paused:
+                return forward(*args, **kwargs)
+            is_later = place.part > this.part
+            is_stop = is_later and (place.is_landmark or place is self._entry or self._lacks(weights))
+            output = this.enter(place, effects, is_stop, forward, args, kwargs)
+            for name in buffers if this.is_live else ():
+                self._holdings.use(name)
+            return output
+
+        functools.update_wrapper(gate, forward, updated=())  # `generate` reads the signature
+        setattr(gate, _MARK, True)
+        return gate
+
+    def _lacks(self, weights: list[str]) -> bool:
+        return self._holdings.is_settled and not self._holdings.has_all(weights)
+
+
+def _own_loss(output: Any, target: Any) -> Any:
+    if target is not None:
+        raise ValueError("step() was given targets, but split() no loss_fn. Pass one, or put the labels in the inputs")
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(output).__name__
+        raise ValueError(
+            f"the model's output, {found}, is not a loss and has no `loss` entry. "
+            "Put the labels in each micro-batch, or pass loss_fn to split()"
+        )
+    return loss

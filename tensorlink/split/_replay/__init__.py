@@ -1,0 +1,1 @@
+"""Runs one part of an unmodified model. `passes` explains how."""

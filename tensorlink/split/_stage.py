@@ -1,0 +1,148 @@
+"""The `Stage` that `split` returns."""
+
+import contextlib
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import GradientError, GroupClient, MismatchError
+from .._torch import state_dict_metadata, with_state_dict_metadata
+from ..pipeline._checks import MicroBatches, check_data, check_weights
+from ..pipeline._hooks.randomness import Stream, derive_seed
+from ..pipeline._hooks.ties import identity_of
+from ..pipeline._passes.runner import Context
+from ..pipeline._passes.share import Share
+from ..pipeline._stage import Stage
+from ._cuts.partition import Partition
+from ._generation import Generation
+from ._holdings import Holdings
+from ._model import ModelShare
+from ._transformers.checkpoints import save_share
+
+
+class SplitStage(Stage):
+    """One stage of a model that `split` has cut.
+
+    Attributes:
+        plan: prints each stage's modules and size. `plan.at` is the cuts, and `plan.sizes` the stages' bytes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        client: GroupClient,
+        index: int,
+        partition: Partition,
+        holdings: Holdings,
+        **options: Any,
+    ) -> None:
+        self.plan = partition.plan
+        self._holdings = holdings
+        self._has_twin = False  # an earlier stage in another process, with the same torch.manual_seed
+        self._model = ModelShare(model, partition, holdings, index, options.get("loss_fn"))
+        module = self._model.chunks if options.get("schedule") == "interleaved" else model
+        super().__init__(module, client, index, partition.num_stages, **options)
+        self.module = model
+        tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
+        self._ties.declare(tied, self._share.parameters())
+        self._model.take_over()
+
+    def step(
+        self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
+    ) -> torch.Tensor | None:
+        """As `Stage.step`, but any stage may pass anything: the first stage's arguments count, and then the last's."""
+        if self.index > 0:
+            inputs = None
+        if 0 < self.index < self.num_stages - 1:
+            targets = weights = None
+        check_data(self.index, self.num_stages, inputs, targets)
+        check_weights(self.index, self.num_stages, weights, inputs or targets)
+        with self._running("step", (targets is not None, weights is not None)) as given:
+            if self.index > 0:
+                targets, weights = None if given[0][0] else targets, None if given[0][1] else weights
+            elif inputs is not None and targets is None and not given[-1][0]:
+                targets = [None] * len(inputs)
+            return super().step(inputs, targets, weights)
+
+    def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
+        """Run the micro-batches without gradients. Returns the list of the model's outputs on the last stage."""
+        inputs = None if self.index else inputs
+        check_data(self.index, self.num_stages, inputs, None)
+        with self._running("forward"), torch.no_grad():
+            outputs = super().forward(inputs)
+        return outputs and [output() for output in outputs]
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's `generate`, with the first stage's arguments. Returns the same tokens on every stage."""
+        if not callable(getattr(self.module, "generate", None)):
+            raise TypeError(f"{type(self.module).__name__} has no generate() method")
+        with self._running("generate"), self._chain.call(), torch.no_grad():
+            return Generation(self._model, self._context("forward")._replace(call="generate")).run(args, kwargs)
+
+    def full_state_dict(self) -> dict[str, Any] | None:
+        """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
+        with self._chain.call():
+            copies: dict[int, Any] = {}
+            state = self._holdings.own_state()
+            for value in state.values():
+                is_tensor = isinstance(value, torch.Tensor)
+                copies[id(value)] = value.detach().to("cpu", copy=self.index == 0) if is_tensor else value
+            state = {key: copies[id(value)] for key, value in state.items()}
+            if self._chain.after:
+                state |= self._chain.after.recv("full_state_dict")
+            if self._chain.before:
+                self._chain.before.send("full_state_dict", state)
+            self._chain.confirm("full_state_dict", self._chain.before, self._chain.after)
+        if self.index:
+            return None
+        own = self._model.model.state_dict()
+        ordered = OrderedDict((key, state[key]) for key in {**own, **state} if key in state)
+        whole: dict[str, Any] = with_state_dict_metadata(ordered, state_dict_metadata(own))
+        return whole
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Called on every stage. Each writes its share of a checkpoint that `from_pretrained` loads."""
+        model = self._model.model
+        if not hasattr(model, "can_generate") or hasattr(model, "peft_config"):
+            raise TypeError("save_pretrained() needs a model of transformers, without adapters; use full_state_dict()")
+        with self._chain.call():
+            save_share(model, self._holdings, self._chain, self.num_stages, Path(folder))
+
+    def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
+        return self._model
+
+    def _context(self, call: str, is_replayed: bool = False) -> Context:
+        """One script seeds every process alike, and layers on different stages would then be dropped together."""
+        context = super()._context(call, is_replayed)
+        if self._seed is not None or not (self._has_twin and self._model.model.training):
+            return context
+        place, devices = (torch.initial_seed(), call, self._calls[call], self.index), self._share.devices()
+        return context._replace(
+            stream_for=lambda action: Stream(derive_seed(*place, action.chunk, action.micro_batch), devices)
+        )
+
+    @contextlib.contextmanager
+    def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
+        """Yields every stage's `note`."""
+        is_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        # An inference tensor has no version, by which a change to it could be noticed.
+        with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+            with self._chain.call():
+                self._model.check()
+                own = identity_of(torch.default_generator), str(torch.initial_seed())  # type: ignore[arg-type]
+                cuts, seeds, notes = zip(*self._chain.gather(call, (self.plan.at, own, note)), strict=True)
+                self._has_twin = any(each[0] != own[0] and each[1] == own[1] for each in seeds[: self.index])
+                if cuts[0] != self.plan.at:
+                    raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
+            try:
+                with self._holdings.call(self._chain, call):
+                    yield list(notes)
+            except GradientError as error:
+                starts = self.plan.at[(self.index - 1) % self.num_stages :: self.num_stages]
+                error.args = (f"{error} (this stage begins at {', '.join(map(repr, starts)) or 'the inputs'})",)
+                raise

@@ -1,0 +1,169 @@
+"""Python values as plain data: in full, to be rebuilt on another stage, or in outline, to be compared with its."""
+
+import enum
+import functools
+import sys
+import types
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+from torch import nn
+
+from .._kinds import KINDS, Name, Unsendable, class_for, kind_of, name_of
+from ._errors import SplitError
+from ._placeholders import Placeholder, current, is_foreign
+
+ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_CLOSED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_LIBRARIES = ("torch", "transformers", "peft", "tensorlink", "logging", "threading", "contextlib", "_pytest")
+_SAMPLED = 1 << 12
+_DEPTH = 6
+
+
+class Indescribable(Exception):
+    """Its argument is the name of the type."""
+
+
+def pack(description: Any) -> bytes:
+    """Bytes cross a link at once, where a long nested list is walked several times."""
+    packed: bytes = msgpack.packb(description)
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, use_list=False, strict_map_key=False)
+
+
+def is_cache(value: Any) -> bool:
+    module = sys.modules.get("transformers.cache_utils")
+    return module is not None and isinstance(value, getattr(module, "Cache", ()))
+
+
+def is_from_library(thing: Any) -> bool:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
+    """`refer` describes tensors and whatever else is not data, as a tuple with a tag of its own."""
+    kind = type(value)
+    if kind in ATOMS:
+        return value
+    if isinstance(value, torch.Tensor):
+        return refer(value)
+    if _SEQUENCES.get(kind.__name__) is kind:
+        return kind.__name__, *[describe(each, refer) for each in value]
+    if _MAPPINGS.get(kind.__name__) is kind:
+        return kind.__name__, *[(describe(key, refer), describe(each, refer)) for key, each in value.items()]
+    if isinstance(value, _CONSTANTS):
+        return "constant", str(value).removeprefix("torch.")
+    if kind is torch.device:
+        return "device", value.type
+    if kind is complex:
+        return "complex", value.real, value.imag
+    if kind is slice:
+        return "slice", *[describe(each, refer) for each in (value.start, value.stop, value.step)]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return "array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes()
+    if kind is types.SimpleNamespace:
+        return "namespace", describe(vars(value), refer)
+    return _describe_object(value, refer)
+
+
+def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
+    """As `send` would open it. A cache is referred to, even where its class has been registered."""
+    kind = None if is_cache(value) or isinstance(value, nn.Module) else kind_of(type(value))
+    if kind is None:
+        return refer(value)
+    try:
+        parts = kind.open(value)
+    except Unsendable:
+        return refer(value)
+    return "record", kind.label, tuple(name_of(type(value))), describe(parts, refer)
+
+
+def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
+    """`find` undoes `refer`."""
+    if type(description) is not tuple:
+        return description
+    tag = description[0]
+    if tag == "tensor":
+        return find(description)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([rebuild(each, find) for each in description[1:]])
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]([(rebuild(key, find), rebuild(each, find)) for key, each in description[1:]])
+    match description:
+        case ("constant", name) if isinstance(vars(torch).get(name), _CONSTANTS):
+            return vars(torch)[name]
+        case ("device", kind):
+            return current.device if kind == current.device.type else torch.device(kind)
+        case ("complex", real, imaginary):
+            return complex(real, imaginary)
+        case ("slice", *items):
+            return slice(*[rebuild(each, find) for each in items])
+        case ("array", dtype, shape, data):
+            array = np.frombuffer(data, dtype)
+            return array[0] if shape is None else array.reshape(shape).copy()
+        case ("namespace", attributes):
+            return types.SimpleNamespace(**rebuild(attributes, find))
+        case ("record", label, name, parts):
+            try:
+                cls = class_for(KINDS[label], Name(*name), needs_module=False)
+            except LookupError as error:
+                raise SplitError(f"{current.module} gave an object on another stage, but {error}") from None
+            return KINDS[label].build(cls, *rebuild(parts, find))
+    return find(description)
+
+
+def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
+    """What can be compared of any value. It is equal for equal values, in any process."""
+    kind: Any = type(value)
+    if kind in ATOMS:
+        return repr(value) if kind is float or (kind is int and abs(value) >> 63) else value
+    if issubclass(kind, torch.Tensor):
+        return of_tensor(value)
+    if depth == 0 or _is_closed(kind):
+        return kind.__name__
+    if isinstance(value, tuple | list | deque):
+        return tuple([outline(each, of_tensor, depth - 1) for each in value])
+    if isinstance(value, dict | Mapping):
+        return tuple([outline(item, of_tensor, depth) for item in value.items()])
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(repr(outline(each, of_tensor, depth - 1)) for each in value))
+    if isinstance(value, (*_CONSTANTS, enum.Enum, np.generic, complex, range)):
+        return str(value)
+    if kind is slice:
+        return outline((value.start, value.stop, value.step), of_tensor, depth)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes())
+    return outline(_fields(value), of_tensor, depth - 1)
+
+
+def checksum(tensor: torch.Tensor) -> Any:
+    """Of a sample of the elements."""
+    if isinstance(tensor, nn.Parameter | Placeholder) or is_foreign(tensor) or tensor.is_meta or tensor.is_nested:
+        return "tensor"
+    flat = tensor.detach().to_dense().flatten()
+    sample = flat[:: len(flat) // _SAMPLED | 1].cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if len(sample) else 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_closed(kind: Any) -> bool:
+    is_data = issubclass(kind, (tuple, list, dict, enum.Enum, *_CONSTANTS))
+    return issubclass(kind, _CLOSED) or (is_from_library(kind) and not is_data)
+
+
+def _fields(value: Any) -> Any:
+    if (kind := kind_of(type(value))) and kind.has_attributes:
+        return kind.open(value)[0]  # which is the same after it has been rebuilt
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__")
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
