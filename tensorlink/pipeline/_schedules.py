@@ -9,6 +9,7 @@ the input gradient I and the weight gradient W:
     zero-bubble   stage 2   F0 I0 F1 I1 F2 I2 W0 F3 I3 W1 W2 W3
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -71,6 +72,12 @@ def zero_bubble(position: Position, count: int) -> list[Action]:
         if action.micro_batch >= position.stage:
             actions.append(Action(WEIGHT_GRADIENT, 0, action.micro_batch - position.stage))
     return actions + [Action(WEIGHT_GRADIENT, 0, number) for number in range(max(count - position.stage, 0), count)]
+
+
+@functools.lru_cache(maxsize=64)
+def actions_of(schedule: str, position: Position, count: int) -> tuple[Action, ...]:
+    """Most steps are like the one before."""
+    return tuple(SCHEDULES[schedule](position, count))
 
 
 def _in_rounds(kind: str, position: Position, count: int) -> list[Action]:

@@ -1,8 +1,6 @@
 """`Stage`: the public front."""
 
 import contextlib
-import functools
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,15 +16,16 @@ from ._exchange.chain import Chain
 from ._exchange.gpus import Gpus
 from ._exchange.plan import Plan
 from ._exchange.trace import Tracer
-from ._hooks.randomness import Stream, derive_seed
+from ._hooks import StepHook
+from ._hooks.randomness import Randomness
 from ._hooks.reductions import Reductions
 from ._hooks.replicas import Replicas
-from ._hooks.scaling import ReachedLeaves, Scaling, has_overflowed
+from ._hooks.scaling import Scaling
 from ._hooks.ties import Ties
 from ._passes.boundary import CallersGraph
 from ._passes.runner import Context, Runner, StepRunner
 from ._passes.share import Share
-from ._schedules import SCHEDULES, Action, Position, forward_only
+from ._schedules import Position, actions_of, forward_only
 from ._state import read_state, write_state
 
 
@@ -90,20 +89,22 @@ class Stage:
         self._share = self._make_share(chunks, loss_fn if index == num_stages - 1 else None)
         self._schedule = schedule
         self._name = name
-        self._seed = None if seed is None else check_int("seed", seed)
+        seed = None if seed is None else check_int("seed", seed)
+        self._randomness = Randomness(seed, self._position, self._share.devices)
         self._recompute = bool(recompute)
         self._compress = check_compress(compress)
-        self._calls = {"step": 0, "forward": 0}
+        self._has_scaler = scaler is not None and scaler.is_enabled()
         self._replicas = Replicas(self._share.modules())
-        self._ties = Ties()
-        self._ties.declare({} if tied is None else tied, self._share.parameters())
-        self._scaling = (
-            Scaling(scaler, self._share.devices()[0]) if scaler is not None and scaler.is_enabled() else None
-        )
-        self._gpus = Gpus(self._share.parameters, bool(self._replicas))
-        self._chain = Chain(client, name, self._position, self._gpus)
+        self._ties = Ties(self._share.parameters)
+        self._ties.declare({} if tied is None else tied)
+        self._gpus = Gpus(self._share.parameters, self._replicas.has_collectives)
+        self._chain = Chain(client, name, self._position, self._gpus)  # after the checks, since it claims keys
         self._reductions = Reductions(self._chain, self._ties)
         self._tracer = Tracer(self._chain)
+        # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
+        self._hooks: list[StepHook] = [self._replicas, self._ties, self._reductions]
+        if scaler is not None and self._has_scaler:
+            self._hooks.append(Scaling(scaler, self._share.parameters, self._share.devices()[0]))
 
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
@@ -138,7 +139,7 @@ class Stage:
             plan = self._receive_plan("forward", inputs)
             self._pass_on("forward", plan)
             runner = Runner(self._context("forward"), inputs)
-            with self._replicas.held_back(self._gpus, "forward"):
+            with self._replicas.around_passes(self._gpus, "forward"):
                 runner.run(forward_only(self._position, plan.count))
             with self._tracer.span("wait", "wait for the end of the call"):
                 self._chain.confirm("forward", self._chain.after, self._chain.before)
@@ -175,11 +176,11 @@ class Stage:
 
     def state_dict(self) -> dict[str, Any]:
         """What a seeded run needs to go on exactly, apart from the weights, the optimizer and the scaler."""
-        return write_state(self._position, self._seed, self._calls)
+        return write_state(self._position, self._randomness.seed, self._randomness.calls)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from this stage's `state_dict()`, with the seed that is in it."""
-        self._seed, self._calls = read_state(self._position, state)
+        self._randomness.seed, self._randomness.calls = read_state(self._position, state)
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Enter this on every stage. At its end, the first writes a Chrome trace with a row for each stage."""
@@ -194,65 +195,45 @@ class Stage:
     def _step(
         self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
     ) -> tuple[Plan, list[torch.Tensor]]:
-        self._replicas.reshard()  # the caller may have run the module since
-        callers_graph = CallersGraph()
-        inputs, targets = callers_graph.cut((inputs, targets))
-        # DDP can reduce during the last backward pass only if that pass completes all gradients.
-        has_late_gradients = bool(callers_graph) or self._schedule == "zero-bubble"
-        plan = self._plan_step(inputs, targets, weights, has_late_gradients)
-        may_overlap = not (has_late_gradients or self._chain.is_ring or self._gpus.take_turns)
-        reached = ReachedLeaves(self._share.parameters() if self._scaling else ())
-        watch = reached.add_from if self._scaling else lambda roots: None
-        runner = StepRunner(
-            self._context("step", is_replayed=self._recompute and torch.is_grad_enabled()),
-            inputs,
-            targets,
-            loss_gradient=functools.partial(self._loss_gradient, plan.shares()),
-            watch=watch,
-            last_roots=self._replicas.overlap_with if may_overlap else None,
-            has_epilogue=plan.has_epilogue,
-        )
-        if torch.is_grad_enabled():
-            self._reductions.forget()
-        torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
-        with self._replicas.held_back(self._gpus, "step"):
-            runner.run(SCHEDULES[self._schedule](self._position, plan.count))
-            callers_graph.backward(watch)
-        with self._tracer.span("wait", "wait for the end of the step"):
-            if runner.has_epilogue:
-                self._ties.end_step(self._chain)
-            if self._scaling:
-                gradients = reached.gradients()
-                with self._gpus.collectives("step"):
-                    overflowed = has_overflowed(gradients)
-                self._scaling.record(self._chain.fold("step", overflowed, operator.or_), gradients)
-            elif not runner.has_epilogue:
-                self._chain.confirm("step", self._chain.before, self._chain.after)
-        return plan, runner.results
-
-    def _plan_step(
-        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None, has_late_gradients: bool
-    ) -> Plan:
+        callers_graph = CallersGraph((inputs, targets))
+        inputs, targets = callers_graph.value
+        has_late_gradients = bool(callers_graph.cuts) or self._schedule == "zero-bubble"
         plan = self._receive_plan("step", inputs)
         plan.add_data(targets, weights)
         if not self._chain.after and not plan.has_targets:
             raise ValueError("neither the first stage nor the last passed targets to step()")
-        if self._scaling:
-            plan.scale = self._scaling.settle(plan.scale, any(each.requires_grad for each in self.parameters()))
-        if self._ties:
-            self._ties.begin_step(plan.tied, self._share.parameters())
-        plan.has_epilogue |= has_late_gradients or bool(self._ties or self._replicas)
+        plan.has_epilogue |= has_late_gradients
+        for hook in self._hooks:
+            hook.begin(plan)
         self._pass_on("step", plan)
-        return plan
+
+        actions = actions_of(self._schedule, self._position, plan.count)
+        final = None if has_late_gradients or self._chain.is_ring or self._gpus.take_turns else actions[-1]
+        watchers = [hook for hook in self._hooks if hook.watches_passes]
+        context = self._context("step", is_replayed=self._recompute and torch.is_grad_enabled())
+        runner = StepRunner(context, inputs, targets, plan, watchers, final)
+        torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
+        with self._replicas.around_passes(self._gpus, "step"):
+            runner.run(actions)
+            if callers_graph.cuts:
+                callers_graph.backward(watchers)
+
+        with self._tracer.span("wait", "wait for the end of the step"):
+            for hook in self._hooks:
+                hook.end(plan, self._chain)
+            if not (plan.has_epilogue or self._has_scaler):  # either has made all stages wait for each other
+                self._chain.confirm("step", self._chain.before, self._chain.after)
+        return plan, runner.results
 
     def _receive_plan(self, call: str, inputs: MicroBatches) -> Plan:
+        earlier_calls = None if self._randomness.seed is None else self._randomness.calls[call]
         settings = {
             "num_stages": self.num_stages,
             "schedule": self._schedule,
             "number of chunks": self._position.chunks,
-            "use of a scaler": bool(self._scaling),
+            "use of a scaler": self._has_scaler,
             # A stage that has not loaded its state would draw the numbers of the first steps again.
-            f"number of earlier {call}() calls": None if self._seed is None else self._calls[call],
+            f"number of earlier {call}() calls": earlier_calls,
         }
         if not self._chain.before:
             return Plan(settings, len(inputs or ()))
@@ -269,24 +250,10 @@ class Stage:
         if plan.agrees_on_gpus:
             self._gpus.agree(call, asker, self._chain.after)
         self._chain.close_ring(call)
-        self._calls[call] += 1
+        self._randomness.calls[call] += 1
 
     def _context(self, call: str, is_replayed: bool = False) -> Context:
-        devices = self._share.devices() if is_replayed or self._seed is not None else []
-
-        def stream_for(action: Action) -> Stream | None:
-            if self._seed is None:
-                return Stream(None, devices) if is_replayed else None
-            part = self._position.part(action.chunk)
-            return Stream(derive_seed(self._seed, call, self._calls[call], part, action.micro_batch), devices)
-
+        streams = self._randomness.streams(call, is_replayed)
         return Context(
-            call, self._position, self._share, self._chain, self._tracer, stream_for, is_replayed, self._compress
+            call, self._position, self._share, self._chain, self._tracer, streams, is_replayed, self._compress
         )
-
-    def _loss_gradient(self, shares: list[float], number: int, loss: torch.Tensor) -> torch.Tensor | None:
-        """The gradient of the scaled mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""
-        if not shares[number]:
-            return None
-        share = torch.full_like(loss, shares[number], dtype=torch.promote_types(loss.dtype, torch.float32))
-        return self._scaling.scale(share) if self._scaling else share

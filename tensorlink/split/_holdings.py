@@ -15,7 +15,7 @@ from torch import nn
 
 from .._torch import buffer_slots, parameter_slots, version_of, without_torch_function
 from ..pipeline._exchange.chain import Chain
-from ..pipeline._hooks.ties import add
+from ..pipeline._hooks.ties import add, add_by_name
 from ..pipeline._tensors.fingerprints import are_alike, fingerprint
 from ._cuts.partition import Partition
 from ._errors import SplitError
@@ -220,7 +220,7 @@ class Holdings:
         if not self._loans:
             return
         own = {name: self[name].grad for name in self._borrowed if self[name].grad is not None}
-        totals = chain.fold("step", own, lambda a, b: {name: add(a.get(name), b.get(name)) for name in a | b})
+        totals = chain.fold("step", own, add_by_name)
         for name, total in totals.items():
             if name in self._borrowed:
                 self[name].grad = None

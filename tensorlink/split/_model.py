@@ -103,16 +103,13 @@ class ModelShare(Share):
         of_loss = self.loss_fn.parameters() if is_last and isinstance(self.loss_fn, nn.Module) else ()
         return list(dict.fromkeys([*self._holdings.parameters().values(), *of_loss]))
 
-    def devices(self) -> list[torch.device]:
-        devices = [each.device for each in self.parameters()]
-        if torch.cuda.is_initialized():
-            devices.append(torch.device("cuda", torch.cuda.current_device()))
-        return list(dict.fromkeys(devices)) or [torch.device("cpu")]
-
     def loss(self, output: Any, target: Any) -> Any:
         with self.running():
             current.module = "loss_fn"
             return super().loss(output(), target)
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return []  # the model has those of the other stages too
 
     def _part(self, chunk: int) -> int:
         return chunk * self._partition.num_stages + self._index

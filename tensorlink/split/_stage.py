@@ -49,7 +49,7 @@ class SplitStage(Stage):
         super().__init__(module, client, index, partition.num_stages, **options)
         self.module = model
         tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
-        self._ties.declare(tied, self._share.parameters())
+        self._ties.declare(tied)
         self._model.take_over()
 
     def step(
@@ -119,9 +119,9 @@ class SplitStage(Stage):
     def _context(self, call: str, is_replayed: bool = False) -> Context:
         """One script seeds every process alike, and layers on different stages would then be dropped together."""
         context = super()._context(call, is_replayed)
-        if self._seed is not None or not (self._has_twin and self._model.model.training):
+        if self._randomness.seed is not None or not (self._has_twin and self._model.model.training):
             return context
-        place, devices = (torch.initial_seed(), call, self._calls[call], self.index), self._share.devices()
+        place, devices = (torch.initial_seed(), call, self._randomness.calls[call], self.index), self._share.devices()
         return context._replace(
             stream_for=lambda action: Stream(derive_seed(*place, action.chunk, action.micro_batch), devices)
         )

@@ -101,6 +101,6 @@ def test_the_search_for_an_overflow_waits_for_the_sums_of_tied_weights(gpus, mon
         stage = Stage(module, client, index, 2, loss_fn=nn.functional.mse_loss, scaler=scaler, tied={"b": module.bias})
         stage.step(*[[torch.randn(3, 4)] if index == 0 else None] * 2)
 
-    monkeypatch.setattr("tensorlink.pipeline._stage.has_overflowed", search)
+    monkeypatch.setattr("tensorlink.pipeline._hooks.scaling.has_overflowed", search)
     run_peers(*(functools.partial(work, index) for index in range(2)), transport=["nccl", "shm"])
     assert seen == [0, 0]

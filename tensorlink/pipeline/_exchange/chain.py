@@ -5,6 +5,7 @@ is always listening where news of a failure will come, and calls that do not mat
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any
@@ -30,7 +31,6 @@ class Chain:
         self._deaths = Deaths(client, ask=length > 1)
         with gpus.selected():
             links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
-        self._neighbours = list(links.values())
         self._links, self._length = links, length
         self.before = links[index - 1] if index > 0 else None
         self.after = links[index + 1] if index < length - 1 else None
@@ -39,11 +39,11 @@ class Chain:
         self._own_name = client.name
         self._failure: FailureNotice | None = None
 
-    @property
+    @functools.cached_property
     def upstream(self) -> Neighbour:
         return self._links[(self.index - 1) % self._length]
 
-    @property
+    @functools.cached_property
     def downstream(self) -> Neighbour:
         return self._links[(self.index + 1) % self._length]
 
@@ -60,7 +60,7 @@ class Chain:
                 self.gpus.finish_collectives("the start of a call")  # the program may have its own between calls
                 yield
                 self.gpus.settle("the end of a call")
-            for neighbour in self._neighbours:
+            for neighbour in self._links.values():
                 neighbour.flush()
         except NeighbourFailed as news:
             failure: FailureNotice = news.args[0]
@@ -113,12 +113,13 @@ class Chain:
             onward.send(call, None)
 
     def _stop(self, failure: FailureNotice, seconds: float) -> None:
-        self._failure = failure
-        for neighbour in self._neighbours:
+        """Tell the neighbours, which tell theirs. All are told before any is waited for, or a ring would stall."""
+        self._failure, neighbours = failure, self._links.values()
+        for neighbour in neighbours:
             neighbour.announce(failure)
         deadline = monotonic() + seconds
-        for neighbour in self._neighbours:
+        for neighbour in neighbours:
             neighbour.await_echo(deadline)
         sleep(_LOOKUP_SECONDS)
-        for neighbour in self._neighbours:
+        for neighbour in neighbours:
             neighbour.withdraw_notice()

@@ -1,8 +1,9 @@
 """A micro-batch and its gradients as they cross a link, with notes on all that `send` alone would lose."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgpack
 import torch
 
 from ... import GradientError
@@ -10,8 +11,6 @@ from ..._kinds import Exact
 from .._tensors.sharded import is_sharded, put_together, spread_like, take_apart
 from .._tensors.trees import Path, Tree
 from .views import View
-
-Gradients = Sequence[torch.Tensor | None]
 
 
 class ChunkInput(NamedTuple):
@@ -24,20 +23,20 @@ class ChunkInput(NamedTuple):
     data: Sequence[torch.Tensor] | None = None  # its tensors that are no activations; without word, any may be
 
 
-def pack(pair: Tree, views: Mapping[Path, View], source: ChunkInput, compress: str | None) -> dict[str, Any]:
+def pack(
+    pair: Tree, places: Sequence[Path], views: Mapping[Path, View], source: ChunkInput, compress: str | None
+) -> dict[str, Any]:
     """`source` is what the chunk started from."""
-    parts = {path: take_apart(tensor) for path, tensor in pair.tensors.items()}
-    shares = {path: share for path, (share, _) in parts.items() if share is not pair.tensors[path]}
+    shares, shardings = {}, {}
+    for path, tensor in pair.tensors.items():
+        if type(tensor) is not torch.Tensor:
+            shares[path], shardings[path] = take_apart(tensor)
     output, target = pair.replace(shares) if shares else pair.value
-    notes: dict[str, list[Any]] = {
-        "places": list(pair.trainable()),
-        "repeats": list(pair.repeats.items()),
-        "views": [(path, tuple(view)) for path, view in views.items()],
-        "shardings": [(path, sharding) for path, (_, sharding) in parts.items() if sharding],
-    }
-    message = {"output": output, "target": target} | {name: note for name, note in notes.items() if note}
-    if compress:
-        return {"data": Exact([parts[path][0] for path in _data_in(pair, source)]), "compress": compress} | message
+    # As bytes the notes cross at once, where each of their many small containers would be walked at both ends.
+    notes = msgpack.packb((places, pair.repeats, views, shardings, compress))
+    message = {"output": output, "target": target, "notes": notes}
+    if compress:  # the data comes first, since a tensor is compressed or not where it first appears
+        return {"data": Exact([shares.get(path, pair.tensors[path]) for path in _data_in(pair, source)])} | message
     return message
 
 
@@ -54,16 +53,17 @@ def _data_in(pair: Tree, source: ChunkInput) -> list[Path]:
 def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tensor]]) -> ChunkInput:
     """A DTensor is rebuilt on the mesh of the stage's `parameters`."""
     pair = message["output"], message["target"]
-    if "repeats" in message or "shardings" in message:
+    notes = msgpack.unpackb(message["notes"], use_list=False, strict_map_key=False)
+    places, repeats, views, shardings, compress = notes
+    if repeats or shardings:
         tree = Tree(pair)
-        tree.repeats.update(message.get("repeats", ()))
-        shardings = message.get("shardings", ())
+        tree.repeats.update(repeats)
         pair = tree.replace(
-            {path: put_together(at(tree, path), sharding, parameters()) for path, sharding in shardings}
+            {path: put_together(at(tree, path), each, parameters()) for path, each in shardings.items() if each}
         )
-    views = {path: View(*view) for path, view in message.get("views", ())}
-    data = message["data"].value if "data" in message else None
-    return ChunkInput(pair, message.get("places", ()), views, message.get("compress"), data)
+    for path in views:
+        views[path] = View(*views[path])
+    return ChunkInput(pair, places, views, compress, message["data"].value if compress else None)
 
 
 def at(tree: Tree, path: Path) -> torch.Tensor:
@@ -75,16 +75,18 @@ def at(tree: Tree, path: Path) -> torch.Tensor:
     return tree.tensors[path]
 
 
-def pack_gradients(gradients: Gradients) -> list[Any]:
-    parts = ((None, None) if gradient is None else take_apart(gradient) for gradient in gradients)
-    return [(share, sharding) if sharding else share for share, sharding in parts]
+def pack_gradient(gradient: torch.Tensor | None) -> Any:
+    if gradient is None or type(gradient) is torch.Tensor:
+        return gradient
+    share, sharding = take_apart(gradient)
+    return (share, sharding) if sharding else share
 
 
-def seeds_for(roots: Iterable[torch.Tensor], packed: Iterable[Any]) -> list[torch.Tensor]:
-    """Packed gradients, as a backward pass from `roots` takes them."""
-    seeds = []
-    for root, gradient in zip(roots, packed, strict=True):
-        share, sharding = gradient if isinstance(gradient, tuple) else (gradient, None)
-        seed = put_together(share.to(root.device), sharding, [root])
-        seeds.append(seed if is_sharded(seed) else spread_like(seed, root))
-    return seeds
+def unpack_gradient(packed: Any, root: torch.Tensor) -> torch.Tensor:
+    """As a backward pass from `root` takes it."""
+    share, sharding = packed if isinstance(packed, tuple) else (packed, None)
+    seed: torch.Tensor = share.to(root.device)
+    if sharding is None and type(root) is torch.Tensor:
+        return seed
+    seed = put_together(seed, sharding, [root])
+    return seed if is_sharded(seed) else spread_like(seed, root)

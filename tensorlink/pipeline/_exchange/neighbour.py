@@ -5,7 +5,6 @@ the neighbour's. Its first message says who the neighbour is. Before that, the s
 """
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -69,7 +68,8 @@ class Neighbour:
         if not lane or monotonic() - self._listened_at > _DEAF_SECONDS:
             self._read_what_has_come()  # it may have failed, or left between two calls
         while True:
-            self._rule_out_its_death()
+            if self._deaths.since:
+                self._rule_out_its_death()
             try:
                 self._post((call, lane, content), may_block, compress)
                 return
@@ -82,7 +82,8 @@ class Neighbour:
     def recv(self, call: str, lane: str = "") -> Any:
         for position in itertools.count():
             while position == len(self._read_ahead):
-                self._rule_out_its_death()
+                if self._deaths.since:
+                    self._rule_out_its_death()
                 if position == len(self._read_ahead):
                     self._read()
             its_call, its_lane, _ = self._read_ahead[position]
@@ -117,20 +118,15 @@ class Neighbour:
             self._notice.cancel()
 
     def _post(self, message: Any, may_block: bool, compress: str | None) -> None:
-        isend = functools.partial(self._client.isend, self._outward, grad="off", compress=compress)
-        handle = isend(message)
-        if handle.done() or not handle.cancel():
-            try:
-                handle.wait()
-            except BaseException:
-                handle.cancel()
-                raise
+        with contextlib.suppress(LinkTimeout):  # there is no room, and nothing has been sent
+            self._client.send(self._outward, message, grad="off", compress=compress, timeout=0)
             return
         self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
         if may_block:
             self._client.send(self._outward, message, grad="off", compress=compress)
         else:  # a copy, since the module may reuse its memory
-            self._posted.append(isend(copy_of(message, into_objects=True)))
+            copy = copy_of(message, into_objects=True)
+            self._posted.append(self._client.isend(self._outward, copy, grad="off", compress=compress))
 
     def _judge(self, loss: PeerLost) -> None:
         if loss.peer == self._name:
@@ -140,7 +136,7 @@ class Neighbour:
 
     def _rule_out_its_death(self) -> None:
         """After a death, a neighbour that has not spoken yet has a moment to show that it is alive."""
-        if self._has_spoken or not self._deaths.since:
+        if self._has_spoken:
             return
         deadline = monotonic() + _GRACE_SECONDS
         while self._name is None and monotonic() < deadline:
@@ -177,6 +173,7 @@ class Neighbour:
         self._read_ahead.append((call, lane, content))
 
     def _take(self, handle: RecvHandle, timeout: float | None) -> Any:
+        """A handle costs more than a `recv`, but only it tells who the sender is."""
         try:
             message = handle.wait(timeout)
         finally:

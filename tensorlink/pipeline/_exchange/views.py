@@ -57,8 +57,6 @@ class Views:
 
     def among(self, outputs: Mapping[Path, torch.Tensor]) -> dict[Path, View]:
         """The outputs that share a storage, or did before they were passed through this stage."""
-        if len(outputs) < 2:
-            return {}
         dense = {path: local(each.detach()) for path, each in outputs.items() if _is_dense(each)}
         views = {path: self._inherited(tensor) or View.of(tensor) for path, tensor in dense.items() if tensor.numel()}
         sharers = Counter(view.storage for view in views.values())

@@ -1,1 +1,30 @@
-"""What a step does apart from its passes."""
+"""What a step does apart from its passes. Each concern is one hook.
+
+the plan arrives    begin    the plan goes on    F F B F B ... B    end    the step is confirmed
+                                                     ^ scale, before_backward
+"""
+
+import torch
+
+from .._exchange.chain import Chain
+from .._exchange.plan import Plan
+
+
+class StepHook:
+    """`begin` and `end` are called on every stage, since another stage may need the hook where this one does not."""
+
+    watches_passes = False  # whether `scale` and `before_backward` are called
+
+    def begin(self, plan: Plan) -> None:
+        """The plan has the word of the earlier stages. What the hook adds to it goes on to the later ones."""
+
+    def scale(self, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient from which a loss's backward pass starts."""
+        return gradient
+
+    def before_backward(self, roots: list[torch.Tensor], is_final: bool) -> list[torch.Tensor]:
+        """Returns more roots for the pass. A final pass completes all gradients, and collectives may run during it."""
+        return []
+
+    def end(self, plan: Plan, chain: Chain) -> None:
+        """After this stage's passes."""

@@ -30,13 +30,12 @@ GeneratorOn = Callable[[torch.device], torch.Generator]
 @contextlib.contextmanager
 def private_draws(generator_on: GeneratorOn) -> Iterator[None]:
     """This thread draws from the generators of `generator_on`, which is asked once for each device."""
-    with _state_calls.redirected(), _PrivateDraws(generator_on):
+    with _state_calls, _PrivateDraws(generator_on):
         yield
 
 
-@contextlib.contextmanager
-def private_draws_once_saved(generator_on: GeneratorOn) -> Iterator[None]:
-    """As `private_draws`, but only from the moment at which this thread saves the random state."""
+def privately_once_saved(generator_on: GeneratorOn, function: Callable[..., Any], *args: Any) -> Any:
+    """Call it as under `private_draws`, but only from the moment at which it saves the random state."""
     depth, outer = len(active_dispatch_modes()), _this_thread.on_save
     stack = contextlib.ExitStack()
 
@@ -46,10 +45,10 @@ def private_draws_once_saved(generator_on: GeneratorOn) -> Iterator[None]:
         else:
             stack.enter_context(mode_at_depth(_PrivateDraws(generator_on), depth))
 
-    with _state_calls.redirected(), stack:
+    with _state_calls, stack:
         _this_thread.on_save = on_save
         try:
-            yield
+            return function(*args)
         finally:
             _this_thread.on_save = outer
 
@@ -139,24 +138,22 @@ class _StateCalls:
         self._users = 0
         self._undo = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def redirected(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         with self._lock:
             if not self._users:
                 self._wrap(torch, "cpu")
                 self._wrap(torch.random, "cpu")
                 self._wrap(torch.cuda, "cuda")
             self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
 
     def _wrap(self, namespace: Any, kind: str) -> None:
-        plain = {name: getattr(namespace, name) for name in ("get_rng_state", "set_rng_state", "manual_seed")}
+        get, put, reseed = namespace.get_rng_state, namespace.set_rng_state, namespace.manual_seed
 
         def device_of(device: Any = kind) -> torch.device:
             return _device_of({"device": torch.device(kind, device) if isinstance(device, int) else device})
@@ -167,22 +164,22 @@ class _StateCalls:
                 _this_thread.on_save()
             if mode := _active_mode():
                 return mode.generator_on(device_of(*args, **kwargs)).get_state()
-            return plain["get_rng_state"](*args, **kwargs)
+            return get(*args, **kwargs)
 
         def set_rng_state(new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
             if mode := _active_mode():
                 mode.generator_on(device_of(*args, **kwargs)).set_state(new_state)
             else:
-                plain["set_rng_state"](new_state, *args, **kwargs)
+                put(new_state, *args, **kwargs)
 
         def manual_seed(seed: int) -> Any:
             if not (mode := _active_mode()):
-                return plain["manual_seed"](seed)
+                return reseed(seed)
             if torch.cuda.is_initialized():
                 mode.generator_on(device_of("cuda")).manual_seed(int(seed))
             return mode.generator_on(CPU).manual_seed(int(seed)) if kind == "cpu" else None
 
-        self._undo.callback(vars(namespace).update, plain)
+        self._undo.callback(vars(namespace).update, get_rng_state=get, set_rng_state=put, manual_seed=reseed)
         vars(namespace).update(get_rng_state=get_rng_state, set_rng_state=set_rng_state, manual_seed=manual_seed)
 
 

@@ -9,22 +9,26 @@ import contextlib
 import hashlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from .._schedules import Action, Position
 from .private_draws import (
     CPU,
     as_default,
     default_generator,
     draw_seed,
     private_draws,
-    private_draws_once_saved,
+    privately_once_saved,
     unrestored_generator,
 )
 
 _SERVICE_THREAD = "tensorlink_server.wire.threads", "ServiceThread"  # by name, since the class is not public
-_stage_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_stage_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # those apart from the main one
+
+StreamFor = Callable[[Action], "Stream | None"]  # None where a forward pass needs no care
 
 
 def derive_seed(*coordinates: object) -> int:
@@ -32,28 +36,47 @@ def derive_seed(*coordinates: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
 
 
+class Randomness:
+    """A stage's seed and its count of calls, which are all its state. It gives each forward pass a `Stream`."""
+
+    def __init__(self, seed: int | None, position: Position, devices: Callable[[], list[torch.device]]) -> None:
+        self.seed = seed
+        self.calls = {"step": 0, "forward": 0}
+        self._position = position
+        self._devices = devices
+
+    def streams(self, call: str, is_replayed: bool) -> StreamFor:
+        """For the call that the calling thread is about to run."""
+        if threading.current_thread() is not threading.main_thread():
+            _stage_threads.add(threading.current_thread())
+        if self.seed is None and not is_replayed:
+            return _shared_stream
+        devices, place, part = self._devices(), (self.seed, call, self.calls[call]), self._position.part
+        if self.seed is None:
+            return lambda action: Stream(None, devices)
+        return lambda action: Stream(derive_seed(*place, part(action.chunk), action.micro_batch), devices)
+
+
 class Stream:
     """With no seed, the first pass draws on the caller's generators, as it would outside a pipeline."""
 
     def __init__(self, seed: int | None, devices: list[torch.device]) -> None:
         self._seed = seed
-        self._devices = [CPU, *(device for device in devices if device.type == "cuda")]
+        self._devices = [CPU, *(each for each in devices if each.type == "cuda")] if devices else [CPU]
         self._starts: dict[torch.device, torch.Tensor] = {}
         self._drew_privately = False
 
-    @contextlib.contextmanager
-    def from_the_start(self) -> Iterator[None]:
-        if self._drew_privately or _other_threads():
-            with private_draws(self._private_generator):
-                yield
-        elif self._seed is None and not self._starts:
-            self._starts = {device: default_generator(device).get_state() for device in self._devices}
-            yield
-        else:
-            with contextlib.ExitStack() as stack:
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call it with this stream's numbers, from their start."""
+        with contextlib.ExitStack() as stack:
+            if self._drew_privately or _has_other_threads():
+                stack.enter_context(private_draws(self._private_generator))
+            elif self._seed is None and not self._starts:
+                self._starts = {device: default_generator(device).get_state() for device in self._devices}
+            else:
                 for device in self._devices:
                     stack.enter_context(as_default(self._generator(device)))
-                yield
+            return function(*args)
 
     def in_backward(self) -> contextlib.AbstractContextManager[None]:
         """A checkpoint inside the module restores the state that it saved, which may be a private generator's."""
@@ -80,28 +103,19 @@ class SharedStream(Stream):
     come between those that the module means to repeat.
     """
 
-    def __init__(self) -> None:
-        super().__init__(None, [])
-
-    @contextlib.contextmanager
-    def from_the_start(self) -> Iterator[None]:
-        with private_draws_once_saved(self._private_generator):
-            yield
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return privately_once_saved(self._private_generator, function, *args)
 
 
-def enrol_thread() -> None:
-    """Declare that the calling thread runs a stage."""
-    _stage_threads.add(threading.current_thread())
+def _shared_stream(action: Action) -> Stream | None:
+    """If another stage may run in this process. One that is off the main thread cannot tell, and assumes so."""
+    is_among_stages = threading.current_thread() is not threading.main_thread() or (
+        _stage_threads and any(map(_stage_threads.__contains__, threading.enumerate()))
+    )
+    return SharedStream(None, []) if is_among_stages and torch.is_grad_enabled() else None
 
 
-def is_among_stages() -> bool:
-    """Whether another stage may run in this process. One that is off the main thread cannot tell, and assumes so."""
-    if threading.current_thread() is not threading.main_thread():
-        return True
-    return any(thread in _stage_threads for thread in _other_threads())
-
-
-def _other_threads() -> list[threading.Thread]:
+def _has_other_threads() -> bool:
     """Any thread may draw, except those that tensorlink starts for its clients and servers."""
     others = (each for each in threading.enumerate() if each is not threading.current_thread())
-    return [each for each in others if (type(each).__module__, type(each).__name__) != _SERVICE_THREAD]
+    return any((type(each).__module__, type(each).__name__) != _SERVICE_THREAD for each in others)

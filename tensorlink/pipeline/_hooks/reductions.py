@@ -9,7 +9,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ... import GradientError
 from .._exchange.chain import Chain
+from .._exchange.plan import Plan
 from .._tensors.sharded import local, norms, spread_like, whole
+from . import StepHook
 from .ties import Ties, add, identity_of
 
 _Term = tuple[torch.Tensor | None, list[str]]  # a sum so far, and the parameters whose gradients are in it
@@ -21,7 +23,7 @@ class _Sum(NamedTuple):
     norm_after: float
 
 
-class Reductions:
+class Reductions(StepHook):
     def __init__(self, chain: Chain, ties: Ties) -> None:
         self._chain = chain
         self._ties = ties
@@ -29,10 +31,11 @@ class Reductions:
         self._results = WeakTensorKeyDictionary()  # the number of the sum that each is the result of
         self._summed = WeakTensorKeyDictionary()  # the sum that each parameter's gradient went into
 
-    def forget(self) -> None:
+    def begin(self, plan: Plan) -> None:
         """A sum says nothing about the gradients of a later step."""
-        self._results.clear()
-        self._summed.clear()
+        if torch.is_grad_enabled():
+            self._results.clear()
+            self._summed.clear()
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
         self._sums += 1

@@ -17,37 +17,55 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._torch.parallel import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
 from .._exchange.gpus import Gpus
+from .._exchange.plan import Plan
 from .._tensors.backward import is_custom, nodes_below, run_backward
+from . import StepHook
 
 # Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
 _NEVER_REENTRANT = ("_EnterBackward", "_DDPSinkBackward", "CompiledFunctionBackward")
 
 
-class Replicas:
+class Replicas(StepHook):
     def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
         everything = list(dict.fromkeys(each for module in modules for each in module.modules()))
         fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
         self.sharded: list[Any] = [each for each in everything if isinstance(each, fsdp_module)]
         self._wrappers: list[Any] = [each for each in everything if isinstance(each, DistributedDataParallel)]
-        self._due: list[Any] = []
+        self._due: list[Any] = []  # the wrappers that are still to reduce in this call
+        self.has_collectives = bool(self._wrappers or self.sharded)
+        self.watches_passes = bool(self._wrappers)
         if any(wrapper.static_graph for wrapper in self._wrappers):
             raise ValueError("DistributedDataParallel cannot accumulate micro-batches with static_graph=True")
 
-    def __bool__(self) -> bool:
-        return bool(self._wrappers or self.sharded)
+    def begin(self, plan: Plan) -> None:
+        self._reshard()  # the caller may have run the module since
+        plan.has_epilogue |= self.has_collectives
 
-    def reshard(self) -> None:
+    def around_passes(self, gpus: Gpus, call: str) -> contextlib.AbstractContextManager[None]:
+        """A stage without collectives must take its turns too, if another has any."""
+        return self._held_back(gpus, call) if self.has_collectives or gpus.take_turns else contextlib.nullcontext()
+
+    def before_backward(self, roots: list[torch.Tensor], is_final: bool) -> list[torch.Tensor]:
+        """Have DDP reduce during the final pass, where that is safe."""
+        if not (is_final and self._due):
+            return []
+        if any(is_custom(node) and node.name() not in _NEVER_REENTRANT for node in nodes_below(roots)):
+            return []
+        due, self._due = self._due, []
+        return [_arm(wrapper) for wrapper in due]
+
+    def _reshard(self) -> None:
         """Make FSDP's modules show the parameters that an optimizer holds, and not gathered ones."""
         for module in self.sharded:
             module.reshard()
 
     @contextlib.contextmanager
-    def held_back(self, gpus: Gpus, call: str) -> Iterator[None]:
+    def _held_back(self, gpus: Gpus, call: str) -> Iterator[None]:
         """Encloses a call's passes, and then reduces whatever the caller has not held back itself."""
         is_training = torch.is_grad_enabled()
         self._due = [each for each in self._wrappers if each.require_backward_grad_sync and is_training]
         with contextlib.ExitStack() as stack:
-            stack.callback(self.reshard)
+            stack.callback(self._reshard)
             with fsdp_held_back(self.sharded):
                 for wrapper in self._due:
                     stack.enter_context(wrapper.no_sync())
@@ -64,13 +82,6 @@ class Replicas:
                     run_backward([root], [torch.ones_like(root)])
                 if is_training:
                     finish_fsdp_backward(self.sharded)
-
-    def overlap_with(self, roots: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Have DDP reduce during the step's last backward pass, where that is safe. Returns roots to add to it."""
-        if not self._due or any(is_custom(node) and node.name() not in _NEVER_REENTRANT for node in nodes_below(roots)):
-            return []
-        due, self._due = self._due, []
-        return [_arm(wrapper) for wrapper in due]
 
 
 def _arm(wrapper: Any) -> torch.Tensor:

@@ -1,62 +1,70 @@
 """Keeps the stages' `GradScaler`s at one scale, and makes them skip the same steps."""
 
 import math
+import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
 from ..._torch import allow_steps_without_gradients, check_for_overflow, sparse_parts
+from .._exchange.chain import Chain
+from .._exchange.plan import Plan
 from .._tensors.backward import nodes_below
 from .._tensors.sharded import is_sharded, local, norms
+from . import StepHook
 
 
-class Scaling:
-    def __init__(self, scaler: GradScaler, device: torch.device) -> None:
+class Scaling(StepHook):
+    watches_passes = True
+
+    def __init__(
+        self, scaler: GradScaler, parameters: Callable[[], Sequence[torch.Tensor]], device: torch.device
+    ) -> None:
         self._scaler: Any = scaler
+        self._parameters = parameters
+        self._counts: dict[torch.Tensor, bool] = {}  # for each leaf of this step, whether an overflow in it does
         # Stands in for an optimizer, so that update() hears of an overflow on a stage that has none.
         self._witness = torch.zeros((), dtype=torch.float32, device=device)
         self._witnesses = types.SimpleNamespace(param_groups=[{"params": [self._witness]}])
         allow_steps_without_gradients(scaler)  # normal on a frozen or unused stage
 
-    def settle(self, earlier: float | None, is_trained: bool) -> float | None:
-        """Take the scale of the first stage that is trained, and return what to tell the next stage."""
+    def begin(self, plan: Plan) -> None:
+        """All take the scale of the first stage that is trained."""
+        self._counts = dict.fromkeys(self._parameters(), True)
         self._scaler.scale(self._witness)  # a scaler has no scale until it has been used
-        own: float = self._scaler.get_scale()
-        if earlier is not None and earlier != own:
-            self._scaler.update(earlier)
-        return own if earlier is None and is_trained else earlier
+        own = self._scaler.get_scale()
+        if plan.scale is None:
+            plan.scale = own if any(each.requires_grad for each in self._counts) else None
+        elif plan.scale != own:
+            self._scaler.update(plan.scale)
 
     def scale(self, gradient: torch.Tensor) -> torch.Tensor:
         scaled: torch.Tensor = self._scaler.scale(gradient)
         return scaled
 
-    def record(self, overflowed: bool, gradients: Sequence[torch.Tensor]) -> None:
-        """After an overflow on any stage, make this stage's scaler find one too."""
-        if overflowed:
-            for gradient in gradients:
-                _elements(gradient).fill_(math.inf)
-        self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)
-        check_for_overflow(self._scaler, self._witnesses)
-
-
-class ReachedLeaves:
-    """A stage's parameters, and the other leaves that a step's backward passes reach, which an optimizer may hold."""
-
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._counts = dict.fromkeys(parameters, True)
-
-    def add_from(self, roots: list[torch.Tensor]) -> None:
+    def before_backward(self, roots: list[torch.Tensor], is_final: bool) -> list[torch.Tensor]:
+        """An optimizer may also hold leaves that are not the stage's parameters."""
         for node in nodes_below(roots):
             leaf = getattr(node, "variable", None)
             if isinstance(leaf, torch.Tensor) and leaf not in self._counts:
                 # An old overflow in a gradient that nobody clears must not make every later step skip.
                 self._counts[leaf] = leaf.grad is None or _is_finite([leaf.grad])
+        return []
 
-    def gradients(self) -> list[torch.Tensor]:
-        return [leaf.grad for leaf, counts in self._counts.items() if counts and leaf.grad is not None]
+    def end(self, plan: Plan, chain: Chain) -> None:
+        """After an overflow on any stage, make this stage's scaler find one too."""
+        gradients = [leaf.grad for leaf, counts in self._counts.items() if counts and leaf.grad is not None]
+        self._counts = {}
+        with chain.gpus.collectives("step"):
+            own = has_overflowed(gradients)
+        if overflowed := chain.fold("step", own, operator.or_):
+            for gradient in gradients:
+                _elements(gradient).fill_(math.inf)
+        self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)
+        check_for_overflow(self._scaler, self._witnesses)
 
 
 def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:

@@ -6,7 +6,7 @@ and the sum at the end counts that once. It stays in `.grad`, where DDP will fin
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ import torch
 from ... import GradientError, MismatchError
 from .._checks import check_type
 from .._exchange.chain import Chain
+from .._exchange.plan import Plan
 from .._tensors.fingerprints import are_alike, fingerprint
 from .._tensors.sharded import spread_like, whole
+from . import StepHook
 
 _TOKEN = secrets.token_hex(6)
 _TOLERANCE = 1e-3  # devices round differently
-
-Holders = dict[str, list[str]]  # for each name, the identities of its copies
 
 
 def identity_of(parameter: torch.Tensor) -> str:
@@ -41,8 +41,13 @@ def add(earlier: torch.Tensor | None, own: torch.Tensor | None) -> torch.Tensor 
     return own + earlier if earlier.is_sparse else earlier.add_(own)
 
 
-class Ties:
-    def __init__(self) -> None:
+def add_by_name(earlier: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    return {name: add(earlier.get(name), own.get(name)) for name in earlier | own}
+
+
+class Ties(StepHook):
+    def __init__(self, parameters: Callable[[], Sequence[torch.Tensor]]) -> None:
+        self._parameters = parameters
         self._declared: dict[str, torch.Tensor] = {}
         self._names: dict[torch.Tensor, str] = {}
         self._compared: set[str] = set()  # the names whose copies have been found equal
@@ -50,16 +55,14 @@ class Ties:
         self._set_aside: dict[str, torch.Tensor | None] = {}
         self._reports: dict[str, Any] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._declared)
-
-    def declare(self, tied: Mapping[str, torch.Tensor], parameters: Sequence[torch.Tensor]) -> None:
+    def declare(self, tied: Mapping[str, torch.Tensor]) -> None:
         """Between steps, more may be declared."""
         check_type("tied", tied, Mapping)
+        held = set(self._parameters())
         for name, parameter in tied.items():
             check_type("each name in tied", name, str)
             check_type(f"tied[{name!r}]", parameter, torch.Tensor)
-            _check_held(name, parameter, parameters)
+            _check_held(name, parameter, held)
             if self._names.setdefault(parameter, name) != name:
                 raise ValueError(f"tied has one parameter under two names, {self._names[parameter]!r} and {name!r}")
             self._declared[name] = parameter
@@ -67,12 +70,14 @@ class Ties:
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(parameter)
 
-    def begin_step(self, holders: Holders, parameters: Sequence[torch.Tensor]) -> None:
-        """Takes the copies of the earlier stages, and adds this one's."""
+    def begin(self, plan: Plan) -> None:
+        """The plan has the copies of the earlier stages, and gets this one's."""
         self._tended, self._set_aside, self._reports = {}, {}, dict.fromkeys(self._declared)
+        held = set(self._parameters() if self._declared else ())
         for name, parameter in self._declared.items():
-            _check_held(name, parameter, parameters)
-            earlier = holders.setdefault(name, [])
+            _check_held(name, parameter, held)
+            plan.has_epilogue = True
+            earlier = plan.tied.setdefault(name, [])
             if identity_of(parameter) in earlier:
                 continue
             self._tended[name] = parameter
@@ -86,8 +91,10 @@ class Ties:
                 self._set_aside[name], parameter.grad = parameter.grad, None
             earlier.append(identity_of(parameter))
 
-    def end_step(self, chain: Chain) -> None:
-        """Called on every stage, with ties or without. None returns before all have finished their passes."""
+    def end(self, plan: Plan, chain: Chain) -> None:
+        """With an epilogue of any kind, no stage returns from here before all have finished their passes."""
+        if not plan.has_epilogue:
+            return
         stages, trained = zip(*chain.gather("step", (self._reports, torch.is_grad_enabled())), strict=True)
         names = dict.fromkeys(name for stage in stages for name in stage)
         for name in names:
@@ -107,14 +114,14 @@ class Ties:
     def _sum(self, chain: Chain) -> None:
         with chain.gpus.collectives("step"):
             own = {name: whole(each.grad.detach()) for name, each in self._tended.items() if each.grad is not None}
-        totals = chain.fold("step", own, lambda a, b: {name: add(a.get(name), b.get(name)) for name in a | b})
+        totals = chain.fold("step", own, add_by_name)
         for name, parameter in self._tended.items():
             if name in totals and parameter.requires_grad:
                 parameter.grad = spread_like(totals[name], parameter)
 
 
-def _check_held(name: str, parameter: torch.Tensor, parameters: Sequence[torch.Tensor]) -> None:
-    if not any(parameter is each for each in parameters):
+def _check_held(name: str, parameter: torch.Tensor, held: set[torch.Tensor]) -> None:
+    if parameter not in held:
         raise ValueError(
             f"tied[{name!r}] is not a parameter of this stage's module or loss_fn. Sharding a module, or loading it "
             "with assign=True, replaces its parameters: do that before making the stage"

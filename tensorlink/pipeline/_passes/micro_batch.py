@@ -1,17 +1,18 @@
 """One micro-batch in one chunk, from its forward pass to its backward pass."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._exchange.messages import ChunkInput, seeds_for
-from .._exchange.views import Views
+from .._exchange.messages import ChunkInput, unpack_gradient
+from .._exchange.views import View, Views
 from .._hooks.randomness import Stream
 from .._tensors.trees import Path, Tree
-from .boundary import Entry
+from .boundary import Gradients, enter
 from .replay import Replay
+
+_NO_VIEWS = Views({}, {})
 
 
 class MicroBatch:
@@ -19,54 +20,53 @@ class MicroBatch:
 
     Args:
         compute: the chunk's work, from a value and its target to the next such pair, or to the loss.
-        stream: the random numbers, if they are seeded or will be replayed.
+        anchor: the leaf that the received tensors come from.
+        stream: the random numbers, unless the caller's will do.
+        replay: if there is one, the activations are dropped.
     """
 
-    entry: Entry
-    compress: str | None  # for the gradients that go back
+    gradients: Gradients  # of what was received, once the backward pass has run
+    compress: str | None  # for those
 
-    def __init__(self, compute: Callable[[Any, Any], Any], stream: Stream | None) -> None:
+    def __init__(
+        self, compute: Callable[[Any, Any], Any], anchor: torch.Tensor, stream: Stream | None, replay: Replay | None
+    ) -> None:
+        self.stream = stream
         self._compute = compute
-        self._stream = stream
-        self._places: Sequence[Path] = ()
-        self._replay: Replay | None = None
-        self._outputs: list[torch.Tensor] = []
-        self._output_count = 0
-
-    def forward(self, parcel: ChunkInput, replay: Replay | None) -> tuple[Tree, Views]:
-        """The result, and the inputs that shared memory. With a `replay`, the activations are dropped."""
-        self._places = parcel.places
-        self.compress = parcel.compress
+        self._anchor = anchor
         self._replay = replay
-        pair = self._admit(parcel.pair)
-        views = Views(parcel.views, Tree(pair).tensors if parcel.views else {})
+
+    def forward(self, source: ChunkInput) -> tuple[Tree, list[Path], Views]:
+        """The result, where it requires grad, and the inputs that shared memory."""
+        self._places, self.compress = source.places, source.compress
         # Before a replay too, grad mode stays on. That picks the same kernels, and shows which outputs require grad.
-        result = self._run(pair)
-        views.check()
-        outputs = list(result.trainable().values())
-        self._output_count = len(outputs)
+        result, views = self._run(source.pair, source.views)
+        trainable = result.trainable()
+        self._outputs, self._output_count = list(trainable.values()), len(trainable)
         if self._replay:
-            self._replay.remember(outputs)
-        else:
-            self._outputs = outputs
-        return result, views
+            self._replay.remember(self._outputs)
+            self._outputs = []
+        return result, list(trainable), views
 
     def roots_and_seeds(self, gradients: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Where the backward pass starts, given the packed gradients of the outputs that require grad."""
-        given = {i: gradient for i, gradient in enumerate(gradients[: self._output_count]) if gradient is not None}
-        if self._replay and given:
-            self._outputs = self._replay.run(lambda pair: list(self._run(self._admit(pair)).trainable().values()))
-        roots = [self._outputs[i] for i in given]
-        self._outputs, self._replay = [], None
-        return roots, seeds_for(roots, given.values())
+        gradients = gradients[: self._output_count]  # a loss that requires no grad is offered one too
+        outputs, replay, self._outputs, self._replay = self._outputs, self._replay, [], None
+        if replay and any(each is not None for each in gradients):
+            outputs = replay.run(lambda pair: list(self._run(pair, {})[0].trainable().values()))
+        roots, seeds = [], []
+        for output, gradient in zip(outputs, gradients, strict=False):
+            if gradient is not None:
+                roots.append(output)
+                seeds.append(unpack_gradient(gradient, output))
+        return roots, seeds
 
-    def in_backward(self) -> contextlib.AbstractContextManager[Any]:
-        return self._stream.in_backward() if self._stream else contextlib.nullcontext()
-
-    def _admit(self, pair: Any) -> Any:
-        self.entry = Entry(self._places)
-        return self.entry.admit(pair)
-
-    def _run(self, pair: Any) -> Tree:
-        with self._stream.from_the_start() if self._stream else contextlib.nullcontext():
-            return Tree(self._compute(*pair))
+    def _run(self, pair: Any, shared: Mapping[Path, View]) -> tuple[Tree, Views]:
+        self.gradients = [None] * len(self._places)
+        if self._places:
+            pair = enter(pair, self._places, self._anchor, self.gradients)
+        views = Views(shared, Tree(pair).tensors) if shared else _NO_VIEWS
+        result = Tree(self.stream.run(self._compute, *pair) if self.stream else self._compute(*pair))
+        if shared:
+            views.check()
+        return result, views

@@ -29,7 +29,8 @@ class Share:
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
-        return (loss.full_tensor() if is_sharded(loss) else loss).reshape(())
+        loss = loss.full_tensor() if is_sharded(loss) else loss
+        return loss.reshape(()) if loss.ndim else loss
 
     def modules(self, chunk: int | None = None) -> list[nn.Module]:
         """Those that one chunk's pass runs, or all. A `loss_fn` that is a module belongs to the last chunk."""
@@ -42,11 +43,13 @@ class Share:
         return list(dict.fromkeys(parameter for module in self.modules() for parameter in module.parameters()))
 
     def devices(self) -> list[torch.device]:
-        buffers = (buffer for chunk in self.chunks for buffer in chunk.buffers())
-        devices = [tensor.device for tensor in (*self.parameters(), *buffers)]
+        devices = [tensor.device for tensor in (*self.parameters(), *self._buffers())]
         if torch.cuda.is_initialized():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return [buffer for chunk in self.chunks for buffer in chunk.buffers()]
 
 
 def arguments_for(module: nn.Module, value: Any) -> tuple[Any, ...]:

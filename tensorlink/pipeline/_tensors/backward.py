@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..._torch import backward_from_edges, run_node, run_toward
 
-Watch = Callable[[list[torch.Tensor]], None]  # is shown the roots before a backward pass
-
 # A reentrant checkpoint refuses a pass that stops at chosen inputs, and compiled code one that keeps its graph.
 _INDIVISIBLE = ("Checkpoint", "CompiledFunction")
 
 
 def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
+    """Straight to the engine, which checks the seeds itself. `torch.autograd.backward` would do that twice."""
     if roots:
-        with _without_autocast(roots):
-            torch.autograd.backward(roots, seeds)
+        _without_autocast(roots, backward_from_edges, roots, seeds)
 
 
 def nodes_below(roots: Iterable[torch.Tensor]) -> list[Any]:
@@ -82,16 +80,15 @@ class SplitBackward:
             for node in filter(early.__contains__, nodes):
                 self._watch_if_fork(node, early, stack)
             if roots:
-                with _without_autocast(roots):
-                    torch.autograd.grad(roots, self._anchor, seeds, retain_graph=True, allow_unused=True)
+                grad = functools.partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+                _without_autocast(roots, grad, roots, self._anchor, seeds)
 
     def weight_gradient(self) -> None:
-        with _without_autocast(self._roots):
-            if self._entering:
-                wanted = [edge for node in self._entering for edge in self._forks[node].values()]
-                inside_a_backward_pass(self._run_forks, wanted)
-            if self._starts:
-                backward_from_edges(*zip(*self._starts, strict=True))
+        if self._entering:
+            wanted = [edge for node in self._entering for edge in self._forks[node].values()]
+            _without_autocast(self._roots, inside_a_backward_pass, self._run_forks, wanted)
+        if self._starts:
+            _without_autocast(self._roots, backward_from_edges, *zip(*self._starts, strict=True))
 
     def _watch_if_fork(self, node: Any, early: set[Any], stack: contextlib.ExitStack) -> None:
         edges = enumerate(node.next_functions)
@@ -129,11 +126,11 @@ def _leading_to(goal: Any, nodes: list[Any]) -> set[Any]:
     return found
 
 
-@contextlib.contextmanager
-def _without_autocast(roots: list[torch.Tensor]) -> Iterator[None]:
-    """The caller's autocast is meant for forward passes."""
-    with contextlib.ExitStack() as stack:
-        for kind in {root.device.type for root in roots}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+def _without_autocast(roots: list[torch.Tensor], function: Callable[..., Any], *args: Any) -> Any:
+    """The caller's autocast is meant for forward passes. It is turned off for one kind of device at a time."""
+    for root in roots:
+        kind = root.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return _without_autocast(roots, function, *args)
+    return function(*args)

@@ -18,11 +18,13 @@ def _library() -> Any:
 
 
 def is_sharded(tensor: object) -> bool:
-    return isinstance(tensor, getattr(_library(), "DTensor", ()))
+    return type(tensor) is not torch.Tensor and isinstance(tensor, getattr(_library(), "DTensor", ()))
 
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's share."""
+    if type(tensor) is torch.Tensor:
+        return tensor
     return awaited(tensor.to_local() if is_sharded(tensor) else tensor)
 
 

@@ -14,6 +14,7 @@ from ..._kinds import REGISTERED, Unsendable, kind_of
 from ..._torch import pytree
 
 Path = tuple[int | str, ...]  # positions in containers, and names of attributes
+_Make = Callable[[list[Any]], Any]  # from other children, a node like the one that was opened
 
 _ATOMS = (
     *(types.NoneType, int, float, complex, str, bytes, enum.Enum, torch.Size, torch.dtype, torch.device),
@@ -32,7 +33,11 @@ class Tree:
         self.tensors: dict[Path, torch.Tensor] = {}
         self.repeats: dict[Path, Path] = {}  # the later paths to an object, each with the first
         self._into_objects = into_objects
-        self._visit(value, (), {})
+        self._opened: list[tuple[Path, Any, dict[Any, Any], _Make]] = []  # each node after those inside it
+        if isinstance(value, torch.Tensor):
+            self.tensors[()] = value
+        elif not isinstance(value, _ATOMS):
+            self._visit(value, (), {id(value): ()})
 
     def trainable(self) -> dict[Path, torch.Tensor]:
         """The tensors that a backward pass can start from."""
@@ -42,38 +47,34 @@ class Tree:
 
     def replace(self, tensors: Mapping[Path, torch.Tensor], copy_all: bool = False) -> Any:
         """The value with other tensors at some paths. What holds none of them is copied only with `copy_all`."""
-        return self._rebuild(self.value, (), dict(tensors), copy_all)
+        built: dict[Path, Any] = {**self.tensors, **tensors}
+        for path, node, children, make in self._opened:
+            new, is_changed = [], copy_all
+            for key, child in children.items():
+                place = (*path, key)
+                new.append(built.get(self.repeats.get(place, place), child))
+                is_changed |= new[-1] is not child
+            built[path] = make(new) if is_changed else node
+        return built.get((), self.value)
 
-    def _visit(self, node: Any, path: Path, seen: dict[int, tuple[Path, Any]]) -> None:
-        if isinstance(node, _ATOMS):
-            return
-        if id(node) in seen:
-            self.repeats[path] = seen[id(node)][0]
-            return
-        if not isinstance(node, tuple):
-            seen[id(node)] = path, node  # with the node, so that its id is not used again
-        if isinstance(node, torch.Tensor):
-            self.tensors[path] = node
-            return
-        for key, child in self._open(node)[0].items():
-            self._visit(child, (*path, key), seen)
+    def _visit(self, node: Any, path: Path, seen: dict[int, Path]) -> None:
+        """The ids in `seen` are not used again, because `_opened` keeps what was made to open a node."""
+        kind: Any = type(node)
+        children, make = (dict(enumerate(node)), kind) if kind is tuple or kind is list else self._open(node)
+        for key, child in children.items():
+            if isinstance(child, _ATOMS):
+                continue
+            place = (*path, key)
+            if not isinstance(child, tuple) and (first := seen.setdefault(id(child), place)) is not place:
+                self.repeats[place] = first
+            elif isinstance(child, torch.Tensor):
+                self.tensors[place] = child
+            else:
+                self._visit(child, place, seen)
+        self._opened.append((path, node, children, make))
 
-    def _rebuild(self, node: Any, path: Path, built: dict[Path, Any], copy_all: bool) -> Any:
-        if path in built or path in self.repeats:
-            return built.get(self.repeats.get(path, path), node)
-        if not isinstance(node, (torch.Tensor, *_ATOMS)):
-            old, make = self._open(node)
-            new = [self._rebuild(child, (*path, key), built, copy_all) for key, child in old.items()]
-            if copy_all or any(a is not b for a, b in zip(old.values(), new, strict=True)):
-                node = make(new)
-        built[path] = node
-        return node
-
-    def _open(self, node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
-        """The node's children, and how to make such a node of others."""
+    def _open(self, node: Any) -> tuple[dict[Any, Any], _Make]:
         kind = type(node)
-        if kind is tuple or kind is list:
-            return dict(enumerate(node)), kind
         if kind is dict:
             return dict(enumerate(node.values())), lambda new: dict(zip(node, new, strict=True))
         # As `send` opens it, so that a path means the same on the next stage.
@@ -92,6 +93,8 @@ class Tree:
 
 def copy_of(value: Any, into_objects: bool = False) -> Any:
     """A copy that can be changed in place. Gradients flow back through it."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
     tree = Tree(value, into_objects)
     return tree.replace({path: tensor.clone() for path, tensor in tree.tensors.items()}, copy_all=True)
 
