@@ -26,6 +26,13 @@ def check_int(what: str, value: Any) -> int:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
 
 
+def check_place(index: Any, num_stages: Any) -> tuple[int, int]:
+    index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
+    if not 0 <= index < num_stages:
+        raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
+    return index, num_stages
+
+
 def check_compress(compress: Any) -> str | None:
     if compress is not None and not (isinstance(compress, str) and compress in ("bfloat16", "int8")):
         raise ValueError(f"compress must be None, 'bfloat16' or 'int8', not {compress!r:.80}")

@@ -11,7 +11,16 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from .. import GroupClient
-from ._checks import MicroBatches, check_chunks, check_compress, check_data, check_int, check_type, check_weights
+from ._checks import (
+    MicroBatches,
+    check_chunks,
+    check_compress,
+    check_data,
+    check_int,
+    check_place,
+    check_type,
+    check_weights,
+)
 from ._exchange.chain import Chain
 from ._exchange.gpus import Gpus
 from ._exchange.plan import Plan
@@ -74,9 +83,7 @@ class Stage:
         chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
         check_type("name", name, str)
-        index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
-        if not 0 <= index < num_stages:
-            raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
+        index, num_stages = check_place(index, num_stages)
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of an output and a target, not {type(loss_fn).__name__}")
         if scaler is not None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import GroupClient
 from .._torch import is_compiled
-from ..pipeline._checks import check_int, check_type
+from ..pipeline._checks import check_int, check_place, check_type
 from ._cuts.choice import check_cuts, choose_cuts
 from ._cuts.partition import Partition
 from ._errors import SplitError
@@ -66,11 +66,8 @@ def split(
 def _place(index: int | None, num_stages: int | None) -> tuple[int, int]:
     if "RANK" not in os.environ and (index is None) != (num_stages is None):
         raise ValueError("without torchrun, pass split() both index and num_stages")
-    index = check_int("index", int(os.environ.get("RANK", 0)) if index is None else index)
-    num_stages = check_int("num_stages", int(os.environ.get("WORLD_SIZE", 1)) if num_stages is None else num_stages)
-    if not 0 <= index < num_stages:
-        raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
-    return index, num_stages
+    index = int(os.environ.get("RANK", 0)) if index is None else index
+    return check_place(index, int(os.environ.get("WORLD_SIZE", 1)) if num_stages is None else num_stages)
 
 
 def _check_model(model: nn.Module) -> None:

@@ -15,8 +15,9 @@ from ..pipeline._schedules import forward_only
 from ._cuts.partition import Place
 from ._errors import SplitError, label
 from ._model import ModelShare
+from ._transformers import OWN_ARGUMENT, check_generation, is_cache
 from ._transformers.caches import Caches, mirror, snapshot
-from ._values import Indescribable, checksum, describe, is_cache, outline, pack, rebuild, unpack
+from ._values import Indescribable, checksum, describe, outline, pack, rebuild, unpack
 
 _CALL = "generate"
 _LANE = "outputs"
@@ -36,7 +37,7 @@ class Generation(TorchFunctionMode):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._first_stages(args, kwargs)
-        _check_options(self._share.model, kwargs)
+        check_generation(self._share.model, kwargs)
         self._chain.close_ring(_CALL)
         self._share.on_call = self._pass
         try:
@@ -68,9 +69,9 @@ class Generation(TorchFunctionMode):
                 sent[key] = None
         sent = self._chain.broadcast(_CALL, sent, 0)
         if self._chain.index:
-            if missing := [key for key in sent if sent[key] is None and key not in own and key != "streamer"]:
+            if missing := [key for key in sent if sent[key] is None and key not in own and key != OWN_ARGUMENT]:
                 raise MismatchError(f"{missing[0]!r} cannot be sent, so every stage must pass it to generate()")
-            streamer = {key: own[key] for key in ["streamer"] if key in own}
+            streamer = {key: own[key] for key in [OWN_ARGUMENT] if key in own}
             own = {key: _open(each, []) if each else own.get(key) for key, each in sent.items()} | streamer
         return [own.pop(key) for key in list(own) if isinstance(key, int)], own
 
@@ -152,10 +153,3 @@ def _open(enclosed: tuple[bytes, list[torch.Tensor]], caches: list[Any]) -> Any:
 
 def _all_of(tensor: torch.Tensor) -> Any:
     return checksum(tensor) if tensor.is_floating_point() else pack(tensor.tolist())
-
-
-def _check_options(model: Any, kwargs: dict[str, Any]) -> None:
-    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
-    for option in ("max_time", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"):
-        if kwargs.get(option, getattr(config, option, None)) is not None:
-            raise SplitError(f"the model's generate() cannot be split with {option}=")

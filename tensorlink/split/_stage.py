@@ -13,7 +13,7 @@ from torch import nn
 from .. import GradientError, GroupClient, MismatchError
 from .._torch import state_dict_metadata, with_state_dict_metadata
 from ..pipeline._checks import MicroBatches, check_data, check_weights
-from ..pipeline._hooks.randomness import Stream, derive_seed
+from ..pipeline._hooks.randomness import RandomStream, derive_seed
 from ..pipeline._hooks.ties import identity_of
 from ..pipeline._passes.runner import Context
 from ..pipeline._passes.share import Share
@@ -22,6 +22,7 @@ from ._cuts.partition import Partition
 from ._generation import Generation
 from ._holdings import Holdings
 from ._model import ModelShare
+from ._transformers import check_saving
 from ._transformers.checkpoints import save_share
 
 
@@ -33,20 +34,14 @@ class SplitStage(Stage):
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        client: GroupClient,
-        index: int,
-        partition: Partition,
-        holdings: Holdings,
-        **options: Any,
+        self, model: nn.Module, client: GroupClient, index: int, parts: Partition, holdings: Holdings, **options: Any
     ) -> None:
-        self.plan = partition.plan
+        self.plan = parts.plan
         self._holdings = holdings
         self._has_twin = False  # an earlier stage in another process, with the same torch.manual_seed
-        self._model = ModelShare(model, partition, holdings, index, options.get("loss_fn"))
+        self._model = ModelShare(model, parts, holdings, index, options.get("loss_fn"))
         module = self._model.chunks if options.get("schedule") == "interleaved" else model
-        super().__init__(module, client, index, partition.num_stages, **options)
+        super().__init__(module, client, index, parts.num_stages, **options)
         self.module = model
         tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
         self._ties.declare(tied)
@@ -107,11 +102,9 @@ class SplitStage(Stage):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Called on every stage. Each writes its share of a checkpoint that `from_pretrained` loads."""
-        model = self._model.model
-        if not hasattr(model, "can_generate") or hasattr(model, "peft_config"):
-            raise TypeError("save_pretrained() needs a model of transformers, without adapters; use full_state_dict()")
+        check_saving(self._model.model)
         with self._chain.call():
-            save_share(model, self._holdings, self._chain, self.num_stages, Path(folder))
+            save_share(self._model.model, self._holdings, self._chain, self.num_stages, Path(folder))
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
@@ -123,7 +116,7 @@ class SplitStage(Stage):
             return context
         place, devices = (torch.initial_seed(), call, self._randomness.calls[call], self.index), self._share.devices()
         return context._replace(
-            stream_for=lambda action: Stream(derive_seed(*place, action.chunk, action.micro_batch), devices)
+            stream_for=lambda action: RandomStream(derive_seed(*place, action.chunk, action.micro_batch), devices)
         )
 
     @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import sys
 import types
 import zlib
 from collections import OrderedDict, deque
@@ -15,8 +14,10 @@ import torch
 from torch import nn
 
 from .._kinds import KINDS, Name, Unsendable, class_for, kind_of, name_of
+from .._torch import version_of
 from ._errors import SplitError
 from ._placeholders import Placeholder, current, is_foreign
+from ._transformers import is_cache
 
 ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
@@ -40,11 +41,6 @@ def pack(description: Any) -> bytes:
 
 def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, use_list=False, strict_map_key=False)
-
-
-def is_cache(value: Any) -> bool:
-    module = sys.modules.get("transformers.cache_utils")
-    return module is not None and isinstance(value, getattr(module, "Cache", ()))
 
 
 def is_from_library(thing: Any) -> bool:
@@ -145,6 +141,11 @@ def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _
     if kind is np.ndarray and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes())
     return outline(_fields(value), of_tensor, depth - 1)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. An inference tensor does not count."""
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def checksum(tensor: torch.Tensor) -> Any:

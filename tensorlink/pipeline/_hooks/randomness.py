@@ -28,7 +28,7 @@ from .private_draws import (
 _SERVICE_THREAD = "tensorlink_server.wire.threads", "ServiceThread"  # by name, since the class is not public
 _stage_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # those apart from the main one
 
-StreamFor = Callable[[Action], "Stream | None"]  # None where a forward pass needs no care
+StreamFor = Callable[[Action], "RandomStream | None"]  # None where a forward pass needs no care
 
 
 def derive_seed(*coordinates: object) -> int:
@@ -37,7 +37,7 @@ def derive_seed(*coordinates: object) -> int:
 
 
 class Randomness:
-    """A stage's seed and its count of calls, which are all its state. It gives each forward pass a `Stream`."""
+    """A stage's seed and its count of calls, which are all its state. It gives each forward pass a stream."""
 
     def __init__(self, seed: int | None, position: Position, devices: Callable[[], list[torch.device]]) -> None:
         self.seed = seed
@@ -53,11 +53,11 @@ class Randomness:
             return _shared_stream
         devices, place, part = self._devices(), (self.seed, call, self.calls[call]), self._position.part
         if self.seed is None:
-            return lambda action: Stream(None, devices)
-        return lambda action: Stream(derive_seed(*place, part(action.chunk), action.micro_batch), devices)
+            return lambda action: RandomStream(None, devices)
+        return lambda action: RandomStream(derive_seed(*place, part(action.chunk), action.micro_batch), devices)
 
 
-class Stream:
+class RandomStream:
     """With no seed, the first pass draws on the caller's generators, as it would outside a pipeline."""
 
     def __init__(self, seed: int | None, devices: list[torch.device]) -> None:
@@ -96,7 +96,7 @@ class Stream:
         return generator.manual_seed(derive_seed(self._seed, rank))
 
 
-class SharedStream(Stream):
+class SharedStream(RandomStream):
     """For a stage with no seed and no replay, among others on threads.
 
     It shares the default generators with them until its module saves the random state. Another thread's draws would
@@ -107,7 +107,7 @@ class SharedStream(Stream):
         return privately_once_saved(self._private_generator, function, *args)
 
 
-def _shared_stream(action: Action) -> Stream | None:
+def _shared_stream(action: Action) -> RandomStream | None:
     """If another stage may run in this process. One that is off the main thread cannot tell, and assumes so."""
     is_among_stages = threading.current_thread() is not threading.main_thread() or (
         _stage_threads and any(map(_stage_threads.__contains__, threading.enumerate()))

@@ -7,7 +7,7 @@ import torch
 
 from .._exchange.messages import ChunkInput, unpack_gradient
 from .._exchange.views import View, Views
-from .._hooks.randomness import Stream
+from .._hooks.randomness import RandomStream
 from .._tensors.trees import Path, Tree
 from .boundary import Gradients, enter
 from .replay import Replay
@@ -29,7 +29,11 @@ class MicroBatch:
     compress: str | None  # for those
 
     def __init__(
-        self, compute: Callable[[Any, Any], Any], anchor: torch.Tensor, stream: Stream | None, replay: Replay | None
+        self,
+        compute: Callable[[Any, Any], Any],
+        anchor: torch.Tensor,
+        stream: RandomStream | None,
+        replay: Replay | None,
     ) -> None:
         self.stream = stream
         self._compute = compute

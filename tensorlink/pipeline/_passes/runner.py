@@ -135,14 +135,15 @@ class StepRunner(Runner):
     def _take_forward(self, action: Action) -> None:
         """What the caller passed is copied, because chunks of one tensor count a change to one as a change to all."""
         _, chunk, number = action
-        (value, target), *notes = self._fetch(action)
+        source = self._fetch(action)
+        value, target = source.pair
         if self._begins_model[chunk]:
             value = copy_of(value)
             if self._targets is not None and self._chain.after:
                 target = self._targets[number]
         if self._ends_model[chunk] and self._targets is not None:
             target = copy_of(self._targets[number])
-        self._held[chunk, number] = self._forward(action, ChunkInput((value, target), *notes))
+        self._held[chunk, number] = self._forward(action, source._replace(pair=(value, target)))
         if self._ends_model[chunk]:
             self.results[-1] = local(self.results[-1].detach())
 

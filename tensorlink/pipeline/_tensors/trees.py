@@ -62,12 +62,13 @@ class Tree:
         kind: Any = type(node)
         children, make = (dict(enumerate(node)), kind) if kind is tuple or kind is list else self._open(node)
         for key, child in children.items():
-            if isinstance(child, _ATOMS):
+            is_tensor = isinstance(child, torch.Tensor)  # first, since it takes long to rule out all atoms
+            if not is_tensor and isinstance(child, _ATOMS):
                 continue
             place = (*path, key)
             if not isinstance(child, tuple) and (first := seen.setdefault(id(child), place)) is not place:
                 self.repeats[place] = first
-            elif isinstance(child, torch.Tensor):
+            elif is_tensor:
                 self.tensors[place] = child
             else:
                 self._visit(child, place, seen)

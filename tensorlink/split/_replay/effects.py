@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._torch import buffer_slots, has_forward_hooks, is_compiled, version_of
+from ..._torch import buffer_slots, has_forward_hooks, is_compiled
 from .._errors import SplitError
-from .._values import ATOMS, Indescribable, checksum, describe, is_cache, is_from_library, outline, rebuild
+from .._transformers import is_cache, is_read_only
+from .._values import ATOMS, Indescribable, checksum, describe, is_from_library, outline, rebuild, version
 
 _BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
@@ -135,7 +136,7 @@ def _may_change(value: Any) -> bool:
         return any(map(_may_change, value))
     if type(value) in ATOMS or isinstance(value, _IMMUTABLE) or is_cache(value):
         return False
-    return not (is_from_library(type(value)) and type(value).__name__.endswith(("Config", "BlockMask")))
+    return not (is_from_library(type(value)) and is_read_only(value))
 
 
 def _inside(value: Any) -> Any:
@@ -147,7 +148,7 @@ def _inside(value: Any) -> Any:
 
 
 def _identity(tensor: torch.Tensor) -> Any:
-    return id(tensor), 0 if tensor.is_inference() else version_of(tensor)
+    return id(tensor), version(tensor)
 
 
 def _is_ours(thing: Any) -> bool:

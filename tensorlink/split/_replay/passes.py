@@ -19,8 +19,9 @@ from .._cuts.partition import Place
 from .._errors import SplitError, label
 from .._holdings import Holdings
 from .._placeholders import LOOKS, current
+from .._transformers import is_cache
 from .._transformers.caches import Caches
-from .._values import Indescribable, describe, is_cache, outline, pack, rebuild, unpack
+from .._values import Indescribable, describe, outline, pack, rebuild, unpack
 from .effects import Effects
 from .tensors import Tensors
 
@@ -331,6 +332,7 @@ class Pass(TorchFunctionMode):
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Not a `Tree`: this runs for every torch call, and must open no object, whose own code might make more."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):

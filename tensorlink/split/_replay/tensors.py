@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..._torch import has_own_memory, inside_custom_function, python_references, version_of
+from ..._torch import has_own_memory, inside_custom_function, python_references
 from .._errors import SplitError
 from .._holdings import Holdings
 from .._placeholders import Placeholder, current
-from .._values import checksum
+from .._values import checksum, version
 
 Bases = dict[int, str | int]  # for a tensor's number, the name of a weight or the number of an outside tensor
 
@@ -30,7 +30,7 @@ class Tensors:
         self._holdings = holdings
         self._received = received
         self._views = views
-        self._view_versions = {number: _version(received[number]) for number in views}
+        self._view_versions = {number: version(received[number]) for number in views}
         self._numbers: dict[int, int] = {}  # by id
         self._all: list[Callable[[], torch.Tensor | None]] = []
         self._outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has
@@ -50,7 +50,7 @@ class Tensors:
             if self.is_live:
                 self._holdings.use(name)
             return name
-        self._outside[len(self._all)] = tensor, _version(tensor), current.module
+        self._outside[len(self._all)] = tensor, version(tensor), current.module
         self.checksums.append(checksum(tensor))
         return self._add(tensor)
 
@@ -104,8 +104,8 @@ class Tensors:
 
     def in_use(self, uncounted: list[int]) -> dict[int, torch.Tensor]:
         """Those that a Python object refers to. What only autograd has saved is of no use to a later stage."""
-        for tensor, version, module in self._outside.values():
-            if _version(tensor) != version:
+        for tensor, before, module in self._outside.values():
+            if version(tensor) != before:
                 raise SplitError(
                     f"{module} changes a tensor in place that is no input, activation or buffer, which the later "
                     "stages would miss. Register it as a buffer, or assign a new tensor"
@@ -127,13 +127,13 @@ class Tensors:
     def check_views(self) -> None:
         """A view arrives as a copy. `Holdings` notices a change to the weight itself."""
         for number, base in self._views.items():
-            is_changed = _version(self._received[number]) != self._view_versions[number]
+            is_changed = version(self._received[number]) != self._view_versions[number]
             if isinstance(base, str):
                 what = repr(base)
             else:
-                tensor, version, module = self._outside[base]
+                tensor, before, module = self._outside[base]
                 what = f"a tensor that {module} keeps"
-                is_changed |= _version(tensor) != version
+                is_changed |= version(tensor) != before
             if is_changed:
                 raise SplitError(
                     f"a view of {what} crosses a cut, where it becomes a copy, and the model then changes one of the "
@@ -151,7 +151,3 @@ def _memory_of(tensor: torch.Tensor | None) -> Any:
         return None
     address = tensor.untyped_storage().data_ptr()
     return (tensor.device, address) if address else None
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)

@@ -1,1 +1,32 @@
-"""What is particular to Hugging Face's transformers."""
+"""All that is particular to Hugging Face's transformers, which is imported only to read or write a checkpoint."""
+
+import sys
+from typing import Any
+
+from .._errors import SplitError
+
+OWN_ARGUMENT = "streamer"  # of `generate`: any stage may pass one, or none
+# With these, the stages would not make the same calls.
+_UNSPLITTABLE_OPTIONS = ("max_time", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+
+
+def is_cache(value: Any) -> bool:
+    module = sys.modules.get("transformers.cache_utils")
+    return module is not None and isinstance(value, getattr(module, "Cache", ()))
+
+
+def is_read_only(argument: Any) -> bool:
+    """Of a library's objects, those that blocks are passed and do not change."""
+    return type(argument).__name__.endswith(("Config", "BlockMask"))
+
+
+def check_generation(model: Any, kwargs: dict[str, Any]) -> None:
+    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    for option in _UNSPLITTABLE_OPTIONS:
+        if kwargs.get(option, getattr(config, option, None)) is not None:
+            raise SplitError(f"the model's generate() cannot be split with {option}=")
+
+
+def check_saving(model: Any) -> None:
+    if not hasattr(model, "can_generate") or hasattr(model, "peft_config"):
+        raise TypeError("save_pretrained() needs a model of transformers, without adapters; use full_state_dict()")

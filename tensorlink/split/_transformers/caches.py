@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from ..._torch import version_of
 from .._errors import SplitError
 from .._placeholders import Placeholder, current, placeholder
-from .._values import ATOMS, Indescribable, describe, outline, pack, rebuild, unpack
+from .._values import ATOMS, Indescribable, describe, outline, pack, rebuild, unpack, version
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 _NESTED = ("layers", "layer_class_to_replicate", *_HALVES)
@@ -156,4 +155,4 @@ def _identity(tensor: torch.Tensor) -> Any:
     """The shape is there because a new tensor may get the id of one that has gone."""
     if type(tensor) is Placeholder:
         return id(tensor)
-    return id(tensor), tensor.shape, tensor.data_ptr(), 0 if tensor.is_inference() else version_of(tensor)
+    return id(tensor), tensor.shape, tensor.data_ptr(), version(tensor)

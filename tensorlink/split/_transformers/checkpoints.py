@@ -1,4 +1,4 @@
-"""A stage's share of a Hugging Face checkpoint. These functions alone import that library's packages."""
+"""A stage's share of a Hugging Face checkpoint."""
 
 import json
 from pathlib import Path
