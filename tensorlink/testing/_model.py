@@ -10,9 +10,9 @@ from torch import nn
 
 from .. import GroupClient
 from ..pipeline import split
-from ._leaves import map_tensors
+from ..pipeline._tensors.trees import map_tensors
+from ._compare import TOLERANCES, Outcome, compare, named
 from ._peers import run_peers
-from ._split import _TOLERANCES, _compare, _named, _Run
 
 _STEPS = 2  # the first call of a split model differs from the later ones
 
@@ -49,18 +49,18 @@ def assert_model_splits(
     by_stage = run_peers(*peers)
     expected = _run_unsplit(*copies[-1])
     if tolerance is None:
-        tolerance = max((_TOLERANCES.get(each.dtype, 0.0) for each in model.parameters()), default=0.0)
+        tolerance = max((TOLERANCES.get(each.dtype, 0.0) for each in model.parameters()), default=0.0)
     for (what, theirs), *ours in zip(expected.items(), *(each.values() for each in by_stage), strict=True):
         context = f"in {what}, the split model differs from the unsplit one (is dropout on? then call eval() first)"
         outputs = {name: value for run in ours for name, value in run.outputs.items()}
         for run in ours:  # each copy of a tied weight has the whole gradient
-            _compare(_Run(outputs, theirs.gradients | run.gradients), theirs, tolerance, context)
+            compare(Outcome(outputs, theirs.gradients | run.gradients), theirs, tolerance, context)
         if missing := theirs.gradients.keys() - {name for run in ours for name in run.gradients}:
             raise AssertionError(f"no stage has the parameter {min(missing)!r}")
 
 
 @torch.enable_grad()
-def _run_unsplit(model: nn.Module, inputs: Any, targets: Any, options: dict[str, Any]) -> dict[str, _Run]:
+def _run_unsplit(model: nn.Module, inputs: Any, targets: Any, options: dict[str, Any]) -> dict[str, Outcome]:
     runs = {}
     for step in range(1, _STEPS + 1):
         losses = []
@@ -71,33 +71,29 @@ def _run_unsplit(model: nn.Module, inputs: Any, targets: Any, options: dict[str,
             losses.append(loss.detach().reshape(()))
         if not torch.stack(losses).isfinite().all():
             raise ValueError("the unsplit model's loss is not finite, so a match would prove nothing")
-        runs[f"step {step}"] = _Run(
+        runs[f"step {step}"] = Outcome(
             {"the loss": torch.stack(losses).mean()}, _gradients(dict(model.named_parameters()))
         )
     with torch.no_grad():
-        runs["forward()"] = _Run(_tensors("output", [_call(model, batch) for batch in inputs]), {})
-    return runs | {"the state": _Run(_tensors("state_dict", dict(model.state_dict())), {})}
+        runs["forward()"] = Outcome(_tensors("output", [_call(model, batch) for batch in inputs]), {})
+    return runs | {"the state": Outcome(_tensors("state_dict", dict(model.state_dict())), {})}
 
 
 def _run_stage(
     index: int, count: int, model: nn.Module, inputs: Any, targets: Any, options: dict[str, Any], client: GroupClient
-) -> dict[str, _Run]:
+) -> dict[str, Outcome]:
     stage, runs = split(model, client, index, count, **options), {}
     share = set(stage.parameters())
     parameters = {name: each for name, each in model.named_parameters() if each in share}
     for step in range(1, _STEPS + 1):
         loss = stage.step(inputs, targets)
-        runs[f"step {step}"] = _Run({} if loss is None else {"the loss": loss}, _gradients(parameters))
-    runs["forward()"] = _Run(_tensors("output", stage.forward(_copy(inputs))), {})
-    return runs | {"the state": _Run(_tensors("state_dict", dict(stage.full_state_dict() or {})), {})}
-
-
-def _copy(value: Any) -> Any:
-    return map_tensors(functools.cache(torch.clone), value)  # one object stays one
+        runs[f"step {step}"] = Outcome({} if loss is None else {"the loss": loss}, _gradients(parameters))
+    runs["forward()"] = Outcome(_tensors("output", stage.forward(map_tensors(torch.clone, inputs))), {})
+    return runs | {"the state": Outcome(_tensors("state_dict", dict(stage.full_state_dict() or {})), {})}
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
-    batch = _copy(batch)
+    batch = map_tensors(torch.clone, batch)
     return model(**batch) if isinstance(batch, Mapping) else model(*batch) if isinstance(batch, tuple) else model(batch)
 
 
@@ -113,4 +109,4 @@ def _gradients(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
 
 def _tensors(root: str, value: Any) -> dict[str, Any]:
     """Without objects such as a cache, of which no stage has the whole."""
-    return {name: leaf for name, leaf in _named(root, value).items() if isinstance(leaf, torch.Tensor | int | float)}
+    return {name: leaf for name, leaf in named(root, value).items() if isinstance(leaf, torch.Tensor | int | float)}

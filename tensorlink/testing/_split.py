@@ -12,18 +12,11 @@ from torch import nn
 from .. import GroupClient
 from .._torch import without_recompile_limits
 from ..pipeline._passes.share import arguments_for
-from ._leaves import leaves_of, map_tensors, named_leaves
+from ..pipeline._tensors.trees import map_tensors
+from ._compare import TOLERANCES, Named, Outcome, compare, leaves_of, named, named_leaves
 from ._peers import run_peers
 
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
 _Backend = str | Callable[..., Any] | None
-_Named = dict[str, Any]
-
-
-class _Run(NamedTuple):
-    outputs: _Named
-    gradients: _Named
 
 
 class _Variant(NamedTuple):
@@ -40,7 +33,7 @@ def assert_split_matches(
     *inputs: Any,
     whole: nn.Module | None = None,
     output_grad: Any = None,
-    dtypes: Sequence[torch.dtype] = tuple(_TOLERANCES),
+    dtypes: Sequence[torch.dtype] = tuple(TOLERANCES),
     backend: _Backend = "inductor",
     repeats: int = 5,
     tolerance: float | None = None,
@@ -64,8 +57,8 @@ def assert_split_matches(
     parts = list(parts)
     if len(parts) < 2 or not all(isinstance(part, nn.Module) for part in parts):
         raise TypeError("parts must be a list of two or more modules")
-    if not dtypes or not set(dtypes) <= set(_TOLERANCES):
-        raise ValueError(f"dtypes must be some of {list(_TOLERANCES)}, not {dtypes!r}")
+    if not dtypes or not set(dtypes) <= set(TOLERANCES):
+        raise ValueError(f"dtypes must be some of {list(TOLERANCES)}, not {dtypes!r}")
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}")
     whole = _InTurn(parts) if whole is None else whole
@@ -83,11 +76,11 @@ def assert_split_matches(
         first, *later = (_merge(runs) for runs in zip(*repeats_by_part, strict=True))
         for number, run in enumerate(later, 2):
             context = f"{variant}, run {number} differs from run 1 (is dropout on? then call eval() first)"
-            _compare(run, first, 0.0, context)
+            compare(run, first, 0.0, context)
         if variant.backend is not None:
             first = _without_spurious_zeros(first, expected[variant.dtype])
-        limit = _TOLERANCES[variant.dtype] if tolerance is None else tolerance
-        _compare(first, expected[variant.dtype], limit, f"{variant}, the split model differs from the unsplit one")
+        limit = TOLERANCES[variant.dtype] if tolerance is None else tolerance
+        compare(first, expected[variant.dtype], limit, f"{variant}, the split model differs from the unsplit one")
 
 
 class _InTurn(nn.Module):
@@ -112,7 +105,7 @@ def _names_in(whole: nn.Module, parts: list[nn.Module]) -> list[list[str]]:
 @torch.enable_grad()
 def _run_unsplit(
     whole: nn.Module, inputs: tuple[Any, ...], output_grad: Any, dtype: torch.dtype
-) -> tuple[_Run, list[torch.Tensor | None]]:
+) -> tuple[Outcome, list[torch.Tensor | None]]:
     model, leaves = _cast_module(whole, dtype), _cast_inputs(inputs, dtype)
     output = model(*map_tensors(torch.clone, leaves))
     floats = [x for x in leaves_of(output) if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
@@ -131,7 +124,7 @@ def _run_unsplit(
     if (loss := _loss(output, output_grads)).requires_grad:
         loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return _Run(_named("output", output), gradients | _input_gradients(leaves)), output_grads
+    return Outcome(named("output", output), gradients | _input_gradients(leaves)), output_grads
 
 
 def _run_part(
@@ -143,8 +136,8 @@ def _run_part(
     variants: list[_Variant],
     repeats: int,
     client: GroupClient,
-) -> list[list[_Run]]:
-    def run_once(variant: _Variant) -> _Run:
+) -> list[list[Outcome]]:
+    def run_once(variant: _Variant) -> Outcome:
         module = _cast_module(part, variant.dtype)  # afresh, because a run may change the buffers
         leaves = _cast_inputs(inputs, variant.dtype) if index == 0 else ()
         value = map_tensors(torch.clone, leaves) if index == 0 else client.recv(f"part{index}")
@@ -154,7 +147,7 @@ def _run_part(
         client.backward(_loss(output, variant.output_grads) if is_last else client.send(f"part{index + 1}", output))
         client.barrier("run", count)  # so that no part computes while another one compiles
         gradients = {name: parameter.grad for name, parameter in zip(names, module.parameters(), strict=True)}
-        return _Run(_named("output", output) if is_last else {}, gradients | _input_gradients(leaves))
+        return Outcome(named("output", output) if is_last else {}, gradients | _input_gradients(leaves))
 
     return [[run_once(variant) for _ in range(repeats)] for variant in variants]
 
@@ -190,68 +183,24 @@ def _loss(output: Any, output_grads: list[torch.Tensor | None]) -> torch.Tensor:
     return loss
 
 
-def _named(root: str, value: Any) -> _Named:
-    leaves = named_leaves(value, root)
-    return {name: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
-
-
-def _input_gradients(leaves: Any) -> _Named:
+def _input_gradients(leaves: Any) -> Named:
     return {name: getattr(leaf, "grad", None) for name, leaf in named_leaves(leaves, "inputs").items()}
 
 
-def _merge(runs: Sequence[_Run]) -> _Run:
+def _merge(runs: Sequence[Outcome]) -> Outcome:
     """A weight that several parts share gets the sum of their gradients."""
-    gradients: _Named = {}
+    gradients: Named = {}
     for name, gradient in (item for run in runs for item in run.gradients.items()):
         if gradient is not None:
             gradients[name] = gradients[name] + gradient if name in gradients else gradient
-    return _Run(runs[-1].outputs, gradients)
+    return Outcome(runs[-1].outputs, gradients)
 
 
-def _without_spurious_zeros(run: _Run, expected: _Run) -> _Run:
+def _without_spurious_zeros(run: Outcome, expected: Outcome) -> Outcome:
     """Behind an unused output, a compiled part gives zeros where an eager one gives no gradient."""
     gradients = {
         name: gradient
         for name, gradient in run.gradients.items()
         if expected.gradients.get(name) is not None or gradient.to_dense().any()
     }
-    return _Run(run.outputs, gradients)
-
-
-def _compare(got: _Run, expected: _Run, tolerance: float, context: str) -> None:
-    if got.outputs.keys() != expected.outputs.keys():
-        raise AssertionError(f"{context}: it returns {list(got.outputs)}, not {list(expected.outputs)}")
-    for prefix, ours, theirs in zip(["", "the gradient of "], got, expected, strict=True):
-        # One scale for all, because a gradient that should be zero holds only the others' rounding errors.
-        allowed = tolerance * max(map(_largest_magnitude, theirs.values()), default=0.0)
-        for name in {**theirs, **ours}:
-            if difference := _difference(ours.get(name), theirs.get(name), allowed):
-                raise AssertionError(f"{context}: {prefix}{name} {difference}")
-
-
-def _largest_magnitude(value: Any) -> float:
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
-        return 0.0
-    return float(value.to_dense().abs().nan_to_num(nan=0.0, posinf=0.0).max())
-
-
-def _difference(got: Any, expected: Any, allowed: float) -> str | None:
-    if not isinstance(got, torch.Tensor) or not isinstance(expected, torch.Tensor):
-        is_same = type(got) is type(expected) and got == expected
-        return None if is_same else f"is {_describe(got)}, not {_describe(expected)}"
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return f"is {_describe(got)}, not {_describe(expected)}"
-    got, expected = got.to_dense(), expected.to_dense()
-    allowed = allowed if got.is_floating_point() or got.is_complex() else 0.0
-    wrong = ~torch.isclose(got, expected, rtol=0.0, atol=allowed, equal_nan=True)
-    if not wrong.any():
-        return None
-    place = tuple(wrong.nonzero()[0].tolist())
-    return (
-        f"is off by more than {allowed:.3g} in {int(wrong.sum())} of {wrong.numel()} elements; "
-        f"at {list(place)} it is {got[place].item()}, not {expected[place].item()}"
-    )
-
-
-def _describe(value: Any) -> str:
-    return f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+    return Outcome(run.outputs, gradients)

@@ -92,12 +92,15 @@ class Tree:
         return contents, lambda new: _copy_with(node, dict(zip(map(id, contents.values()), new, strict=True)))
 
 
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any, into_objects: bool = True) -> Any:
+    """A copy with the function's result in place of each tensor."""
+    tree = Tree(value, into_objects)
+    return tree.replace(dict(zip(tree.tensors, map(function, tree.tensors.values()), strict=True)), copy_all=True)
+
+
 def copy_of(value: Any, into_objects: bool = False) -> Any:
     """A copy that can be changed in place. Gradients flow back through it."""
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    tree = Tree(value, into_objects)
-    return tree.replace({path: tensor.clone() for path, tensor in tree.tensors.items()}, copy_all=True)
+    return value.clone() if isinstance(value, torch.Tensor) else map_tensors(torch.clone, value, into_objects)
 
 
 def _contents(node: Any) -> dict[Any, Any]:
