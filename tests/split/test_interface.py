@@ -1,5 +1,8 @@
 import copy
 import gc
+import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -155,3 +158,13 @@ def test_stages_with_other_cuts():
 
     with pytest.raises(MismatchError, match="the cuts are at"):
         run_peers(peer(0, ["blocks.1"]), peer(1, ["blocks.2"]))
+
+
+@pytest.mark.slow
+def test_the_package_can_be_imported_before_the_pipeline_that_shows_its_names():
+    source = "import tensorlink.split as own; from tensorlink.pipeline import *; assert split is own.split"
+    subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_a_refusal_can_be_pickled():
+    assert type(pickle.loads(pickle.dumps(SplitError("why")))) is SplitError
