@@ -1,7 +1,8 @@
-"""What a step does apart from its passes. Each concern is one hook.
+"""What a step does apart from its passes. Each concern is one hook, and a step calls them in this order:
 
-the plan arrives    begin    the plan goes on    F F B F B ... B    end    the step is confirmed
-                                                     ^ scale, before_backward
+1. `begin`, between the plan's arrival and its passing on;
+2. for each backward pass, `scale` if it starts from a loss, and then `before_backward`;
+3. `end`, after the last pass.
 """
 
 import torch
@@ -27,4 +28,4 @@ class StepHook:
         return []
 
     def end(self, plan: Plan, chain: Chain) -> None:
-        """After this stage's passes."""
+        """Its messages are part of the step, so all stages must have their hooks in one order."""

@@ -97,7 +97,7 @@ class StepRunner(Runner):
     """Forward and backward passes. Its results are the losses.
 
     A gradient goes back as a message of its own, and not through the token of `send`. A stage that waited on a token
-    would be deaf to the key on which a failure is announced, and a token could not outlive a graph that is recomputed.
+    would be deaf to the key on which a failure is announced, and a token keeps the graph that `recompute` must drop.
 
     Args:
         plan: its `has_epilogue` is known at first of the stages so far. The later ones add their word to gradients.
