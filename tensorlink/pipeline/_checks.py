@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import GradientError
 from ._schedules import SCHEDULES
-from ._trees import Tree
+from ._tensors.trees import Tree
 
 MicroBatches = Sequence[Any] | None
 
@@ -24,6 +24,13 @@ def check_int(what: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
+
+
+def check_place(index: Any, num_stages: Any) -> tuple[int, int]:
+    index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
+    if not 0 <= index < num_stages:
+        raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
+    return index, num_stages
 
 
 def check_compress(compress: Any) -> str | None:
