@@ -17,7 +17,7 @@ NEWEST_TORCH := torch==2.14.1
 # One torch thread for each process, or the workers' threads would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
 SUITES_FOR_BOTH_PATHS := $(addprefix tests/links/test_,conformance.py broken_links.py liveness.py) \
-	$(addprefix tests/calls/test_,parity.py answers.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/loop
+	$(addprefix tests/calls/test_,parity.py replies.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/runtime/test_signals.py tests/core/test_simulation.py
 
 .PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
 

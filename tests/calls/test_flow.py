@@ -41,8 +41,8 @@ def test_the_padding_between_tensors_counts_against_the_limit(tight):
     assert not a.isend("k", None).done()
 
 
-def test_a_sender_that_is_out_of_credit_does_not_wait_for_a_batch_of_receipts(join, transport, monkeypatch):
-    monkeypatch.setattr("tensorlink._core.peer._RECEIPT_INTERVAL", 1000)
+def test_a_sender_that_is_out_of_credit_does_not_wait_for_a_batch_of_acks(join, transport, monkeypatch):
+    monkeypatch.setattr("tensorlink._runtime.member._ACK_INTERVAL", 1000)
     a, b = join(transport=transport, max_pending_bytes=0), join()
     sending = in_background(lambda: [a.send("k", n) for n in range(50)])
     assert [b.recv("k") for _ in range(50)] == list(range(50)) and sending.result()

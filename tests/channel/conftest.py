@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tensorlink._channel import OBSTACLE, REACHES_ZMQ
 from tensorlink._calls import accelerated
+from tensorlink._channel import OBSTACLE, REACHES_ZMQ
 
 from .parts import Rings
 from .traffic import Sends

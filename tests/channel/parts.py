@@ -9,7 +9,6 @@ from collections import deque
 
 import msgpack
 
-from tensorlink import _accelerator
 from tensorlink._core.frames import MESSAGE, NO_ANSWER
 
 KEY, LAYOUT = "key", b"layout"

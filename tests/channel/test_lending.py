@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from tensorlink._runtime.permits import PermitIssuer
 
 import tensorlink as tl
-from tensorlink._runtime.permits import PermitIssuer
 
 from ..support.helpers import in_background
 from ..support.insides import peers

@@ -9,8 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tensorlink import _accelerator
-
 from .parts import LAYOUT, End, address_of, packet
 
 ROUNDS = 200

@@ -7,8 +7,6 @@ import weakref
 
 import pytest
 
-from tensorlink import _accelerator
-
 from ..support.helpers import eventually, in_background
 from .parts import End, capacity, packet, read_all
 

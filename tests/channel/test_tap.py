@@ -10,8 +10,6 @@ import msgpack
 import pytest
 import zmq
 
-from tensorlink import _accelerator
-
 from .parts import End, message
 
 ROUNDS = 200

@@ -6,12 +6,13 @@ import pytest
 
 from tensorlink._base.settings import Settings
 from tensorlink._base.stats import Route
+from tensorlink._channel import MESSAGE, Message
 from tensorlink._core.core import Core
-from tensorlink._core.frames import MESSAGE, NO_ANSWER
-from tensorlink._core.mailboxes import Message, Receive
+from tensorlink._core.mailboxes import Receive
 from tensorlink_server.wire.protocol import MemberInfo
 
-from .simulation.hosts import Payload
+from ..support.insides import frame
+from .simulation.hosts import Payload, new_ledger
 
 GHOST, SENDER = (MemberInfo(name.encode(), name, "address", (), False, b"t") for name in ("ghost", "sender"))
 
@@ -19,7 +20,7 @@ GHOST, SENDER = (MemberInfo(name.encode(), name, "address", (), False, b"t") for
 class Receiver:
     def __init__(self):
         settings = Settings("g", "r", 1, (), None, False, 1, 1e9, None, None)
-        self._core = Core(settings, "server", lambda _, payload: payload)
+        self._core = Core(settings, "server", new_ledger(lambda: None))
 
     def step(self, action, *arguments):
         return self._core.step(0.0, action, arguments)
@@ -29,9 +30,9 @@ class Receiver:
         self.step(Core.on_notice, ("left", GHOST.id, GHOST.name, "died"))
 
     def get(self, number):
-        peer = self._core.new_peer(SENDER, SimpleNamespace(route=Route(None)))
+        peer = self._core.new_peer(SENDER, SimpleNamespace(route=Route(None), device_route=None, ring=None))
         self.step(Core.on_link, peer)
-        self.step(Core.on_frame, peer, (MESSAGE, (), "k", number, NO_ANSWER, b""), Payload(number))
+        self.step(Core.on_frame, peer, frame(MESSAGE, 1, id=number, key=b"k", layout=b"layout"), Payload(number))
         return peer
 
     def lose(self, peer):
@@ -41,7 +42,7 @@ class Receiver:
         self.step(Core.receive, call := Receive("k"))
         if not isinstance(message := call.peek(), Message):
             return self.step(Core.collect_error, call).peer
-        self.step(Core.take, call, None)
+        self.step(Core.take, call, message, None)
         return message.payload.content
 
 

@@ -7,13 +7,14 @@ from collections import Counter
 
 import pytest
 
+from tensorlink._channel import OBSTACLE
 from tensorlink._core.core import Core
-from tensorlink._core.gradients import Gradients
 from tensorlink._core.mailboxes import Mailboxes
 from tensorlink._core.many.dispatch import Dispatch
 from tensorlink._core.many.relay import Relay
 from tensorlink._core.many.subscriptions import Subscriptions
 from tensorlink._core.outboxes import Outboxes
+from tensorlink._core.replies import Replies
 
 from .simulation.checker import Violation
 from .simulation.cluster import FAULTS_IN_A_RUN, simulate
@@ -29,7 +30,7 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > counts.pop("shared messages") > 300
-    assert len(counts) == 7 + 3 + 2  # the kinds of fault, the shortcuts and the permits
+    assert len(counts) == 7 + (1 if OBSTACLE else 2)  # the kinds of fault, and what the channel does by itself
     assert min(counts.values()) > 50
 
 
@@ -61,11 +62,16 @@ BUGS = {
     ),
     "queued messages leave newest first": ((Outboxes, "_send_oldest", "box.unsent[0]", "box.unsent[-1]"), "order"),
     "a message stays queued after it is taken": (
-        (Mailboxes, "take", "step.dequeue(box.messages, message)", "pass"),
+        (Core, "take", "self._watcher.unwatch(receive)", "self._mailboxes.append(receive.box, message)"),
         "exactly once",
     ),
     "manual answers are handed over as they come": (
-        (Gradients, "_hand_over", "line[0]", "max(line, key=lambda each: each.settled)"),
+        (
+            Replies,
+            "_hand_over",
+            "    while line",
+            "    line = self._by_hand[key] = deque(sorted(line, key=lambda s: -s.is_settled))\n    while line",
+        ),
         "one answer",
     ),
     "a restarted server is not told of claims": (

@@ -2,19 +2,21 @@
 
 import contextlib
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import tensorlink as tl
 from tensorlink._base.limits import MAX_FRAME_BYTES
+from tensorlink._channel import ACK, CONTROL, MESSAGE, REPLY
+from tensorlink._links.shm.pipes import SIZES
 from tensorlink._memory.pool import Pool
-from tensorlink._core.frames import MESSAGE, SYNC
 from tensorlink._values.encode import flatten
 from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.helpers import eventually, in_background
-from ..support.insides import core, locked, peers, raw_writer
+from ..support.insides import core, frame, locked, packet, peers, raw_writer
 from ..support.proxy import Proxy, free_port
 
 
@@ -112,37 +114,49 @@ def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch)
         a.send("k", torch.ones(1, requires_grad=True)).backward()
 
 
-def wrap(*parts):
-    return pack(parts)
-
-
 def test_malformed_frames_cost_only_their_connection(join, route):
     victim, bystander, rogue = (join(name, transport=route) for name in ("victim", "bystander", "rogue"))
     rng, layout = random.Random(0), flatten(torch.ones(2)).layout
-    frame = (MESSAGE, (), "fuzz", 1 << 20, 0, layout)
-    good = wrap(frame, bytes(8))
+
+    def good(link, number, payload=bytes(8), size=None, **changes):
+        fields = {"kind": MESSAGE, "sequence": number, "id": 1 << 20, "key": b"fuzz", "layout": layout} | changes
+        return packet(link, frame(**fields), payload, size)
+
+    def mutant(link, number):
+        data = good(link, number)
+        at = rng.randrange(12, len(data))  # behind the sizes, of which a larger one is only waited for
+        return data[:at] + rng.randbytes(1) + data[at + 1 :]
+
     certain = [
-        b"",
-        b"\xc1",
-        wrap(frame, bytes(7)),
-        wrap(frame, 1 << 60),
-        wrap(frame, (0, 0, 8)),
-        wrap(frame, 8),
-        wrap((99, ()), b""),
+        lambda link, _: packet(link, b"\xc1"),
+        partial(good, payload=bytes(7)),
+        partial(good, payload=b"", size=1 << 60),
+        partial(good, payload=b"", size=8),
+        partial(good, kind=99),
+        partial(good, wants=99),
+        partial(good, sequence=1 << 40),
+        partial(good, received=1 << 40),
+        partial(good, acks=[5]),
+        partial(good, key=b""),
+        partial(good, key=b"\xff"),
+        partial(good, layout=b""),
+        partial(good, layout=b"\xc1"),
+        partial(good, kind=REPLY),
+        partial(good, kind=CONTROL, layout=pack((99,))),
+        partial(good, kind=CONTROL, layout=pack(())),
     ]
-    certain += [wrap((MESSAGE, (5,), *frame[2:]), bytes(8)), wrap((1, (), 7, None, None), b""), wrap((), b"")]
-    mutants = [good[:at] + rng.randbytes(1) + good[at + 1 :] for at in rng.choices(range(len(good)), k=40)]
-    for n, data in enumerate(certain + mutants):
+    for n, make in enumerate(certain + [mutant] * 40):
         rogue.send(f"hello{n}", 1)
         victim.recv(f"hello{n}")
         victim.send(f"back{n}", 1)
         rogue.recv(f"back{n}")
         with locked(rogue):
-            write = raw_writer(peers(rogue)[0].link)
-            write(data)
-            if data not in certain:  # it may happen to be valid
+            [peer] = peers(rogue)
+            write = raw_writer(peer.link)
+            write(make(peer.link, peer.sent + 1))
+            if make is mutant:  # it may happen to be valid
                 with contextlib.suppress(OSError):
-                    write(b"\xc1")
+                    write(packet(peer.link, b"\xc1"))
         eventually(lambda: not peers(rogue) and all(p.info.name != "rogue" for p in peers(victim)))
         for client in (victim, rogue):
             with locked(client):
@@ -159,7 +173,8 @@ def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
     bystander.send("k", 1)
     victim.recv("k")
     with locked(rogue):
-        peers(rogue)[0].link._connection.send(pack(((SYNC, ()), b"")), memoryview(b"stray"))
+        [peer] = peers(rogue)
+        peer.link._connection.send(packet(peer.link, frame(ACK, peer.sent + 1)), memoryview(b"stray"))
     with pytest.raises(tl.PeerLost, match="rogue"):
         victim.recv("hello")
     bystander.send("k", 2)
@@ -197,7 +212,7 @@ def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
             os.kill(int(sys.argv[2]), signal.SIGKILL)
             while psutil.pid_exists(int(sys.argv[2])):
                 pass
-            peers(client)[0].link.send((3, ()))
+            peers(client)[0].send_acks()
     """,
         str(receiver.pid),
     )
@@ -210,7 +225,7 @@ def test_an_oversized_frame_is_refused_before_it_is_read(join):
     a.send("k", 1)
     b.recv("k")
     with locked(a):
-        peers(a)[0].link._pipes._write((MAX_FRAME_BYTES + 1).to_bytes(4, "little"))
+        peers(a)[0].link._pipes._write(SIZES.pack(MAX_FRAME_BYTES + 1, 0, 0))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
 
@@ -223,7 +238,7 @@ def test_a_block_outside_its_segment_is_refused(join):
     block = flat.capture(pool)
     block.offset = block.mapping.size - 1
     with locked(a):
-        peers(a)[0].link.send((MESSAGE, (), "k", 99, 0, flat.layout), block)
+        peers(a)[0].link.send(frame(MESSAGE, peers(a)[0].sent + 1, key=b"k", layout=flat.layout), block)
     with pytest.raises(tl.PeerLost, match="outside its segment"):
         b.recv("k")
     pool.close()

@@ -8,10 +8,10 @@ import socket
 import pytest
 import torch
 
+from tensorlink._base.limits import INLINE_BYTES
+from tensorlink._links.zmq.link import CHUNK_BYTES
 from tensorlink._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES
 from tensorlink._memory.pool import WORTH_RECLAIMING_BYTES
-from tensorlink._links.zmq.link import CHUNK_BYTES
-from tensorlink._values.capture import INLINE_BYTES
 
 from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
 from ..support.insides import connector, peers

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import tensorlink as tl
+from tensorlink._links.shm import pipes
+from tensorlink._links.zmq import connections
 from tensorlink._memory import blocks
 from tensorlink._memory.pool import Pool
-from tensorlink._links import tcp
-from tensorlink._links.shm import pipes
 from tensorlink_server.wire import sockets
 
 from ..support.helpers import eventually, in_processes
@@ -166,7 +166,7 @@ def linked(join, transport):
     ("transport", "owner", "name"),
     [
         ("zmq", Pool, "allocate"),
-        ("zmq", tcp.Accepted, "read_into"),
+        ("zmq", connections.Accepted, "read_into"),
         ("shm", blocks.PeerSegment, "borrow"),
         ("shm", blocks.Segment, "open_for_peer"),
         ("shm", pipes, "send_descriptors"),

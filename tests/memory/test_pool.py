@@ -32,7 +32,7 @@ def test_live_blocks_never_overlap_and_all_space_comes_back(steps):
 
 def test_a_block_is_reused_only_when_its_buffer_has_gone(pool):
     block = pool.allocate(100)
-    address, buffer = block.address, block.buffer()
+    address, buffer = block.address, block.buffer(0, 100)
     del block
     assert pool.allocate(100).address != address
     del buffer

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import tensorlink as tl
+from tensorlink._core.core import Core
+from tensorlink._core.watcher import Watcher
 from tensorlink._memory.pool import Pool
-from tensorlink._core.mailboxes import Mailboxes
-from tensorlink._core.recent import Traffic
 
 from ..support.helpers import in_background
 from ..support.insides import locked
@@ -57,7 +57,7 @@ def test_ctrl_c_ends_every_wait(join, ctrl_c, wait):
         assert client.recv("k") == "usable"
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Mailboxes, "deliver"), (Mailboxes, "take"), (Traffic, "count")])
+@pytest.mark.parametrize(("owner", "method"), [(Core, "take"), (Watcher, "unwatch")])
 def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transport, monkeypatch, owner, method):
     original, presses = getattr(owner, method), []
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._links import zmq
+from tensorlink._links.zmq import link as zmq
 
 from ..support.helpers import eventually, in_background
 from ..support.proxy import SlowProxy, free_port

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import tensorlink as tl
-from tensorlink._runtime import signals
 from tensorlink._calls.receive import Receiving
 from tensorlink._core.core import Core
-from tensorlink._links import zmq
+from tensorlink._links.zmq import link as zmq
+from tensorlink._runtime import signals
 
 from ..support.helpers import eventually, in_background
 
@@ -35,10 +35,9 @@ def raise_alarm(*_):
 
 
 def raise_inside_calls(*_):
-    """Anywhere else it would strike the test, or a finalizer, which discards it."""
+    """Anywhere else it would strike the test."""
     codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
-    is_finalizing = any(code.co_name == "__del__" or code.co_filename.endswith("weakref.py") for code in codes)
-    if not is_finalizing and {tl.GroupClient.send.__code__, tl.GroupClient.recv.__code__}.intersection(codes):
+    if {tl.GroupClient.send.__code__, tl.GroupClient.recv.__code__}.intersection(codes):
         raise Alarm
 
 
@@ -198,7 +197,7 @@ def test_a_handler_that_raises_as_a_client_has_joined_leaves_no_member(join, mon
 
 def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
     a, b = pair
-    fill, due = tl._calls.receive.fill, [signal.SIGALRM]
+    fill, due = tl._calls.building.fill, [signal.SIGALRM]
 
     def slow_fill(*arguments):
         if due:
@@ -208,7 +207,7 @@ def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
         return fill(*arguments)
 
     signal.signal(signal.SIGALRM, raise_alarm)
-    monkeypatch.setattr("tensorlink._calls.receive.fill", slow_fill)
+    monkeypatch.setattr("tensorlink._calls.building.fill", slow_fill)
     a.send("k", torch.ones(4))
     handle = b.irecv("k", out=torch.zeros(4))
     with pytest.raises(Alarm):
@@ -248,21 +247,15 @@ def test_a_wait_that_a_second_signal_ends_is_cleaned_up_under_the_lock(join, mon
 
     monkeypatch.setattr(Core, "abandon", note_and_abandon)
     signal_twice_during_a_wait(client)
+    client.stats()
     assert locked
     assert all(locked)
 
 
 def test_a_receive_leaves_its_line_however_many_signals_strike_its_cleanup(join, monkeypatch):
     sender, receiver = join(), join()
-    give_up = Receiving.give_up
-
-    def be_struck_once(_):
-        Receiving.give_up = give_up
-        raise Alarm
-
     with monkeypatch.context() as patch:
-        patch.setattr(Receiving, "give_up", be_struck_once)
-        patch.setattr(Receiving, "abandon", raise_alarm)
+        patch.setattr(receiver._member, "run_urgent_soon", raise_alarm)  # as a signal would, before its first line
         signal_twice_during_a_wait(receiver)
     sender.send("k", "first")
     assert receiver.recv("k", timeout=5) == "first"
@@ -282,7 +275,7 @@ def test_a_second_signal_cannot_keep_a_message_from_being_put_back(join, monkeyp
     signal.signal(signal.SIGALRM, raise_alarm)
     with monkeypatch.context() as patch, pytest.raises(Alarm):
         patch.setattr(Receiving, "run", run_and_be_signalled)
-        patch.setattr(Receiving, "abandon", raise_alarm)  # as a signal would, before its first line
+        patch.setattr(receiver._member, "run_urgent_soon", raise_alarm)  # as a signal would, before its first line
         receiver.recv("k")
     assert receiver.recv("k") == "first"
     assert receiver.recv("k") == "second"
@@ -297,15 +290,17 @@ def test_a_lost_peer_that_a_signal_hides_is_reported_to_the_next_receive(join, m
     with pytest.raises(ZeroDivisionError), peer:
         peer.recv("there", grad="manual")
         raise ZeroDivisionError
-    finish = Receiving.finish
+    take = Receiving._take
 
-    def be_signalled_and_finish(receiving):
-        signal.raise_signal(signal.SIGALRM)
-        return finish(receiving)
+    def be_signalled_and_take(*arguments):
+        try:
+            return take(*arguments)
+        finally:
+            signal.raise_signal(signal.SIGALRM)
 
     signal.signal(signal.SIGALRM, raise_alarm)
     with monkeypatch.context() as patch:
-        patch.setattr(Receiving, "finish", be_signalled_and_finish)
+        patch.setattr(Receiving, "_take", be_signalled_and_take)
         for _ in range(2):
             with pytest.raises(Alarm):
                 client.recv(key, timeout=5)

@@ -1,7 +1,12 @@
 """The few ways in which tests look inside a client."""
 
 import contextlib
+import struct
 import threading
+
+from tensorlink._channel.twin import HEADER, UNNUMBERED
+from tensorlink._links.shm.pipes import SIZES
+from tensorlink_server.wire.protocol import pack
 
 
 def core(client):
@@ -27,7 +32,20 @@ def locked(client):
         loop._leave(threading.get_ident())
 
 
-def raw_writer(link):
+def frame(kind, sequence, *, id=0, wants=0, acks=(), key=b"", layout=b"", received=0):
+    """One that defines its key and its layout anew."""
+    numbers = 0 if key else UNNUMBERED, UNNUMBERED
+    header = HEADER.pack(kind, wants, len(acks), *numbers, len(key), len(layout), sequence, received, id)
+    return header + struct.pack(f"<{len(acks)}Q", *acks) + key + layout
+
+
+def packet(link, frame, payload=b"", size=None):
+    """`size` announces a payload that travels apart."""
     if link.route.transport == "zmq":
-        return link._connection.send
-    return lambda data: link._pipes._write(len(data).to_bytes(4, "little") + data)
+        return struct.pack("<IQ", len(frame), size or len(payload)) + frame + payload
+    note = pack(((0, 0, size, False), None)) if size else b""
+    return SIZES.pack(len(frame), len(payload), len(note)) + frame + payload + note
+
+
+def raw_writer(link):
+    return link._connection.send if link.route.transport == "zmq" else link._pipes._write

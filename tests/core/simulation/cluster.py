@@ -6,7 +6,7 @@ from collections import Counter
 from unittest import mock
 
 from tensorlink._core import recent
-from tensorlink._core.frames import NO_ANSWER
+from tensorlink._core.frames import NO_REPLY
 from tensorlink._core.lookups import ANNOUNCEMENT_SECONDS
 from tensorlink._core.mailboxes import Receive
 
@@ -20,18 +20,18 @@ KEYS_REMEMBERED = 6  # so that keys are forgotten all the time
 WORKERS = {"pool/x": "bcd", "pool/y": "ab"}  # the other members send there
 
 
-def simulate(seed, trace=None, interrupter=None):
+def simulate(seed, trace=None):
     """Returns the counts of what happened, or raises `Violation`."""
     with mock.patch.multiple(recent, RECENT_KEYS=KEYS_REMEMBERED, _BATCH=2):
         try:
-            return Cluster(seed, trace, interrupter).run()
+            return Cluster(seed, trace).run()
         except Exception as error:
             error.add_note(f"Replay it with: python -m tests.core.simulation {seed}")
             raise
 
 
 class Cluster:
-    def __init__(self, seed, trace, interrupter):
+    def __init__(self, seed, trace):
         self.world = World(seed)
         self.checker = Checker()
         self.server = Server(self.world)
@@ -39,7 +39,6 @@ class Cluster:
         self.newest = {}  # the version on each published key
         self._random = self.world.random
         self._trace = trace
-        self._interrupter = interrupter
         self._counts = Counter()
         self._numbers = itertools.count()
         self._names = "abcd"[: self._random.randint(2, 4)]
@@ -71,22 +70,7 @@ class Cluster:
     def run_step(self, member, action, arguments):
         if self._trace and action.__name__ != "on_tick":
             self._trace(f"{self.world.now:8.4f} {member.label:6} {action.__name__} {_show(arguments)}")
-        if self._interrupter:
-            self._interrupter.try_step(member.core, self.world.now, action, arguments)
         return member.core.step(self.world.now, action, arguments)
-
-    def run_shortcut(self, member, name, arguments):
-        shortcut = getattr(member.core.shortcuts, name)
-        result = (
-            self._interrupter.run_shortcut(member.core, shortcut, arguments)
-            if self._interrupter
-            else shortcut(*arguments)
-        )
-        if result:
-            self._counts[f"fast {name}"] += 1
-            if self._trace:
-                self._trace(f"{self.world.now:8.4f} {member.label:6} fast {name} {_show(arguments)}")
-        return result
 
     def steady_keys(self, except_of):
         sole = [f"{name}/{suffix}" for name in self._names if name != except_of for suffix in "xy"]
@@ -128,23 +112,23 @@ class Cluster:
             self._random.choice(running).act()
 
     def _burst(self):
-        """Now and then, a run of messages that expect no gradient, as the fast path takes them."""
+        """Now and then, a run of messages that expect no gradient, which wait in their mailbox."""
         if len(running := self._running()) >= 2 and self._random.random() < 0.3:
             sender, receiver = self._random.sample(running, 2)
             for _ in range(5):
-                sender.send(f"{receiver.name}/x", NO_ANSWER)
+                sender.send(f"{receiver.name}/x", NO_REPLY)
             self.world.run_for(0.01)
             for _ in range(5):
                 receiver.member.after(0, lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/x"))
                 self.world.run_for(0.001)
 
     def _rally(self):
-        """Now and then, messages from a key's only sender that are received on their way, as a permit takes them."""
+        """Now and then, messages from a key's only sender that are awaited on their way."""
         running = sorted(self._running(), key=lambda program: program.name)
         if len(running) >= 2 and self._random.random() < 0.2:
             sender, receiver = running[:2]
             for _ in range(6):
-                sender.member.run(lambda: sender.is_closing or sender.send(f"{receiver.name}/z", NO_ANSWER), ())
+                sender.member.run(lambda: sender.is_closing or sender.send(f"{receiver.name}/z", NO_REPLY), ())
                 receiver.member.run(lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/z"), ())
                 self.world.run_for(0.005)
 
@@ -232,17 +216,17 @@ class Cluster:
         self.world.run_for(2 * ANNOUNCEMENT_SECONDS + 1)
         in_hand = sum(len(each.in_hand) for each in self._programs.values())
         for program in self._programs.values():
-            core, gradients = program.member.core, program.member.core._gradients
+            core, ledger = program.member.core, program.member.ledger
             awaited = sum(map(bool, program.receives.values())) + len(self.published_keys(except_of=program.name))
             sizes = {
                 "outboxes": sum(not box.in_hand for box in core._outboxes.boxes.values()) - KEYS_REMEMBERED,
                 "mailboxes": len(core._mailboxes.boxes) - KEYS_REMEMBERED - awaited,
                 "watched operations": len(core._watcher._watched) - len(program.waits),
                 "unrouted keys": len(core._outboxes.unrouted),
-                "expected gradients": len(gradients._expected) + len(gradients._expected_by_hand),
-                "owed gradients": sum(map(len, gradients._owed.values())) - len(program.owed),
-                "messages in flight": sum(len(peer.unread) + len(peer.unanswered) for peer in core.peers),
-                "bytes of credit in use": abs(core._outboxes.credit.total),
+                "expected gradients": len(core._replies._by_hand),
+                "owed gradients": len(ledger.owed) - len(program.owed),
+                "messages in flight": sum(len(peer.unread) + len(peer.awaited) for peer in core.peers),
+                "bytes of credit in use": abs(ledger.total),
                 "blocked keys": len(core._outboxes.starved),
                 "messages in workers' hands": sum(map(len, core._many.dispatch._handed.values())) - in_hand,
                 "versions in transit": sum(
@@ -278,15 +262,15 @@ class Cluster:
 
 def _show(arguments):
     def short(thing):
-        if type(thing) is list:  # a journal
-            return " ".join(f"{type(entry[0]).__name__}({entry[0].key})" for entry in thing)
         box = getattr(thing, "box", thing)
         if hasattr(box, "key") and hasattr(thing, "number"):
             return f"{type(thing).__name__}({box.key} {thing.number})"
-        if hasattr(thing, "send") and hasattr(thing, "number"):
-            return f"Gradient({short(thing.send)})"
         if hasattr(thing, "callbacks"):
             return type(thing).__name__
+        if hasattr(thing, "wants"):
+            return f"{type(thing).__name__}({thing.id})"
+        if type(thing).__name__ == "Inline":
+            return ""
         if hasattr(thing, "info"):
             return thing.info.id.decode()
         return repr(getattr(thing, "content", getattr(thing, "__name__", thing)))

@@ -5,10 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorlink._base.settings import Settings
+from tensorlink._channel import MESSAGE, Ledger
 from tensorlink._core import effects
 from tensorlink._core.core import Core
-from tensorlink._core.frames import MESSAGE, NO_ANSWER
-from tensorlink._core.sends import OVERHEAD_BYTES
 from tensorlink_server.matching import Matcher
 from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
 
@@ -18,17 +17,16 @@ from .network import Host, connect
 PEER_TIMEOUT = 1.0
 TICK = 0.25
 RETRY = 0.1
+ACK_DELAY = 0.004
 
 
 class Payload(NamedTuple):
-    """Carries any object, and serves as its own parsed layout."""
+    """Carries any object."""
 
     content: object
     size: int = 100
     inline: bytes | None = b""
     device: None = None
-    nbytes: int = 100
-    has_cuda: bool = False
 
     def keep(self):
         pass
@@ -44,9 +42,16 @@ class Payload(NamedTuple):
         return Payload(whole, sum(part.size for part in parts))
 
 
-def _on_arrival(layout, payload):
-    payload.content.arrived = True
-    return payload
+class Layout(NamedTuple):
+    size: int = 100
+    nbytes: int = 100
+    has_cuda: bool = False
+
+
+def new_ledger(on_owing):
+    ledger = Ledger()
+    ledger.parse_layout, ledger.check_payload, ledger.on_owing = lambda _: Layout(), lambda *_: None, on_owing
+    return ledger
 
 
 class Server(Host):
@@ -73,73 +78,27 @@ class Member(Host):
         self.label = f"{name}#{number}"
         self.info = MemberInfo(self.label.encode(), name, "address", ("simulated",), False, b"ticket")
         settings = Settings("group", name, 1e9, (), None, False, PEER_TIMEOUT, max_pending_bytes, None, None, **options)
-        self.core = Core(settings, "server", _on_arrival)
+        self.ledger = new_ledger(partial(self.after, ACK_DELAY, self.step, Core.send_acks))
+        self.core = Core(settings, "server", self.ledger)
         self.server_end = None
-        self._journal = []
         self._cluster = cluster
         self._dialling = {}  # for each member that it is dialling, the time at which it began
         self._find_server()
         self._tick()
 
     def step(self, action, *arguments):
-        self.book()
-        return self._step(action, arguments)
-
-    def book(self):
-        """As whoever takes the lock does."""
-        if self._journal:
-            self._step(Core.book, (self._journal,))
-
-    def send_by_permit(self, key, payload):
-        """As the accelerator does, some of the time. Returns the link."""
-        terms = self._terms(self.core.permits.to_send, key)
-        if terms is None or terms.credit < 0:
-            return None
-        peer, number = terms.peer, self.core.next_number()
-        peer.link.send((MESSAGE, tuple(peer.receipts), key, number, NO_ANSWER, b"layout"), payload)
-        peer.receipts.clear()
-        self._journal.append((terms, payload.size, number, payload.size + len(b"layout") + OVERHEAD_BYTES))
-        self._cluster.count("fast send by permit")
-        return peer.link
-
-    def take_by_permit(self, key):
-        """Likewise. Returns the payload, which it takes straight off the link."""
-        terms = self._terms(self.core.permits.to_receive, key)
-        frame, payload = (terms and terms.peer.link.peek()) or ((None,), None)
-        if frame[0] != MESSAGE or frame[2] != key or frame[4] != NO_ANSWER:
-            return None
-        _, receipts, _, number, _, _ = frame
-        terms.peer.link.skip()
-        terms.peer.receipts.append(number)
-        self._journal.append((terms, payload.size, receipts))
-        self._cluster.count("fast take by permit")
-        return _on_arrival(None, payload)
-
-    def _terms(self, find, key):
-        self.book()
-        return find(key) if self.world.random.random() < 0.7 else None
-
-    def _step(self, action, arguments):
         result = self._cluster.run_step(self, action, arguments)
         while self.core.effects:
             self._carry_out(self.core.effects.popleft())
         return result
 
-    def shortcut(self, name, *arguments):
-        """Try the fast path, most of the time. The result is false if it has not been taken."""
-        self.book()
-        return self.world.random.random() < 0.7 and self._cluster.run_shortcut(self, name, arguments)
-
     def _on_frame(self, peer, frame, payload):
-        if not self.shortcut("deliver", peer, frame, payload):
-            self.step(Core.on_frame, peer, frame, payload)
+        if frame[0] == MESSAGE and peer.is_open:
+            payload.content.arrived, payload.content.link = True, peer.link.other
+        self.step(Core.on_frame, peer, frame, payload)
 
     def _carry_out(self, effect):
         match effect:
-            case effects.Transmit():
-                effect.link.send(effect.frame, effect.payload)
-                if effect.frame[0] == MESSAGE:
-                    effect.payload.content.link = effect.link
             case effects.Tell():
                 self.server_end.send(pack(effect.message))
             case effects.Notify():

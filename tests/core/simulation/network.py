@@ -75,6 +75,8 @@ class Host:
 class End:
     """One end of a connection. Its owner sets `on_data` and `on_end`."""
 
+    ring = None
+
     def __init__(self, host, route):
         self.host = host
         self.route = self.device_route = route
@@ -92,13 +94,6 @@ class End:
     def send(self, *data):
         if not self.closed and not self.other._is_cut:
             self.other._expect(data)
-
-    def peek(self):
-        """What is to arrive next, which its owner may `skip` and so have early."""
-        return self._arriving[0] if self._arriving and not self.closed else None
-
-    def skip(self):
-        self._arriving.popleft()
 
     def close(self):
         """What is still on its way out may be lost, as with a linger of 0."""

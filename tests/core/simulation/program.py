@@ -3,9 +3,11 @@
 from collections import defaultdict, deque
 
 from tensorlink import KeyConflict
+from tensorlink._channel import Message
 from tensorlink._core.core import Core
-from tensorlink._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_ANSWER
-from tensorlink._core.mailboxes import Message, Receive
+from tensorlink._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_REPLY
+from tensorlink._core.mailboxes import Receive
+from tensorlink._core.replies import Owed
 from tensorlink_server.wire.protocol import SHARED
 
 from .checker import is_shared, require
@@ -50,46 +52,49 @@ class Program:
 
     def send(self, key, wants=None):
         letter = self._checker.write(self.label, key)
-        wants = self._random.choice([NO_ANSWER, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
+        wants = self._random.choice([NO_REPLY, FOR_AUTOGRAD, FOR_HAND]) if wants is None else wants
         payload = Payload(letter, inline=self._random.choice([b"", None]))
-        if not wants and (link := self.member.send_by_permit(key, payload)):
-            letter.accepted, letter.link = True, link
-            return
-        if not wants and (peer := self.member.shortcut("steady_peer", key)):
-            frame = self.member.core.shortcuts.frame_for(peer, key, b"layout")
-            peer.link.send(frame, payload)
-            self._cluster.run_shortcut(self.member, "sent", (peer, frame, payload.size, payload.nbytes))
-            letter.accepted, letter.link = True, peer.link
-            return
-        send, gradient = self.member.step(Core.send, key, wants, b"layout", payload, payload.nbytes)
-        self._sends[send] = letter, gradient
-        if gradient is not None and wants == FOR_HAND:
+        send, slot = self.member.step(Core.send, key, wants, b"layout", payload, payload.size)
+        if wants == FOR_HAND and (send is None or send.error is None):
             self._by_hand[key + ":grad"].append(letter)
+        if send is None:
+            self._cluster.count("sent at once")
+            self._on_accepted(letter, slot)
+            return
+        self._sends[send] = letter, slot
         if send.done:
             self._on_sent(send)
         else:
             self.wait(send, self._on_sent)
 
     def receive(self, key):
-        if not self.receives[key] and (payload := self.member.take_by_permit(key)):
-            self._checker.on_received(self.label, key, payload.content)
-            self._cluster.on_read(key)
-            return
         receive = Receive(key)
         if is_shared(key):
             receive.kind = SHARED
             if self._random.random() < 0.5:  # a blocking call
                 receive.worker = self._random.choice(THREADS)
                 self.in_hand.pop((receive.worker, key), None)
-        is_steady = self.member.core.shortcuts.steady_mailbox(receive) and not self.receives[key]
-        if is_steady and (message := self.member.shortcut("take", receive)):
-            self._note_mailbox(receive)
-            self._checker.on_received(self.label, key, message.payload.content)
-            self._cluster.on_read(key)
+        box = self.member.core.mailboxes.get(key) if self._random.random() < 0.7 else None
+        if box is not None and not self.receives[key] and self._take_without_the_core(box, receive):
             return
-        self.member.step(Core.receive, receive)
+        if box is None or not box.try_post(receive):
+            self.member.step(Core.receive, receive)
         self.receives[key].append(receive)
         self.wait(receive, self._on_ready)
+
+    def _take_without_the_core(self, box, receive):
+        if (message := box.peek(receive, 0)) is None:
+            return False
+        if not box.try_take(receive, message, owed := Owed(box, message, "thread") if message.wants else None):
+            return False
+        self._cluster.count("taken without the core")
+        if self._random.random() < 0.1:  # an interrupt
+            self.member.step(Core.abandon, receive)
+            require(box.messages[0] is message, "order", f"{self.label} did not get back what it had put back")
+            return True
+        self._note_mailbox(box)
+        self._on_taken(receive.key, message, owed)
+        return True
 
     def close(self):
         """As `close()` does. A flush that takes too long is an error, which excuses what it has not delivered."""
@@ -147,10 +152,11 @@ class Program:
 
     def _discard(self):
         key = self._random.choice(self._cluster.steady_keys(except_of=self.name))
-        self.member.book()
         box = self.member.core._outboxes.boxes.get(key)
         queued = [*box.unsent, *box.blocked] if box else []
-        if not any(send.wants == FOR_HAND for send in queued):  # whose answers this program has asked for already
+        if not any(
+            send.slot and send.slot.wants == FOR_HAND for send in queued
+        ):  # whose answers this program has asked for already
             letters = [send.payload.content for send in queued]
             require(self.member.step(Core.discard, key) == len(letters), "exactly once", f"{letters} were miscounted")
             for letter in letters:
@@ -161,12 +167,12 @@ class Program:
             owed, letter = self.owed.pop(self._random.randrange(len(self.owed)))
             letter.gradient = self._random.choice(["given", "given", "none"])
             if letter.gradient == "given":
-                self.member.step(Core.answer, owed, b"layout", Payload(letter), 100)
+                self.member.step(Core.reply, owed, b"layout", Payload(letter), 100)
             else:
                 self.member.step(Core.decline, owed)
 
     def _on_sent(self, send):
-        letter, gradient = self._sends[send]
+        letter, slot = self._sends[send]
         key = letter.key
         if send.error is not None:
             self.member.step(Core.collect_error, send)
@@ -178,23 +184,30 @@ class Program:
             if letter in self._by_hand[key + ":grad"]:
                 self._by_hand[key + ":grad"].remove(letter)
         else:
-            letter.accepted = True
-            if send.wants == FOR_AUTOGRAD:
-                self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
-            elif send.wants == FOR_HAND:
-                self.receive(key + ":grad")
+            self._on_accepted(letter, slot)
         del self._sends[send]
 
-    def _on_gradient(self, gradient, letter):
-        if gradient.error is None:
-            self._checker.on_answer(letter, gradient.answer.payload.content if gradient.answer else "none")
+    def _on_accepted(self, letter, slot):
+        letter.accepted = True
+        if slot is not None and slot.wants == FOR_HAND:
+            self.receive(letter.key + ":grad")
+        elif slot is not None:  # as a backward pass, which may begin after the gradient has come
+            self.member.after(self._cluster.world.latency(), self._await_gradient, slot, letter)
+
+    def _await_gradient(self, slot, letter):
+        if not self.is_closing:
+            self.wait(slot, lambda _: self._on_gradient(slot, letter))
+
+    def _on_gradient(self, slot, letter):
+        if slot.error is None:
+            self._checker.on_answer(letter, _content_of(slot.message))
             return
-        self.member.step(Core.collect_error, gradient)
-        if gradient.settled:
+        self.member.step(Core.collect_error, slot)
+        if slot.is_settled:
             self._checker.on_send_error(self.label, letter.key)
             self._checker.on_answer(letter, "error")
         else:
-            self.wait(gradient, lambda _: self._on_gradient(gradient, letter))
+            self._await_gradient(slot, letter)
 
     def _on_ready(self, receive):
         """Receives are finished in the order of their line, so that the order of their values means something."""
@@ -210,7 +223,7 @@ class Program:
 
     def _finish(self, receive):
         key, entry = receive.key, receive.peek()
-        self._note_mailbox(receive)
+        self._note_mailbox(receive.box)
         if not isinstance(entry, Message):
             self._on_receive_error(key, self.member.step(Core.collect_error, receive), is_gap=entry is not None)
             return
@@ -218,23 +231,26 @@ class Program:
             receive.worker = receive.worker or self._random.choice(THREADS)
             self.in_hand[receive.worker, key] = entry.payload.content
         if self._random.random() < 0.1:  # an interrupt, and another try
-            self.member.step(Core.take, receive, "thread")
+            self.member.step(Core.take, receive, entry, Owed(receive.box, entry, "thread") if entry.wants else None)
             self.member.step(Core.put_back, receive)
             require(receive.peek() is entry, "order", f"{self.label} did not get back what it had put back")
-        owed = self.member.step(Core.take, receive, "thread")
+        owed = Owed(receive.box, entry, "thread") if entry.wants else None
+        self.member.step(Core.take, receive, entry, owed)
+        self._on_taken(key, entry, owed)
+
+    def _on_taken(self, key, entry, owed):
         if key.endswith(":grad"):
-            self._checker.on_answer(self._next_by_hand(key), entry.payload.content if entry.payload else "none")
+            self._checker.on_answer(self._next_by_hand(key), _content_of(entry))
             return
         self._checker.on_received(self.label, key, entry.payload.content)
         self._cluster.on_read(key)
         if owed is not None:
             self.owed.append((owed, entry.payload.content))
 
-    def _note_mailbox(self, receive):
-        receive.box.hint = "layout"  # without one, there is no permit
-        if self._boxes.setdefault(receive.key, receive.box) is not receive.box:  # it has forgotten the key's past
-            self._boxes[receive.key] = receive.box
-            self._checker.on_receive_error(self.label, receive.key)
+    def _note_mailbox(self, box):
+        if self._boxes.setdefault(box.key, box) is not box:  # it has forgotten the key's past
+            self._boxes[box.key] = box
+            self._checker.on_receive_error(self.label, box.key)
 
     def _next_by_hand(self, key):
         """Sends that have had no effect are not answered."""
@@ -271,3 +287,7 @@ class Program:
         self.waits.clear()
         self.member.kill()
         self._cluster.on_gone(self)
+
+
+def _content_of(reply):
+    return reply.payload.content if reply is not None and reply.layout else "none"

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from tensorlink._channel import Message
 from tensorlink._core.core import Core
-from tensorlink._core.mailboxes import Message, Receive
+from tensorlink._core.mailboxes import Receive
 from tensorlink._core.many.relay import CHUNK_BYTES
 from tensorlink_server.wire.protocol import PUBLISHED
 
@@ -18,7 +19,6 @@ class Version:
     publisher: str
     number: int
     size: int
-    arrived: bool = False
 
 
 class Versions:
@@ -71,7 +71,7 @@ class Versions:
             self._member.step(Core.collect_error, call)
             del self.calls[call]
             return
-        self._member.step(Core.take, call, None)
+        self._member.step(Core.take, call, message, None)
         if self._random.random() < 0.1:  # an interrupt, and another try
             self._member.step(Core.put_back, call)
             self._program.wait(call, self._on_ready)

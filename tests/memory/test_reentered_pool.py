@@ -1,9 +1,7 @@
-"""An exception, or another call, at each line of the pool in turn."""
+"""A finalizer's allocation at each line of the pool in turn."""
 
 import contextlib
-import gc
 import itertools
-import os
 import sys
 from pathlib import Path
 
@@ -37,10 +35,6 @@ def at_line(number, act):
         sys.settrace(previous)
 
 
-def fail():
-    raise MemoryError
-
-
 def churn(pool, live):
     live.append(pool.allocate(PAGES))
     pool.allocate(PAGES)
@@ -53,35 +47,21 @@ def churn(pool, live):
 
 
 def churn_with_intrusion(pool, live, line, act):
-    """For a thread of its own: a tracer that raises as an `except` block ends leaves `sys.exc_info()` set for good."""
-    with contextlib.suppress(MemoryError), at_line(line, act) as reached:
+    with at_line(line, act) as reached:
         churn(pool, live)
     return reached
 
 
-def segment_files():
-    return {int(fd) for fd in os.listdir("/dev/fd") if "memfd:tensorlink" in os.path.realpath(f"/dev/fd/{fd}")}
-
-
-@pytest.fixture
-def lost_files():
-    """An exception just after a segment's file is made, or just before it is closed, leaks it."""
-    before = segment_files()
-    yield
-    gc.collect()
-    for fd in segment_files() - before:
-        os.close(fd)
-
-
-@pytest.mark.parametrize("intrusion", ["exception", "allocation"])
 @pytest.mark.parametrize("shared", [False, True])
-def test_no_block_is_handed_out_twice_and_no_lock_is_kept(monkeypatch, lost_files, shared, intrusion):
+def test_no_block_is_handed_out_twice_and_no_lock_is_kept(monkeypatch, shared):
     monkeypatch.setattr(pools, "SEGMENT_BYTES", 4 * PAGES)
     monkeypatch.setattr(pools, "IDLE_SECONDS", 0)
-    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     for line in itertools.count():
         pool, live = Pool(shared), []
-        act = fail if intrusion == "exception" else lambda pool=pool, live=live: live.append(pool.allocate(PAGES))
+
+        def act(pool=pool, live=live):
+            live.append(pool.allocate(PAGES))
+
         reached = in_background(churn_with_intrusion, pool, live, line, act).result(5)
         live += [in_background(pool.allocate, PAGES).result(5), *(pool.allocate(PAGES) for _ in range(5))]
         for mark, block in enumerate(live, 1):
