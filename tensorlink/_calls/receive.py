@@ -62,7 +62,7 @@ class Receiving(Receive):
             member.cuda.note_receive(expected.device, expected.out)
 
     def post(self) -> None:
-        self._refuse_replays()
+        self.refuse_replays()
         box = self.member.mailboxes.get(self.key)
         if box is None or self.kind is not SOLE or not box.try_post(self):
             self.member.call(self._post)
@@ -71,7 +71,7 @@ class Receiving(Receive):
         """The value. Whoever calls this must have the message put back if it raises."""
         member, spare, guess, message = self.member, None, None, None
         if member.cuda is not None or backward_pass_id() >= 0:
-            self._refuse_replays()
+            self.refuse_replays()
         box = member.mailboxes.get(self.key)
         if box is not None and self.kind is SOLE:
             # While there is nothing else to do, make the tensor for a message like the last.
@@ -90,7 +90,7 @@ class Receiving(Receive):
             send_reply(member, owed, None)  # a request too, or its sender would take a gradient for the result
         return value
 
-    def _refuse_replays(self) -> None:
+    def refuse_replays(self) -> None:
         refuse_replay(self.key)
         if self.member.cuda is not None:
             self.member.cuda.refuse_capture(self.key)
@@ -232,6 +232,8 @@ class RecvHandle(Finalizer, Handle[Any]):
         """Wait for the message. False if there is an outcome already, perhaps from another thread."""
         receiving = self._operation
         while self._result is None and self._failure is None:
+            if self._member.cuda is not None or backward_pass_id() >= 0:
+                receiving.refuse_replays()  # before the claim, so that the receive stays pending
             if not receiving.done and receiving.in_line:
                 receiving.box.peek(receiving, timeout)
             if not receiving.done:

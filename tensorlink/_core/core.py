@@ -135,6 +135,9 @@ class Core:
         if message is None:
             return
         self._mailboxes.put_back(receive, message)
+        if message.id in message.peer.acks and not receive.box.is_gradient:  # its sender has not heard yet
+            message.peer.acks.remove(message.id)
+            message.is_ack_due = True
         if not message.peer.is_self:
             sizes = (-message.layout.nbytes, -message.layout.size) if message.layout else (0, 0)
             receive.box.counts.add(receive.box.used, None, -1, *sizes)

@@ -122,8 +122,9 @@ def test_the_ways_not_to_waste_a_gradient(ends, x):
     b.recv("h").sum().backward()
     b.send("later", None)
     a.recv("later")
-    with pytest.warns(tl.TensorlinkWarning, match=r"token\.backward\(\), pass it as recv\(after=token\), .*grad='off'"):
-        del token
+    del token
+    with pytest.raises(tl.GradientError, match=r"token\.backward\(\), pass it as recv\(after=token\), .*grad='off'"):
+        a.send("h", x)
     token = a.send("h", x)
     b.recv("h").sum().backward()
     token.backward()
@@ -138,11 +139,12 @@ def test_the_ways_not_to_waste_a_gradient(ends, x):
     assert not b.recv("h").requires_grad
 
 
-def test_the_ways_to_leave_a_received_value_unused(ends, x, caplog):
+def test_the_ways_to_leave_a_received_value_unused(ends, x):
     a, b = ends
     tokens = [a.send("h", x) for _ in range(4)]
-    with pytest.warns(tl.TensorlinkWarning, match=r"no_grad\(\) or with grad='off', or keep it until client\.backward"):
-        b.recv("h")
+    b.recv("h")
+    with pytest.raises(tl.GradientError, match=r"no_grad\(\) or with grad='off', or keep the value until client\.back"):
+        tokens.pop(0).backward()
     with torch.no_grad():
         b.recv("h")
     b.recv("h", grad="off")
@@ -151,7 +153,6 @@ def test_the_ways_to_leave_a_received_value_unused(ends, x, caplog):
     del unused
     a.backward(*tokens)
     assert x.grad is None
-    assert not caplog.records  # where a finalizer's warning goes if warnings are errors
 
 
 @pytest.mark.parametrize("cure", ["no out", "no_grad", "off", "manual"])

@@ -107,7 +107,7 @@ def test_a_kept_handle_lets_go_of_a_message_that_it_has_copied_out(pair):
     a.send("k", torch.ones(1 << 16))
     handle = b.irecv("k", out=torch.zeros(1 << 16))
     eventually(handle.done)
-    message = weakref.ref(handle._operation.peek())
+    message = weakref.ref(handle._operation.peek().payload)
     out = handle.wait()
     eventually(lambda: message() is None)
     assert handle.wait() is out

@@ -94,7 +94,7 @@ def test_the_total_limit_blocks_every_key_and_they_take_turns(join, transport):
     assert handles[3].done() and not handles[2].done()
     for key in "aa":
         receiver.recv(key)
-    eventually(lambda: core(sender)._outboxes.credit.total == 0)
+    eventually(lambda: sender._member.ledger.total == 0)
 
 
 @pytest.mark.parametrize("limit", ["many", -1, float("nan")])

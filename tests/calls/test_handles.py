@@ -195,19 +195,50 @@ def test_a_task_that_is_cancelled_as_its_message_arrives_consumes_nothing(pair):
     assert b.recv("k") == 1
 
 
-def test_an_await_explains_its_timeout_and_keeps_its_place(pair):
+def test_an_await_explains_its_timeout_and_gives_up_its_place(pair):
     a, b = pair
 
     async def main():
         a.send("lables", 0)
         handle = b.irecv("labels", timeout=0.2)
-        with pytest.raises(tl.LinkTimeout, match=r"'labels'.*keeps its place"):
-            await handle
+        with pytest.raises(tl.LinkTimeout, match=r"'labels'.*Similar keys"):
+            await asyncio.wait_for(handle, 5)
         a.send("labels", 1)
-        eventually(handle.done)
-        return await handle
+        a.send("labels", 2)
+        assert handle.cancel()
+        return [await b.irecv("labels") for _ in range(2)]
 
-    assert asyncio.run(main()) == 1
+    assert asyncio.run(main()) == [1, 2]
+
+
+@pytest.mark.parametrize("limit", ["its own", "asyncio's"])
+def test_an_awaited_send_that_times_out_is_taken_back(join, transport, limit):
+    a, b = join(transport=transport, max_pending_bytes=0), join()
+
+    async def main():
+        await a.isend("k", 0)
+        handle = a.isend("k", "late", timeout=0.05 if limit == "its own" else 20)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(handle, 20 if limit == "its own" else 0.05)
+        again = a.isend("k", "again")
+        assert [await b.irecv("k") for _ in range(2)] == [0, "again"]
+        await again
+
+    asyncio.run(main())
+
+
+def test_an_awaited_call_that_times_out_never_runs(join):
+    a, b, ran = join(), join(), []
+
+    async def main():
+        handle = tl.RemoteModule("f", a, timeout=0.05).icall("forward", "late")
+        with pytest.raises(tl.LinkTimeout):
+            await handle
+        with tl.serve("f", b, ran.append):
+            await tl.RemoteModule("f", a).icall("forward", "again")
+
+    asyncio.run(main())
+    assert ran == ["again"]
 
 
 @pytest.mark.parametrize(

@@ -143,27 +143,44 @@ def test_a_failed_client_backward_answers_with_the_error(pair, x):
         token.backward()
 
 
-def test_a_dropped_value_answers_none_and_warns(pair, x):
+def test_the_token_of_a_dropped_value_raises(pair, x):
     a, b = pair
     token = a.send("h", x)
-    with pytest.warns(tl.TensorlinkWarning, match="'h' was dropped"):
-        b.recv("h").sum()
+    b.recv("h").sum()
+    with pytest.raises(tl.GradientError, match="no gradient will come for 'h': 'b' dropped the value"):
+        token.backward()
+    token = a.send("h", x)
+    b.recv("h").sum().backward()
     token.backward()
-    assert x.grad is None
+    assert x.grad.unique().tolist() == [1]
+
+
+def test_nothing_is_raised_where_both_ends_drop_theirs(pair, x):
+    a, b = pair
+    for _ in range(3):
+        a.send("h", x)
+        b.recv("h")
+        eventually(lambda: not b._member.ledger.owed)
+    a.close()
 
 
 @pytest.mark.parametrize("dropped_first", [False, True])
-def test_a_gradient_for_a_dropped_token_warns(pair, x, dropped_first):
+@pytest.mark.parametrize("next_call", ["send", "close"])
+def test_a_gradient_for_a_dropped_token_is_raised_once(pair, x, dropped_first, next_call):
     a, b = pair
     tokens = [a.send("h", x)]
-    with pytest.warns(tl.TensorlinkWarning, match="gradient for 'h'") as caught:
-        if dropped_first:
-            tokens.clear()
-        b.recv("h").sum().backward()
-        b.send("later", None)
-        a.recv("later")
+    if dropped_first:
         tokens.clear()
-        eventually(lambda: caught.list)
+    b.recv("h").sum().backward()
+    b.send("later", None)
+    a.recv("later")
+    tokens.clear()
+    with pytest.raises(tl.GradientError, match="a gradient for 'h' is lost: it came from 'b'"):
+        a.send("h", "refused") if next_call == "send" else a.close()
+    if next_call == "send":
+        a.send("h", "sent")
+        assert b.recv("h") == "sent"
+    a.close()
 
 
 def test_a_gradient_for_a_sender_that_left_warns(pair, x):

@@ -95,7 +95,7 @@ BUGS = {
         "newest version",
     ),
     "a chunk is skipped after a bypass": (
-        (Relay, "on_source", "len(transfer.chunks)", "len(transfer.chunks) + 1"),
+        (Relay, "on_source", "len(download.chunks)", "len(download.chunks) + 1"),
         "no wait without an end",
     ),
     "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),

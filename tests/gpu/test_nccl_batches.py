@@ -64,7 +64,7 @@ def test_one_payload_can_be_sent_on_several_links_and_again(gpus, member, join, 
     for count in 2, 4:
         with locked(a):
             for peer in peers(a):
-                peer.link.send(("kept",), payload)
+                peer.link.send(b"kept", payload)
         eventually(lambda: len(arrived) == count)  # noqa: B023
     for each in arrived:
         x, ids = Decoder(each, gpus.gpus[1]).value(parse_layout(flat.layout))
@@ -74,4 +74,4 @@ def test_one_payload_can_be_sent_on_several_links_and_again(gpus, member, join, 
 
 
 def intercept(on_frame, arrived):
-    return lambda frame, payload: arrived.append(payload) if frame == ("kept",) else on_frame(frame, payload)
+    return lambda frame, payload: arrived.append(payload) if frame == b"kept" else on_frame(frame, payload)

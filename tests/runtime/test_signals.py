@@ -208,11 +208,11 @@ def test_an_interrupted_wait_that_fills_out_can_be_repeated(pair, monkeypatch):
 
     signal.signal(signal.SIGALRM, raise_alarm)
     monkeypatch.setattr("tensorlink._calls.building.fill", slow_fill)
-    a.send("k", torch.ones(4))
-    handle = b.irecv("k", out=torch.zeros(4))
+    a.send("k", [torch.ones(4)])
+    handle = b.irecv("k", out=[torch.zeros(4)])
     with pytest.raises(Alarm):
         handle.wait()
-    assert handle.wait().all()
+    assert handle.wait()[0].all()
 
 
 def signal_twice_during_a_wait(client):

@@ -96,7 +96,7 @@ class ShmLink(Link):
         self._can_send = False
         self._pipes.drop_backlog()
         if self.ring is not None:
-            self.ring.before_writing.append([error])  # a queue that never empties
+            self.ring.before_writing.append([None])  # a queue that never empties
         super()._fail_to_send(error)
 
     def _read(self) -> int | None:

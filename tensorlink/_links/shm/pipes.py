@@ -56,14 +56,14 @@ class Pipes:
         self._partial = bytearray()
         self._loop: Reactor | None = None
         self._on_packet: Callable[[bytes, bytes, bytes], None]
-        self._on_failure: Callable[[OSError], None]
+        self._on_failure: Callable[[MemoryError | OSError], None]
 
     def start(
         self,
         loop: Reactor,
         on_readable: Callable[[], object],
         on_packet: Callable[[bytes, bytes, bytes], None],
-        on_failure: Callable[[OSError], None],
+        on_failure: Callable[[MemoryError | OSError], None],
     ) -> None:
         """`on_readable` is to call `read`, which calls `on_packet`. `on_failure` hears why sending failed."""
         self._loop, self._on_packet, self._on_failure = loop, on_packet, on_failure
@@ -112,7 +112,9 @@ class Pipes:
 
     def drop_backlog(self) -> None:
         self._await_room(None)
-        self._backlog.clear()
+        while self._backlog:
+            if isinstance(item := self._backlog.pop(), Descriptor):
+                item.close()  # now, since the traceback of a failure may keep it
 
     def close_descriptors(self) -> None:
         for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
@@ -140,7 +142,7 @@ class Pipes:
     def _flush(self) -> None:
         try:
             self._await_room(self._send_backlog())
-        except OSError as error:
+        except (MemoryError, OSError) as error:
             self._on_failure(error)
 
     def _send_backlog(self) -> int | None:

@@ -50,7 +50,7 @@ class RingPipes(Pipes):
         loop: Reactor,
         on_readable: Callable[[], object],
         on_packet: Callable[[bytes, bytes, bytes], None],
-        on_failure: Callable[[OSError], None],
+        on_failure: Callable[[MemoryError | OSError], None],
     ) -> None:
         self._on_readable = on_readable
         super().start(loop, self._on_bell, on_packet, on_failure)
