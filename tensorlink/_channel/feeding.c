@@ -11,8 +11,14 @@ typedef struct {
 } Incoming;
 
 static PyObject *refuse(const char *what) {
-    PyErr_SetString(ProtocolError, what);
+    if (!PyErr_ExceptionMatches(PyExc_MemoryError)) { /* which would be no fault of the peer's */
+        PyErr_SetString(ProtocolError, what);
+    }
     return NULL;
+}
+
+static PyObject *as_bytes(Span span) {
+    return PyBytes_FromStringAndSize(span.data, span.size);
 }
 
 /* Each byte is read once, since the peer could change it. False unless the header fits a frame of this size. */
@@ -129,7 +135,7 @@ static PyObject *layout_of(Channel *channel, uint16_t number, Span data, PyObjec
         return refuse("an unknown layout");
     }
     if (data.size) {
-        if (!(layout = PyObject_CallFunction(ledger->parse_layout, "y#", data.data, data.size))) {
+        if (!(layout = PyObject_CallFunction(ledger->parse_layout, "N", as_bytes(data)))) {
             return NULL;
         }
         if (number != UNNUMBERED) {
@@ -226,7 +232,7 @@ FAST(Channel_feed) {
         }
     }
     if (!channel->is_open || header->kind >= ACK) {
-        return header->kind == CONTROL ? Py_BuildValue("iy#", CONTROL, body.data, body.size) : Py_NewRef(Py_None);
+        return header->kind == CONTROL ? Py_BuildValue("iN", CONTROL, as_bytes(body)) : Py_NewRef(Py_None);
     }
     PyObject *layout = layout_of(channel, header->layout_number, body, arguments[1]), *result = NULL;
     Message *message = layout ? new_message(channel, header->id, header->wants, layout, arguments[1]) : NULL;

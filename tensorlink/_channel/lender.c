@@ -52,7 +52,6 @@ static void send_chunk(Lender *lender, const Span *header, Part *body) {
     zmq.msg_close(body);
 }
 
-/* False if memory has run out. */
 static bool send_chunks(Lender *lender, const Span *header, Span rest, bool may_lend) {
     lender->chunks.sent += header ? (uint64_t)header->size : 0; /* with its layout, it can outweigh the payload */
     while (rest.size && lender->socket) {
@@ -61,7 +60,7 @@ static bool send_chunks(Lender *lender, const Span *header, Span rest, bool may_
         bool lends = may_lend && size >= WORTH_LENDING && chunks_find_room(&lender->chunks, size);
         Part body;
         if (!chunks_wrap(&lender->chunks, &body, chunk, lends)) {
-            return false;
+            return PyErr_NoMemory();
         }
         send_chunk(lender, header, &body);
         header = NULL;
@@ -72,15 +71,17 @@ static bool send_chunks(Lender *lender, const Span *header, Span rest, bool may_
 
 /* send_chunks(header, data, may_lend) */
 static PyObject *Lender_send_chunks(Lender *lender, PyObject *arguments) {
+    PyObject *given;
     Span header;
     Py_buffer view;
     int may_lend;
-    if (!PyArg_ParseTuple(arguments, "z#y*p", &header.data, &header.size, &view, &may_lend)) {
+    if (!PyArg_ParseTuple(arguments, "Oy*p", &given, &view, &may_lend)) {
         return NULL;
     }
-    bool has_worked = send_chunks(lender, header.data ? &header : NULL, (Span){view.buf, view.len}, may_lend);
+    bool has_worked = (given == Py_None || as_span(given, &header)) &&
+                      send_chunks(lender, given == Py_None ? NULL : &header, (Span){view.buf, view.len}, may_lend);
     PyBuffer_Release(&view);
-    return has_worked ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return as_none(has_worked);
 }
 
 static PyObject *Lender_await_loans(Lender *lender, PyObject *limit) {
@@ -105,9 +106,10 @@ static void Lender_dealloc(PyObject *self) {
 
 static PyObject *Lender_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     unsigned long long socket, unsent_limit;
+    PyObject *given;
     Span identity;
     int fd;
-    if (!PyArg_ParseTuple(arguments, "Ky#iK", &socket, &identity.data, &identity.size, &fd, &unsent_limit)) {
+    if (!PyArg_ParseTuple(arguments, "KOiK", &socket, &given, &fd, &unsent_limit) || !as_span(given, &identity)) {
         return NULL;
     }
     if (!zmq.send || !socket || identity.size > MAX_IDENTITY_BYTES) {

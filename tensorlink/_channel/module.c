@@ -1,6 +1,7 @@
 /* The extension module, and the helpers of its types. */
 #include "native.h"
 
+#include <pthread.h>
 #include <time.h>
 
 PyTypeObject *RingType, *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
@@ -46,6 +47,14 @@ void *as_type(PyObject *object, PyTypeObject *type) {
         return object;
     }
     return PyErr_Format(PyExc_TypeError, "expected a %R", type);
+}
+
+PyObject *as_bool(bool has_happened) {
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(has_happened);
+}
+
+PyObject *as_none(bool has_worked) {
+    return has_worked ? Py_NewRef(Py_None) : NULL;
 }
 
 double now(void) {
@@ -122,7 +131,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlink._c
                                  .m_methods = functions};
 
 PyMODINIT_FUNC PyInit_native(void) {
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = pthread_atfork(NULL, NULL, on_fork) ? PyErr_NoMemory() : PyModule_Create(&definition);
     if (module && !fill(module)) {
         Py_CLEAR(module);
     }

@@ -3,7 +3,6 @@
 #define TENSORLINK_NATIVE_H
 
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <structmember.h>
 
@@ -17,7 +16,8 @@
 #error "headers are copied as they lie in memory"
 #endif
 
-/* Newer headers take None, True and False to be immortal, whatever Py_LIMITED_API says, and 3.11 would free them. */
+/* Newer headers take None, True and False to be immortal, whatever Py_LIMITED_API says, and 3.11 would free them.
+ * Nor may a format hold a `#`: the headers of 3.13 bind it to functions in which 3.11 and 3.12 refuse that. */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
 #undef Py_RETURN_FALSE
@@ -58,6 +58,7 @@ typedef struct {
     Message *resident;      /* the last that was read, while its payload still lies here; no reference */
     long long taken;
     int bell;
+    unsigned forks; /* how many lay behind the process that made it */
 } Ring;
 
 void get(Cursor *cursor, void *to, size_t size);
@@ -69,6 +70,7 @@ bool ring_peek(Ring *ring, Packet *packet, Cursor *cursor);
 void ring_consume(Ring *ring, uint64_t end);
 bool ring_is_empty(const Ring *ring);
 bool ring_spin(Ring *ring, double until);
+void on_fork(void);
 extern const long ring_mapping_bytes;
 
 /* records.c */
@@ -219,6 +221,10 @@ bool set(PyObject *object, PyObject *name, PyObject *value);
 bool as_span(PyObject *bytes, Span *span);
 bool takes(Py_ssize_t given, Py_ssize_t expected);
 void *as_type(PyObject *object, PyTypeObject *type);
+
+/* A method's result, unless an exception is set. */
+PyObject *as_bool(bool has_happened);
+PyObject *as_none(bool has_worked);
 
 double now(void);
 int visit_members(PyObject *self, const PyMemberDef *members, visitproc visit, void *arg);

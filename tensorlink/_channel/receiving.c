@@ -46,11 +46,13 @@ static bool ack(Channel *channel, Message *message) {
 }
 
 /* `on_owing` is Python code, so it comes when all else is done. */
-static PyObject *after_ack(Ledger *ledger, Py_ssize_t owing_before, bool has_happened) {
-    if (has_happened && !owing_before && PyDict_Size(ledger->owing)) {
-        Py_XDECREF(PyObject_CallNoArgs(ledger->on_owing));
+static bool after_ack(Ledger *ledger, Py_ssize_t owing_before) {
+    if (owing_before || !PyDict_Size(ledger->owing)) {
+        return true;
     }
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(has_happened);
+    PyObject *result = PyObject_CallFunctionObjArgs(ledger->on_owing, NULL);
+    Py_XDECREF(result);
+    return result;
 }
 
 static bool take(Inlet *inlet, PyObject *receive, Message *message, PyObject *owed) {
@@ -112,7 +114,7 @@ FAST(Inlet_peek) {
             break;
         }
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return as_none(!PyErr_Occurred());
 }
 
 /* wait(reply, timeout) */
@@ -123,15 +125,11 @@ FAST(Channel_wait) {
             break;
         }
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *outcome(bool has_happened) {
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(has_happened);
+    return as_none(!PyErr_Occurred());
 }
 
 FAST(Inlet_post) {
-    return outcome(takes(given, 1) && post((Inlet *)self, arguments[0]));
+    return as_none(takes(given, 1) && post((Inlet *)self, arguments[0]));
 }
 
 FAST(Inlet_try_post) {
@@ -141,7 +139,7 @@ FAST(Inlet_try_post) {
     if (collects) {
         PyGC_Enable();
     }
-    return outcome(has_worked);
+    return as_bool(has_worked);
 }
 
 /* take(receive, message, owed) */
@@ -149,7 +147,7 @@ FAST(Inlet_take) {
     Message *message = takes(given, 3) ? as_type(arguments[1], MessageType) : NULL;
     Inlet *inlet = (Inlet *)self;
     Py_ssize_t owing = PyDict_Size(inlet->ledger->owing);
-    return after_ack(inlet->ledger, owing, message && take(inlet, arguments[0], message, arguments[2]));
+    return as_none(message && take(inlet, arguments[0], message, arguments[2]) && after_ack(inlet->ledger, owing));
 }
 
 /* A large message's ack goes at once, because the frame that carries it also returns lent blocks. */
@@ -166,7 +164,7 @@ FAST(Inlet_try_take) {
     Message *message = takes(given, 3) ? as_type(arguments[1], MessageType) : NULL;
     if (!message || !has_turn(inlet, arguments[0]) || first_of(inlet->messages) != arguments[1] ||
         !can_ack_wait(message)) {
-        return outcome(false);
+        return as_bool(false);
     }
     if (message->peer->ring && Py_IS_TYPE(message->peer->ring, RingType)) {
         ((Ring *)message->peer->ring)->taken++;
@@ -177,12 +175,12 @@ FAST(Inlet_try_take) {
     if (collects) {
         PyGC_Enable();
     }
-    return after_ack(inlet->ledger, owing, has_worked);
+    return as_bool(has_worked && after_ack(inlet->ledger, owing));
 }
 
 FAST(Channel_ack) {
     Message *message = takes(given, 1) ? as_type(arguments[0], MessageType) : NULL;
     Channel *channel = (Channel *)self;
     Py_ssize_t owing = PyDict_Size(channel->ledger->owing);
-    return after_ack(channel->ledger, owing, message && ack(channel, message));
+    return as_none(message && ack(channel, message) && after_ack(channel->ledger, owing));
 }

@@ -28,6 +28,13 @@ struct Stream {
 
 const long ring_mapping_bytes = 2 * sizeof(Stream);
 
+static unsigned forks;
+
+/* In the child, before Python's own hooks, which may free a resident. */
+void on_fork(void) {
+    forks++;
+}
+
 static size_t before_the_wrap(const Cursor *cursor, size_t size) {
     uint64_t after_the_first = cursor->mask - (cursor->at & cursor->mask);
     return size <= after_the_first ? size : after_the_first + 1;
@@ -90,7 +97,7 @@ static void ring_if_asked(const Ring *ring, atomic_ullong *flag) {
 
 void ring_consume(Ring *ring, uint64_t end) {
     ring->read = end;
-    if (ring->bell >= 0) { /* else it is closing, perhaps in a forked child, which must leave the stream alone */
+    if (ring->bell >= 0 && ring->forks == forks) { /* a forked child must leave its parent's stream alone */
         atomic_store_explicit(&ring->in->read, end, memory_order_release);
         ring_if_asked(ring, &ring->in->wants_room);
     }
@@ -261,6 +268,7 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
         ring->in = &streams[is_first];
         ring->out = &streams[!is_first];
         ring->bell = bell;
+        ring->forks = forks;
         if (!(ring->before_writing = PyList_New(0)) || !(ring->before_reading = PyList_New(0))) {
             Py_CLEAR(ring);
         }

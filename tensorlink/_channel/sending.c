@@ -12,14 +12,18 @@ typedef struct {
     PyObject *name;        /* the key's bytes, if this frame defines its number */
     PyObject *payload;     /* for the link; NULL if the frame goes into the ring */
     PyObject *parts;       /* for the ring: the buffers of a flattened value, or NULL */
+    PyObject *layout;      /* and its layout, which is also the body */
     long long host_size, wire_size, nbytes;
     bool has_device;
     Cursor cursor;
 } Outgoing;
 
-static void release(Outgoing *out) {
+/* Passes `has_left` on. */
+static bool release(Outgoing *out, bool has_left) {
     Py_XDECREF(out->name);
     Py_XDECREF(out->parts);
+    Py_XDECREF(out->layout);
+    return has_left;
 }
 
 static bool from_payload(Outgoing *out, PyObject *payload, PyObject *nbytes) {
@@ -27,7 +31,7 @@ static bool from_payload(Outgoing *out, PyObject *payload, PyObject *nbytes) {
     long long device_size = 0;
     out->payload = payload;
     out->has_device = device != Py_None;
-    out->nbytes = device && nbytes ? PyLong_AsLongLong(nbytes) : 0;
+    out->nbytes = device ? PyLong_AsLongLong(nbytes) : 0;
     bool has_worked = device && !PyErr_Occurred() && number_of(payload, name_size, &out->host_size) &&
                       (!out->has_device || number_of(device, name_size, &device_size));
     out->wire_size = out->host_size + device_size;
@@ -43,13 +47,10 @@ static bool read_part(PyObject *part, Span *span, long long *offset) {
     PyObject *owner = PyTuple_GetItem(part, 0);
     *span = (Span){PyLong_AsVoidPtr(PyTuple_GetItem(part, 1)), PyLong_AsSsize_t(PyTuple_GetItem(part, 3))};
     *offset = PyLong_AsLongLong(PyTuple_GetItem(part, 2));
-    if (!span->data && PyBytes_CheckExact(owner)) {
-        as_span(owner, span);
-    }
-    return span->data && span->size >= 0;
+    return !PyErr_Occurred() && span->size >= 0 && (span->data || (PyBytes_CheckExact(owner) && as_span(owner, span)));
 }
 
-/* False if the value cannot go through a ring. `body` is then not set, and else borrowed from the value. */
+/* False if the value cannot go through a ring. */
 static bool from_value(Outgoing *out, PyObject *value) {
     if (truth_of(value, name_device) || !number_of(value, name_host_size, &out->host_size) ||
         out->host_size > MAX_DIRECT_BYTES || !number_of(value, name_nbytes, &out->nbytes) ||
@@ -66,11 +67,7 @@ static bool from_value(Outgoing *out, PyObject *value) {
         end = offset + span.size;
     }
     out->wire_size = out->host_size;
-    if (end != out->host_size || !(out->body = PyObject_GetAttr(value, name_layout))) {
-        return false;
-    }
-    Py_DECREF(out->body);
-    return true;
+    return end == out->host_size && (out->body = out->layout = PyObject_GetAttr(value, name_layout));
 }
 
 static uint16_t look_up(PyObject *numbers, PyObject *name) {
@@ -185,10 +182,11 @@ static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost
     long long wants = 0;
     PyObject *id = PyLong_FromUnsignedLongLong(out->header.id);
     PyObject *entry = id ? Py_BuildValue("OLK", outlet, cost, channel->sent + 1) : NULL;
-    bool has_worked = entry && PyDict_SetItem(channel->unread, id, entry) == 0 &&
+    bool has_worked = entry &&
                       (reply == Py_None ||
                        (number_of(reply, name_wants, &wants) && set(reply, name_number, id) &&
-                        set(reply, name_peer, (PyObject *)channel) && PyDict_SetItem(channel->awaited, id, reply) == 0));
+                        set(reply, name_peer, (PyObject *)channel) && PyDict_SetItem(channel->awaited, id, reply) == 0)) &&
+                      PyDict_SetItem(channel->unread, id, entry) == 0;
     out->header.wants = (uint8_t)wants;
     Py_XDECREF(entry);
     Py_XDECREF(id);
@@ -230,7 +228,7 @@ static bool send_reply(Channel *channel, Outgoing *out, PyObject *owed) {
     }
     PyObject *id = PyObject_GetAttr(owed, name_id), *counts = id ? PyObject_GetAttr(owed, name_counts) : NULL;
     out->header = (Header){.kind = REPLY, .id = counts ? PyLong_AsUnsignedLongLongMask(id) : 0};
-    bool has_worked = counts && as_type(counts, CountsType) && begin(channel, out) &&
+    bool has_worked = !PyErr_Occurred() && as_type(counts, CountsType) && begin(channel, out) &&
                       PyDict_DelItem(ledger->owed, owed) == 0 && finish(channel, out);
     if (has_worked && out->body) {
         count((Counts *)counts, ++ledger->number, out->has_device ? channel->device_route : channel->route, 1,
@@ -241,16 +239,12 @@ static bool send_reply(Channel *channel, Outgoing *out, PyObject *owed) {
     return has_worked;
 }
 
-static PyObject *outcome(Outgoing *out, bool has_left) {
-    release(out);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(has_left);
-}
-
 /* send(layout, payload, nbytes, reply) */
 FAST(Outlet_send) {
     Outgoing out = {.header.kind = MESSAGE};
-    return outcome(&out, takes(given, 4) && (out.body = arguments[0], from_payload(&out, arguments[1], arguments[2])) &&
-                             send_message((Outlet *)self, &out, arguments[3]));
+    bool has_left = takes(given, 4) && (out.body = arguments[0], from_payload(&out, arguments[1], arguments[2])) &&
+                    send_message((Outlet *)self, &out, arguments[3]);
+    return as_bool(release(&out, has_left));
 }
 
 /* try_send(value, reply). The collector is kept out, since it could run any Python code. */
@@ -262,7 +256,7 @@ FAST(Outlet_try_send) {
     if (collects) {
         PyGC_Enable();
     }
-    return outcome(&out, has_left);
+    return as_bool(release(&out, has_left));
 }
 
 /* transmit(outlet, id, cost, layout, payload, reply) */
@@ -274,8 +268,9 @@ FAST(Channel_transmit) {
     Outgoing out = {{.kind = MESSAGE, .id = PyLong_AsUnsignedLongLongMask(arguments[1])}, .key = outlet->key,
                     .body = arguments[3], .payload = arguments[4]};
     long long cost = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[2]);
-    return outcome(&out, !PyErr_Occurred() && begin((Channel *)self, &out) &&
-                             book((Channel *)self, outlet, &out, cost, arguments[5]) && finish((Channel *)self, &out));
+    bool has_left = !PyErr_Occurred() && begin((Channel *)self, &out) &&
+                    book((Channel *)self, outlet, &out, cost, arguments[5]) && finish((Channel *)self, &out);
+    return as_none(release(&out, has_left));
 }
 
 /* reply(owed, layout, payload, nbytes) */
@@ -284,8 +279,8 @@ FAST(Channel_reply) {
         return NULL;
     }
     Outgoing out = {.body = arguments[1] == Py_None ? NULL : arguments[1]};
-    return outcome(&out, from_payload(&out, out.body ? arguments[2] : EmptyPayload, arguments[3]) &&
-                             send_reply((Channel *)self, &out, arguments[0]));
+    return as_bool(from_payload(&out, out.body ? arguments[2] : EmptyPayload, arguments[3]) &&
+                   send_reply((Channel *)self, &out, arguments[0]));
 }
 
 /* try_reply(owed, value) */
@@ -298,7 +293,7 @@ FAST(Channel_try_reply) {
     if (collects) {
         PyGC_Enable();
     }
-    return outcome(&out, has_left);
+    return as_bool(release(&out, has_left));
 }
 
 /* control(body, payload) */
@@ -308,7 +303,7 @@ FAST(Channel_control) {
     }
     Outgoing out = {{.kind = CONTROL}, .body = arguments[0],
                     .payload = arguments[1] == Py_None ? EmptyPayload : arguments[1]};
-    return outcome(&out, begin((Channel *)self, &out) && finish((Channel *)self, &out));
+    return as_none(begin((Channel *)self, &out) && finish((Channel *)self, &out));
 }
 
 bool send_acks(Channel *channel) {
@@ -318,5 +313,5 @@ bool send_acks(Channel *channel) {
 
 FAST(Channel_send_acks) {
     (void)arguments;
-    return takes(given, 0) && send_acks((Channel *)self) ? Py_NewRef(Py_None) : NULL;
+    return as_none(takes(given, 0) && send_acks((Channel *)self));
 }

@@ -43,7 +43,7 @@ class Ledger:
     limit = 0.0  # a message may leave while no more than this is unread on its key
     threshold = 0.0  # and no more than this on all keys together
     total = 0
-    reads = 0  # frames that were read without the lock
+    reads = 0  # the messages and replies that were read without the lock
 
     # A parsed layout has a `size`, `nbytes` and `has_cuda`. Both functions may raise `ProtocolError`.
     parse_layout: Callable[[bytes], Any]
@@ -247,7 +247,8 @@ class Channel:
 
     def ack(self, message: Message) -> None:
         """Return a message's credit, with the next frame."""
-        if message.is_ack_due and self.is_open:
+        is_due, message.is_ack_due = message.is_ack_due, False  # first, since a signal may strike in `on_owing`
+        if is_due and self.is_open:
             self.acks.append(message.id)
             if len(self.acks) >= MAX_ACKS:
                 self.send_acks()
@@ -255,7 +256,6 @@ class Channel:
             self.ledger.owing[self] = None
             if is_first:
                 self.ledger.on_owing()
-        message.is_ack_due = False
 
     def send_acks(self) -> None:
         """Send a frame that is all header, for the sake of what every frame says."""
@@ -297,7 +297,7 @@ class Channel:
         name = b""
         if key is not None and (key_number := self._key_numbers.get(key, UNNUMBERED)) == UNNUMBERED:
             key_number, name = _assign(self._key_numbers, key), key.encode(errors="surrogatepass")
-        if kind != CONTROL and body is not None and len(body) <= LONGEST_NUMBERED:
+        if kind != CONTROL and body and len(body) <= LONGEST_NUMBERED:
             if (layout_number := self._layout_numbers.get(body, UNNUMBERED)) == UNNUMBERED:
                 layout_number = _assign(self._layout_numbers, body)
             else:
