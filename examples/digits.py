@@ -59,14 +59,16 @@ def main():
         with torch.no_grad():
             accuracy = (back(client.recv("h")).argmax(1) == test_y).float().mean()
         client.recv("weights", out=front.state_dict())
-        transport = client.stats()["h"].transport
+        stats = client.stats()
         process.join()
 
     unsplit = nn.Sequential(*setup()[:2])
     train(unsplit, epochs, lambda x, y: cross_entropy(unsplit(x), y))
     pairs = zip(nn.Sequential(front, back).parameters(), unsplit.parameters(), strict=True)
     print(f"test accuracy: {accuracy:.1%} of {len(test_x)} images")
-    print(f"transport: {transport}")
+    for what, key in [("activations", "h"), ("gradients", "h:grad")]:
+        path = "on the accelerated path" if stats[key].accelerated else "without the accelerator"
+        print(f"{what}: {stats[key].messages} messages over {stats[key].transport}, {path}")
     print(f"largest difference from the unsplit model's weights: {max((a - b).abs().max() for a, b in pairs):g}")
 
 

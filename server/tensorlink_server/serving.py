@@ -18,7 +18,7 @@ from .wire.auth import SECRET_VARIABLE, server_security
 from .wire.descriptors import explained, require_spare
 from .wire.liveness import Pulse, heartbeats
 from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
-from .wire.sockets import Router, Port, new_context
+from .wire.sockets import Port, Router, new_context
 from .wire.threads import ServiceThread
 
 log = logging.getLogger("tensorlink.server")

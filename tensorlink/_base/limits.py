@@ -7,6 +7,7 @@ MAX_LAYOUT_BYTES = 64 << 20
 MAX_PAYLOAD_BYTES = 64 << 30
 MAX_FRAME_BYTES = MAX_LAYOUT_BYTES + (1 << 20)
 
-# The largest payload that travels inside its frame: on a ring, as in native.h, and on any other link.
-MAX_RING_BYTES = 128 << 10
-INLINE_BYTES = 32 << 10
+# The largest payloads that travel inside their frames. The accelerator has the same figures.
+MAX_RING_BYTES = 128 << 10  # on a ring
+MAX_LINE_BYTES = 1 << 20  # what a channel takes from ZeroMQ by itself
+INLINE_BYTES = 32 << 10  # otherwise

@@ -10,6 +10,7 @@ class Route:
     transport: str | None
     reason: str | None = None  # why not by a faster transport
     crosses_network: bool = False
+    is_accelerated: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,4 @@ class KeyStats:
     bytes: int  # of tensors and arrays, without headers or padding
     reason: str | None  # why no faster transport is in use
     wire_bytes: int = field(default=0, compare=False)  # as they travelled: compressed and padded, without headers
+    accelerated: bool = field(default=False, compare=False)  # whether C code writes and reads its link

@@ -15,7 +15,7 @@ from .._core.replies import Owed
 from .._core.sends import Slot
 from .._runtime.member import Member
 from .._torch import in_backward_pass, outside_graphs, run_first, span
-from .._values.decode import CPU, Decoder, lone_tensor
+from .._values.decode import CPU, Blank, Decoder, new_tensor, plain_value
 from .owners import current_owner
 from .replies import await_reply, reply_from_autograd
 
@@ -153,9 +153,12 @@ class _ReceivedMessage(Finalizer):
         self.__del__ = member.finalizer(Core.on_value_dropped, owed)
 
 
-def _gradients_in(member: Member, reply: Message, devices: list[torch.device]) -> list[torch.Tensor | None]:
-    if reply.layout.is_lone and devices == [CPU]:
-        return [lone_tensor(reply)]
+def _gradients_in(
+    member: Member, reply: Message, devices: list[torch.device], blanks: list[Blank] | None
+) -> list[torch.Tensor | None]:
+    if reply.layout.is_plain and reply.is_inline and devices.count(CPU) == len(devices):
+        gradients = plain_value(reply, blanks, None)
+        return gradients if len(devices) > 1 else [gradients]
     decoder, specs = Decoder(reply.payload, member.cuda), reply.layout.skeleton
     places = zip(specs if len(devices) > 1 else [specs], devices, strict=True)
     return [None if spec is None else decoder.tensor(spec, device) for spec, device in places]
@@ -180,6 +183,8 @@ class _Send(torch.autograd.Function):
                 f"a gradient of {scale.item():g} flowed into the token of {key!r}, which stands for the remote "
                 "loss and takes only 1. Scale the loss where it is computed, and use each token once"
             )
+        guess = slot.box.hint  # as a receive does, it makes the tensors for a gradient like the last while it waits
+        blanks = None if guess is None or slot.done else [*map(new_tensor, guess.dense)]
         with span("recv", key + GRAD_SUFFIX):
             await_reply(message.member, slot, message.timeout)
         if message.is_spent:
@@ -190,7 +195,8 @@ class _Send(torch.autograd.Function):
         reply = slot.message
         gradients: list[torch.Tensor | None] = [None] * len(devices)
         if reply is not None and reply.layout is not None:
-            gradients = _gradients_in(message.member, reply, devices)
+            slot.box.hint = reply.layout if reply.layout.is_plain and reply.is_inline else None
+            gradients = _gradients_in(message.member, reply, devices, blanks if reply.layout is guess else None)
         # Last, so that an interrupted pass can be repeated.
         message.is_spent, message.__del__, slot.message = True, NOTHING, None
         return None, *gradients

@@ -1,20 +1,15 @@
 """Makes the value of a message that has been taken, as a receive, a request or a reply."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from .._channel import Message
 from .._memory.payload import Inline, Payload, Pieces
 from .._runtime.member import Member
-from .._values.decode import Decoder, Spare, lone_tensor
+from .._values.decode import Attach, Blank, Decoder, plain_value
 from .._values.layout import Layout
 from .._values.out import fill
 from .expectations import Expectations
-
-Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def build(
@@ -22,7 +17,7 @@ def build(
     message: Message,
     expected: Expectations,
     attach: Attach | None = None,
-    spare: Spare | None = None,
+    blanks: list[Blank] | None = None,
     is_shared: bool = False,
 ) -> Any:
     """`attach` gets the tensors that require grad, and returns what stands for them in the value. Needs no lock.
@@ -33,11 +28,10 @@ def build(
     if expected.out is not None or expected.device is not None or layout.has_cuda or is_shared:
         # With signals held back, since `out` must be filled whole, and each guard of a GPU must be left again.
         return member.call(member.unlocked, _build_apart, member, layout, message.payload, expected, attach, is_shared)
-    if not layout.is_lone:
-        decoder = Decoder(message.payload, None, None, None, expected.plain)
-        return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
-    tensor = lone_tensor(message, spare)
-    return attach([tensor])[0] if attach is not None and layout.trainable else tensor
+    if layout.is_plain and message.is_inline:
+        return plain_value(message, blanks, attach)
+    decoder = Decoder(message.payload, None, None, None, expected.plain)
+    return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
 
 
 def _build_apart(

@@ -16,7 +16,6 @@ from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 from .._base.errors import LinkTimeout, MismatchError, TensorlinkError
 from .._base.finalizers import NOTHING, Finalizer
 from .._base.keys import check_data_key, parse_key
-from .._base.limits import MAX_RING_BYTES
 from .._base.settings import check_grad_mode
 from .._channel import Message
 from .._core.core import Core
@@ -25,7 +24,7 @@ from .._core.mailboxes import Mailbox, Receive
 from .._core.replies import Owed
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs, span
-from .._values.decode import Spare, lone_tensor, new_tensor
+from .._values.decode import Blank, new_tensor, plain_value
 from .._values.encode import flatten
 from .._values.layout import parse_layout
 from .autograd import attach_recv, refuse_replay
@@ -69,23 +68,23 @@ class Receiving(Receive):
 
     def run(self, timeout: float) -> Any:
         """The value. Whoever calls this must have the message put back if it raises."""
-        member, spare, guess, message = self.member, None, None, None
+        member, expected, blanks, guess, message = self.member, self._expected, None, None, None
         if member.cuda is not None or backward_pass_id() >= 0:
             self.refuse_replays()
         box = member.mailboxes.get(self.key)
         if box is not None and self.kind is SOLE:
-            # While there is nothing else to do, make the tensor for a message like the last.
-            if (guess := box.hint) is not None and self._expected.out is None:
-                spare = new_tensor(guess.skeleton)
+            # While there is nothing else to do, make the tensors for a message like the last.
+            if (guess := box.hint) is not None and expected.out is None:
+                blanks = [*map(new_tensor, guess.dense)]
             message = box.peek(self, timeout)
         if message is None or not box.try_take(self, message, self._check(box, message)):  # type: ignore[union-attr, arg-type]
             message = member.call(self._take, timeout)
             box = self.box
         layout, owed = message.layout, self.owed
-        if layout is guess and spare is not None and owed is None and self._expected is ANYTHING:
-            return lone_tensor(message, spare)
-        box.hint = layout if layout is not None and layout.is_lone and layout.size <= MAX_RING_BYTES else None  # type: ignore[union-attr]
-        value = self._build(message, spare if layout is guess else None)
+        if layout is guess and blanks is not None and owed is None and expected.device is None and message.is_inline:
+            return plain_value(message, blanks, None)
+        box.hint = layout if layout is not None and layout.is_plain and message.is_inline else None  # type: ignore[union-attr]
+        value = self._build(message, blanks if layout is guess else None)
         if owed is not None and not self._is_attached and (self._grad != "manual" or owed.wants == FOR_REQUEST):
             send_reply(member, owed, None)  # a request too, or its sender would take a gradient for the result
         return value
@@ -135,9 +134,9 @@ class Receiving(Receive):
             self._address = self._expected.check(layout, self._is_attached, self.key, message.peer.info.name)
         return Owed(box, message, self.key if grad == "manual" else current_owner(self.poster)) if wants else None
 
-    def _build(self, message: Message, spare: Spare | None) -> Any:
+    def _build(self, message: Message, blanks: list[Blank] | None) -> Any:
         expected, owed, attach = self._expected, self.owed, None
-        if self._address and message.copy_to(self._address):
+        if self._address and message.copy_to(self._address, 0, message.layout.size):
             torch.autograd.graph.increment_version(expected.out)
             return expected.out
         if self._is_attached:
@@ -148,7 +147,7 @@ class Receiving(Receive):
             return (
                 None
                 if message.layout is None
-                else build(self.member, message, expected, attach, spare, is_shared=self.kind is PUBLISHED)
+                else build(self.member, message, expected, attach, blanks, is_shared=self.kind is PUBLISHED)
             )
         except MismatchError as error:
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__

@@ -21,8 +21,9 @@ from .._core.sends import Slot
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs, span
 from .._values.capture import Flattened
+from .._values.decode import Attach
 from .autograd import refuse_replay
-from .building import Attach, build
+from .building import build
 from .expectations import ANYTHING
 from .handles import Handle
 from .replies import await_reply, send_reply

@@ -1,6 +1,7 @@
 """The data plane: what changes with every message. It is in C where that has been compiled, and else in Python.
 
-`twin.py` is the Python form, and describes both. The C form adds rings, and lends memory to ZeroMQ.
+`twin.py` is the Python form, and describes both. The C form adds wires, by which it reaches rings in shared memory
+and ZeroMQ's sockets without Python.
 """
 
 import os

@@ -109,7 +109,7 @@ static uint64_t send_buffer(const Chunks *chunks, uint64_t *used) {
     return Py_MIN((uint64_t)info[SNDBUF] * 3 / 5, chunks->unsent_limit / 2);
 }
 
-bool chunks_find_room(Chunks *chunks, size_t size) {
+bool chunks_find_room(Chunks *chunks, size_t size, bool may_wait) {
     double deadline = now() + (double)size / LEAST_RATE;
     for (;;) {
         /* In this order, so that bytes which leave ZeroMQ's queue meanwhile count twice, and not never. */
@@ -121,7 +121,7 @@ bool chunks_find_room(Chunks *chunks, size_t size) {
         /* Only a chunk's return shows that the queue has moved. */
         uint64_t after_the_chunks = chunks->sent - chunks->last_chunk_end;
         bool is_behind = chunks->last_chunk_end > chunks->last_loan_end && queued > 2 * CHUNK_BYTES;
-        if (is_behind || after_the_chunks + size > limit || now() > deadline) {
+        if (!may_wait || is_behind || after_the_chunks + size > limit || now() > deadline) {
             return false;
         }
         await_return(chunks->returns, returned + 1, queued > after_the_chunks ? Py_MAX(deadline - now(), 0) : PAUSE);

@@ -1,6 +1,6 @@
-/* Frames on their way in, from the link or straight from its ring.
+/* Frames on their way in, from the link or straight from its wire.
  *
- * A frame is read from the ring only if it leaves nothing for the core to do. Any other stays there for the link, as
+ * A frame is read from the wire only if it leaves nothing for the core to do. Any other stays there for the link, as
  * does one that breaks the rules, so that every error is raised under the lock.
  */
 #include "native.h"
@@ -149,8 +149,11 @@ static PyObject *layout_of(Channel *channel, uint16_t number, Span data, PyObjec
     long long expected, size;
     int has_device = truth_of(payload, name_device);
     if (has_device < 0 || !number_of(payload, name_size, &size) || !number_of(layout, name_size, &expected)) {
-        Py_CLEAR(layout);
-    } else if (has_device || size != expected) {
+        Py_DECREF(layout);
+        return NULL;
+    }
+    channel->last_size = (size_t)size;
+    if (has_device || size != expected) {
         PyObject *result = PyObject_CallFunctionObjArgs(ledger->check_payload, layout, payload, NULL);
         if (!result) {
             Py_CLEAR(layout);
@@ -245,48 +248,48 @@ FAST(Channel_feed) {
     return result;
 }
 
-/* 1 if a frame has been read, 0 if the next is for the link or has not come, and -1 after an error. */
-int read_directly(Channel *channel) {
-    Ring *ring = (Ring *)channel->ring;
+/* WHOLE if a frame has been read. The caller looks for an error. */
+Sighting read_directly(Channel *channel, Wire *wire) {
     Incoming in;
     Header *header = &in.header;
     Packet packet;
     Cursor cursor;
-    if (!ring_peek(ring, &packet, &cursor) || packet.note_size || packet.frame_size < sizeof(Header) ||
-        !read_header(&cursor, packet.frame_size, &in) || header->kind == CONTROL || header->key_size ||
-        header->body_size || !is_next(channel, header) ||
+    Sighting sighting = wire->does->peek(wire, &packet, &cursor);
+    if (sighting != WHOLE) {
+        return sighting;
+    }
+    if (packet.frame_size < sizeof(Header) || !read_header(&cursor, packet.frame_size, &in) ||
+        header->kind == CONTROL || header->key_size || header->body_size || !is_next(channel, header) ||
         (header->ack_count && (PyDict_Size(channel->ledger->starved) || !are_all_unread(channel, &in)))) {
-        return PyErr_Occurred() ? -1 : 0;
+        return FOR_THE_LINK;
     }
-    if (header->kind == ACK) {
-        ring_consume(ring, cursor.at + packet.payload_size);
-        return take_note(channel, &in) ? 1 : -1;
-    }
-    PyObject *layout = at_number(channel->layouts, header->layout_number), *entitled = NULL, *slot = NULL;
+    PyObject *layout = header->kind == ACK ? Py_None : at_number(channel->layouts, header->layout_number);
+    PyObject *entitled = NULL, *slot = NULL;
     Inlet *inlet = NULL;
     long long size = 0;
-    bool is_ready = layout == Py_None ? header->kind == REPLY && header->layout_number == UNNUMBERED
+    bool is_known = layout == Py_None ? header->kind != MESSAGE && header->layout_number == UNNUMBERED
                                       : number_of(layout, name_size, &size);
-    if (!is_ready || size != packet.payload_size ||
-        (header->kind == REPLY ? !(slot = entry_of(channel->awaited, header->id)) || !is_plain(slot)
-                               : !(inlet = plain_inlet(channel, header->key_number, &entitled)))) {
-        return PyErr_Occurred() ? -1 : 0;
+    if (!is_known || size != packet.payload_size ||
+        (header->kind == REPLY && (!(slot = entry_of(channel->awaited, header->id)) || !is_plain(slot))) ||
+        (header->kind == MESSAGE && !(inlet = plain_inlet(channel, header->key_number, &entitled)))) {
+        return FOR_THE_LINK;
     }
     Message *message = new_message(channel, header->id, header->wants, layout, NULL);
     if (!message) {
-        return -1;
+        return FOR_THE_LINK;
     }
-    message->number = ++channel->ledger->number;
-    message->is_ack_due = !slot;
-    message->ring = (Ring *)Py_NewRef((PyObject *)ring);
+    message->is_ack_due = inlet != NULL;
     message->place = cursor;
     message->size = packet.payload_size;
-    ring->resident = message;
     Py_XINCREF(slot);
-    bool has_worked = take_note(channel, &in) && (slot ? book_reply(channel, slot, message) && settle(slot, message)
-                                                       : deliver(inlet, entitled, message));
+    bool has_worked = wire->does->hand_over(wire, message) && take_note(channel, &in);
+    if (has_worked && header->kind != ACK) {
+        message->number = ++channel->ledger->number;
+        channel->last_size = message->size;
+        channel->ledger->reads++;
+        has_worked = slot ? book_reply(channel, slot, message) && settle(slot, message) : deliver(inlet, entitled, message);
+    }
     Py_XDECREF(slot);
     Py_DECREF((PyObject *)message);
-    channel->ledger->reads++;
-    return has_worked ? 1 : -1;
+    return has_worked ? WHOLE : FOR_THE_LINK;
 }

@@ -4,7 +4,8 @@
 #include <pthread.h>
 #include <time.h>
 
-PyTypeObject *RingType, *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
+PyTypeObject *RingType, *LineType, *SocketType;
+PyTypeObject *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
 PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 
 #define DEFINE(name) PyObject *name_##name;
@@ -114,7 +115,8 @@ static bool fill(PyObject *module) {
     DequeType = collections ? PyObject_GetAttrString(collections, "deque") : NULL;
     Py_XDECREF(collections);
 #define INTERN(name) &&(name_##name = PyUnicode_InternFromString(#name))
-    return DequeType NAMES(INTERN) && (RingType = add_type(module, &ring_spec)) && add_type(module, &lender_spec) &&
+    return DequeType NAMES(INTERN) && (RingType = add_type(module, &ring_spec)) &&
+           (LineType = add_type(module, &line_spec)) && (SocketType = add_type(module, &socket_spec)) &&
            (LedgerType = add_type(module, &ledger_spec)) && (CountsType = add_type(module, &counts_spec)) &&
            (MessageType = add_type(module, &message_spec)) && (OutletType = add_type(module, &outlet_spec)) &&
            (InletType = add_type(module, &inlet_spec)) && (ChannelType = add_type(module, &channel_spec)) &&

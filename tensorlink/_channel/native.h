@@ -25,14 +25,11 @@
 enum { MESSAGE, REPLY, ACK, CONTROL };
 enum { MAX_ACKS = 256, OVERHEAD_BYTES = 256, TABLE_SIZE = 256, LONGEST_NUMBERED = 4096, UNNUMBERED = 0xFFFF };
 enum { MAX_WANTS = 3 };
-enum { MAX_DIRECT_BYTES = 128 << 10 }; /* up to here, two copies through a ring cost less than lending a block */
 
 typedef struct {
     const char *data;
     Py_ssize_t size;
 } Span;
-
-/* ring.c */
 
 /* A place in a buffer, in which a position lies at `position & mask`. */
 typedef struct {
@@ -40,48 +37,82 @@ typedef struct {
     uint64_t mask, at;
 } Cursor;
 
+void get(Cursor *cursor, void *to, size_t size);
+void put(Cursor *cursor, const void *from, size_t size);
+
+/* One of ZeroMQ's messages, as libzmq's stable ABI has it. */
+typedef struct {
+    alignas(void *) unsigned char opaque[64];
+} Part;
+
+/* A wire is the part of a link that a channel can write and read by itself: a ring (ring.c) or a line (line.c). */
+
+typedef struct Ledger Ledger;
+typedef struct Message Message;
+typedef struct Wire Wire;
+
 /* What comes before each frame in a ring or a pipe. The note is the link's own, and a channel leaves such a packet. */
 typedef struct {
     uint32_t frame_size, payload_size, note_size;
 } Packet;
 
-typedef struct Message Message;
-typedef struct Stream Stream;
-
+/* A packet that is being written. */
 typedef struct {
-    PyObject_HEAD
-    PyObject *memory; /* keeps both streams mapped; NULL once the ring is closed */
-    PyObject *before_writing, *before_reading;
-    Stream *in, *out;
-    uint64_t read, written; /* our own positions, of which the shared ones are only copies */
-    uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
-    Message *resident;      /* the last that was read, while its payload still lies here; no reference */
-    long long taken;
-    int bell;
-    unsigned forks; /* how many lay behind the process that made it */
-} Ring;
+    size_t frame_size, payload_size;
+    Span lone;     /* the payload, if it is in one piece */
+    bool is_apart; /* the wire sends that itself */
+    Cursor cursor;
+    Part parts[2];
+    int part_count;
+} Draft;
 
-void get(Cursor *cursor, void *to, size_t size);
-void put(Cursor *cursor, const void *from, size_t size);
-bool ring_reserve(Ring *ring, uint64_t size, Cursor *cursor);
-void ring_publish(Ring *ring, uint64_t end);
-bool ring_is_readable(Ring *ring);
-bool ring_peek(Ring *ring, Packet *packet, Cursor *cursor);
-void ring_consume(Ring *ring, uint64_t end);
-bool ring_is_empty(const Ring *ring);
-bool ring_spin(Ring *ring, double until);
+typedef enum { NOTHING, FOR_THE_LINK, WHOLE } Sighting;
+
+/* Only `spin` and `finish` let other threads in, and only `finish` runs Python code. */
+typedef struct {
+    size_t limit;                                /* of a payload */
+    bool (*reserve)(Wire *, Draft *);            /* leaves the cursor where the frame goes */
+    void (*publish)(Wire *, Draft *);
+    Sighting (*peek)(Wire *, Packet *, Cursor *); /* leaves the cursor at the frame */
+    bool (*hand_over)(Wire *, Message *);        /* the payload of that packet, which lies at the message's place */
+    bool (*spin)(Wire *, double until, bool sleeps, const Ledger *); /* true if something may have come */
+    bool (*finish)(Wire *);                      /* ends each call; false if it has raised */
+} Wiring;
+
+struct Wire {
+    PyObject_HEAD
+    const Wiring *does;
+    PyObject *owner; /* keeps what lies underneath alive; NULL once the wire is closed */
+    PyObject *before_writing, *before_reading;
+    long long taken;
+};
+
+#define WIRE_MEMBERS                                                                                                   \
+    {"_owner", T_OBJECT, offsetof(Wire, owner), READONLY, NULL}, MEMBER(Wire, before_writing, T_OBJECT, READONLY),     \
+        MEMBER(Wire, before_reading, T_OBJECT, READONLY), MEMBER(Wire, taken, T_LONGLONG, 0)
+
+Wire *new_wire(PyTypeObject *type, const Wiring *does, PyObject *owner);
+Wire *open_wire(PyObject *object);
+bool are_empty(PyObject *queues);
+PyObject *finished(PyObject *wire, PyObject *result);
+int wire_traverse(PyObject *self, visitproc visit, void *arg);
+int wire_clear(PyObject *self);
+void wire_dealloc(PyObject *self);
+
+typedef struct Ring Ring;
+void ring_release(Ring *ring, uint64_t end);
 void on_fork(void);
 extern const long ring_mapping_bytes;
 
 /* records.c */
 
-typedef struct {
+struct Ledger {
     PyObject_HEAD
     PyObject *urgent, *starved, *repaid, *owing, *owed, *parse_layout, *check_payload, *on_owing;
     char locked, driven;
     double patience, limit, threshold;
-    long long total, reads, number;
-} Ledger;
+    long long total, reads, waits, number;
+};
 
 typedef struct {
     PyObject_HEAD
@@ -92,18 +123,21 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Ledger *ledger;
-    PyObject *link, *ring, *route, *device_route, *acks, *unread, *awaited, *inlets;
+    PyObject *link, *wire, *route, *device_route, *acks, *unread, *awaited, *inlets;
     PyObject *key_numbers, *layout_numbers, *keys, *layouts;
     char is_open, is_self, is_hurried;
     unsigned long long sent, received, held, last_data;
+    size_t last_size; /* of the last payload that came */
 } Channel;
 
 struct Message {
     PyObject_HEAD
     Channel *peer;
     PyObject *layout;
-    PyObject *payload; /* NULL while it is a ring's resident */
+    PyObject *payload; /* NULL while that still lies in its ring, or in ZeroMQ's part */
     Ring *ring;
+    Part part;
+    bool has_part;
     Cursor place;
     size_t size;
     long long number;
@@ -163,22 +197,47 @@ FAST(Channel_send_acks);
 FAST(Channel_feed);
 
 bool send_acks(Channel *channel);
-int read_directly(Channel *channel);
+Sighting read_directly(Channel *channel, Wire *wire);
 
-/* lender.c and chunks.c: the large payloads of one ZeroMQ connection. These follow libzmq's stable ABI. */
+/* socket.c */
 
-enum { ZMQ_DONTWAIT = 1, ZMQ_SNDMORE = 2 };
-
-typedef struct {
-    alignas(void *) unsigned char opaque[64];
-} Part;
+enum { ZMQ_DONTWAIT = 1, ZMQ_SNDMORE = 2, ZMQ_EVENTS = 15, ZMQ_POLLIN = 1 };
 
 extern struct Zmq {
+    int (*msg_init)(Part *);
+    int (*msg_init_size)(Part *, size_t);
     int (*msg_init_data)(Part *, void *, size_t, void (*on_done)(void *data, void *hint), void *hint);
     int (*msg_close)(Part *);
+    int (*msg_move)(Part *to, Part *from);
+    void *(*msg_data)(Part *);
+    size_t (*msg_size)(const Part *);
+    int (*msg_more)(const Part *);
     int (*msg_send)(Part *, void *socket, int flags);
+    int (*msg_recv)(Part *, void *socket, int flags);
     int (*send)(void *socket, const void *, size_t, int flags);
+    int (*getsockopt)(void *socket, int option, void *, size_t *);
 } zmq;
+
+typedef struct {
+    PyObject_HEAD
+    void *zmq; /* NULL once it is closed */
+    int fd;
+    PyObject *on_input;
+    Part identity, body; /* of the message that is held */
+    bool has_identity, has_body;
+    bool is_spoilt; /* its attachment has been dropped */
+    bool has_input, has_reported;
+    atomic_uint reads; /* tells a spinning thread that another has taken the socket's signal */
+} Socket;
+
+PyObject *load_zmq(PyObject *module, PyObject *path);
+void socket_send(Socket *socket, Span identity, Part *first, Part *second);
+Sighting socket_peek(Socket *socket, Span identity);
+bool socket_take(Socket *socket, size_t attached, Part *part);
+bool socket_spin(Socket *socket, double until, bool sleeps, const Ledger *ledger);
+bool socket_report(Socket *socket);
+
+/* chunks.c: the large payloads of one ZeroMQ connection. */
 
 #define CHUNK_BYTES ((size_t)1 << 20)
 #define WORTH_LENDING ((size_t)256 << 10) /* a smaller copy costs less than the wait for ZeroMQ's thread */
@@ -195,15 +254,16 @@ typedef struct {
 
 bool chunks_open(Chunks *chunks, int fd, uint64_t unsent_limit);
 void chunks_close(Chunks *chunks);
-bool chunks_find_room(Chunks *chunks, size_t size);
+bool chunks_find_room(Chunks *chunks, size_t size, bool may_wait);
 bool chunks_wrap(Chunks *chunks, Part *part, Span data, bool lends);
 bool chunks_await_loans(Chunks *chunks, double seconds);
-PyObject *load_zmq(PyObject *module, PyObject *path);
 
 /* module.c */
 
-extern PyType_Spec ring_spec, lender_spec, ledger_spec, counts_spec, message_spec, outlet_spec, inlet_spec, channel_spec;
-extern PyTypeObject *RingType, *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
+extern PyType_Spec ring_spec, line_spec, socket_spec;
+extern PyType_Spec ledger_spec, counts_spec, message_spec, outlet_spec, inlet_spec, channel_spec;
+extern PyTypeObject *RingType, *LineType, *SocketType;
+extern PyTypeObject *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
 extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 
 /* The attributes and methods of Python's objects that are used here. */

@@ -1,4 +1,4 @@
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import final
 
 from .twin import Channel as Channel
@@ -16,22 +16,25 @@ def set_up(inline: type, empty: object, protocol_error: type, /) -> None:
 def load_zmq(path: bytes, /) -> bool:
     """Find libzmq's functions through a library that is loaded already. False if it hides them."""
 
-@final
-class Ring:
-    """One end of two streams of bytes. Reading and writing raise `OSError` if the peer's position is impossible."""
+class _Wire:
+    """The part of a link that a channel writes and reads by itself."""
 
     taken: int  # a channel adds one for each message that is taken without the lock
 
-    def __new__(cls, memory: object, address: int, is_first: bool, bell: int, /) -> Ring:
-        """`memory` keeps `MAPPING_BYTES` mapped at `address`. A byte written to the pipe `bell` wakes the peer."""
-
     @property
     def before_writing(self) -> list[Sized]:
-        """Queues of what must be sent first. While one has items, a channel does not write here itself."""
+        """Queues of what must be sent first. While one has items, a channel does not write here."""
 
     @property
     def before_reading(self) -> list[Sized]:
         """Likewise, for what has been read and not yet handed on."""
+
+@final
+class Ring(_Wire):
+    """One end of two streams of bytes. Reading and writing raise `OSError` if the peer's position is impossible."""
+
+    def __new__(cls, memory: object, address: int, is_first: bool, bell: int, /) -> Ring:
+        """`memory` keeps `MAPPING_BYTES` mapped at `address`. A byte written to the pipe `bell` wakes the peer."""
 
     def write(self, data: bytes | memoryview, /) -> int:
         """How much has gone. If that is not all, the peer rings when it has made room."""
@@ -46,12 +49,31 @@ class Ring:
     def close(self) -> None: ...
 
 @final
-class Lender:
-    """Gives ZeroMQ the chunks of one connection's large payloads. Close it before the socket."""
+class Socket:
+    """A way into one of pyzmq's sockets. Whoever reads that must first ask what this holds. Close this one first."""
+
+    def __new__(cls, address: int, fd: int, on_input: Callable[[], object], /) -> Socket:
+        """`on_input` is called when a channel has left something to read, once until the next call of `held`."""
+
+    def held(self) -> bytes | None:
+        """The identity, which may be empty, of a message that a channel has begun to read."""
+
+    def pop(self) -> bytes | None:
+        """Let go of that message. Returns its first part, unless that is still in ZeroMQ."""
+
+    def readable(self) -> bool:
+        """Whether ZeroMQ has more."""
+
+    def close(self) -> None: ...
+
+@final
+class Line(_Wire):
+    """One connection of a socket."""
 
     sent: int  # the bytes given to ZeroMQ, to which whoever sends by another way must add
+    sent_directly: int  # the bytes of the payloads that a channel has written
 
-    def __new__(cls, socket: int, identity: bytes, fd: int, unsent_limit: int, /) -> Lender:
+    def __new__(cls, socket: Socket, identity: bytes, fd: int, unsent_limit: int, /) -> Line:
         """The identity is empty for a DEALER socket. `fd` is the TCP socket, and the limit its tcp_notsent_lowat."""
 
     @property

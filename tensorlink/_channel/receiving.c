@@ -78,24 +78,32 @@ static bool has_turn(Inlet *inlet, PyObject *receive) {
     return first ? first == receive : !truth_of(receive, name_done);
 }
 
-/* Read one frame, after spinning for it if need be. False if it is better to take the lock. */
+#define PATIENCE_ASLEEP 3e-3 /* for a large payload, which ZeroMQ's threads need the cores for */
+#define WAITS_IN_A_SLEEP 16  /* such a wait feels the background thread as much as a tight loop does */
+
+/* Read one frame, or wait a moment for one. False if it is better to take the lock. */
 static bool read_more(PyObject *peer, double timeout, double *until) {
-    Channel *channel = (Channel *)peer;
-    if (!peer || !PyObject_TypeCheck(peer, ChannelType) || !channel->is_open || !channel->ring ||
-        !Py_IS_TYPE(channel->ring, RingType) || channel->ledger->driven || !ring_is_readable((Ring *)channel->ring)) {
+    Channel *channel = peer && PyObject_TypeCheck(peer, ChannelType) ? (Channel *)peer : NULL;
+    Wire *wire = channel && channel->is_open ? open_wire(channel->wire) : NULL;
+    if (!wire || channel->ledger->driven || !are_empty(wire->before_reading)) {
         return false;
     }
-    if (ring_is_empty((Ring *)channel->ring)) {
-        double patience = Py_MIN(timeout, channel->ledger->patience);
-        *until = *until ? *until : now() + patience;
-        return patience > 0 && ring_spin((Ring *)channel->ring, *until); /* much may change, so the caller looks afresh */
-    }
     int collects = PyGC_Disable();
-    int outcome = read_directly(channel);
+    Sighting sighting = read_directly(channel, wire);
     if (collects) {
         PyGC_Enable();
     }
-    return outcome > 0;
+    /* If the next payload is like the last and needs the lock, that had better be taken before it comes. */
+    if (sighting != NOTHING || channel->last_size > wire->does->limit) {
+        channel->ledger->waits += sighting == WHOLE;
+        return sighting == WHOLE;
+    }
+    bool sleeps = channel->last_size >= WORTH_LENDING && timeout > 2 * PATIENCE_ASLEEP;
+    double patience = sleeps ? PATIENCE_ASLEEP : Py_MIN(timeout, channel->ledger->patience);
+    channel->ledger->waits += sleeps * WAITS_IN_A_SLEEP;
+    *until = *until ? *until : now() + patience;
+    /* Much may change meanwhile, so the caller looks afresh. */
+    return patience > 0 && wire->does->spin(wire, *until, sleeps, channel->ledger);
 }
 
 /* Frames for other keys are taken in on the way, but no more than this many. */
@@ -105,16 +113,16 @@ enum { MOST_FRAMES = 1024 };
 FAST(Inlet_peek) {
     Inlet *inlet = (Inlet *)self;
     double timeout = takes(given, 2) ? PyFloat_AsDouble(arguments[1]) : 0, until = 0;
+    PyObject *peer = Py_XNewRef(inlet->peer), *first = NULL;
     for (int i = 0; i < MOST_FRAMES && !PyErr_Occurred() && has_turn(inlet, arguments[0]); i++) {
-        PyObject *first = first_of(inlet->messages);
-        if (first) {
-            return Py_NewRef(Py_IS_TYPE(first, MessageType) ? first : Py_None);
-        }
-        if (!read_more(inlet->peer, timeout, &until)) {
+        if ((first = first_of(inlet->messages)) || peer != inlet->peer || !read_more(peer, timeout, &until)) {
             break;
         }
     }
-    return as_none(!PyErr_Occurred());
+    PyObject *result = PyErr_Occurred() ? NULL : Py_NewRef(first && Py_IS_TYPE(first, MessageType) ? first : Py_None);
+    result = peer && PyObject_TypeCheck(peer, ChannelType) ? finished(((Channel *)peer)->wire, result) : result;
+    Py_XDECREF(peer);
+    return result;
 }
 
 /* wait(reply, timeout) */
@@ -125,7 +133,7 @@ FAST(Channel_wait) {
             break;
         }
     }
-    return as_none(!PyErr_Occurred());
+    return finished(((Channel *)self)->wire, as_none(!PyErr_Occurred()));
 }
 
 FAST(Inlet_post) {
@@ -153,9 +161,9 @@ FAST(Inlet_take) {
 /* A large message's ack goes at once, because the frame that carries it also returns lent blocks. */
 static bool can_ack_wait(Message *message) {
     Channel *peer = message->peer;
-    PyObject *bytes = message->ring ? NULL : PyObject_GetAttr(message->payload, name_inline);
+    PyObject *bytes = message->payload ? PyObject_GetAttr(message->payload, name_inline) : NULL;
     Py_XDECREF(bytes);
-    return (message->ring || (bytes && bytes != Py_None)) && !peer->is_hurried && PyList_Size(peer->acks) + 1 < MAX_ACKS;
+    return (!message->payload || (bytes && bytes != Py_None)) && !peer->is_hurried && PyList_Size(peer->acks) + 1 < MAX_ACKS;
 }
 
 /* try_take(receive, message, owed) */
@@ -166,8 +174,8 @@ FAST(Inlet_try_take) {
         !can_ack_wait(message)) {
         return as_bool(false);
     }
-    if (message->peer->ring && Py_IS_TYPE(message->peer->ring, RingType)) {
-        ((Ring *)message->peer->ring)->taken++;
+    if (open_wire(message->peer->wire)) {
+        ((Wire *)message->peer->wire)->taken++;
     }
     Py_ssize_t owing = PyDict_Size(inlet->ledger->owing);
     int collects = PyGC_Disable();

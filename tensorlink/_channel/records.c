@@ -47,7 +47,8 @@ static PyMemberDef ledger_members[] = {
     MEMBER(Ledger, locked, T_BOOL, 0),          MEMBER(Ledger, driven, T_BOOL, 0),
     MEMBER(Ledger, patience, T_DOUBLE, 0),      MEMBER(Ledger, limit, T_DOUBLE, 0),
     MEMBER(Ledger, threshold, T_DOUBLE, 0),     MEMBER(Ledger, total, T_LONGLONG, 0),
-    MEMBER(Ledger, reads, T_LONGLONG, 0),       {0},
+    MEMBER(Ledger, reads, T_LONGLONG, 0),       MEMBER(Ledger, waits, T_LONGLONG, 0),
+    {0},
 };
 static PyMethodDef ledger_methods[] = {{"next_number", METHOD(Ledger_next_number), METH_NOARGS, NULL}, {0}};
 RECORD(Ledger, ledger_spec, ledger_members, {Py_tp_init, Ledger_init}, {Py_tp_methods, ledger_methods});
@@ -97,8 +98,8 @@ static PyMemberDef counts_members[] = {
 static PyMethodDef counts_methods[] = {{"add", METHOD(Counts_add), METH_VARARGS, NULL}, {0}};
 RECORD(Counts, counts_spec, counts_members, {Py_tp_methods, counts_methods});
 
-/* Message. The last one that was read from a ring leaves its payload there, as the ring's resident, so that it can be
- * copied straight to where it is wanted. It moves out when anybody reads on, or asks for the payload itself. */
+/* Message. One that was read from a wire leaves its payload where it lies, so that it can be copied straight to where
+ * it is wanted. It moves out when anybody asks for the payload itself, or when its ring is read on. */
 
 Message *new_message(Channel *peer, unsigned long long id, int wants, PyObject *layout, PyObject *payload) {
     Message *message = (Message *)PyType_GenericAlloc(MessageType, 0);
@@ -112,13 +113,16 @@ Message *new_message(Channel *peer, unsigned long long id, int wants, PyObject *
     return message;
 }
 
-static void leave_ring(Message *message) {
+static void leave_wire(Message *message) {
     Ring *ring = message->ring;
     if (ring) {
-        ring->resident = NULL;
         message->ring = NULL;
-        ring_consume(ring, message->place.at + message->size);
+        ring_release(ring, message->place.at + message->size);
         Py_DECREF((PyObject *)ring);
+    }
+    if (message->has_part) {
+        message->has_part = false;
+        zmq.msg_close(&message->part);
     }
 }
 
@@ -133,7 +137,7 @@ bool move_out(Message *message) {
         Cursor place = message->place;
         get(&place, PyBytes_AsString(data), message->size);
         message->payload = Py_NewRef(payload);
-        leave_ring(message);
+        leave_wire(message);
     }
     Py_XDECREF(payload);
     Py_XDECREF(size);
@@ -145,32 +149,66 @@ bool move_out(Message *message) {
 }
 
 static PyObject *Message_payload(Message *message, void *Py_UNUSED(closure)) {
-    if (message->ring && !move_out(message)) {
+    if ((message->ring || message->has_part) && !move_out(message)) {
         return NULL;
     }
     return Py_NewRef(message->payload ? message->payload : Py_None);
 }
 
-static PyObject *Message_copy_to(Message *message, PyObject *address) {
-    void *to = PyLong_AsVoidPtr(address);
-    if (!to) {
-        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "no address");
-    }
-    if (message->ring) {
-        Cursor place = message->place;
-        get(&place, to, message->size);
-        return Py_NewRef(Py_True);
+/* Where the payload's bytes are, if it came inside its frame. */
+static bool find_bytes(Message *message, Cursor *cursor, size_t *size) {
+    if (message->ring || message->has_part) {
+        *cursor = message->place;
+        *size = message->size;
+        return true;
     }
     Span data;
-    PyObject *bytes = PyObject_GetAttr(message->payload ? message->payload : Py_None, name_inline), *result = NULL;
-    if (bytes == Py_None) {
-        result = Py_NewRef(Py_False);
-    } else if (bytes && as_span(bytes, &data)) {
-        memcpy(to, data.data, (size_t)data.size);
-        result = Py_NewRef(Py_True);
+    PyObject *bytes = PyObject_GetAttr(message->payload ? message->payload : Py_None, name_inline);
+    bool is_inline = bytes && bytes != Py_None && as_span(bytes, &data);
+    if (is_inline) {
+        *cursor = (Cursor){(unsigned char *)data.data, UINT64_MAX, 0};
+        *size = (size_t)data.size;
     }
-    Py_XDECREF(bytes);
-    return result;
+    Py_XDECREF(bytes); /* the payload holds it */
+    return is_inline;
+}
+
+static PyObject *Message_is_inline(Message *message, void *Py_UNUSED(closure)) {
+    return as_bool(find_bytes(message, &(Cursor){0}, &(size_t){0}));
+}
+
+/* copy_to(address, start, end) */
+static FAST(Message_copy_to) {
+    Cursor cursor;
+    size_t size;
+    void *to = takes(given, 3) ? PyLong_AsVoidPtr(arguments[0]) : NULL;
+    size_t start = PyErr_Occurred() ? 0 : PyLong_AsSize_t(arguments[1]);
+    size_t end = PyErr_Occurred() ? 0 : PyLong_AsSize_t(arguments[2]);
+    if (PyErr_Occurred() || !find_bytes((Message *)self, &cursor, &size)) {
+        return as_bool(false);
+    }
+    if (!to || start > end || end > size) {
+        return PyErr_Format(PyExc_ValueError, "no address, or bytes outside the payload");
+    }
+    cursor.at += start;
+    get(&cursor, to, end - start);
+    return as_bool(true);
+}
+
+/* tail(size) */
+static PyObject *Message_tail(Message *message, PyObject *argument) {
+    Cursor cursor;
+    size_t size, wanted = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred() || !find_bytes(message, &cursor, &size)) {
+        return as_none(!PyErr_Occurred());
+    }
+    wanted = Py_MIN(wanted, size);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)wanted);
+    if (bytes) {
+        cursor.at += size - wanted;
+        get(&cursor, PyBytes_AsString(bytes), wanted);
+    }
+    return bytes;
 }
 
 static PyObject *Message_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
@@ -202,7 +240,7 @@ static int Message_traverse(Message *message, visitproc visit, void *arg) {
 }
 
 static int Message_clear(PyObject *self) {
-    leave_ring((Message *)self);
+    leave_wire((Message *)self);
     Py_CLEAR(((Message *)self)->payload);
     return clear_members(self, message_members);
 }
@@ -211,8 +249,10 @@ static void Message_dealloc(PyObject *self) {
     dealloc_cleared(self, Message_clear);
 }
 
-static PyGetSetDef message_properties[] = {{"payload", (getter)Message_payload, NULL, NULL, NULL}, {0}};
-static PyMethodDef message_methods[] = {{"copy_to", METHOD(Message_copy_to), METH_O, NULL}, {0}};
+static PyGetSetDef message_properties[] = {
+    {"payload", (getter)Message_payload, NULL, NULL, NULL}, {"is_inline", (getter)Message_is_inline, NULL, NULL, NULL}, {0},
+};
+static PyMethodDef message_methods[] = {FAST_METHOD(Message, copy_to), {"tail", METHOD(Message_tail), METH_O, NULL}, {0}};
 static PyType_Slot message_slots[] = {
     {Py_tp_new, Message_new},         {Py_tp_traverse, Message_traverse}, {Py_tp_clear, Message_clear},
     {Py_tp_dealloc, Message_dealloc}, {Py_tp_members, message_members},   {Py_tp_getset, message_properties},
@@ -316,7 +356,7 @@ static int Channel_init(Channel *channel, PyObject *arguments, PyObject *Py_UNUS
 
 static PyMemberDef channel_members[] = {
     MEMBER(Channel, ledger, T_OBJECT, READONLY),       MEMBER(Channel, link, T_OBJECT, READONLY),
-    MEMBER(Channel, ring, T_OBJECT, 0),                MEMBER(Channel, route, T_OBJECT, READONLY),
+    MEMBER(Channel, wire, T_OBJECT, 0),                MEMBER(Channel, route, T_OBJECT, READONLY),
     MEMBER(Channel, device_route, T_OBJECT, READONLY), MEMBER(Channel, acks, T_OBJECT, READONLY),
     MEMBER(Channel, unread, T_OBJECT, READONLY),       MEMBER(Channel, awaited, T_OBJECT, READONLY),
     MEMBER(Channel, inlets, T_OBJECT, READONLY),       MEMBER(Channel, is_open, T_BOOL, 0),

@@ -13,17 +13,28 @@
 
 #define RING_BYTES ((uint64_t)256 << 10) /* a power of two */
 #define YIELD_AFTER 40e-6                /* a peer that is slower may be waiting for this core */
+#define MAX_PAYLOAD_BYTES (128 << 10)    /* up to here, two copies cost less than lending a block */
 #define CACHE_LINE 128
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "an atomic that takes a lock does not work between processes");
 
 /* One direction. The peer can write anything here at any time, so a value is checked after it has been read. */
-struct Stream {
+typedef struct {
     alignas(CACHE_LINE) atomic_ullong written;
     alignas(CACHE_LINE) atomic_ullong read;
     alignas(CACHE_LINE) atomic_ullong wants_data; /* the reader may be asleep */
     alignas(CACHE_LINE) atomic_ullong wants_room; /* the writer may be */
     alignas(CACHE_LINE) unsigned char bytes[RING_BYTES];
+} Stream;
+
+struct Ring {
+    Wire wire; /* its owner keeps both streams mapped */
+    Stream *in, *out;
+    uint64_t read, written; /* our own positions, of which the shared ones are only copies */
+    uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
+    Message *resident;      /* the last that was read, while its payload still lies here; no reference */
+    int bell;
+    unsigned forks; /* how many lay behind the process that made it */
 };
 
 const long ring_mapping_bytes = 2 * sizeof(Stream);
@@ -33,29 +44,6 @@ static unsigned forks;
 /* In the child, before Python's own hooks, which may free a resident. */
 void on_fork(void) {
     forks++;
-}
-
-static size_t before_the_wrap(const Cursor *cursor, size_t size) {
-    uint64_t after_the_first = cursor->mask - (cursor->at & cursor->mask);
-    return size <= after_the_first ? size : after_the_first + 1;
-}
-
-void get(Cursor *cursor, void *to, size_t size) {
-    size_t first = before_the_wrap(cursor, size);
-    memcpy(to, cursor->bytes + (cursor->at & cursor->mask), first);
-    if (first < size) {
-        memcpy((char *)to + first, cursor->bytes, size - first);
-    }
-    cursor->at += size;
-}
-
-void put(Cursor *cursor, const void *from, size_t size) {
-    size_t first = before_the_wrap(cursor, size);
-    memcpy(cursor->bytes + (cursor->at & cursor->mask), from, first);
-    if (first < size) {
-        memcpy(cursor->bytes, (const char *)from + first, size - first);
-    }
-    cursor->at += size;
 }
 
 /* -1 if the peer's position is impossible. */
@@ -95,7 +83,9 @@ static void ring_if_asked(const Ring *ring, atomic_ullong *flag) {
     }
 }
 
-void ring_consume(Ring *ring, uint64_t end) {
+/* Give the bytes up to `end` back to the writer. A resident has left by then. */
+void ring_release(Ring *ring, uint64_t end) {
+    ring->resident = NULL;
     ring->read = end;
     if (ring->bell >= 0 && ring->forks == forks) { /* a forked child must leave its parent's stream alone */
         atomic_store_explicit(&ring->in->read, end, memory_order_release);
@@ -103,50 +93,54 @@ void ring_consume(Ring *ring, uint64_t end) {
     }
 }
 
-void ring_publish(Ring *ring, uint64_t end) {
+static void ring_publish(Ring *ring, uint64_t end) {
     ring->written = end;
     atomic_store_explicit(&ring->out->written, end, memory_order_release);
     ring_if_asked(ring, &ring->out->wants_data);
 }
 
-static bool are_empty(PyObject *queues) {
-    for (Py_ssize_t i = 0; i < PyList_Size(queues); i++) {
-        if (PyObject_Size(PyList_GetItem(queues, i))) {
-            return false;
-        }
+static bool reserve(Wire *wire, Draft *draft) {
+    Ring *ring = (Ring *)wire;
+    uint64_t size = sizeof(Packet) + draft->frame_size + draft->payload_size;
+    if (ring_room(ring, size) < (int64_t)size) {
+        return false;
     }
+    draft->cursor = cursor_on(ring->out, ring->written + sizeof(Packet));
     return true;
 }
 
-/* Whether a channel may write that much now, and where. */
-bool ring_reserve(Ring *ring, uint64_t size, Cursor *cursor) {
-    *cursor = cursor_on(ring->out, ring->written);
-    return ring->memory && are_empty(ring->before_writing) && ring_room(ring, size) >= (int64_t)size;
+static void publish(Wire *wire, Draft *draft) {
+    Ring *ring = (Ring *)wire;
+    Cursor start = cursor_on(ring->out, ring->written);
+    put(&start, &(Packet){(uint32_t)draft->frame_size, (uint32_t)draft->payload_size, 0}, sizeof(Packet));
+    ring_publish(ring, draft->cursor.at);
 }
 
-/* Whether a channel may read the next packet, once that has come. */
-bool ring_is_readable(Ring *ring) {
-    return ring->memory && are_empty(ring->before_reading) && (!ring->resident || move_out(ring->resident));
-}
-
-/* False unless the next packet is whole. The cursor is then at its frame. */
-bool ring_peek(Ring *ring, Packet *packet, Cursor *cursor) {
+static Sighting peek(Wire *wire, Packet *packet, Cursor *cursor) {
+    Ring *ring = (Ring *)wire;
+    if (ring->resident && !move_out(ring->resident)) {
+        return FOR_THE_LINK;
+    }
     int64_t unread = ring_unread(ring);
     if (unread < (int64_t)sizeof(Packet)) {
-        return false;
+        return unread ? FOR_THE_LINK : NOTHING;
     }
     *cursor = cursor_on(ring->in, ring->read);
     get(cursor, packet, sizeof(Packet));
-    return sizeof(Packet) + (uint64_t)packet->frame_size + packet->payload_size + packet->note_size <= (uint64_t)unread;
+    bool is_whole = sizeof(Packet) + (uint64_t)packet->frame_size + packet->payload_size <= (uint64_t)unread;
+    return is_whole && !packet->note_size ? WHOLE : FOR_THE_LINK;
 }
 
-bool ring_is_empty(const Ring *ring) {
-    return !ring_unread(ring);
+static bool hand_over(Wire *wire, Message *message) {
+    message->ring = (Ring *)Py_NewRef((PyObject *)wire);
+    message->ring->resident = message;
+    return true;
 }
 
 /* True if something has come by then. Other threads run meanwhile, and may even close the ring. */
-bool ring_spin(Ring *ring, double until) {
-    PyObject *memory = Py_NewRef(ring->memory);
+static bool spin(Wire *wire, double until, bool Py_UNUSED(sleeps), const Ledger *Py_UNUSED(ledger)) {
+    Ring *ring = (Ring *)wire;
+    PyObject *memory = Py_NewRef(ring->wire.owner);
     atomic_ullong *written = &ring->in->written;
     uint64_t read = ring->read;
     bool has_come;
@@ -162,13 +156,15 @@ bool ring_spin(Ring *ring, double until) {
     return has_come;
 }
 
+static const Wiring wiring = {MAX_PAYLOAD_BYTES, reserve, publish, peek, hand_over, spin, NULL};
+
 static PyObject *fail(int error) {
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyObject *write_some(Ring *ring, const char *data, uint64_t size) {
-    if (!ring->memory) {
+    if (!ring->wire.owner) {
         return fail(EBADF);
     }
     int64_t room = ring_room(ring, size);
@@ -194,7 +190,7 @@ static PyObject *read_some(Ring *ring, char *to, uint64_t size) {
     if (ring->resident && !move_out(ring->resident)) {
         return NULL;
     }
-    int64_t unread = ring->memory ? ring_unread(ring) : 0;
+    int64_t unread = ring->wire.owner ? ring_unread(ring) : 0;
     if (unread < 0) {
         return fail(EPROTO);
     }
@@ -206,7 +202,7 @@ static PyObject *read_some(Ring *ring, char *to, uint64_t size) {
     if (result) {
         Cursor cursor = cursor_on(ring->in, ring->read);
         get(&cursor, to, size);
-        ring_consume(ring, ring->read + size);
+        ring_release(ring, ring->read + size);
     }
     return result;
 }
@@ -232,11 +228,11 @@ static PyObject *Ring_readinto(Ring *ring, PyObject *buffer) {
 }
 
 static PyObject *Ring_has_data(Ring *ring, PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(ring->memory && ring_unread(ring));
+    return PyBool_FromLong(ring->wire.owner && ring_unread(ring));
 }
 
 static PyObject *Ring_arm(Ring *ring, PyObject *nothing) {
-    if (ring->memory) {
+    if (ring->wire.owner) {
         ask_for_bell(&ring->in->wants_data);
     }
     return Ring_has_data(ring, nothing);
@@ -247,7 +243,7 @@ static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(nothing)) {
     if (ring->resident && !move_out(ring->resident)) {
         return NULL;
     }
-    Py_CLEAR(ring->memory);
+    Py_CLEAR(ring->wire.owner);
     return Py_NewRef(Py_None);
 }
 
@@ -261,17 +257,13 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     if (!address || address % CACHE_LINE) {
         return fail(EINVAL);
     }
-    Ring *ring = (Ring *)PyType_GenericAlloc(type, 0);
+    Ring *ring = (Ring *)new_wire(type, &wiring, memory);
     if (ring) {
         Stream *streams = (Stream *)(uintptr_t)address;
-        ring->memory = Py_NewRef(memory);
         ring->in = &streams[is_first];
         ring->out = &streams[!is_first];
         ring->bell = bell;
         ring->forks = forks;
-        if (!(ring->before_writing = PyList_New(0)) || !(ring->before_reading = PyList_New(0))) {
-            Py_CLEAR(ring);
-        }
     }
     return (PyObject *)ring;
 }
@@ -285,29 +277,11 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyMemberDef members[] = {
-    {"_memory", T_OBJECT, offsetof(Ring, memory), READONLY, NULL},
-    MEMBER(Ring, before_writing, T_OBJECT, READONLY),
-    MEMBER(Ring, before_reading, T_OBJECT, READONLY),
-    MEMBER(Ring, taken, T_LONGLONG, 0),
-    {0},
-};
-
-static int Ring_traverse(PyObject *self, visitproc visit, void *arg) {
-    return visit_members(self, members, visit, arg);
-}
-
-static int Ring_clear(PyObject *self) {
-    return clear_members(self, members);
-}
-
-static void Ring_dealloc(PyObject *self) {
-    dealloc_cleared(self, Ring_clear);
-}
+static PyMemberDef members[] = {WIRE_MEMBERS, {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, Ring_new},     {Py_tp_dealloc, Ring_dealloc}, {Py_tp_traverse, Ring_traverse},
-    {Py_tp_clear, Ring_clear}, {Py_tp_methods, methods},      {Py_tp_members, members},
+    {Py_tp_new, Ring_new},     {Py_tp_dealloc, wire_dealloc}, {Py_tp_traverse, wire_traverse},
+    {Py_tp_clear, wire_clear}, {Py_tp_methods, methods},      {Py_tp_members, members},
     {0},
 };
 

@@ -1,7 +1,7 @@
 /* Messages, replies and control frames on their way out.
  *
  * Each goes through `begin`, its bookkeeping and `finish`. A call that holds the lock ends by giving the frame to the
- * link. One that does not writes the frame and the value's buffers into the ring itself. From its check of the ledger
+ * link. One that does not writes the frame and the value's buffers into the wire itself. From its check of the ledger
  * to its end it runs no Python code, so no thread and no signal handler can see a message that has half left.
  */
 #include "native.h"
@@ -10,12 +10,12 @@ typedef struct {
     Header header;
     PyObject *key, *body;  /* either may be NULL */
     PyObject *name;        /* the key's bytes, if this frame defines its number */
-    PyObject *payload;     /* for the link; NULL if the frame goes into the ring */
-    PyObject *parts;       /* for the ring: the buffers of a flattened value, or NULL */
+    PyObject *payload;     /* for the link; NULL if the frame goes into the wire */
+    PyObject *parts;       /* for the wire: the buffers of a flattened value, or NULL */
     PyObject *layout;      /* and its layout, which is also the body */
     long long host_size, wire_size, nbytes;
     bool has_device;
-    Cursor cursor;
+    Draft draft;
 } Outgoing;
 
 /* Passes `has_left` on. */
@@ -23,6 +23,9 @@ static bool release(Outgoing *out, bool has_left) {
     Py_XDECREF(out->name);
     Py_XDECREF(out->parts);
     Py_XDECREF(out->layout);
+    while (out->draft.part_count) {
+        zmq.msg_close(&out->draft.parts[--out->draft.part_count]);
+    }
     return has_left;
 }
 
@@ -50,21 +53,22 @@ static bool read_part(PyObject *part, Span *span, long long *offset) {
     return !PyErr_Occurred() && span->size >= 0 && (span->data || (PyBytes_CheckExact(owner) && as_span(owner, span)));
 }
 
-/* False if the value cannot go through a ring. */
+/* False if the value cannot go through the wire. */
 static bool from_value(Outgoing *out, PyObject *value) {
     if (truth_of(value, name_device) || !number_of(value, name_host_size, &out->host_size) ||
-        out->host_size > MAX_DIRECT_BYTES || !number_of(value, name_nbytes, &out->nbytes) ||
+        (size_t)out->host_size > CHUNK_BYTES || !number_of(value, name_nbytes, &out->nbytes) ||
         !(out->parts = PyObject_GetAttr(value, name_parts)) || !as_type(out->parts, &PyList_Type)) {
         return false;
     }
     long long end = 0, offset;
     Span span;
     for (Py_ssize_t i = 0; i < PyList_Size(out->parts); i++) {
-        if (!read_part(PyList_GetItem(out->parts, i), &span, &offset) || offset < end || offset > MAX_DIRECT_BYTES ||
-            span.size > MAX_DIRECT_BYTES) {
+        if (!read_part(PyList_GetItem(out->parts, i), &span, &offset) || offset < end || offset > out->host_size ||
+            span.size > out->host_size) {
             return false;
         }
         end = offset + span.size;
+        out->draft.lone = span.size == out->host_size ? span : (Span){0};
     }
     out->wire_size = out->host_size;
     return end == out->host_size && (out->body = out->layout = PyObject_GetAttr(value, name_layout));
@@ -94,7 +98,7 @@ static bool is_numbered(const Outgoing *out) {
     return out->header.kind != CONTROL && out->body && PyBytes_Size(out->body) <= LONGEST_NUMBERED;
 }
 
-/* Work out the frame, and change nothing. False also if it is for the ring, and that cannot take it now. */
+/* Work out the frame, and change nothing. False also if it is for the wire, and that cannot take it now. */
 static bool begin(Channel *channel, Outgoing *out) {
     Header *header = &out->header;
     if (out->body && !as_type(out->body, &PyBytes_Type)) {
@@ -112,40 +116,45 @@ static bool begin(Channel *channel, Outgoing *out) {
     if (out->body && header->layout_number == UNNUMBERED) {
         header->body_size = (uint32_t)PyBytes_Size(out->body);
     }
-    return out->payload || (channel->ring && Py_IS_TYPE(channel->ring, RingType) &&
-                            ring_reserve((Ring *)channel->ring,
-                                         sizeof(Packet) + frame_size(header) + (size_t)out->host_size, &out->cursor));
+    if (out->payload) {
+        return true;
+    }
+    Wire *wire = open_wire(channel->wire);
+    out->draft.frame_size = frame_size(header);
+    out->draft.payload_size = (size_t)out->host_size;
+    return wire && out->draft.payload_size <= wire->does->limit && are_empty(wire->before_writing) &&
+           wire->does->reserve(wire, &out->draft);
 }
 
 static void put_frame(Channel *channel, Outgoing *out) {
-    put(&out->cursor, &out->header, sizeof(Header));
+    put(&out->draft.cursor, &out->header, sizeof(Header));
     for (Py_ssize_t i = 0; i < out->header.ack_count; i++) {
         uint64_t id = PyLong_AsUnsignedLongLongMask(PyList_GetItem(channel->acks, i));
-        put(&out->cursor, &id, sizeof id);
+        put(&out->draft.cursor, &id, sizeof id);
     }
     if (out->header.ack_count) {
         PyList_SetSlice(channel->acks, 0, out->header.ack_count, NULL);
     }
     if (out->header.key_size) {
-        put(&out->cursor, PyBytes_AsString(out->name), out->header.key_size);
+        put(&out->draft.cursor, PyBytes_AsString(out->name), out->header.key_size);
     }
     if (out->header.body_size) {
-        put(&out->cursor, PyBytes_AsString(out->body), out->header.body_size);
+        put(&out->draft.cursor, PyBytes_AsString(out->body), out->header.body_size);
     }
 }
 
 /* The padding is written too, or it would show the receiver what an earlier message held. */
 static void put_parts(Outgoing *out) {
     static const char zeros[64];
-    uint64_t start = out->cursor.at;
+    uint64_t start = out->draft.cursor.at;
     long long offset;
     Span span;
-    for (Py_ssize_t i = 0; out->parts && i < PyList_Size(out->parts); i++) {
+    for (Py_ssize_t i = 0; out->parts && !out->draft.is_apart && i < PyList_Size(out->parts); i++) {
         if (read_part(PyList_GetItem(out->parts, i), &span, &offset)) {
-            while (out->cursor.at < start + (uint64_t)offset) {
-                put(&out->cursor, zeros, Py_MIN(sizeof zeros, start + (uint64_t)offset - out->cursor.at));
+            while (out->draft.cursor.at < start + (uint64_t)offset) {
+                put(&out->draft.cursor, zeros, Py_MIN(sizeof zeros, start + (uint64_t)offset - out->draft.cursor.at));
             }
-            put(&out->cursor, span.data, (size_t)span.size);
+            put(&out->draft.cursor, span.data, (size_t)span.size);
         }
     }
 }
@@ -160,15 +169,14 @@ static bool finish(Channel *channel, Outgoing *out) {
     header->received = channel->received;
     channel->last_data = header->kind <= REPLY ? channel->sent : channel->last_data;
     if (!out->payload) {
-        put(&out->cursor, &(Packet){(uint32_t)frame_size(header), (uint32_t)out->host_size, 0}, sizeof(Packet));
         put_frame(channel, out);
         put_parts(out);
-        ring_publish((Ring *)channel->ring, out->cursor.at);
+        ((Wire *)channel->wire)->does->publish((Wire *)channel->wire, &out->draft);
         return true;
     }
     PyObject *frame = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)frame_size(header)), *result = NULL;
     if (frame) {
-        out->cursor = (Cursor){(unsigned char *)PyBytes_AsString(frame), UINT64_MAX, 0};
+        out->draft.cursor = (Cursor){(unsigned char *)PyBytes_AsString(frame), UINT64_MAX, 0};
         put_frame(channel, out);
         result = PyObject_CallMethodObjArgs(channel->link, name_send, frame, out->payload, NULL);
     }
@@ -256,7 +264,8 @@ FAST(Outlet_try_send) {
     if (collects) {
         PyGC_Enable();
     }
-    return as_bool(release(&out, has_left));
+    PyObject *result = as_bool(release(&out, has_left));
+    return has_left ? finished(((Channel *)((Outlet *)self)->peer)->wire, result) : result;
 }
 
 /* transmit(outlet, id, cost, layout, payload, reply) */
@@ -293,7 +302,7 @@ FAST(Channel_try_reply) {
     if (collects) {
         PyGC_Enable();
     }
-    return as_bool(release(&out, has_left));
+    return finished(((Channel *)self)->wire, as_bool(release(&out, has_left)));
 }
 
 /* control(body, payload) */

@@ -44,6 +44,7 @@ class Ledger:
     threshold = 0.0  # and no more than this on all keys together
     total = 0
     reads = 0  # the messages and replies that were read without the lock
+    waits = 0  # a measure of that work, for the background thread to keep away by
 
     # A parsed layout has a `size`, `nbytes` and `has_cuda`. Both functions may raise `ProtocolError`.
     parse_layout: Callable[[bytes], Any]
@@ -92,12 +93,22 @@ class Message:
         self.payload = payload
         self.is_ack_due = False
 
-    def copy_to(self, address: int) -> bool:
-        """Copy the payload out, if it came inside its frame. In C that spares it a stop between the ring and there."""
+    @property
+    def is_inline(self) -> bool:
+        """Whether its payload came inside its frame."""
+        return self.payload.inline is not None
+
+    def copy_to(self, address: int, start: int, end: int) -> bool:
+        """Copy bytes out of the payload, if it is inline. In C they go straight from the wire to there."""
         if (data := self.payload.inline) is None:
             return False
-        MEMORY[address : address + len(data)] = data
+        MEMORY[address : address + end - start] = data[start:end]
         return True
+
+    def tail(self, size: int) -> bytes | None:
+        """Its last bytes, likewise."""
+        data: bytes | None = self.payload.inline
+        return None if data is None else data[len(data) - size :]
 
 
 class Outlet:
@@ -130,7 +141,7 @@ class Outlet:
         return True
 
     def try_send(self, value: Any, reply: Any) -> bool:
-        """`send`, for a flattened value that can go from where it lies straight into a ring."""
+        """`send`, for a flattened value that can go from where it lies straight into a wire."""
         return False
 
     def charge(self, messages: int, cost: int) -> None:
@@ -164,7 +175,7 @@ class Inlet:
         return False
 
     def peek(self, receive: Any, timeout: float) -> Message | None:
-        """The message of a receive that is first in line, or that would be. It spins on the sender's ring for one."""
+        """The message of a receive that is first in line, or that would be. It spins on the sender's wire for one."""
         return None
 
     def take(self, receive: Any, message: Message, owed: Any) -> None:
@@ -193,7 +204,7 @@ class Channel:
     is_open = True  # else it takes no notice of anything but control frames
     is_self = False
     is_hurried = False  # the other end is out of credit, and has asked for the next ack at once
-    ring: Any = None  # the link's, if it has one
+    wire: Any = None  # the part of the link that C can write and read by itself, if there is one
 
     sent = received = 0  # the sequence numbers of the last frame each way
     held = 0  # that of the last frame which the other end is known to have
@@ -239,7 +250,7 @@ class Channel:
         return False
 
     def wait(self, reply: Any, timeout: float) -> None:
-        """Spin on the ring until the reply has come, or until it is better to sleep."""
+        """Spin on the wire until the reply has come, or until it is better to sleep."""
 
     def control(self, body: bytes, payload: Any) -> None:
         """Send a frame that only the core understands."""

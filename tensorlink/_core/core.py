@@ -122,7 +122,7 @@ class Core:
         peer = message.peer
         receive.box.take(receive, message, owed)
         # A large message's ack does not wait for a batch, because the frame that carries it also returns lent blocks.
-        if peer.acks and (peer.is_hurried or (message.payload is not None and message.payload.inline is None)):
+        if peer.acks and (peer.is_hurried or not message.is_inline):
             peer.is_hurried = False
             self._step.later(0, peer.flush_acks)
         self._watcher.unwatch(receive)  # now, since it holds the payload

@@ -21,7 +21,7 @@ class Peer(Channel):
         super().__init__(ledger, link)
         self.info = info
         self.is_self = is_self
-        self.ring = link.ring
+        self.wire = link.wire
 
     @property
     def is_behind(self) -> bool:

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from .._base.keys import RECENT_KEYS
-from .._base.stats import KeyStats
+from .._base.stats import KeyStats, Route
 from .._channel import Counts
 
 _BATCH = 128
@@ -47,8 +47,8 @@ def summarise(traffic: Iterable[tuple[str, Counts]]) -> dict[str, KeyStats]:
     stats: dict[str, KeyStats] = {}
     for name, counts in sorted((each for each in traffic if each[1].used), key=lambda each: each[1].used):
         old = stats.pop(name, None) or KeyStats(None, 0, 0, None)
-        route = counts.route
-        transport, reason = (route.transport, route.reason) if route else (old.transport, old.reason)
-        sizes = old.bytes + counts.bytes, reason, old.wire_bytes + counts.wire_bytes
-        stats[name] = KeyStats(transport, old.messages + counts.messages, *sizes)
+        route = counts.route or Route(old.transport, old.reason, is_accelerated=old.accelerated)
+        sums = old.messages + counts.messages, old.bytes + counts.bytes
+        wire_bytes = old.wire_bytes + counts.wire_bytes
+        stats[name] = KeyStats(route.transport, *sums, route.reason, wire_bytes, route.is_accelerated)
     return dict(list(stats.items())[-RECENT_KEYS:])

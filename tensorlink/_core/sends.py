@@ -54,6 +54,7 @@ class Outbox(Outlet):
     receiver: MemberInfo | None = None
     last_departure: Departure | None = None  # of its receiver, until it has another
     is_refused = False  # the server has said that the key is a published one
+    hint: Any = None  # a token's guess at the next gradient, which the core ignores
     admitted = 0  # the messages that have waited here, which on a shared key is all
     in_hand = 0  # messages that workers have, and have not finished with
 

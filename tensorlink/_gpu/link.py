@@ -49,10 +49,10 @@ class DeviceLink(Link):
         self._arrivals: deque[Arrival] = deque()
         self._pairing: Pairing | None = None
         self._logged = False
-        self.ring, self.inline_limit = carrier.ring, carrier.inline_limit
-        if self.ring is not None:
-            self.ring.before_writing.append(self._outgoing)
-            self.ring.before_reading.append(self._arrivals)
+        self.wire, self.inline_limit = carrier.wire, carrier.inline_limit
+        if self.wire is not None:
+            self.wire.before_writing.append(self._outgoing)
+            self.wire.before_reading.append(self._arrivals)
         if not self._hands_over:
             self.device_route = Route(None if obstacle is None else carrier.route.transport, obstacle)
             if obstacle is None and not isinstance(cuda.nccl, str):

@@ -32,7 +32,7 @@ class Link(ABC):
 
     hands_over = False  # the other end gets the very payload that was sent
     inline_limit = INLINE_BYTES  # the largest payload that should travel inside its frame
-    ring: Any = None  # on which its channel may write and read packets itself
+    wire: Any = None  # on which its channel may write and read packets itself
 
     def __init__(self, loop: Reactor, pool: Pool, route: Route) -> None:
         self.pool = pool  # a payload captured here is not copied again by this end

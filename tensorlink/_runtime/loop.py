@@ -30,7 +30,7 @@ from .._memory.copying import usable_cores
 from .pace import Pace
 from .poller import Events, Poller
 from .signals import signals
-from .spinning import RING_SPIN, Spinner
+from .spinning import WIRE_SPIN, Spinner
 
 if TYPE_CHECKING:
     from .._channel.native import Ring
@@ -334,7 +334,7 @@ class Loop:
         events = self.unlocked(spinner.poll, poll, timeout) if spinner else self.unlocked(poll, timeout)
         front.asleep = False
         if spinner:
-            self._ledger.patience = RING_SPIN if spinner.is_promising() else 0.0
+            self._ledger.patience = WIRE_SPIN if spinner.is_promising() else 0.0
         self._handle(events)
         self._stop_driving()
 

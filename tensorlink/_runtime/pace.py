@@ -10,13 +10,12 @@ class Pace:
     def __init__(self, ledger: Ledger) -> None:
         self.pause = 0.0  # until the next look; 0 if no caller has waited since the last
         self._ledger = ledger
-        self._drives = self._reads = 0
+        self._drives = self._waits = 0
 
     def look(self, all_drives: int, is_driven: bool) -> bool:
-        """Whether the thread should take a turn. A caller that reads one ring itself does not do a driver's work."""
-        interval, all_reads = self.pause or _STEP_ASIDE, self._ledger.reads
-        drives, reads = all_drives - self._drives, all_reads - self._reads
-        self._drives, self._reads = all_drives, all_reads
-        waits, tight = drives + reads, interval * _TIGHT_LOOP_WAITS
+        """Whether the thread should take a turn. A caller that reads one wire itself does not do a driver's work."""
+        interval, all_waits = self.pause or _STEP_ASIDE, all_drives + self._ledger.waits
+        drives, waits, tight = all_drives - self._drives, all_waits - self._waits, interval * _TIGHT_LOOP_WAITS
+        self._drives, self._waits = all_drives, all_waits
         self.pause = min(2 * interval, _STEP_WELL_ASIDE) if waits >= tight else _STEP_ASIDE if waits else 0.0
         return not (drives >= tight or (drives and is_driven))

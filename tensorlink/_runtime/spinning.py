@@ -7,7 +7,7 @@ from time import monotonic
 from .poller import Events
 
 _SPIN = 700e-6
-RING_SPIN = 500e-6  # of a caller without the lock, which comes first
+WIRE_SPIN = 600e-6  # of a caller without the lock, which comes first
 _MOST_SPINS_SKIPPED = 32
 _YIELD_INTERVAL = 100e-6  # while nobody takes the core; a yield slows what follows it
 _CORE_WAS_TAKEN = 8e-6  # if a yield lasted this long

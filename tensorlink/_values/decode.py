@@ -1,12 +1,13 @@
 """Builds a value from a layout and a payload."""
 
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._base.limits import INLINE_BYTES, MAX_RING_BYTES
+from .._base.limits import INLINE_BYTES
 from .._channel import Message
 from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._memory.mapping import MEMORY
@@ -31,20 +32,30 @@ from .skeleton import (
 
 CPU = torch.device("cpu")
 
-Spare = tuple[torch.Tensor, int]  # an unfilled tensor and its address
+Blank = tuple[torch.Tensor, int]  # an unfilled tensor and its address
+Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # gives what stands for the tensors that require grad
 
 _TEMPLATES_KEPT = 128
 _templates: dict[object, torch.Tensor] = {}
 
 
-def lone_tensor(message: Message, spare: Spare | None = None) -> torch.Tensor:
-    """The value of a message that is one host tensor. A `spare` of its kind may be at hand."""
+def plain_value(message: Message, blanks: list[Blank] | None, attach: Attach | None) -> Any:
+    """The value of a message with a plain layout and an inline payload. `blanks` for its tensors may be at hand."""
     layout = message.layout
-    if layout.size <= MAX_RING_BYTES:
-        tensor, address = spare or new_tensor(layout.skeleton)
-        if message.copy_to(address):
-            return tensor
-    return host_tensor(layout.skeleton, message.payload)
+    if layout.is_lone:
+        tensor, address = blanks[0] if blanks else new_tensor(layout.skeleton)
+        message.copy_to(address, 0, layout.size)
+        return attach([tensor])[0] if attach is not None and layout.trainable else tensor
+    leaves: dict[Any, Any] = {}
+    for spec, (tensor, address) in zip(layout.dense, blanks or map(new_tensor, layout.dense), strict=False):
+        message.copy_to(address, spec.offset, spec.offset + spec.nbytes)
+        leaves[spec] = tensor
+    if layout.numbers:
+        numbers = layout.number_format.unpack(message.tail(layout.number_format.size))
+        leaves.update(zip(layout.numbers, numbers, strict=False))
+    if attach is not None and layout.trainable:
+        leaves.update(zip(layout.trainable, attach([*map(leaves.__getitem__, layout.trainable)]), strict=True))
+    return rebuild(layout.skeleton, leaves.__getitem__, as_object)
 
 
 def host_tensor(spec: DenseSpec, payload: Payload) -> torch.Tensor:
@@ -61,7 +72,7 @@ def host_tensor(spec: DenseSpec, payload: Payload) -> torch.Tensor:
     return tensor
 
 
-def new_tensor(spec: DenseSpec) -> Spare:
+def new_tensor(spec: DenseSpec) -> Blank:
     template = spec.template
     if template is None:
         template = spec.template = plainly(_template, spec)

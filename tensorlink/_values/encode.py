@@ -38,6 +38,7 @@ _UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the w
 _ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
 _KINDS_KEPT = 1024
 _VIEWS_COMPARED = 8  # of one address and size, so that a value with very many stays quick
+_LONE_INT = pack(fmt.INT)
 _TEXT = frozenset([str])
 _FIRST_NAME = re.compile(r'^\["(\w+)"\]')
 
@@ -78,6 +79,8 @@ def flatten(
             if on_gpu and cuda is not None:
                 return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
             return Flattened(layout, size, trainable, parts, size)
+    if type(value) is int and -(1 << 63) <= value < 1 << 63 and not is_mirrored:
+        return Flattened(_LONE_INT, 0, [], [(value.to_bytes(8, "little", signed=True), 0, 0, 8, False)], 8)
     walk = _Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored)
     try:
         return walk.finish(walk.node(value, 0), walk.trainable, cuda)

@@ -5,6 +5,7 @@ On the wire it is a msgpack tree in which plain data stands for itself and all e
 
 import functools
 import math
+import struct
 from collections import OrderedDict
 from typing import Any
 
@@ -63,25 +64,28 @@ class Layout:
         self.has_cuda = False
         self.has_repeats = False
         self.compress: str | None = None  # how its large tensors have travelled, and so their gradients will
-        self.takes_work = False  # whether making the value may take long, or run the program's own functions
         self.records: dict[tuple[str, Name], Record] = {}
         self._tensors: list[TensorSpec] = []
         self._unfolded = 0  # the bytes that the receiver will hold
         self._device_size = 0
         self._on_device: list[DenseSpec] = []
         self._buffers = 0
-        self._numbers: list[NumberSpec] = []
+        self.numbers: list[NumberSpec] = []
         try:
             self.skeleton = self._node(unpack(data), 0)
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
             raise ProtocolError(f"malformed layout: {error!r:.200}") from None
-        if self._numbers:
+        if self.numbers:
             start = align(self.host_size)
-            self.host_size = start + NUMBER_BYTES * len(self._numbers)
-            for number in self._numbers:
+            self.host_size = start + NUMBER_BYTES * len(self.numbers)
+            for number in self.numbers:
                 number.offset += start
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
         self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
+        # A plain layout has host tensors and numbers only, which can be copied straight out of a wire.
+        self.dense = [spec for spec in self._tensors if type(spec) is DenseSpec and spec.nbytes and not spec.on_cuda]
+        self.is_plain = len(self.dense) == self._buffers and not self.records and self.size <= limits.MAX_LINE_BYTES
+        self.number_format = struct.Struct("<" + "".join(number.code[1] for number in self.numbers))
         for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
             spec.offset += align(self.host_size)
 
@@ -93,9 +97,9 @@ class Layout:
         if tag == TENSOR:
             return self._note(self._dense(*node[1:]))
         if node in (INT, FLOAT):
-            _require(len(self._numbers) < MAX_NUMBERS)
-            self._numbers.append(NumberSpec("<q" if node == INT else "<d", NUMBER_BYTES * len(self._numbers)))
-            return self._numbers[-1]
+            _require(len(self.numbers) < MAX_NUMBERS)
+            self.numbers.append(NumberSpec("<q" if node == INT else "<d", NUMBER_BYTES * len(self.numbers)))
+            return self.numbers[-1]
         if tag == PACKED:
             return self._note(self._packed(*node[1:]))
         if tag == REPEAT:
@@ -118,10 +122,10 @@ class Layout:
         items = [self._node(item, depth + 1) for item in node[1]]
         if tag in (LIST, TUPLE):
             return items if tag == LIST else tuple(items)
-        buffers = self._buffers + len(self._numbers)
+        buffers = self._buffers + len(self.numbers)
         keys = [self._node(key, depth + 1) for key in node[2]]
         mapping = dict(zip(keys, items, strict=True))
-        _require(buffers == self._buffers + len(self._numbers) and len(mapping) == len(keys))
+        _require(buffers == self._buffers + len(self.numbers) and len(mapping) == len(keys))
         if tag != DICT:
             _require(tag == ORDERED_DICT)
             mapping = with_state_dict_metadata(OrderedDict(mapping), self._node(node[3], depth + 1))
@@ -133,7 +137,6 @@ class Layout:
         contents = self._node(contents, depth + is_nested)
         record = Record(KINDS[label], Name(*name), contents, self._node(context, depth + 1))
         self.records[label, record.name] = record
-        self.takes_work = True
         return record
 
     def _earlier(self, index: int) -> TensorSpec:
@@ -148,7 +151,6 @@ class Layout:
         )
         _require(sum((length - 1) * each for length, each in zip(shape, source_strides, strict=True)) < count)
         self._count(count * source.dtype.itemsize)
-        self.takes_work = True
         return CopySpec(
             source.dtype, shape, bool(flags & REQUIRES_GRAD), source.on_cuda, strides, source, source_strides
         )
@@ -179,7 +181,7 @@ class Layout:
         saved = count * dtype.itemsize - codec.nbytes
         self.nbytes += saved
         self._unfolded += saved
-        self.compress, self.takes_work = method, True
+        self.compress = method
         packed = self._dense("uint8", (codec.nbytes,), flags & ON_CUDA)
         return PackedSpec(dtype, shape, bool(flags & REQUIRES_GRAD), packed.on_cuda, strides, codec, packed)
 

@@ -17,8 +17,8 @@ from .releases import Hold, Releases
 from .turns import current_turn
 
 if TYPE_CHECKING:
-    from .._calls.building import Attach
     from .._calls.requests import Envelope, RequestHandle, Sender, Track
+    from .._values.decode import Attach
 
 # Stands for the owner's parameters. It makes a result require grad, and only a pass that adds to `.grad` reaches it.
 with torch.inference_mode(False):

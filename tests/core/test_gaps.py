@@ -30,7 +30,7 @@ class Receiver:
         self.step(Core.on_notice, ("left", GHOST.id, GHOST.name, "died"))
 
     def get(self, number):
-        peer = self._core.new_peer(SENDER, SimpleNamespace(route=Route(None), device_route=None, ring=None))
+        peer = self._core.new_peer(SENDER, SimpleNamespace(route=Route(None), device_route=None, wire=None))
         self.step(Core.on_link, peer)
         self.step(Core.on_frame, peer, frame(MESSAGE, 1, id=number, key=b"k", layout=b"layout"), Payload(number))
         return peer

@@ -78,7 +78,12 @@ def decode(node, plain=False):
 
 
 def record(label, module, name, contents, context=None, address=0):
-    return fmt.RECORD, label, (module, name, address), *(unpack(flatten(each, is_mirrored=True).layout) for each in (contents, context))
+    return (
+        fmt.RECORD,
+        label,
+        (module, name, address),
+        *(unpack(flatten(each, is_mirrored=True).layout) for each in (contents, context)),
+    )
 
 
 @pytest.fixture

@@ -265,7 +265,6 @@ class Router(_Monitored):
         self.hang_up(connection)
         return False
 
-
     def has_ended(self) -> bool:
         return bool(self._ended)
 

@@ -26,7 +26,7 @@ NAME = "shm"
 class ShmLink(Link):
     def __init__(self, loop: Reactor, pool: Pool, pipes: Pipes, watch: Connection, leftovers: Leftovers) -> None:
         """`watch` is the connection that the pair met on. Its heartbeats notice a frozen peer."""
-        super().__init__(loop, pool, Route(NAME))
+        super().__init__(loop, pool, Route(NAME, is_accelerated=pipes.ring is not None))
         self._pipes = pipes
         self._watch = watch
         self._can_send = True
@@ -36,8 +36,8 @@ class ShmLink(Link):
         self._loans_made = 0
         self._borrowed = Borrowings(pipes.take_descriptor, leftovers)
         if pipes.ring is not None:
-            self.ring, self.inline_limit = pipes.ring, MAX_RING_BYTES
-            self.ring.before_writing.append(self._borrowed.returns)  # only a packet from here has a note for them
+            self.wire, self.inline_limit = pipes.ring, MAX_RING_BYTES
+            self.wire.before_writing.append(self._borrowed.returns)  # only a packet from here has a note for them
 
     def start(self, on_frame: Callable[[bytes, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
@@ -95,8 +95,8 @@ class ShmLink(Link):
     def _fail_to_send(self, error: MemoryError | OSError) -> None:
         self._can_send = False
         self._pipes.drop_backlog()
-        if self.ring is not None:
-            self.ring.before_writing.append([None])  # a queue that never empties
+        if self.wire is not None:
+            self.wire.before_writing.append([None])  # a queue that never empties
         super()._fail_to_send(error)
 
     def _read(self) -> int | None:

@@ -9,10 +9,10 @@ import zmq
 from tensorlink_server.wire import descriptors
 
 from ... import _channel
-from .connections import Connection
+from .connections import Connection, Indirect
 
 if TYPE_CHECKING:
-    from ..._channel.native import Lender
+    from ..._channel.native import Line
 
 CHUNK_BYTES = 1 << 20  # small enough to stay in cache between the copies; also in native.h
 
@@ -35,34 +35,28 @@ class Writer:
             else:
                 self._connection.send(header, chunk)
 
-    def close(self) -> None:
-        """Before the connection."""
-
 
 class LendingWriter(Writer):
-    def __init__(self, connection: Connection, lender: "Lender") -> None:
+    def __init__(self, connection: Connection, line: "Line") -> None:
         super().__init__(connection)
-        self._lender = lender
+        self._line = line
 
     def write(self, data: bytes) -> None:
-        self._lender.sent += len(data)
+        self._line.sent += len(data)
         self._connection.send(data)
 
     def write_chunks(self, header: bytes | None, data: memoryview, may_lend: bool) -> None:
         may_lend = may_lend and self._connection.live_fd() is not None  # else the end could not be told from a delay
         try:
-            self._lender.send_chunks(header, data, may_lend)
+            self._line.send_chunks(header, data, may_lend)
         finally:
             self._await_loans()
-
-    def close(self) -> None:
-        self._lender.close()
 
     def _await_loans(self) -> None:
         """It takes long only if the connection ends meanwhile, or the system has run out of memory for sockets."""
         connection = self._connection
         for looks in itertools.count():
-            if self._lender.await_loans(_LOOK_INTERVAL):
+            if self._line.await_loans(_LOOK_INTERVAL):
                 return
             connection.catch_up()
             if (fd := connection.live_fd()) is None:
@@ -71,16 +65,14 @@ class LendingWriter(Writer):
                 descriptors.shut_down(fd)
 
 
-def writer_for(connection: Connection) -> Writer:
-    """Once a frame has been read from the connection."""
+def line_on(connection: Connection) -> "Line | None":
+    """The connection's wire, if there is an accelerator. A frame must have been read from it."""
     connection.catch_up()  # the news of the handshake may not have been read yet
-    if not _channel.REACHES_ZMQ or (fd := connection.live_fd()) is None:
-        return Writer(connection)
+    if isinstance(connection.direct, Indirect) or (fd := connection.live_fd()) is None:
+        return None
     # Nothing is lent for encrypting. The result would wait for the socket in a place where it cannot be counted.
     limit = 0 if connection.socket.get(zmq.MECHANISM) == zmq.CURVE else _unsent_limit()
-    return LendingWriter(
-        connection, _channel.native.Lender(connection.socket.underlying, connection.identity, fd, limit)
-    )
+    return _channel.native.Line(connection.direct, connection.identity, fd, limit)
 
 
 @functools.cache

@@ -3,15 +3,21 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from tensorlink_server.wire import descriptors
 from tensorlink_server.wire.auth import Options, Security
 from tensorlink_server.wire.liveness import Pulse
 from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Port, Router, Socket
 
+from ... import _channel
 from ..._base.errors import log
 from ..reactor import Reactor
+
+if TYPE_CHECKING:
+    from ..._channel import native
 
 _TURN_SECONDS = 0.002  # so that a flood cannot keep a caller past its deadline, or other threads out
 _FIRST_RETRY, _LAST_RETRY = 0.01, 0.25
@@ -21,10 +27,32 @@ def retry_delay(failures: int) -> float:
     return min(_FIRST_RETRY * (1 << min(failures, 10)), _LAST_RETRY)
 
 
+class Indirect:
+    """Stands in for the accelerator's way into a socket, where there is none."""
+
+    def __init__(self, readable: Callable[[], bool]) -> None:
+        self.readable = readable
+
+    def held(self) -> bytes | None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+    pop = held
+
+
+def _way_into(owner: Dial | Router, on_input: Callable[[], object]) -> "native.Socket | Indirect":
+    if not _channel.REACHES_ZMQ:
+        return Indirect(owner.readable)
+    return _channel.native.Socket(owner.socket.underlying, owner.data_fd, on_input)
+
+
 class Connection(ABC):
     """Its user sets `on_readable`, which must read exactly one frame and any attachment, and `on_end`."""
 
     socket: Socket
+    direct: "native.Socket | Indirect"
     identity = b""  # on a socket that has many connections
 
     def __init__(self, patience: float) -> None:
@@ -84,7 +112,7 @@ class Dialled(Connection):
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
-        self.socket = dial.socket
+        self.socket, self.direct = dial.socket, _way_into(dial, partial(loop.post, self._read_frames))
         loop.watch(dial.data_fd, self._read_frames)
         loop.watch(dial.event_fds[0], self._read_events)
         loop.post(self._read_events)
@@ -97,7 +125,8 @@ class Dialled(Connection):
         self.dial.read_events()
 
     def read(self) -> bytes:
-        return self.socket.recv(NOBLOCK)
+        held = self.direct.pop()
+        return self.socket.recv(NOBLOCK) if held is None else held
 
     def read_into(self, buffer: memoryview) -> int:
         return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
@@ -110,7 +139,7 @@ class Dialled(Connection):
             self.dial.send(data, attachment)
 
     def after_sending(self) -> None:
-        if not self.closed and self.dial.readable():
+        if not self.closed and self._has_input():
             self._loop.post(self._read_frames)
 
     def close(self) -> None:
@@ -118,7 +147,11 @@ class Dialled(Connection):
             self.closed = True
             for fd in (self.dial.data_fd, *self.dial.event_fds):
                 self._loop.unwatch(fd)
+            self.direct.close()
             self.dial.close()
+
+    def _has_input(self) -> bool:
+        return self.direct.held() is not None or self.direct.readable()
 
     def _end(self) -> None:
         self.dial.ended = True
@@ -135,7 +168,7 @@ class Dialled(Connection):
         while monotonic() < deadline:
             if self.closed:
                 return
-            if not self.dial.readable():
+            if not self._has_input():
                 if self.dial.ended:
                     self.on_end()
                 return
@@ -209,13 +242,14 @@ class Acceptor:
         self._loop = loop
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
+        self.direct = _way_into(router, partial(loop.post, self._read_frames))
         loop.watch(router.data_fd, self._read_frames)
         for fd in router.event_fds:
             loop.watch(fd, self._read_events)
         loop.post(self._read_events)
 
     def after_sending(self) -> None:
-        if self.router.readable():
+        if self.direct.held() or self.direct.readable():
             self._loop.post(self._read_frames)
 
     def catch_up(self) -> None:
@@ -229,6 +263,7 @@ class Acceptor:
     def close(self) -> None:
         for fd in (self.router.data_fd, *self.router.event_fds):
             self._loop.unwatch(fd)
+        self.direct.close()
         self.router.close()
 
     def _read_events(self) -> None:
@@ -236,19 +271,20 @@ class Acceptor:
         self._read_frames()
 
     def _read_frames(self) -> None:
-        router = self.router
+        router, direct = self.router, self.direct
         if router.socket.closed:
             return
         deadline = monotonic() + _TURN_SECONDS
         while monotonic() < deadline:
-            if router.readable():
-                identity = router.next_connection()
+            if (held := direct.held()) or direct.readable():
+                identity = held or router.next_connection()
                 connection = self._connections.get(identity)
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
                     self._on_new(connection)
                 connection.frames_read += 1
                 (connection.read if connection.closed else connection.on_readable)()
+                direct.pop()
                 router.end_frame(identity)
             elif router.has_ended():
                 for identity in router.ended():
@@ -265,7 +301,7 @@ class Accepted(Connection):
         super().__init__(acceptor.patience)
         self._acceptor = acceptor
         self._router = acceptor.router
-        self.socket, self.identity = acceptor.router.socket, identity
+        self.socket, self.direct, self.identity = acceptor.router.socket, acceptor.direct, identity
 
     def _end(self) -> None:
         self._acceptor.hang_up(self.identity)
@@ -277,7 +313,8 @@ class Accepted(Connection):
         self._acceptor.catch_up()
 
     def read(self) -> bytes:
-        return self._router.read(self.identity)
+        held = self.direct.pop()
+        return self._router.read(self.identity) if held is None else held
 
     def read_into(self, buffer: memoryview) -> int:
         return self._router.socket.recv_into(buffer, flags=NOBLOCK)

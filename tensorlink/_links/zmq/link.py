@@ -11,7 +11,7 @@ from time import monotonic
 
 from tensorlink_server.wire.protocol import ProtocolError
 
-from ..._base.limits import MAX_PAYLOAD_BYTES
+from ..._base.limits import INLINE_BYTES, MAX_PAYLOAD_BYTES
 from ..._base.stats import Route
 from ..._memory.blocks import Block
 from ..._memory.mapping import MEMORY, trim_heap
@@ -19,7 +19,7 @@ from ..._memory.payload import EMPTY, Inline, Payload
 from ..._memory.pool import IDLE_SECONDS, Pool
 from ..base import Handshake, Link, Transport
 from ..reactor import Reactor
-from .chunks import CHUNK_BYTES, writer_for
+from .chunks import CHUNK_BYTES, LendingWriter, Writer, line_on
 from .connections import Connection
 from .progress import Progress, Transfer
 
@@ -44,11 +44,16 @@ class ZmqLink(Link):
         super().__init__(loop, pool, Route(ZmqTransport.name, reason, crosses_network=True))
         self._connection = connection
         self._unsent: deque[Iterator[int]] = deque()  # each sends a frame, or a slice of its payload, at every step
-        self._arriving: tuple[bytes, Block] | None = None
+        self._arriving: list[tuple[bytes, Block]] = []  # the frame whose chunks are coming, if any
         self._unfilled = memoryview(b"")
         self._chunked_bytes, self._chunked_at = 0, 0.0
         self._progress = Progress(connection)
-        self._writer = writer_for(connection)
+        self.wire = line = line_on(connection)
+        self._writer = LendingWriter(connection, line) if line else Writer(connection)
+        if line is not None:
+            line.before_writing.append(self._unsent)
+            line.before_reading.append(self._arriving)
+            self.route.is_accelerated = True
         self._can_send = True
         connection.on_readable = self._read
         connection.on_end = self.break_off
@@ -92,14 +97,27 @@ class ZmqLink(Link):
 
     def tidy(self) -> None:
         self._connection.check_pulse()
+        if (line := self.wire) is not None:
+            self._connection.frames_read += line.taken
+            self._progress.note_sent(line.sent_directly if line.sent_directly > INLINE_BYTES else 0)
+            line.taken = line.sent_directly = 0
+            self._connection.after_sending()  # a signal may have kept the line from reporting input
         self._progress.sample()
         if self._chunked_bytes >= _WORTH_TRIMMING and monotonic() - self._chunked_at > IDLE_SECONDS:
             self._chunked_bytes = 0
             trim_heap()  # ZeroMQ's queues of chunks were on it
 
-    def _fail_to_send(self, error: MemoryError | OSError) -> None:
+    def close_in_child(self) -> None:
+        self._stop_sending()
+
+    def _stop_sending(self) -> None:
         self._can_send = False
         self._unsent.clear()
+        if self.wire is not None:
+            self.wire.close()
+
+    def _fail_to_send(self, error: MemoryError | OSError) -> None:
+        self._stop_sending()
         super()._fail_to_send(error)
 
     def _keep_sending(self) -> None:
@@ -130,10 +148,10 @@ class ZmqLink(Link):
 
     def _read(self) -> None:
         try:
-            if self._arriving is None:
+            if not self._arriving:
                 self._read_packet()
             else:
-                self._read_chunk(*self._arriving)
+                self._read_chunk(*self._arriving[0])
         except (ProtocolError, MemoryError, OSError) as error:
             self._fail_to_read(error)
 
@@ -146,7 +164,7 @@ class ZmqLink(Link):
             self._on_frame(frame, Inline(packet[end:]))
         elif len(packet) == end and size <= MAX_PAYLOAD_BYTES and self._connection.has_attachment():
             block = self.pool.allocate(size)
-            self._arriving, self._unfilled = (frame, block), MEMORY[block.address : block.address + size]
+            self._arriving[:], self._unfilled = [(frame, block)], MEMORY[block.address : block.address + size]
             self._read_chunk(frame, block)
         else:
             raise ProtocolError("not a packet")
@@ -159,14 +177,12 @@ class ZmqLink(Link):
         if self._unfilled:
             self._loop.leave_the_cores()
         else:
-            self._arriving, self._unfilled = None, memoryview(b"")
+            self._arriving[:], self._unfilled = [], memoryview(b"")
             self._note_chunks(block.size)
             self._on_frame(frame, block)
 
     def _release(self) -> None:
         self._loop.links.discard(self)
-        self._unsent.clear()
-        self._arriving, self._unfilled = None, memoryview(b"")
-        self._can_send = False
-        self._writer.close()
+        self._arriving[:], self._unfilled = [], memoryview(b"")
+        self._stop_sending()
         self._connection.close()

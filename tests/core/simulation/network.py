@@ -75,7 +75,7 @@ class Host:
 class End:
     """One end of a connection. Its owner sets `on_data` and `on_end`."""
 
-    ring = None
+    wire = None
 
     def __init__(self, host, route):
         self.host = host
