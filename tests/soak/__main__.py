@@ -13,7 +13,7 @@ from . import __doc__ as description
 from .checker import KINDS, History, Violation, leaks
 from .cluster import FAULTS, Cluster, Stalled
 from .journal import read_journals
-from .worker import TIMEOUT, WORKERS
+from .worker import RALLIES, TIMEOUT, WORKERS
 
 _FAULTS_BETWEEN_RECOVERIES = len(FAULTS)
 _VIOLATIONS_SHOWN = 20
@@ -66,17 +66,30 @@ def summarize(history, violations):
     errors = history.of("sender told", "receiver told", "close told")
     print(f"transports: {', '.join(sorted({event.detail for event in history.of('transport')}))}")
     print(f"checked: {len(history.of('received')):,} values, {len(history.of('gradient')):,} gradients")
-    print(f"by permits, in workers that closed: {sum(event.number for event in history.of('taken by permits')):,}")
+    print(f"remote calls: {len(history.of('result')):,} results, {len(history.of('call gradient')):,} backward passes")
+    print(f"read without the lock: {', '.join(describe_rallies(history))}")
     print(f"one to many: {len(history.of('handled')):,} shared jobs, {len(history.of('read')):,} published values")
     print(f"lost in faults: {len(history.lost()):,} messages, with {len(errors):,} PeerLost errors")
     interrupted, failed = history.of("sender interrupted", "receiver interrupted"), history.of("allocation failed")
     print(f"cut short: {len(interrupted):,} calls, by a signal or by one of {len(failed):,} failed allocations")
+    dropped, raised = history.of("token dropped", "value dropped"), history.of("gradient error")
+    print(f"dropped in faults: {len(dropped):,} tokens and values, with {len(raised):,} GradientErrors")
     print(f"per-step keys: {len(history.of('step sent')):,}, with {len(history.of('withdrawn')):,} taken back")
     print(f"latest end of a wait: {history.worst_overrun(TIMEOUT):.2f} s after its limit of {TIMEOUT:g} s")
     counts = collections.Counter(violation.kind for violation in violations)
     print(f"violations: {', '.join(f'{counts[kind]} {kind}' for kind in KINDS)}")
     for kind, detail in violations[:_VIOLATIONS_SHOWN]:
         print(f"  {kind}: {detail}")
+
+
+def describe_rallies(history):
+    """For each kind of rally, how many of the frames that reached its programs were read without the lock."""
+    reads = history.of("read without the lock")
+    frames = history.of("received", "gradient", "served", "result", "served backward", "call gradient")
+    for kind in "values", "gradients", "calls":
+        keys = {stream.key for stream in RALLIES if stream.kind == kind}
+        unlocked = sum(event.number for event in reads if event.key in keys)
+        yield f"{unlocked:,} of {sum(event.key in keys for event in frames):,} frames in rallies of {kind}"
 
 
 def listed(counts):

@@ -21,7 +21,7 @@ class Violation(NamedTuple):
 class History:
     def __init__(self, events):
         self._by_kind = collections.defaultdict(list)
-        for event in sorted(events, key=lambda event: event.time):
+        for event in sorted(events, key=_time):
             self._by_kind[event.kind].append(event)
         self._arrived = {_identity(event) for event in self.of("received", "corrupt")}
         self._optional = {_identity(event) for event in self.of("maybe sent")}  # their sends were interrupted
@@ -40,18 +40,22 @@ class History:
         """`limit` is the time limit that the calls were given."""
         yield from (Violation("corrupt", _describe(event)) for event in self.of("corrupt"))
         yield from (Violation("crashed", f"{event.life}: {event.detail}") for event in self.of("crashed"))
-        yield from self._out_of_order()
+        for kind in "received", "served", "served backward":
+            yield from self._out_of_order(kind)
         yield from self._unknown_to_sender()
         yield from self._unknown_to_receiver()
         yield from self._unsettled_steps()
         yield from self._mishandled_jobs()
         yield from self._misread_versions()
+        yield from self._unserved_calls()
+        yield from self._groundless_gradient_errors()
+        yield from self._groundless_remote_errors()
         yield from self._late(limit)
         yield from self._false_alarms()
 
-    def _out_of_order(self):
+    def _out_of_order(self, kind):
         seen, highest = set(), {}
-        for event in self.of("received"):
+        for event in self.of(kind):
             stream = event.key, event.sender
             if _identity(event) in seen:
                 yield Violation("duplicated", _describe(event))
@@ -114,7 +118,7 @@ class History:
     def _unsettled_steps(self):
         """A message on a per-step key is answered, taken back, or fails on that key, unless its sender ends first."""
         withdrawn, answered = ({event.key for event in self.of(kind)} for kind in ("withdrawn", "gradient"))
-        told = {event.key for event in self.of("sender told")}
+        told = {event.key for event in self.of("sender told", "gradient error")}
         ended = {event.life for event in self.of("killed", "dismissed")}
         for life, steps in _grouped(self.of("step sent"), lambda event: event.life).items():
             for step in steps:
@@ -153,6 +157,36 @@ class History:
             if _identity(last[end.key]) not in map(_identity, readings[end.key, end.life]):
                 yield Violation("silently lost", f"{end.life} never read {_describe(last[end.key])}")
 
+    def _unserved_calls(self):
+        """When a call or its backward pass returns, it has run at the owner."""
+        for returned, ran in ("result", "served"), ("call gradient", "served backward"):
+            times = {_identity(event): event.time for event in self.of(ran)}
+            for event in self.of(returned):
+                if times.get(_identity(event), math.inf) > event.time:
+                    yield Violation("silently lost", f"{_describe(event)} had its {returned}, but was not {ran}")
+
+    def _groundless_gradient_errors(self):
+        """A token raises only if its own value was dropped. A send or `close()` raises once for a dropped token."""
+        values = {_identity(event): event.time for event in self.of("value dropped")}
+        tokens = _grouped(sorted(self.of("token dropped", "maybe sent"), key=_time), lambda event: event.life)
+        for error in self.of("gradient error"):
+            if error.sender:
+                has_cause = values.get(_identity(error), math.inf) < error.time
+            else:
+                earlier = (token for token in tokens[error.life] if token.time < error.time)
+                cause = next((token for token in earlier if repr(token.key) in error.detail), None)
+                if has_cause := cause is not None and "gradients/" in cause.key and error.key in ("", cause.key):
+                    tokens[error.life].remove(cause)
+            if not has_cause:
+                yield Violation("false alarm", f"{error.life}, though nothing was dropped: {error.detail}")
+
+    def _groundless_remote_errors(self):
+        """No target raises, so only an allocation that fails at the owner during the call can cause one."""
+        for error in self.of("remote error"):
+            during = (each for each in self.of("allocation failed") if 0 <= error.time - each.time <= error.seconds)
+            if "with MemoryError" not in error.detail or not any(_receives(e, error.key, e.time) for e in during):
+                yield Violation("false alarm", f"{error.life}, though its owner had no fault: {error.detail}")
+
     def _late(self, limit):
         late = [event for event in self.of("overdue") if self._running_time(event) > limit + GRACE_SECONDS]
         for (life, key), calls in _grouped(late, lambda event: (event.life, event.key)).items():
@@ -172,6 +206,11 @@ class History:
         for event in self.of("sender told", "receiver told"):
             if event.time < first_fault - GRACE_SECONDS:  # a kill or a close is noted once it is over
                 yield Violation("false alarm", f"{event.life}, before any fault: {event.detail}")
+        # Once a stream has had a reply, both its ends are up, and only a fault can keep the next one away.
+        replies = _grouped(self.of("gradient", "result"), lambda event: event.key)
+        for event in self.of("sender gave up"):
+            if event.sender and replies[event.key] and replies[event.key][0].time < event.time < first_fault:
+                yield Violation("late", f"{event.life}, before any fault: {event.detail}")
 
 
 def leaks(before, after):
@@ -190,6 +229,10 @@ def _receives(end, key, since):
 
 def _identity(event):
     return event.key, event.sender, event.number
+
+
+def _time(event):
+    return event.time
 
 
 def _describe(event):

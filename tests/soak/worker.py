@@ -1,4 +1,8 @@
-"""The processes of a run. A worker has one client, and a thread for each stream that it sends or receives."""
+"""The processes of a run.
+
+A worker has a thread for each stream that it sends or receives, and these share one client. Its end of a rally has a
+second client to itself, because a frame is read without the lock only while no other thread of the client is waiting.
+"""
 
 import collections
 import contextlib
@@ -34,6 +38,9 @@ _JOIN_TIMEOUT = 20.0
 _POLL = 0.05
 _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
+_LONGEST_RALLY = 100
+_USUAL_IN_A_RALLY = 0.95
+_RESULTS_DROPPED = 0.1
 _MESSAGES_HELD = 8
 _VERSION_BYTES = 1100 << 10  # three chunks
 _FAILURES = {
@@ -42,6 +49,9 @@ _FAILURES = {
     tl.KeyConflict: "gave up",  # the server may not know yet that our predecessor died
     Interrupted: "interrupted",
     MemoryError: "interrupted",
+    # The checker looks for the cause of each of these.
+    tl.GradientError: "gradient error",
+    tl.RemoteError: "remote error",
 }
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
@@ -51,25 +61,36 @@ class Stream(NamedTuple):
     kind: str
     sender: int
     receiver: int | None = None  # None stands for all the other workers
+    is_rally: bool = False  # it has long bursts of a few layouts, over shared memory, between clients of its own
 
     @property
     def key(self):
         if self.kind == "jobs":
             return self.kind
-        return f"{self.kind}/w{self.sender if self.receiver is None else self.receiver}"
+        key = f"{self.kind}/w{self.sender if self.receiver is None else self.receiver}"
+        return f"rally/{key}" if self.is_rally else key
+
+    def message(self, life, number, rng):
+        options = {"usual": _USUAL_IN_A_RALLY} if self.is_rally else {}
+        return messages.make(self.key, life, number, rng, trainable=self.kind in ("gradients", "calls"), **options)
 
 
 # Each worker hears two senders on one key, answers a third with gradients, and a fourth on per-step keys.
-# A fifth sends it lone tensors.
+# It serves the calls of a fifth.
 STREAMS = [
     Stream(kind, slot, (slot + distance) % WORKERS)
     for slot in range(WORKERS)
-    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5), ("tensors", 6)]
+    for kind, distance in [("values", 1), ("values", 2), ("gradients", 3), ("steps", 5), ("calls", 6)]
+]
+# Each worker is at one end of one rally.
+RALLIES = [
+    Stream(kind, slot, slot + WORKERS // 2, is_rally=True)
+    for slot, kind in enumerate(["gradients", "calls", "values", "gradients"])
 ]
 # Two send jobs to all the others. Two publish, and the second over ZeroMQ, so that its readers form chains.
 JOBS = {1: Stream("jobs", 1), 7: Stream("jobs", 7)}
 VERSIONS = [Stream("weights", 0), Stream("weights", 3)]
-STREAMS += [*JOBS.values(), *VERSIONS]
+STREAMS += [*RALLIES, *JOBS.values(), *VERSIONS]
 
 
 class Order(enum.IntEnum):
@@ -114,35 +135,47 @@ class Worker:
         self._seed = seed
         self._calls = {}  # by thread: the key and the deadline of the call that it is in
         self._troubles = Troubles(journal, f"{seed} {life}")
+        self._rally = next(stream for stream in RALLIES if slot in (stream.sender, stream.receiver))
+        self._reads_noted = 0
 
     def run(self, address):
-        # A link uses ZeroMQ if either end insists, so about half of them do.
-        transport = "zmq" if self._slot % 4 == 3 else "auto"
-        self._client = tl.GroupClient(
+        join = functools.partial(
+            tl.GroupClient,
             address,
             name=f"w{self._slot}",
-            transport=transport,
             timeout=_JOIN_TIMEOUT,
             peer_timeout=PEER_TIMEOUT,
             max_pending_bytes=2 << 20,
         )
+        # A link uses ZeroMQ if either end insists, so about half of them do.
+        self._client = join(transport="zmq" if self._slot % 4 == 3 else "auto")
+        self._rally_client = join(group="rallies")
         if self._board.fills_tables:
             self._fill_tables()
-        loops = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
-        loops |= {"tensors": self._send_values, "jobs": self._send_jobs, "weights": self._publish}
-        jobs = [(loops[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
-        jobs += [(self._receive, kind) for kind in ("values", "tensors", "gradients")]
-        jobs.append((self._receive_steps,))
-        jobs += [(self._read, stream) for stream in VERSIONS if stream.sender != self._slot]
-        jobs += [] if self._slot in JOBS else [(self._do_jobs,)]
-        random.Random(f"{self._seed} {self._life}").shuffle(jobs)
-        self._supervise(jobs)
+        self._supervise(self._jobs())
         for key, stats in self._client.stats().items():
             if stats.transport and not key.startswith("steps"):
                 self._journal.write("transport", key, detail=stats.transport)
-        if gate := self._client._member._loop.gate:
-            self._journal.write("taken by permits", number=gate.takes)
-        self._supervise([(self._close,)])
+        self._supervise([(self._close, self._client), (self._close, self._rally_client)])
+        self._journal.write("closed")
+
+    def _jobs(self):
+        """In a random order, except that the rally comes first in half of all lives."""
+        sending = {"values": self._send_values, "gradients": self._send_for_gradients, "steps": self._send_steps}
+        sending |= {"calls": self._make_calls, "jobs": self._send_jobs, "weights": self._publish}
+        receiving = {"values": self._receive, "gradients": self._receive, "steps": self._receive_steps}
+        receiving |= {"calls": self._serve}
+        jobs = [(sending[stream.kind], stream) for stream in STREAMS if stream.sender == self._slot]
+        incoming = {stream.key: stream for stream in STREAMS if stream.receiver == self._slot}
+        jobs += [(receiving[stream.kind], stream) for stream in incoming.values()]
+        jobs += [(self._read, stream) for stream in VERSIONS if stream.sender != self._slot]
+        jobs += [] if self._slot in JOBS else [(self._do_jobs,)]
+        rng = random.Random(f"{self._seed} {self._life}")
+        rng.shuffle(jobs)
+        return sorted(jobs, key=lambda job: self._rally not in job) if rng.random() < 0.5 else jobs
+
+    def _client_for(self, stream):
+        return self._rally_client if stream.is_rally else self._client
 
     @property
     def _order(self):
@@ -174,6 +207,7 @@ class Worker:
             self._troubles.switch_to(self._board.troubles[self._slot])
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
+            self._note_reads()
             if self._order == Order.REST:
                 _malloc_trim(0)  # what glibc keeps of the largest backlog so far is free memory, and no leak
             if not multiprocessing.parent_process().is_alive():
@@ -186,23 +220,34 @@ class Worker:
         except Exception:
             self._journal.write("crashed", detail=traceback.format_exc())
 
+    def _note_reads(self):
+        if (reads := self._rally_client._member.ledger.reads) > self._reads_noted:
+            self._journal.write("read without the lock", self._rally.key, number=reads - self._reads_noted)
+            self._reads_noted = reads
+
     def _note_if_overdue(self, key, began):
         if (seconds := time.monotonic() - began) > TIMEOUT:
             self._journal.write("overdue", key, seconds=seconds)
 
     @contextlib.contextmanager
-    def _call(self, role, key):
-        """Times the block, and ends it early on an error that a fault may cause, which it notes in the outcome."""
-        self._calls[threading.get_ident()] = call = key, time.monotonic()
+    def _call(self, role, key, awaited=None):
+        """Times the block, and ends it early on an error that a fault may cause, which it notes in the outcome.
+
+        `awaited` is the message whose gradient or result the block waits for.
+        """
+        began = time.monotonic()
+        self._calls[threading.get_ident()] = key, began
         outcome = types.SimpleNamespace(failure=None)
         try:
             yield outcome
         except tuple(_FAILURES) as error:
             outcome.failure = _FAILURES[type(error)]
-            self._journal.write(f"{role} {outcome.failure}", key, detail=str(error))
+            kind = outcome.failure if outcome.failure.endswith("error") else f"{role} {outcome.failure}"
+            fields = {"sender": awaited["sender"], "number": awaited["number"]} if awaited else {}
+            self._journal.write(kind, key, detail=str(error), seconds=time.monotonic() - began, **fields)
         finally:
             del self._calls[threading.get_ident()]
-            self._note_if_overdue(*call)
+            self._note_if_overdue(key, began)
 
     def _turns(self, stream, before_rest=lambda rng: None):
         """Yields a random generator whenever the stream should send: in bursts, unless told to pause."""
@@ -213,21 +258,18 @@ class Worker:
             if order == Order.REST and not self._board.resting[index]:
                 before_rest(rng)
             self._board.resting[index] = resting = order in (Order.PAUSE, Order.REST)
-            for _ in range(0 if resting else rng.randint(1, _LONGEST_BURST)):
+            for _ in range(0 if resting else rng.randint(1, _LONGEST_RALLY if stream.is_rally else _LONGEST_BURST)):
                 if self._order == Order.RUN:
                     yield rng
             time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE))
 
-    def _sends(self, stream, trainable, event="sent"):
+    def _sends(self, stream, event="sent"):
         """Yields each message that was sent, with its token. A failed send must have no effect, so it is repeated."""
         number = 0
         for rng in self._turns(stream):
-            message, token = messages.make(stream.key, self._life, number, rng, trainable), None
-            value = messages.fold(message) if stream.kind == "tensors" else message
+            message, token = stream.message(self._life, number, rng), None
             with self._call("sender", stream.key) as outcome:
-                token = self._client.send(stream.key, value, timeout=TIMEOUT)
-            if value is not message:
-                value.zero_()  # the send has captured it
+                token = self._client_for(stream).send(stream.key, message, timeout=TIMEOUT)
             if outcome.failure == "interrupted":
                 self._note("maybe sent", stream.key, message)
                 number += 1
@@ -237,11 +279,11 @@ class Worker:
                 yield message, token
 
     def _send_values(self, stream):
-        for message, _ in self._sends(stream, trainable=False):
+        for message, _ in self._sends(stream):
             message["data"].zero_()  # the send has captured it
 
     def _send_jobs(self, stream):
-        for _ in self._sends(stream, trainable=False, event="job sent"):
+        for _ in self._sends(stream, event="job sent"):
             time.sleep(_POLL)
 
     def _do_jobs(self):
@@ -289,14 +331,56 @@ class Worker:
                 return
 
     def _send_for_gradients(self, stream):
-        for message, token in self._sends(stream, trainable=True):
-            with self._call("sender", stream.key):
+        for message, token in self._sends(stream):
+            with self._call("sender", stream.key, message) as outcome:
                 token.backward()
-                gradient, message["weights"].grad = message["weights"].grad, None
-                right = gradient is not None and torch.equal(gradient, messages.gradient_for(message))
-                self._note("gradient" if right else "corrupt", stream.key, message)
-                self._board.delivered[STREAMS.index(stream)] += 1
-                del gradient  # else it would keep its pool from emptying during a pause
+                self._check_gradient("gradient", stream, message, messages.gradient_for(message))
+            if outcome.failure in ("told", "gave up", "interrupted"):
+                self._note("token dropped", stream.key, message)
+            del token
+
+    def _check_gradient(self, kind, stream, message, expected):
+        # Taken away, or it would keep its pool from emptying during a pause.
+        gradient, message["weights"].grad = message["weights"].grad, None
+        self._note(kind if gradient is not None and torch.equal(gradient, expected) else "corrupt", stream.key, message)
+        self._board.delivered[STREAMS.index(stream)] += 1
+
+    def _make_calls(self, stream):
+        remote = tl.RemoteModule(stream.key, self._client_for(stream), timeout=TIMEOUT)
+        for number, rng in enumerate(self._turns(stream)):
+            message, result = stream.message(self._life, number, rng), None
+            is_dropped = rng.random() < _RESULTS_DROPPED  # so the owner must be told to free its graph
+            with self._call("sender", stream.key, message):
+                result = remote(message)
+                self._note("result" if messages.is_result_for(message, result) else "corrupt", stream.key, message)
+            if result is not None and not is_dropped:
+                with self._call("sender", stream.key, message):
+                    result[1].backward(messages.gradient_for(message))
+                    self._check_gradient("call gradient", stream, message, messages.gradient_through_call(message))
+            del result
+
+    def _serve(self, stream):
+        def check(message, gradient):
+            is_right = messages.is_intact(stream.key, message) and torch.equal(gradient, messages.gradient_for(message))
+            self._note("served backward" if is_right else "corrupt", stream.key, message)
+
+        def target(message):
+            self._note("served" if messages.is_intact(stream.key, message) else "corrupt", stream.key, message)
+            result = messages.result_for(message)
+            result[1].register_hook(functools.partial(check, message))
+            return result
+
+        while self._order < Order.LEAVE:
+            time.sleep(_POLL)
+            # The server may be away, or may not know yet that our predecessor died.
+            with (
+                contextlib.suppress(tl.KeyConflict, tl.LinkTimeout),
+                tl.serve(stream.key, self._client_for(stream), target) as service,
+            ):
+                while self._order < Order.LEAVE:
+                    with contextlib.suppress(tl.LinkTimeout):
+                        service.wait(TIMEOUT / 4)
+                        raise AssertionError(f"{service} by itself")
 
     def _send_steps(self, stream):
         """Every message has a key of its own, so each needs the server, and each could leak."""
@@ -315,8 +399,8 @@ class Worker:
         if outcome.failure:
             return False
         self._note("step sent", key, message)
-        while outcome.failure != "told" and self._order != Order.LEAVE:
-            with self._call("sender", key) as outcome:
+        while outcome.failure not in ("told", "gradient error") and self._order != Order.LEAVE:
+            with self._call("sender", key, message) as outcome:
                 gradient = self._client.recv(f"{key}:grad", timeout=TIMEOUT)["weights"]
                 self._note(
                     "gradient" if torch.equal(gradient, messages.gradient_for(message)) else "corrupt", key, message
@@ -327,34 +411,33 @@ class Worker:
                 break
         return False
 
-    def _receive_steps(self):
+    def _receive_steps(self, stream):
         step = 0
         while self._order < Order.LEAVE:
             step = max(step, self._board.steps[self._slot])  # its sender has finished with the earlier ones
-            key, message = f"steps/w{self._slot}/{step}", None
+            key, message = f"{stream.key}/{step}", None
             with self._call("receiver", key):
                 message = self._client.recv(key, timeout=TIMEOUT / 4)
             if message is not None:
                 self._accept(key, message)
-                (message["weights"] * messages.gradient_for(message)).sum().backward()
+                self._answer(key, message)
                 step += 1
 
-    def _receive(self, kind):
-        streams = {f"w{each.sender}": each for each in STREAMS if (each.kind, each.receiver) == (kind, self._slot)}
-        key = next(iter(streams.values())).key
+    def _receive(self, stream):
+        key, client = stream.key, self._client_for(stream)
+        streams = {f"w{each.sender}": each for each in STREAMS if each.key == key}
         held = collections.deque()  # checked again later, in case their memory is reused under them
         while self._order != Order.LEAVE:
             message, finishing = None, self._order == Order.FINISH
             with self._call("receiver", key) as outcome:
-                message = self._client.recv(key, timeout=TIMEOUT / 4)
+                message = client.recv(key, timeout=TIMEOUT / 4)
             if outcome.failure == "interrupted":
                 continue
             if message is not None:
-                message = messages.unfold(message) if kind == "tensors" else message
                 self._accept(key, message)
                 held.append(message)
-                if kind == "gradients":
-                    (message["weights"] * messages.gradient_for(message)).sum().backward()
+                if stream.kind == "gradients":
+                    self._answer(key, message)
                 else:
                     self._board.delivered[STREAMS.index(streams[message["sender"].split(".")[0]])] += 1
             elif finishing:
@@ -364,13 +447,19 @@ class Worker:
                     self._note("corrupt", key, old)
                 del old
 
+    def _answer(self, key, message):
+        with self._call("receiver", key) as outcome:
+            message["weights"].backward(messages.gradient_for(message))
+        if outcome.failure == "interrupted":
+            self._note("value dropped", key, message)
+            message["weights"] = message["weights"].detach()
+
     def _accept(self, key, message):
         self._note("received" if messages.is_intact(key, message) else "corrupt", key, message)
 
     def _note(self, kind, key, message):
         self._journal.write(kind, key, sender=message["sender"], number=message["number"])
 
-    def _close(self):
+    def _close(self, client):
         with self._call("close", ""):
-            self._client.close(timeout=TIMEOUT)
-        self._journal.write("closed")
+            client.close(timeout=TIMEOUT)
