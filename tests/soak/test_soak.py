@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tensorlink._channel import OBSTACLE
+
 from . import messages
 from .checker import MEMORY_ALLOWANCE, History, leaks
 from .cluster import Footprint
@@ -30,6 +32,10 @@ def test_a_short_soak_passes():
     assert "cut short: 0 calls" not in run.stdout
     assert re.search(r"one to many: [1-9][\d,]* shared jobs, [1-9][\d,]* published", run.stdout)
     assert "transports: shm, zmq\n" in run.stdout
+    assert re.search(r"remote calls: [1-9][\d,]* results, [1-9][\d,]* backward", run.stdout)
+    for kind in [] if OBSTACLE else ["values", "gradients", "calls"]:
+        unlocked = re.search(rf"([\d,]+) of [\d,]+ frames in rallies of {kind}", run.stdout)[1]
+        assert int(unlocked.replace(",", "")) > 50, run.stdout
 
 
 def test_a_violation_fails_the_command(tmp_path, monkeypatch):
@@ -162,6 +168,61 @@ def test_a_reader_gets_ever_newer_versions_and_the_last():
     assert reading(2, 2) == ["duplicated"]
     assert reading(2, 1) == ["reordered"]
     assert reading(0, 1) == ["silently lost"]
+
+
+def call(*kinds, number=0):
+    return [
+        Event(kind, RECEIVER if "served" in kind else SENDER, 10 * number + place, "calls/w1", SENDER, number)
+        for place, kind in enumerate(kinds)
+    ]
+
+
+def test_a_call_runs_once_in_order_and_before_it_returns():
+    assert found(*call("served", "result", "served backward", "call gradient")) == []
+    assert found(*call("served", "served", "result")) == ["duplicated"]
+    assert found(*call("served", "result", "served backward", "served backward")) == ["duplicated"]
+    assert found(*call("result")) == found(*call("result", "served")) == ["silently lost"]
+    assert found(*call("served", "result", "call gradient")) == ["silently lost"]
+    assert found(*call("served", number=1), call("served")[0]._replace(time=20)) == ["reordered"]
+
+
+def test_the_result_of_another_call_is_flagged():
+    ours, other = (messages.make(KEY, SENDER, number, random.Random(0), size=64) for number in (1, 2))
+    right, wrong = messages.result_for(ours), messages.result_for(other)
+    assert messages.is_result_for(ours, right)
+    assert not messages.is_result_for(ours, (right[0] + 1, *right[1:]))
+    assert not messages.is_result_for(ours, (right[0], wrong[1], right[2]))
+    assert not messages.is_result_for(ours, (*right[:2], wrong[2]))
+
+
+def test_a_reply_may_time_out_only_in_faults_or_before_its_stream_is_up():
+    timeout = call("sender gave up", number=1)
+    assert found(*timeout) == found(FAULT, *call("served", "result"), *timeout) == []
+    assert found(*call("served", "result"), *timeout) == ["late"]
+
+
+def test_a_remote_error_needs_a_failed_allocation_at_the_owner():
+    error = Event("remote error", SENDER, 10, "calls/w1", detail="failed at 'w1' with MemoryError", seconds=1)
+    cause = Event("allocation failed", RECEIVER, 9.5)
+    assert found(error, cause) == []
+    assert found(error, cause._replace(time=5)) == found(error, cause._replace(life="w2.1")) == ["false alarm"]
+    assert found(error._replace(detail="failed at 'w1' with KeyError"), cause) == ["false alarm"]
+
+
+def test_a_token_may_raise_only_if_its_own_value_was_dropped():
+    error = Event("gradient error", SENDER, 10, "gradients/w1", SENDER, 3)
+    cause = Event("value dropped", RECEIVER, 9, "gradients/w1", SENDER, 3)
+    assert found(error, cause) == []
+    assert found(FAULT, error) == found(error, cause._replace(number=2)) == ["false alarm"]
+
+
+@pytest.mark.parametrize("key", ["gradients/w1", ""], ids=["send", "close"])
+def test_a_dropped_token_excuses_one_error(key):
+    error = Event("gradient error", SENDER, 10, key, detail="a gradient for 'gradients/w1' is lost")
+    cause = Event("token dropped", SENDER, 9, "gradients/w1", SENDER, 3)
+    assert found(error, cause) == found(error, cause._replace(kind="maybe sent")) == []
+    assert found(FAULT, error) == found(error, error, cause) == ["false alarm"]
+    assert found(error, cause._replace(time=11)) == found(error, cause._replace(key="gradients/w2")) == ["false alarm"]
 
 
 def test_a_late_wait_is_flagged_unless_its_own_process_was_frozen():

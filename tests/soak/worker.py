@@ -38,7 +38,8 @@ _JOIN_TIMEOUT = 20.0
 _POLL = 0.05
 _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
-_LONGEST_RALLY = 100
+_ROUND = 1.0  # in each, every rally has the cores to itself for a solo, so that its replies come within a spin
+_SOLO = 0.08
 _USUAL_IN_A_RALLY = 0.95
 _RESULTS_DROPPED = 0.1
 _MESSAGES_HELD = 8
@@ -61,7 +62,7 @@ class Stream(NamedTuple):
     kind: str
     sender: int
     receiver: int | None = None  # None stands for all the other workers
-    is_rally: bool = False  # it has long bursts of a few layouts, over shared memory, between clients of its own
+    is_rally: bool = False  # it repeats a few layouts, over shared memory, between clients of its own
 
     @property
     def key(self):
@@ -112,6 +113,16 @@ class Board(ctypes.Structure):
         ("resting", ctypes.c_bool * len(STREAMS)),
         ("delivered", ctypes.c_int64 * len(STREAMS)),
     )
+
+
+def _soloist():
+    """All processes share the clock, so they agree on this without a word."""
+    place = int(time.monotonic() % _ROUND / _SOLO)
+    return RALLIES[place] if place < len(RALLIES) else None
+
+
+def _time_to_solo(stream):
+    return (RALLIES.index(stream) * _SOLO - time.monotonic()) % _ROUND if stream.is_rally else _ROUND
 
 
 def serve(address):
@@ -250,7 +261,7 @@ class Worker:
             self._note_if_overdue(key, began)
 
     def _turns(self, stream, before_rest=lambda rng: None):
-        """Yields a random generator whenever the stream should send: in bursts, unless told to pause."""
+        """Yields a random generator whenever the stream should send: in bursts and solos, unless told to pause."""
         rng = random.Random(f"{self._seed} {self._life} {stream}")
         index = STREAMS.index(stream)
         while self._order < Order.LEAVE:
@@ -258,10 +269,12 @@ class Worker:
             if order == Order.REST and not self._board.resting[index]:
                 before_rest(rng)
             self._board.resting[index] = resting = order in (Order.PAUSE, Order.REST)
-            for _ in range(0 if resting else rng.randint(1, _LONGEST_RALLY if stream.is_rally else _LONGEST_BURST)):
-                if self._order == Order.RUN:
+            for _ in range(0 if resting else rng.randint(1, _LONGEST_BURST)):
+                if self._order == Order.RUN and _soloist() is None:
                     yield rng
-            time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE))
+            while not resting and self._order == Order.RUN and _soloist() == stream:
+                yield rng
+            time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE, _time_to_solo(stream)))
 
     def _sends(self, stream, event="sent"):
         """Yields each message that was sent, with its token. A failed send must have no effect, so it is repeated."""
