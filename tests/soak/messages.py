@@ -10,7 +10,7 @@ _WEIGHTS = 3000
 _USUAL_SIZES = [(0, 1), (64, 256), (5000, 7), (100 << 10, _WEIGHTS)]
 
 
-def make(key, sender, number, rng, trainable=False, size=None, usual=0.5):
+def make(key, sender, number, rng, trainable=False, size=None, usual=0.0):
     """The share `usual` have one of a few sizes.
 
     The others spread evenly over the powers of two up to 128 KiB, and one in fifty of them is up to 3 MiB.

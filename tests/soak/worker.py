@@ -25,6 +25,7 @@ import torch
 
 import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
+from tensorlink._channel.twin import TABLE_SIZE
 
 from . import messages
 from .journal import Journal
@@ -40,7 +41,7 @@ _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
 _ROUND = 1.0  # in each, every rally has the cores to itself for a solo, so that its replies come within a spin
 _SOLO = 0.08
-_USUAL_IN_A_RALLY = 0.95
+_USUAL, _USUAL_IN_A_RALLY = 0.5, 0.95  # the shares of messages whose layouts recur
 _RESULTS_DROPPED = 0.1
 _MESSAGES_HELD = 8
 _VERSION_BYTES = 1100 << 10  # three chunks
@@ -70,10 +71,6 @@ class Stream(NamedTuple):
             return self.kind
         key = f"{self.kind}/w{self.sender if self.receiver is None else self.receiver}"
         return f"rally/{key}" if self.is_rally else key
-
-    def message(self, life, number, rng):
-        options = {"usual": _USUAL_IN_A_RALLY} if self.is_rally else {}
-        return messages.make(self.key, life, number, rng, trainable=self.kind in ("gradients", "calls"), **options)
 
 
 # Each worker hears two senders on one key, answers a third with gradients, and a fourth on per-step keys.
@@ -148,6 +145,7 @@ class Worker:
         self._troubles = Troubles(journal, f"{seed} {life}")
         self._rally = next(stream for stream in RALLIES if slot in (stream.sender, stream.receiver))
         self._reads_noted = 0
+        self._fills_tables = board.fills_tables
 
     def run(self, address):
         join = functools.partial(
@@ -161,7 +159,7 @@ class Worker:
         # A link uses ZeroMQ if either end insists, so about half of them do.
         self._client = join(transport="zmq" if self._slot % 4 == 3 else "auto")
         self._rally_client = join(group="rallies")
-        if self._board.fills_tables:
+        if self._fills_tables:
             self._fill_tables()
         self._supervise(self._jobs())
         for key, stats in self._client.stats().items():
@@ -276,11 +274,18 @@ class Worker:
                 yield rng
             time.sleep(min(rng.expovariate(1 / _MEAN_PAUSE), 3 * _MEAN_PAUSE, _time_to_solo(stream)))
 
+    def _message(self, stream, key, number, rng):
+        """A link keeps its latest layouts. Where leaks are watched for, new ones fill that table from the start."""
+        is_filling = self._fills_tables and number < TABLE_SIZE
+        usual = 0 if is_filling else _USUAL_IN_A_RALLY if stream.is_rally else _USUAL
+        trainable = stream.kind in ("gradients", "steps", "calls")
+        return messages.make(key, self._life, number, rng, trainable, usual=usual)
+
     def _sends(self, stream, event="sent"):
         """Yields each message that was sent, with its token. A failed send must have no effect, so it is repeated."""
         number = 0
         for rng in self._turns(stream):
-            message, token = stream.message(self._life, number, rng), None
+            message, token = self._message(stream, stream.key, number, rng), None
             with self._call("sender", stream.key) as outcome:
                 token = self._client_for(stream).send(stream.key, message, timeout=TIMEOUT)
             if outcome.failure == "interrupted":
@@ -361,7 +366,7 @@ class Worker:
     def _make_calls(self, stream):
         remote = tl.RemoteModule(stream.key, self._client_for(stream), timeout=TIMEOUT)
         for number, rng in enumerate(self._turns(stream)):
-            message, result = stream.message(self._life, number, rng), None
+            message, result = self._message(stream, stream.key, number, rng), None
             is_dropped = rng.random() < _RESULTS_DROPPED  # so the owner must be told to free its graph
             with self._call("sender", stream.key, message):
                 result = remote(message)
@@ -401,7 +406,7 @@ class Worker:
         steps[slot] += 1  # a predecessor may have used its key
         for rng in self._turns(stream):
             key = f"{stream.key}/{steps[slot]}"
-            if self._run_step(key, messages.make(key, self._life, steps[slot], rng, trainable=True)):
+            if self._run_step(key, self._message(stream, key, steps[slot], rng)):
                 self._board.delivered[STREAMS.index(stream)] += 1
             steps[slot] += 1
 
