@@ -83,7 +83,9 @@ def _template(spec: DenseSpec) -> torch.Tensor:
     if template is None:
         if len(_templates) >= _TEMPLATES_KEPT:
             _templates.clear()
-        template = _templates[key] = _empty(spec)
+        template = _empty(spec)
+        template.untyped_storage().resize_(0)  # only its form is used, and each link keeps hundreds of layouts
+        _templates[key] = template
     return template
 
 
