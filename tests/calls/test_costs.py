@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import sys
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ import torch
 import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
 
-from ..support.helpers import eventually
+from ..support.counting import ACCELERATED, calls_in
+from ..support.helpers import eventually, in_background, in_processes
 from ..support.insides import core, locked, peers
 
 
@@ -32,6 +35,47 @@ def lines_run(work):
     finally:
         sys.settrace(previous)
     return lines
+
+
+def exchange_a_gradient(is_first, client):
+    if is_first:
+        client.send("h", torch.ones(256, requires_grad=True) * 2).backward()
+    else:
+        client.recv("h").sum().backward()
+
+
+def pass_a_dict_back(is_first, client):
+    if is_first:
+        client.send("ping", {"x": torch.ones(16), "y": torch.ones(32), "z": torch.ones(4, 4), "step": 1})
+        client.recv("pong")
+    else:
+        client.send("pong", client.recv("ping"))
+
+
+def calls_of_rounds(work, is_first, client):
+    return [calls_in(functools.partial(work, is_first, client)) for _ in range(300)]
+
+
+@pytest.mark.skipif(not ACCELERATED, reason="the twin's methods are Python calls")
+@pytest.mark.parametrize(("work", "limit"), [(exchange_a_gradient, 100), (pass_a_dict_back, 80)])
+def test_the_calls_of_both_ends_together(work, limit, route):
+    ends = in_processes(*(functools.partial(calls_of_rounds, work, each) for each in (True, False)), transport=route)
+    # Each end's cheapest round, since one that has had to sleep makes more.
+    calls = sum((min(rounds, key=Counter.total) for rounds in ends), Counter())
+    assert 4 < calls.total() <= limit, calls.most_common()
+
+
+def test_ten_times_the_undelivered_keys_are_ten_times_the_work_of_closing(join):
+    def work_for(count):
+        sender, receiver = join(group=str(count)), join(group=str(count))
+        for number in range(count):
+            sender.send(f"k{number}", number)
+        receiving = in_background(lambda: [receiver.recv(f"k{number}") for number in range(count)])
+        lines = lines_run(sender.close)
+        assert receiving.result() == list(range(count))
+        return lines
+
+    assert work_for(1000) < 20 * work_for(100)
 
 
 ENDINGS = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import signal
 import sys
@@ -112,6 +113,83 @@ def test_a_handler_that_raises_during_a_ping_pong_loses_nothing(pair, number):
     echoing.result()
     assert signal.getsignal(number) is raise_inside_calls
     assert_ctrl_c_works(a)
+
+
+def train_on_a_received_value(a, b):
+    token = a.send("k", torch.ones(1 << 16, requires_grad=True))
+    b.recv("k").sum().backward()
+    token.backward()
+
+
+def drop_handles_tokens_and_values(a, b):
+    b.irecv("idle")
+    a.send("k", [torch.ones(1 << 16, requires_grad=True), torch.ones(1 << 16)], grad="off")
+    b.irecv("k").wait()
+    a.send("k", torch.ones(4, requires_grad=True))
+    b.recv("k")
+
+
+def read_the_latest(a, b):
+    a.publish("k", torch.ones(1 << 16))
+    b.latest("k")
+
+
+def call_a_module(a, b):
+    with tl.serve("k", b, torch.nn.Linear(256, 256)):
+        tl.RemoteModule("k", a)(torch.ones(256, 256, requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "work", [train_on_a_received_value, drop_handles_tokens_and_values, read_the_latest, call_a_module]
+)
+def test_no_finalizer_runs_python_code_in_which_a_signals_exception_would_be_lost(pair, work):
+    finalizers = set()
+
+    def note(frame, event, _):
+        name = frame.f_code.co_qualname
+        if event == "call" and (name.endswith(".__del__") or name.startswith("finalize.")):
+            finalizers.add(name)
+
+    gc.collect()
+    sys.setprofile(note)
+    try:
+        for _ in range(3):
+            work(*pair)
+        for client in pair:
+            client.close()
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert not finalizers
+
+
+def test_every_exception_of_a_handler_is_seen_while_gradients_are_in_flight(spawn, join, route):
+    client, peer, raised, seen = join(transport=route), spawn("peer", transport=route), 0, 0
+    is_armed = False
+
+    def on_alarm(*_):
+        nonlocal raised, is_armed
+        if is_armed:
+            raised, is_armed = raised + 1, False
+            raise Alarm
+
+    peer.start(send_activations)
+    install(signal.SIGALRM, on_alarm)
+    with raining(signal.SIGALRM, 0.0005):
+        while raised < 100:
+            try:
+                is_armed = True
+                client.recv("h").square().sum().backward()
+                is_armed = False
+            except Alarm:
+                seen += 1
+    assert seen == raised
+
+
+def send_activations(client):
+    while True:
+        with contextlib.suppress(tl.GradientError):  # the alarm has made the receiver drop the value
+            client.send("h", torch.ones(1 << 16, requires_grad=True)).backward()
 
 
 @pytest.mark.parametrize("number", NUMBERS, ids=signal.strsignal)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import tensorlink
@@ -15,30 +16,30 @@ class Injected(BaseException):
 
 
 @contextlib.contextmanager
-def injecting(is_due):
-    """Within the block, this thread raises `Injected` at the first line for which `is_due(file, line)` is true."""
+def injecting(is_due, by_signal=False):
+    """Within the block, this thread raises `Injected` at the first line for which `is_due(file, line)` is true.
+
+    `by_signal` raises it in a handler of SIGINT, which tensorlink may hold back.
+    """
+    places = []
+
+    def strike(*_):
+        raise Injected(places[0])
 
     def on_line(frame, event, _):
-        if event == "line" and is_due(frame.f_code.co_filename, frame.f_lineno):
-            raise Injected(f"{frame.f_code.co_filename}:{frame.f_lineno}")  # which also ends the tracing
+        if event == "line" and not places and is_due(frame.f_code.co_filename, frame.f_lineno):
+            places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+            signal.raise_signal(signal.SIGINT) if by_signal else strike()
         return on_line
 
     def on_call(frame, *_):
-        is_ours = frame.f_code.co_filename.startswith(FOLDERS)
-        return on_line if is_ours and not _is_in_a_finalizer(frame) else None
+        return on_line if frame.f_code.co_filename.startswith(FOLDERS) else None
 
-    previous = sys.gettrace()
+    tracer, handler = sys.gettrace(), signal.signal(signal.SIGINT, strike) if by_signal else None
     sys.settrace(on_call)
     try:
         yield
+        assert not places, f"the exception from {places[0]} was lost"
     finally:
-        sys.settrace(previous)
-
-
-def _is_in_a_finalizer(frame):
-    """Python discards an exception there, so it could never reach the call."""
-    while frame is not None and frame.f_code.co_filename.startswith(FOLDERS):
-        if frame.f_code.co_name == "__del__":
-            return True
-        frame = frame.f_back
-    return False
+        sys.settrace(tracer)
+        assert not by_signal or signal.signal(signal.SIGINT, handler) is strike, places

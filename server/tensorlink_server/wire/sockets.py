@@ -19,8 +19,16 @@ from .addresses import Address
 from .auth import Options, Security
 from .liveness import NEVER_MS
 
-Context = zmq.Context[zmq.Socket[bytes]]
-Socket = zmq.Socket[bytes]
+
+# pyzmq's finalizers are Python code, in which a signal's exception would be lost. These are always closed by hand.
+class Socket(zmq.Socket[bytes]):
+    __del__ = int  # type: ignore[assignment]
+
+
+class Context(zmq.Context[Socket]):
+    __del__ = int  # type: ignore[assignment]
+    _socket_class = Socket
+
 
 # Plain ints, because arithmetic on pyzmq's enums costs microseconds.
 _EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
@@ -47,7 +55,7 @@ def new_context() -> Context:
     with _starting:
         descriptors.require_spare(_DESCRIPTORS_FOR_A_CONTEXT)
         try:
-            context = zmq.Context()
+            context = Context()
         except zmq.ZMQError as error:
             raise _as_os_error(error) from None
         try:

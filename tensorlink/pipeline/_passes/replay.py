@@ -27,7 +27,7 @@ class Replay:
     `pending` has the call's earlier replays that are still to run, and this one joins them.
     """
 
-    def __init__(self, value: Any, modules: Sequence[nn.Module], pending: "weakref.WeakSet[Replay]") -> None:
+    def __init__(self, value: Any, modules: Sequence[nn.Module], pending: "set[weakref.ref[Replay]]") -> None:
         self._value = copy_of(value, into_objects=True)
         self._modules = modules
         self._pending = pending
@@ -39,9 +39,10 @@ class Replay:
         before, now = self._buffers, _buffers_of(self._modules)
         self._buffers = {slot: old for slot, old in before.items() if slot in now and not _is_unchanged(old, now[slot])}
         self._buffers |= _copies_of({slot: new for slot, new in now.items() if slot not in before})  # lazy ones
-        for earlier in self._pending if self._buffers else ():  # those that left a buffer alone saw it as this one did
-            earlier._buffers = self._buffers | earlier._buffers
-        self._pending.add(self)
+        for reference in list(self._pending) if self._buffers else ():
+            if (earlier := reference()) is not None:  # if it left a buffer alone, it saw that as this one did
+                earlier._buffers = self._buffers | earlier._buffers
+        self._pending.add(weakref.ref(self, self._pending.discard))  # a `WeakSet`'s callback could swallow Ctrl-C
         self._records = list(map(_Record, outputs))
 
     def run(self, compute: Callable[[Any], list[torch.Tensor]]) -> list[torch.Tensor]:

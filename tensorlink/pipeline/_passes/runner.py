@@ -51,7 +51,7 @@ class Runner:
         self._begins_model = list(map(context.position.begins_model, chunks))
         self._ends_model = list(map(context.position.ends_model, chunks))
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
+        self._replays: set[weakref.ref[Replay]] = set()
 
     def run(self, actions: Sequence[Action]) -> None:
         for action in actions:
