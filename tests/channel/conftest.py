@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tensorlink._calls import accelerated
 from tensorlink._channel import OBSTACLE, REACHES_ZMQ
+from tensorlink._core.sends import Outbox
 
 from .parts import Rings
 from .traffic import Sends
@@ -19,9 +19,8 @@ def _accelerator():
 
 @pytest.fixture
 def sends(monkeypatch):
-    """Counts the messages that the accelerator sends from this process."""
-    sends = Sends(accelerated.send)
-    monkeypatch.setattr(accelerated, "send", sends)
+    sends = Sends()
+    monkeypatch.setattr(Outbox, "try_send", sends.stand_in())
     return sends
 
 

@@ -1,11 +1,11 @@
-"""Counts, credit and receipts are exact, though the accelerator's messages are booked afterwards."""
+"""Counts, credit and acks are exact, whether or not a message takes the lock."""
 
 import itertools
 
 import pytest
 
 import tensorlink as tl
-from tensorlink._calls import accelerated
+from tensorlink._core.sends import Outbox
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import peers
@@ -35,7 +35,7 @@ def test_stats_are_exact_at_any_moment(a, b, sends, route):
             assert stats.bytes == stats.wire_bytes == total * BYTES
 
 
-def test_receipts_come_back_with_replies(a, spawn, sends):
+def test_acks_come_back_with_replies(a, spawn, sends):
     remote = spawn("echo")
     remote.start(echo)
     for number in until(lambda: takes(a) > 2000 and sends.count > 2000):
@@ -48,7 +48,7 @@ def test_receipts_come_back_with_replies(a, spawn, sends):
     assert remote.call(takes) > 0
 
 
-def test_receipts_come_back_though_the_receiver_makes_no_further_call(a, b):
+def test_acks_come_back_though_the_receiver_makes_no_further_call(a, b):
     for _ in range(5):
         warm_up(a, b)
         assert_settled(a)
@@ -66,7 +66,7 @@ def fill(client, keys):
 @pytest.mark.parametrize("keys", [["k"], ["k", "l", "m"]], ids=["one key", "three keys"])
 @pytest.mark.parametrize("limit", ["max_pending_bytes", "max_total_pending_bytes"])
 @pytest.mark.parametrize("allowed", [5_000, 200_000])
-def test_a_sender_gets_as_much_credit_as_without_the_accelerator(join, b, sends, monkeypatch, limit, allowed, keys):
+def test_a_sender_gets_as_much_credit_as_with_the_lock(join, b, sends, monkeypatch, limit, allowed, keys):
     def count():
         for key in keys:
             warm_up(a, b, key)
@@ -77,7 +77,7 @@ def test_a_sender_gets_as_much_credit_as_without_the_accelerator(join, b, sends,
 
     a = join("a", **{limit: allowed})
     with monkeypatch.context() as patch:
-        patch.setattr(accelerated, "send", lambda *_: False)
+        patch.setattr(Outbox, "try_send", lambda *_: False)
         expected = count()
     for _ in until(lambda: sends.count > 3 * expected):
         assert count() == expected
@@ -97,7 +97,7 @@ def test_a_full_ring_neither_blocks_nor_reorders(a, spawn, sends, size):
     remote, count = spawn("reader"), (1 << 20) // (8 * size)
     a.send("k", numbered(0))
     remote.call("recv", "k")
-    for _ in range(2):  # the second time shows that the accelerator is back
+    for _ in range(2):  # the second time shows that the lock is spared again
         remote.freeze()
         before = sends.count
         send_numbers(a, "k", range(count), size)

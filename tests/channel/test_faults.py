@@ -1,21 +1,21 @@
-"""Peers that are killed, or write nonsense, while the accelerator is at work."""
+"""Peers that are killed, or write nonsense, while messages go without the lock."""
 
 import itertools
 
 import pytest
 
 import tensorlink as tl
-from tensorlink._values.encode import lone_layout
-from tensorlink_server.wire.protocol import pack
+from tensorlink._channel import MESSAGE, REPLY
+from tensorlink._channel.twin import HEADER, TABLE_SIZE, UNNUMBERED
+from tensorlink._values.encode import flatten
 
 from ..support.helpers import eventually
-from ..support.insides import core, locked, peers, raw_writer
-from .parts import message
+from ..support.insides import core, frame, locked, packet, peers, raw_writer
 from .traffic import echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
 
 
 def play(client):
-    """With `echo`, until the accelerator has taken some of the answers."""
+    """With `echo`, until some of the answers have come the quickest way."""
     before = takes(client)
     for number in until(lambda: takes(client) > before + 20):
         client.send("ping", numbered(number))
@@ -87,36 +87,62 @@ def test_a_busy_link_hides_neither_another_peers_messages_nor_its_death(a, spawn
         second.wait()
 
 
-def forged(**changes):
-    tensor = numbered(5)
-    fields = {"payload": tensor.numpy().tobytes(), "key": "k", "layout": lone_layout(tensor)[0]}
-    return pack(message(**fields | changes))
+DATA, LAYOUT = numbered(5).numpy().tobytes(), flatten(numbered(5)).layout
 
 
+def spelled_out(peer, **changes):
+    return frame(MESSAGE, peer.sent + 1, **{"id": 1 << 30, "key": b"k", "layout": LAYOUT} | changes)
+
+
+def by_number(peer, kind=MESSAGE, key=0, layout=0, skipped=0, received=0, acks=()):
+    """One that could be read without the lock, since it names the link's first key and layout by their numbers."""
+    header = HEADER.pack(kind, 0, len(acks), key, layout, 0, 0, peer.sent + 1 + skipped, received, 1 << 30)
+    return header + b"".join(id.to_bytes(8, "little") for id in acks)
+
+
+# The arguments of `packet`.
 NONSENSE = {
-    "a receipt for no message": lambda: [forged(receipts=[1 << 40])],
-    "two such messages": lambda: [forged(receipts=[1 << 40])] * 2,
-    "a layout that is none": lambda: [forged(layout=b"\xc1")],
-    "an empty layout": lambda: [forged(layout=b"")],
-    "a payload too short": lambda: [forged(payload=b"x")],
-    "a payload too long": lambda: [forged(payload=bytes(1000))],
-    "a payload that never comes": lambda: [forged(payload=numbered(5).nbytes)],
-    "no packet": lambda: [b"\x01"],
+    "an ack for no message": lambda peer: (by_number(peer, acks=[1 << 40]), DATA),
+    "a reply to no message": lambda peer: (by_number(peer, kind=REPLY), DATA),
+    "an unknown kind": lambda peer: (by_number(peer, kind=9), DATA),
+    "an unknown key": lambda peer: (by_number(peer, key=9), DATA),
+    "a key beyond the table": lambda peer: (by_number(peer, key=TABLE_SIZE), DATA),
+    "an unknown layout": lambda peer: (by_number(peer, layout=9), DATA),
+    "a layout beyond the table": lambda peer: (by_number(peer, layout=TABLE_SIZE), DATA),
+    "no layout": lambda peer: (by_number(peer, layout=UNNUMBERED), b""),
+    "a frame skipped": lambda peer: (by_number(peer, skipped=1), DATA),
+    "word of a frame that was not sent": lambda peer: (by_number(peer, received=1 << 40), DATA),
+    "a payload too short": lambda peer: (by_number(peer), b"x"),
+    "a payload too long": lambda peer: (by_number(peer), bytes(1000)),
+    "a payload that never comes": lambda peer: (by_number(peer), b"", len(DATA)),
+    "a key that is no text": lambda peer: (spelled_out(peer, key=b"\xff"), DATA),
+    "a layout that is none": lambda peer: (spelled_out(peer, layout=b"\xc1"), DATA),
+    "no header": lambda peer: (b"\x01",),
 }
+
+
+@pytest.mark.parametrize("forge", [by_number, spelled_out])
+def test_a_forged_frame_that_keeps_the_rules_is_read_once(a, b, forge):
+    warm_up(a, b)
+    with locked(a):
+        [peer] = peers(a)
+        for _ in range(2):
+            raw_writer(peer.link)(packet(peer.link, forge(peer), DATA))
+        assert number_of(b.recv("k")) == 5
+        with pytest.raises(tl.LinkTimeout):
+            b.recv("k", timeout=0.02)
 
 
 @pytest.mark.parametrize("case", NONSENSE)
 def test_nonsense_breaks_only_its_link(a, b, join, case):
     bystander = join("bystander")
     warm_up(bystander, b, "aside")
-    packets = NONSENSE[case]()
     warm_up(a, b)
     with locked(a):
-        for packet in packets:
-            raw_writer(peers(a)[0].link)(packet)
+        [peer] = peers(a)
+        raw_writer(peer.link)(packet(peer.link, *NONSENSE[case](peer)))
     with pytest.raises(tl.PeerLost, match="malformed"):
-        for _ in range(3):  # the accelerator hands a message out before its receipts are checked
-            assert number_of(b.recv("k")) == 5
+        b.recv("k")
     eventually(lambda: len(peers(b)) == 1)
     warm_up(bystander, b, "aside")
 
@@ -124,7 +150,7 @@ def test_nonsense_breaks_only_its_link(a, b, join, case):
 @pytest.mark.parametrize("route", ["shm"])
 def test_an_endless_packet_breaks_the_link(a, b):
     warm_up(a, b)
-    peers(a)[0].link._pipes._ring.write(b"\xff" * 8)
+    peers(a)[0].ring.write(b"\xff" * 12)
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
 
@@ -136,8 +162,9 @@ def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, join, error):
     warm_up(bystander, b, "aside")
     warm_up(a, b)
     with locked(a):
-        connection = peers(a)[0].link._connection
-        connection.send(forged(payload=size), memoryview(bytes(size + error)))
+        [peer] = peers(a)
+        connection = peer.link._connection
+        connection.send(packet(peer.link, by_number(peer), size=size), memoryview(bytes(size + error)))
         connection.send(b"\xc1" * 8)
     bystander.send("aside", numbered(7))
     with pytest.raises(tl.PeerLost, match="malformed"):

@@ -1,4 +1,4 @@
-"""Signals and fork. The accelerator's calls do not hold signals back, and must keep the same promises."""
+"""Signals and fork. Calls without the lock do not hold signals back, and must keep the same promises."""
 
 import contextlib
 import itertools
@@ -10,8 +10,11 @@ import warnings
 import pytest
 
 import tensorlink as tl
-from tensorlink._calls import accelerated
+from tensorlink._core.mailboxes import Mailbox
+from tensorlink._core.sends import Outbox
 
+from ..support.helpers import eventually
+from ..support.insides import core
 from .traffic import Sends, assert_settled, echo, number_of, numbered, receive_numbers, takes, until, warm_up
 
 HANDLERS = {"Ctrl-C": KeyboardInterrupt, "a handler's error": ZeroDivisionError}
@@ -42,7 +45,8 @@ class Alarms:
 
 def play_under_alarms(client, error):
     """Returns the numbers whose sends returned, and those that came back."""
-    accelerated.send = sends = Sends(accelerated.send)
+    sends = Sends()
+    Outbox.try_send = sends.stand_in()
     sent, received, numbers = [], [], itertools.count()
 
     def send():
@@ -115,19 +119,21 @@ def test_a_handler_may_send_in_the_middle_of_a_tight_loop(a, spawn):
     assert receive_numbers(a, "handler", count) == list(range(count))
 
 
-def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b, monkeypatch):
-    def receive_and_raise(*arguments):
-        if receive(*arguments):
+def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b, monkeypatch, route):
+    def take_and_raise(*arguments):
+        if take(*arguments):
             raise KeyboardInterrupt
         return False
 
-    receive, total, interruptions = accelerated.receive, 0, []
+    take, total, interruptions = Mailbox.try_take, 0, []
     for _ in until(lambda: len(interruptions) >= 20):
         total += warm_up(a, b) + 3
         for number in range(3):
             a.send("k", numbered(number))
+        if route == "zmq":  # only what has been read can be taken without the lock
+            eventually(lambda: core(b).mailboxes["k"].messages)
         with monkeypatch.context() as patch:
-            patch.setattr(accelerated, "receive", receive_and_raise)
+            patch.setattr(Mailbox, "try_take", take_and_raise)
             try:
                 first = [number_of(b.recv("k"))]
             except KeyboardInterrupt:
@@ -139,7 +145,7 @@ def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b,
 
 
 def fork_between_messages(client):
-    """Each child inherits permits that hold, and a ring with a message in it."""
+    """Each child inherits open channels, and a ring with a message in it."""
     warnings.simplefilter("ignore", DeprecationWarning)
     for _ in range(5):
         before = takes(client)
@@ -162,7 +168,7 @@ def is_refused(call, *arguments):
     return False
 
 
-def test_a_forked_child_cannot_use_its_parents_permits(a, spawn):
+def test_a_forked_child_cannot_use_its_parents_channels(a, spawn):
     parent = spawn("parent")
     parent.start(fork_between_messages)
     echo(a)

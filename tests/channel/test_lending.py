@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tensorlink._runtime.permits import PermitIssuer
 
 import tensorlink as tl
 
@@ -11,7 +10,7 @@ from ..support.insides import peers
 from .traffic import echo, number_of, numbered, receive_numbers, takes, until, warm_up
 
 MIB = (1 << 20) // numbered(0, 1).nbytes  # in elements
-SIZES = {"by a permit": MIB, "in chunks": 9 * MIB + 1}
+SIZES = {"in one chunk": MIB, "in chunks": 9 * MIB + 1}
 
 
 @pytest.fixture
@@ -31,8 +30,8 @@ def reader(request, a, spawn):
     return remote
 
 
-def line_of(client):
-    return peers(client)[0].link._line
+def lender_of(client):
+    return peers(client)[0].link._writer._lender
 
 
 def read_numbers(client, count):
@@ -49,8 +48,8 @@ def send_and_overwrite(client, source, numbers):
 
 def lend_once(client, reader, source):
     """The system's buffer has to grow first."""
-    line = line_of(client)
-    for number in until(lambda: line.last_loan_end > line.sent - source.nbytes > 0):
+    lender = lender_of(client)
+    for number in until(lambda: lender.last_loan_end > lender.sent - source.nbytes > 0):
         reader.start(read_numbers, 1)
         send_and_overwrite(client, source, [number])
         assert reader.result() == [number]
@@ -72,7 +71,7 @@ def test_send_does_not_wait_for_a_frozen_peer(a, reader, size):
     count = 80 * MIB // len(source)  # more than the system's buffers hold
     reader.freeze()
     send_and_overwrite(a, source, range(count))
-    assert line_of(a).last_loan_end < line_of(a).sent - source.nbytes
+    assert lender_of(a).last_loan_end < lender_of(a).sent - source.nbytes
     reader.thaw()
     assert reader.call(read_numbers, count) == list(range(count))
     lend_once(a, reader, source)
@@ -83,9 +82,9 @@ def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
     lend_once(a, reader, source)
     reader.freeze()
     send_and_overwrite(a, numbered(0, MIB // 8), range(640))
-    before = line_of(a).last_loan_end
+    before = lender_of(a).last_loan_end
     send_and_overwrite(a, source, [640])
-    assert line_of(a).last_loan_end == before
+    assert lender_of(a).last_loan_end == before
     reader.thaw()
     assert reader.call(read_numbers, 641) == list(range(641))
 
@@ -94,9 +93,9 @@ def test_nothing_is_lent_behind_a_long_layout(a, reader):
     source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(60_000)]
     lend_once(a, reader, source)
     reader.freeze()
-    before = line_of(a).last_loan_end
+    before = lender_of(a).last_loan_end
     a.send("k", [source, texts])
-    assert line_of(a).last_loan_end == before
+    assert lender_of(a).last_loan_end == before
     reader.thaw()
     assert reader.call("recv", "k")[1] == texts
 
@@ -108,7 +107,7 @@ def test_nothing_is_lent_for_encrypting(join):
             for sender, receiver, key in [(a, b, "there"), (b, a, "back")]:
                 sender.send(key, sent := numbered(number, MIB))
                 assert torch.equal(receiver.recv(key), sent)
-        assert [line_of(client).last_loan_end for client in (a, b)] == [0, 0]
+        assert [lender_of(client).last_loan_end for client in (a, b)] == [0, 0]
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -123,24 +122,15 @@ def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
         sending.result()
 
 
-def test_a_permit_takes_a_whole_chunk(a, spawn, monkeypatch):
-    def rally(sent):
-        """Whether the permit took it."""
-        before = takes(a)
+def test_a_whole_chunk_may_follow_a_small_message(a, spawn):
+    spawn("echo").start(echo)
+    for sent in [numbered(0), torch.randint(100, (MIB,))] * 5:
         a.send("ping", sent)
         assert torch.equal(a.recv("pong"), sent)
-        return takes(a) > before
-
-    # On a busy machine, the answers would be so late that the loop read them.
-    monkeypatch.setattr(PermitIssuer, "_patience_for", lambda *_: 0.1)
-    spawn("echo").start(echo)
-    for _ in range(5):
-        for _ in until(lambda: rally(numbered(0)) and rally(torch.randint(100, (MIB,)))):
-            pass
 
 
-def test_a_message_that_a_permit_has_read_and_left_is_not_forgotten(b, join):
-    """All who have dialled a client share its socket, so a permit meets their messages too."""
+def test_messages_that_are_read_on_the_way_to_another_are_not_forgotten(b, join):
+    """All who have dialled a client share its socket."""
     one, other = join("one"), join("other")
     warm_up(other, b, "aside")
     for number in until(lambda: takes(b) > 200):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ..support.helpers import assert_same_bits
-from .traffic import takes
 
 # The first to send on a link dials it.
 WITHOUT = """
@@ -42,7 +41,7 @@ def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch,
         client.recv("pong", after=token).sum().backward()
         assert x.grad.tolist() == [2] * 4
         assert {stats.transport for stats in client.stats().values()} == {route}
-        assert route == "zmq" or not takes(client)  # rings take two
+        assert not client._member.ledger.reads  # rings take two
         client.send("ping", None)
     assert other.finish() == (0, "")
 

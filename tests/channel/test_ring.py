@@ -1,14 +1,20 @@
 """Two streams of bytes in shared memory, and their bells."""
 
+import contextlib
 import errno
+import os
 import random
 import sys
+import warnings
 import weakref
 
 import pytest
 
+from tensorlink import _channel
+from tensorlink._channel.twin import HEADER
+
 from ..support.helpers import eventually, in_background
-from .parts import End, capacity, packet, read_all
+from .parts import End, Record, Rings, acquainted, capacity, contents, flattened, packed, read_all, unpacked
 
 POSITION = 12345  # a value that nothing else in the memory has
 
@@ -34,15 +40,90 @@ def test_each_direction_keeps_its_bytes_in_order_over_many_laps(rings):
 
 
 def test_a_packet_may_lie_across_the_end_at_any_of_its_bytes(rings):
-    sender, receiver, room = End(rings.first), End(rings.second), capacity()
-    payload = bytes(range(1, 21))
-    sender.send(payload)
-    size = len(read_all(rings.second))
-    for number in range(size + 2):  # each lap ends one byte earlier
+    payload, room = bytes(range(1, 21)), capacity()
+    sender, receiver = acquainted(rings, payload)
+    size = len(packed(bytes(HEADER.size), payload))
+    for _ in range(2 * size):  # each lap ends one byte earlier, and the first a little after the end
         assert rings.first.write(bytes(room - size - 1)) == len(read_all(rings.second)) == room - size - 1
-        assert sender.send(payload, id=number)
-        assert receiver.take(len(payload)) == (True, payload)
-    assert receiver.receipts == list(range(size + 2))
+        assert sender.send(payload)
+        assert receiver.take() == payload
+    assert receiver.channel.acks == list(sender.channel.unread)
+
+
+def test_the_padding_between_buffers_is_zeros(rings):
+    rings.first.write(b"\xff" * capacity())
+    read_all(rings.second)
+    value = flattened(bytearray(b"a"), b"bc", bytearray(b"d"), alignment=200)
+    assert End(rings.first).outlet().try_send(value, None)
+    [(_, payload)] = unpacked(read_all(rings.second))
+    assert payload.inline == b"a".ljust(200, b"\0") + b"bc".ljust(200, b"\0") + b"d"
+
+
+def test_a_packet_is_left_alone_until_all_of_it_has_come(rings):
+    sender, receiver = acquainted(rings)
+    sender.send(b"more")
+    for byte in read_all(rings.second):
+        assert receiver.peek() is None
+        rings.first.write(bytes([byte]))
+    assert receiver.take() == b"more"
+
+
+def test_a_packet_with_a_note_is_left_to_the_link(rings):
+    sender, receiver = acquainted(rings)
+    sender.send(b"more")
+    [(frame, payload)] = unpacked(read_all(rings.second))
+    rings.first.write(data := packed(frame, payload.inline, b"note"))
+    assert receiver.peek() is None
+    assert read_all(rings.second) == data
+
+
+EVICTIONS = {
+    "its payload is asked for": lambda end, message: message.payload,
+    "the link reads": lambda end, _: read_all(end.ring),
+    "the channel reads": lambda end, _: end.peek(),
+    "the ring closes": lambda end, _: end.ring.close(),
+}
+
+
+@pytest.mark.parametrize("eviction", EVICTIONS)
+def test_a_resident_keeps_its_room_until_it_moves_out(rings, eviction):
+    sender, receiver = acquainted(rings)
+    sender.send(b"more")
+    message = receiver.peek()
+    assert receiver.inlet().try_take(Record(), message, None)
+    assert rings.first.write(bytes(capacity())) < capacity()
+    assert contents(message) == b"more"
+    EVICTIONS[eviction](receiver, message)
+    rings.memory[:] = bytes(len(rings.memory))
+    assert contents(message) == message.payload.inline == b"more"
+
+
+def test_a_resident_that_is_dropped_gives_its_room_to_a_writer_that_waits(rings):
+    sender, receiver = acquainted(rings)
+    sender.send(b"more")
+    message = receiver.peek()
+    assert receiver.inlet().try_take(Record(), message, None)
+    rings.first.write(bytes(capacity()))
+    assert (rings.first.write(b"a"), rings.rung_by(rings.second)) == (0, 0)
+    del message
+    assert (rings.first.write(b"a"), rings.rung_by(rings.second)) == (1, 1)
+
+
+def test_a_forked_child_does_not_give_up_the_room_of_its_parents_resident():
+    with contextlib.closing(Rings(is_shared=True)) as rings, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        sender, receiver = acquainted(rings)
+        sender.send(b"more")
+        message = receiver.peek()
+        if not (pid := os.fork()):
+            try:
+                receiver.inlet().messages.clear()
+                del message
+            finally:
+                os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+        rings.first.write(bytes(capacity()))
+        assert contents(message) == b"more"
 
 
 def test_a_small_write_goes_whole_or_not_at_all(rings):
@@ -72,9 +153,12 @@ def test_a_writer_is_rung_when_there_is_room_again(rings):
 
 @pytest.mark.parametrize("beyond", ["the start", "the room", "half of all numbers"])
 def test_an_impossible_position_of_the_writer_is_refused(rings, beyond):
-    rings.first.write(packet(b"data").ljust(POSITION, b"\0"))
-    rings.forge(POSITION, {"the start": -1, "the room": capacity() + 1, "half of all numbers": 1 << 63}[beyond])
-    assert End(rings.second).take(4, patience=0.001) == (False, bytes(4))
+    sender, receiver = acquainted(rings)
+    sender.send(b"more")
+    written = 2 * len(packed(bytes(HEADER.size), b"more")) + len(b"key4:")
+    rings.first.write(bytes(POSITION - written))
+    rings.forge(POSITION, {"the start": -1, "the room": capacity() + written, "half of all numbers": 1 << 63}[beyond])
+    assert receiver.peek(0.001) is None
     assert rings.second.has_data()  # so that the loop reads, and breaks the link
     with pytest.raises(OSError) as caught:
         read_all(rings.second)
@@ -96,12 +180,12 @@ def test_an_impossible_position_of_the_reader_is_refused(rings, beyond):
 
 
 def test_a_closed_ring_touches_nothing(rings):
-    end = End(rings.second)
-    rings.first.write(packet(b"data"))
+    sender, end = acquainted(rings)
+    sender.send(b"more")
     before = bytes(rings.memory)
     rings.second.close()
-    assert not (rings.second.has_data() or rings.second.arm() or read_all(rings.second) or end.permit.holds)
-    assert end.take(4, patience=0.001) == (False, bytes(4))
+    assert not (rings.second.has_data() or rings.second.arm() or read_all(rings.second))
+    assert end.peek(0.001) is None
     assert end.send(b"data") is False
     with pytest.raises(OSError) as caught:
         rings.second.write(b"data")
@@ -116,12 +200,13 @@ def test_the_memory_outlives_a_ring_that_is_closed_while_a_thread_spins_on_it(ri
     owner = Owner()
     end = End(_channel.native.Ring(owner, rings.address, False, -1))
     owner = weakref.ref(owner)
-    spinning = in_background(end.take, 4, patience=30)
+    end.ledger.patience = 30
+    spinning = in_background(end.peek, 30)
     eventually(lambda: sys.getrefcount(owner()) > 2)  # the argument's, the ring's and the spinner's
     end.ring.close()
     assert owner() is not None
-    rings.first.write(packet(b"data"))
-    assert spinning.result() == (False, bytes(4))
+    rings.first.write(b"data")
+    assert spinning.result() is None
     assert owner() is None
 
 

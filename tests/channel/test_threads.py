@@ -1,4 +1,4 @@
-"""Threads that share a client, and so its links and permits."""
+"""Threads that share a client, and so its links and channels."""
 
 import contextlib
 import itertools

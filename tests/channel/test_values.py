@@ -1,4 +1,4 @@
-"""A key that the accelerator serves behaves as any other, whatever comes next on it."""
+"""A key whose messages go without the lock behaves as any other, whatever comes next on it."""
 
 import random
 
@@ -64,7 +64,7 @@ def test_each_value_is_a_snapshot_with_memory_of_its_own(a, b):
     assert [number_of(tensor) for tensor in kept] == list(range(len(kept)))
 
 
-def test_every_form_of_call_keeps_its_place_among_the_accelerated_ones(a, b, sends):
+def test_every_form_of_call_keeps_its_place_among_the_others(a, b, sends):
     rng = random.Random(0)
     senders = [a.send] * 5 + [a.isend, lambda key, value: a.send(key, [value])]
     receivers = [b.recv] * 5 + [lambda key: b.recv(key, plain=True), lambda key: b.irecv(key).wait()]
@@ -125,7 +125,7 @@ def test_a_refusal_reads_as_it_does_on_a_new_key(a, b, sends, case):
         assert refusal() == expected
 
 
-def test_peers_that_have_begun_by_lending_blocks_come_to_use_permits(a, b, sends):
+def test_peers_that_have_begun_by_lending_blocks_come_to_use_the_ring(a, b, sends):
     ball = numbered(7, 8192)
     for _ in range(3):
         a.isend("there", ball)

@@ -1,29 +1,36 @@
-"""Numbered tensors between clients, and the proof that the accelerator has carried them."""
+"""Numbered tensors between clients, and the proof that they have gone without the lock."""
 
 import itertools
 import time
 
 import torch
 
+from tensorlink._core.sends import Outbox
+
 from ..support.helpers import eventually
 from ..support.insides import core, peers
 
 
 class Sends:
-    """Stands in for `accelerated.send`, and counts its successes."""
+    """Counts the messages of this process that leave the quickest way. On a ring, that is without the lock."""
 
-    def __init__(self, send):
-        self._send = send
-        self.count = 0
+    count = 0
 
-    def __call__(self, *arguments):
-        has_sent = self._send(*arguments)
-        self.count += has_sent
-        return has_sent
+    def stand_in(self):
+        """For `Outbox.try_send`."""
+
+        def counted(box, value, reply):
+            has_left = try_send(box, value, reply)
+            self.count += has_left or (box.peer is not None and box.peer.ring is None)
+            return has_left
+
+        try_send = Outbox.try_send
+        return counted
 
 
 def takes(client):
-    return client._member._loop.gate.takes
+    """Likewise, the frames that it has read."""
+    return client._member.ledger.reads + sum(peer.received for peer in peers(client) if peer.ring is None)
 
 
 def numbered(number, size=16):
@@ -51,17 +58,17 @@ def echo(client, asked="ping", answered="pong"):
 
 
 def until(condition, limit=30):
-    """Counts rounds. Which messages the accelerator gets depends on the threads' timing, so their number is open."""
+    """Counts rounds. Which messages go without the lock depends on the threads' timing, so their number is open."""
     deadline = time.monotonic() + limit
     for number in itertools.count():
         if condition():
             return
-        assert time.monotonic() < deadline, "the accelerator has carried too few messages"
+        assert time.monotonic() < deadline, "too few messages have gone without the lock"
         yield number
 
 
 def warm_up(sender, receiver, key="k"):
-    """Returns the number of messages that it took for the accelerator to be at work."""
+    """Returns the number of messages that it took for some to go the quickest way."""
     before, count = takes(receiver), 0
     for number in until(lambda: takes(receiver) > before + 2):
         sender.send(key, numbered(number))
@@ -71,12 +78,11 @@ def warm_up(sender, receiver, key="k"):
 
 
 def assert_settled(*clients):
-    """Every message has had its receipt, and all credit has come back."""
+    """Every message has had its ack, and all credit has come back."""
 
     def is_settled(client):
-        outboxes = core(client)._outboxes
-        is_unread = any(box.unread or box.unread_bytes for box in outboxes.boxes.values())
-        return not (outboxes.credit.total or is_unread or any(peer.unread or peer.receipts for peer in peers(client)))
+        is_unread = any(box.unread or box.unread_bytes for box in core(client).outboxes.values())
+        return not (client._member.ledger.total or is_unread or any(peer.unread or peer.acks for peer in peers(client)))
 
     for client in clients:
         eventually(lambda client=client: client._member.call(is_settled, client))
