@@ -11,6 +11,7 @@ from ..support.helpers import eventually, in_background
 from ..support.insides import peers
 from .traffic import (
     assert_settled,
+    be_patient,
     echo,
     number_of,
     numbered,
@@ -37,6 +38,8 @@ def test_stats_are_exact_at_any_moment(a, b, sends, route):
 
 def test_acks_come_back_with_replies(a, spawn, sends):
     remote = spawn("echo")
+    be_patient(a)
+    remote.call(be_patient)
     remote.start(echo)
     for number in until(lambda: takes(a) > 2000 and sends.count > 2000):
         a.send("ping", numbered(number))

@@ -11,11 +11,12 @@ from tensorlink._values.encode import flatten
 
 from ..support.helpers import eventually
 from ..support.insides import core, frame, locked, packet, peers, raw_writer
-from .traffic import echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
+from .traffic import be_patient, echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
 
 
 def play(client):
     """With `echo`, until some of the answers have come the quickest way."""
+    be_patient(client)
     before = takes(client)
     for number in until(lambda: takes(client) > before + 20):
         client.send("ping", numbered(number))

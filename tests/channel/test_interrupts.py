@@ -15,7 +15,18 @@ from tensorlink._core.sends import Outbox
 
 from ..support.helpers import eventually
 from ..support.insides import core
-from .traffic import Sends, assert_settled, echo, number_of, numbered, receive_numbers, takes, until, warm_up
+from .traffic import (
+    Sends,
+    assert_settled,
+    be_patient,
+    echo,
+    number_of,
+    numbered,
+    receive_numbers,
+    takes,
+    until,
+    warm_up,
+)
 
 HANDLERS = {"Ctrl-C": KeyboardInterrupt, "a handler's error": ZeroDivisionError}
 
@@ -45,6 +56,7 @@ class Alarms:
 
 def play_under_alarms(client, error):
     """Returns the numbers whose sends returned, and those that came back."""
+    be_patient(client)
     sends = Sends()
     Outbox.try_send = sends.stand_in()
     sent, received, numbers = [], [], itertools.count()
@@ -99,6 +111,7 @@ def play_beside_a_handler_that_sends(client):
             signal.setitimer(signal.ITIMER_REAL, 200e-6)
 
     numbers, is_over = itertools.count(), False
+    be_patient(client)
     signal.signal(signal.SIGALRM, send_one)
     send_one()
     for number in until(lambda: takes(client) > 1000):
@@ -147,6 +160,7 @@ def test_a_value_that_is_interrupted_on_its_way_out_goes_back_to_the_front(a, b,
 def fork_between_messages(client):
     """Each child inherits open channels, and a ring with a message in it."""
     warnings.simplefilter("ignore", DeprecationWarning)
+    be_patient(client)
     for _ in range(5):
         before = takes(client)
         for number in until(lambda before=before: takes(client) > before + 20):

@@ -10,7 +10,18 @@ import pytest
 import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
-from .traffic import assert_settled, echo, number_of, numbered, receive_numbers, send_numbers, takes, until, warm_up
+from .traffic import (
+    assert_settled,
+    be_patient,
+    echo,
+    number_of,
+    numbered,
+    receive_numbers,
+    send_numbers,
+    takes,
+    until,
+    warm_up,
+)
 
 THREADS, EACH = 4, 300
 
@@ -44,6 +55,7 @@ def test_senders_on_one_key_each_keep_their_order(a, spawn, sends):
 
 def test_receivers_on_one_key_get_each_message_once_and_in_order(a, spawn):
     remote, rounds = spawn("sender", max_pending_bytes=20_000), 0
+    be_patient(a)
     for _ in until(lambda: takes(a) > 200):
         remote.start(send_numbers, "k", range(THREADS * EACH))
         shares = on_threads(lambda _: receive_numbers(a, "k", EACH))
@@ -71,6 +83,7 @@ def test_threads_on_keys_of_their_own_each_get_their_answers(a, spawn, sends, pe
     else:
         for thread in range(THREADS):
             spawn(f"echo{thread}").start(echo, f"ping{thread}", f"pong{thread}")
+    be_patient(a)
     on_threads(play)
     assert_settled(a)
 

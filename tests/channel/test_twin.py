@@ -107,7 +107,7 @@ def reply(end, owed, value):
 
 
 def mutated(frame, rng):
-    way = rng.choice([0, 1, 2, 3, 3, 3, 4, 5])
+    way = rng.choice([0, 1, 2, 3, 3, 3, 4, 4, 5])
     if way == 0:
         return frame[: rng.randrange(len(frame))]
     if way == 1:
@@ -119,7 +119,7 @@ def mutated(frame, rng):
     elif way == 3:
         header[rng.choice([3, 3, 4])] = rng.choice([0, 1, TABLE_SIZE - 1, TABLE_SIZE, UNNUMBERED])
     elif way == 4:
-        header[0], header[9] = rng.randrange(5), header[9] + rng.randrange(2)  # the kind and the id
+        header[0], header[9] = rng.choice([0, 1, 1, 1, 1, 2, 3, 4]), header[9] + rng.randrange(2)  # the kind and the id
     else:
         at = rng.choice([1, 7, 8])
         header[at] = abs(header[at] + rng.choice([-1, 1, 2, 3]))
@@ -386,11 +386,8 @@ class Trial:
 
 
 STEPS = ["change", "change", "transmit", "post", "ack", "control", "send_acks", "try_post", "reply", "take", "send"]
-STEPS += (
-    ["try_reply", "wait", "tamper", "far_answer", "feed"] * 2
-    + ["try_send", "try_take", "peek", "feed"] * 3
-    + ["far_send"] * 2
-)
+STEPS += ["try_reply", "wait", "tamper", "far_answer", "far_send"] * 2 + ["try_send", "try_take", "peek"] * 3
+STEPS += ["feed"] * 5
 UNLOCKED = ["try_send", "try_reply", "try_post", "try_take", "peek", "wait"]
 REFUSALS = [
     "a frame without a header",

@@ -33,6 +33,12 @@ def takes(client):
     return client._member.ledger.reads + sum(peer.received for peer in peers(client) if peer.ring is None)
 
 
+def be_patient(client):
+    """Have it spin on its rings, as it would not on one core or on a busy machine."""
+    client._member._loop._spinner = None
+    client._member.call(setattr, client._member.ledger, "patience", 0.005)
+
+
 def numbered(number, size=16):
     return torch.full((size,), number, dtype=torch.int64)
 
