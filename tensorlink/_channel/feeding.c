@@ -69,7 +69,8 @@ static bool take_note(Channel *channel, const Incoming *in) {
                 return false;
             }
             charge(outlet, -1, -PyLong_AsLongLong(PyTuple_GetItem(entry, 1)));
-            if ((PyObject_Size(outlet->blocked) && PyDict_SetItem(channel->ledger->repaid, (PyObject *)outlet, Py_None)) ||
+            bool is_starved = PyObject_Size(outlet->blocked);
+            if ((is_starved && PyDict_SetItem(channel->ledger->repaid, (PyObject *)outlet, Py_None)) ||
                 !forget(channel->unread, in->acks[i])) {
                 return false;
             }
@@ -118,7 +119,8 @@ static bool is_plain(PyObject *slot) {
 static bool book_reply(Channel *channel, PyObject *slot, Message *message) {
     PyObject *counts = PyObject_GetAttr(slot, name_counts);
     bool has_worked = counts && forget(channel->awaited, message->id) &&
-                      (counts == Py_None || message->layout == Py_None || count_arrival(counts, message->number, message));
+                      (counts == Py_None || message->layout == Py_None ||
+                       count_arrival(counts, message->number, message));
     Py_XDECREF(counts);
     return has_worked;
 }
@@ -238,7 +240,8 @@ FAST(Channel_feed) {
     Message *message = layout ? new_message(channel, header->id, header->wants, layout, arguments[1]) : NULL;
     if (message) {
         message->number = ++channel->ledger->number;
-        result = header->kind == REPLY ? on_reply(channel, message) : on_message(channel, header->key_number, name, message);
+        result = header->kind == REPLY ? on_reply(channel, message)
+                                       : on_message(channel, header->key_number, name, message);
     }
     Py_XDECREF((PyObject *)message);
     Py_XDECREF(layout);

@@ -202,7 +202,8 @@ PyObject *load_zmq(PyObject *module, PyObject *path);
 
 /* module.c */
 
-extern PyType_Spec ring_spec, lender_spec, ledger_spec, counts_spec, message_spec, outlet_spec, inlet_spec, channel_spec;
+extern PyType_Spec ring_spec, lender_spec, ledger_spec, counts_spec, message_spec;
+extern PyType_Spec outlet_spec, inlet_spec, channel_spec;
 extern PyTypeObject *RingType, *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
 extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 

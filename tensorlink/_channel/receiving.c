@@ -88,7 +88,8 @@ static bool read_more(PyObject *peer, double timeout, double *until) {
     if (ring_is_empty((Ring *)channel->ring)) {
         double patience = Py_MIN(timeout, channel->ledger->patience);
         *until = *until ? *until : now() + patience;
-        return patience > 0 && ring_spin((Ring *)channel->ring, *until); /* much may change, so the caller looks afresh */
+        /* Much may change meanwhile, so the caller looks afresh. */
+        return patience > 0 && ring_spin((Ring *)channel->ring, *until);
     }
     int collects = PyGC_Disable();
     int outcome = read_directly(channel);
@@ -155,7 +156,8 @@ static bool can_ack_wait(Message *message) {
     Channel *peer = message->peer;
     PyObject *bytes = message->ring ? NULL : PyObject_GetAttr(message->payload, name_inline);
     Py_XDECREF(bytes);
-    return (message->ring || (bytes && bytes != Py_None)) && !peer->is_hurried && PyList_Size(peer->acks) + 1 < MAX_ACKS;
+    return (message->ring || (bytes && bytes != Py_None)) && !peer->is_hurried &&
+           PyList_Size(peer->acks) + 1 < MAX_ACKS;
 }
 
 /* try_take(receive, message, owed) */

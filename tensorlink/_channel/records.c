@@ -218,7 +218,8 @@ static PyType_Slot message_slots[] = {
     {Py_tp_dealloc, Message_dealloc}, {Py_tp_members, message_members},   {Py_tp_getset, message_properties},
     {Py_tp_methods, message_methods}, {0},
 };
-PyType_Spec message_spec = {"tensorlink._channel.native.Message", sizeof(Message), 0, Py_TPFLAGS_HAVE_GC, message_slots};
+PyType_Spec message_spec = {"tensorlink._channel.native.Message", sizeof(Message), 0, Py_TPFLAGS_HAVE_GC,
+                            message_slots};
 
 /* Outlet and Inlet */
 
@@ -268,7 +269,8 @@ static PyMemberDef outlet_members[] = {
     MEMBER(Outlet, used, T_LONGLONG, 0),          {0},
 };
 static PyMethodDef outlet_methods[] = {
-    FAST_METHOD(Outlet, send), FAST_METHOD(Outlet, try_send), {"charge", METHOD(Outlet_charge), METH_VARARGS, NULL}, {0},
+    FAST_METHOD(Outlet, send), FAST_METHOD(Outlet, try_send), {"charge", METHOD(Outlet_charge), METH_VARARGS, NULL},
+    {0},
 };
 RECORD(Outlet, outlet_spec, outlet_members, {Py_tp_init, Outlet_init}, {Py_tp_methods, outlet_methods});
 

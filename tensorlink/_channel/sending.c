@@ -153,7 +153,8 @@ static void put_parts(Outgoing *out) {
 static bool finish(Channel *channel, Outgoing *out) {
     Header *header = &out->header;
     if ((out->name && !assign(channel->key_numbers, out->key, &header->key_number)) ||
-        (header->body_size && is_numbered(out) && !assign(channel->layout_numbers, out->body, &header->layout_number))) {
+        (header->body_size && is_numbered(out) &&
+         !assign(channel->layout_numbers, out->body, &header->layout_number))) {
         return false;
     }
     header->sequence = ++channel->sent;
@@ -185,7 +186,8 @@ static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost
     bool has_worked = entry &&
                       (reply == Py_None ||
                        (number_of(reply, name_wants, &wants) && set(reply, name_number, id) &&
-                        set(reply, name_peer, (PyObject *)channel) && PyDict_SetItem(channel->awaited, id, reply) == 0)) &&
+                        set(reply, name_peer, (PyObject *)channel) &&
+                        PyDict_SetItem(channel->awaited, id, reply) == 0)) &&
                       PyDict_SetItem(channel->unread, id, entry) == 0;
     out->header.wants = (uint8_t)wants;
     Py_XDECREF(entry);
