@@ -163,7 +163,8 @@ static bool can_ack_wait(Message *message) {
     Channel *peer = message->peer;
     PyObject *bytes = message->payload ? PyObject_GetAttr(message->payload, name_inline) : NULL;
     Py_XDECREF(bytes);
-    return (!message->payload || (bytes && bytes != Py_None)) && !peer->is_hurried && PyList_Size(peer->acks) + 1 < MAX_ACKS;
+    return (!message->payload || (bytes && bytes != Py_None)) && !peer->is_hurried &&
+           PyList_Size(peer->acks) + 1 < MAX_ACKS;
 }
 
 /* try_take(receive, message, owed) */

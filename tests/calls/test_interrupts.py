@@ -1,6 +1,6 @@
-"""A signal at any line of a call leaves the client consistent. Any other exception does so too, or ends it loudly.
+"""A signal anywhere in a call leaves the client consistent. Any other exception does so too, or ends it loudly.
 
-Each scenario is run again and again, with the exception one line further on each time, until no line is left.
+Each scenario is run again and again, with the exception one place further on each time, until none is left.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
-from ..support.injection import Injected, injecting
+from ..support.injection import Injected, injecting, signalling
 from ..support.insides import core
 
 SMALL, LARGE = 4, 1 << 16
@@ -24,8 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::tensorlink.TensorlinkWarning")
 class Trial:
     """Interrupts calls, each at a line that no earlier one was interrupted at."""
 
-    def __init__(self, by_signal=True):
-        self.by_signal = by_signal
+    def __init__(self, striking=signalling):
+        self.striking = striking
         self.tried = set()
         self.place = None
         self.misses = 0  # calls in a row that found no new line
@@ -48,7 +48,7 @@ class Trial:
             return is_new
 
         try:
-            with injecting(is_due, self.by_signal):
+            with self.striking(is_due):
                 # In a generator: raising inside a handler can corrupt `sys.exc_info()`, of which it has its own.
                 [result] = (call(*arguments, **options) for _ in range(1))
         except Injected as place:
@@ -194,7 +194,7 @@ def test_a_gradient_is_right_or_there_is_an_error(linked, call):
 @pytest.mark.parametrize("call", ["send", "recv"])
 def test_any_other_exception_leaves_the_call_done_or_undone_or_ends_the_client(join, transport, call):
     ended, a = 0, None
-    for number in (trial := Trial(by_signal=False)):
+    for number in (trial := Trial(injecting)):
         if a is None:
             drain(a := join(group=str(number), transport=transport), b := join(group=str(number)), "k")
         value, struck, other = torch.full((LARGE,), number), *((a, b) if call == "send" else (b, a))
