@@ -5,6 +5,7 @@ Each scenario is run again and again, with the exception one place further on ea
 
 import contextlib
 import itertools
+import logging
 import time
 
 import pytest
@@ -33,7 +34,7 @@ class Trial:
     def __iter__(self):
         for number in itertools.count():
             if self.misses >= 3:
-                assert len(self.tried) > 20
+                assert len(self.tried) > 10
                 return
             yield number
 
@@ -192,12 +193,13 @@ def test_a_gradient_is_right_or_there_is_an_error(linked, call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["send", "recv"])
-def test_any_other_exception_leaves_the_call_done_or_undone_or_ends_the_client(join, transport, call):
+def test_any_other_exception_leaves_the_call_done_or_undone_or_ends_the_client(join, transport, call, caplog):
+    caplog.set_level(logging.CRITICAL, "tensorlink")  # a record's traceback would keep descriptors open
     ended, a = 0, None
     for number in (trial := Trial(injecting)):
         if a is None:
             drain(a := join(group=str(number), transport=transport), b := join(group=str(number)), "k")
-        value, struck, other = torch.full((LARGE,), number), *((a, b) if call == "send" else (b, a))
+        value, struck, other = torch.full((4 * LARGE,), number), *((a, b) if call == "send" else (b, a))
         if call == "send":
             was_interrupted, got = trial.run(a.send, "k", value)[0], []
         else:

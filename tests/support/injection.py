@@ -1,4 +1,4 @@
-"""Raises an exception at a chosen place in tensorlink's own code, as a signal handler or a debugger might."""
+"""Raises an exception at a chosen place in tensorlink's own code, as a signal handler or a failed allocation might."""
 
 import contextlib
 import os
@@ -17,22 +17,18 @@ class Injected(BaseException):
 
 @contextlib.contextmanager
 def injecting(is_due):
-    """Within the block, this thread raises `Injected` at the first line for which `is_due(file, line)` is true."""
+    """Within the block, this thread raises `Injected` from the first call for which `is_due(code, place)` is true."""
 
-    def on_line(frame, event, _):
-        if event == "line" and is_due(frame.f_code.co_filename, frame.f_lineno):
-            raise Injected(f"{frame.f_code.co_filename}:{frame.f_lineno}")  # which also ends the tracing
-        return on_line
+    def on_event(frame, event, _):
+        file = frame.f_code.co_filename
+        if event == "call" and file.startswith(FOLDERS) and is_due(frame.f_code, frame.f_lasti):
+            raise Injected(f"{file}:{frame.f_lineno}")  # which also ends the profiling
 
-    def on_call(frame, *_):
-        return on_line if frame.f_code.co_filename.startswith(FOLDERS) else None
-
-    previous = sys.gettrace()
-    sys.settrace(on_call)
+    sys.setprofile(on_event)
     try:
         yield
     finally:
-        sys.settrace(previous)
+        sys.setprofile(None)
 
 
 @contextlib.contextmanager
@@ -45,7 +41,12 @@ def signalling(is_due):
 
     def on_event(frame, event, _):
         file = frame.f_code.co_filename
-        if event in ("call", "c_return") and not places and file.startswith(FOLDERS) and is_due(file, frame.f_lasti):
+        if (
+            event in ("call", "c_return")
+            and not places
+            and file.startswith(FOLDERS)
+            and is_due(frame.f_code, frame.f_lasti)
+        ):
             places.append(f"{file}:{frame.f_lineno}")
             signal.raise_signal(signal.SIGINT)
 
