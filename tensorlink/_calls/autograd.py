@@ -14,8 +14,9 @@ from .._core.core import Core
 from .._core.replies import Owed
 from .._core.sends import Slot
 from .._runtime.member import Member
-from .._torch import in_backward_pass, outside_graphs, run_first, span
-from .._values.decode import CPU, Blank, Decoder, new_tensor, plain_value
+from .._torch import applier, in_backward_pass, outside_graphs, run_first, span
+from .._values.decode import CPU, Blank, Decoder, new_tensor
+from .._values.plain import assemble
 from .owners import current_owner
 from .replies import await_reply, reply_from_autograd
 
@@ -45,7 +46,7 @@ def plain_token() -> torch.Tensor:
 
 
 def attach_send(member: Member, slot: Slot, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:
-    token: torch.Tensor = _Send.apply(_SentMessage(member, slot, tensors, timeout), *tensors)  # type: ignore[no-untyped-call]
+    token: torch.Tensor = applier(_Send)(_SentMessage(member, slot, tensors, timeout), *tensors)
     return token
 
 
@@ -54,7 +55,7 @@ def attach_recv(
 ) -> Sequence[torch.Tensor]:
     receiving.kept = message = _ReceivedMessage(receiving.member, receiving.owed)
     # The tensors go in as a list, so that they come out as new results that accept in-place operations.
-    attached: Sequence[Any] = _Recv.apply(message, tensors, _ANCHOR, *after)  # type: ignore[no-untyped-call]
+    attached: Sequence[Any] = applier(_Recv)(message, tensors, _ANCHOR, *after)
     # The engine runs the newest ready node first, but counts for each thread. A gradient must never queue
     # behind a token's wait, whichever thread received the value.
     run_first(attached[0].grad_fn)
@@ -157,7 +158,7 @@ def _gradients_in(
     member: Member, reply: Message, devices: list[torch.device], blanks: list[Blank] | None
 ) -> list[torch.Tensor | None]:
     if reply.layout.is_plain and reply.is_inline and devices.count(CPU) == len(devices):
-        gradients = plain_value(reply, blanks, None)
+        gradients = assemble(reply, blanks or [*map(new_tensor, reply.layout.dense)])
         return gradients if len(devices) > 1 else [gradients]
     decoder, specs = Decoder(reply.payload, member.cuda), reply.layout.skeleton
     places = zip(specs if len(devices) > 1 else [specs], devices, strict=True)

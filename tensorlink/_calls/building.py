@@ -6,9 +6,10 @@ from typing import Any
 from .._channel import Message
 from .._memory.payload import Inline, Payload, Pieces
 from .._runtime.member import Member
-from .._values.decode import Attach, Blank, Decoder, plain_value
+from .._values.decode import Blank, Decoder
 from .._values.layout import Layout
 from .._values.out import fill
+from .._values.plain import Attach, plain_value
 from .expectations import Expectations
 
 

@@ -9,6 +9,7 @@ import torch
 
 from .._base.errors import GradientError, MismatchError
 from .._base.settings import check_device
+from .._values.decode import Blank, new_tensor
 from .._values.expect import check_classes, check_tensor
 from .._values.layout import Layout
 from .._values.out import address_in, check_out
@@ -30,6 +31,22 @@ class Expectations:
         self.out = out
         self.after = () if after is None else _check_tokens(after)
         self.plain = bool(plain)
+
+    def blanks_for(self, layout: Layout) -> list[Blank] | None:
+        """Where the tensors of a message with this plain layout would go, if `check` is sure to pass it."""
+        spec = layout.skeleton
+        if self.device is not None or self.after:
+            return None
+        if self.shape is not None or self.dtype is not None or self.out is not None:
+            if (
+                not layout.is_lone
+                or self.shape not in (None, spec.shape)
+                or not (self.dtype is None or self.dtype is spec.dtype)
+            ):
+                return None
+            if self.out is not None:
+                return [(self.out, address)] if (address := address_in(spec, self.out)) else None
+        return [*map(new_tensor, layout.dense)]
 
     def check(self, layout: Layout, attached: bool, key: str, sender: str) -> int:
         """`attached` is whether the value will join the graph. Returns the address in `out` for the payload, or 0."""

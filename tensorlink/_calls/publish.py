@@ -6,7 +6,8 @@ from .._base.keys import check_data_key
 from .._core.core import Core
 from .._runtime.member import Member
 from .._values.capture import Flattened
-from .send import flatten_for
+from .._values.encode import flatten
+from .send import refusal
 from .snapshot import snapshot
 
 _CLAIM_SECONDS = 5.0  # if the server is slower than this, a conflict is raised by a later call
@@ -16,7 +17,10 @@ def publish(member: Member, key: str, value: object, compress: str | None) -> No
     key = check_data_key(key, "publish()")
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
-    flat = flatten_for(member, "publish", key, value, False, compress)
+    try:
+        flat = flatten(value, False, member.cuda, compress)
+    except (TypeError, ValueError) as error:
+        raise refusal(key, error, "publish") from error.__cause__
     member.call(_publish, member, key, flat)
 
 

@@ -23,10 +23,11 @@ from .._core.frames import FOR_REQUEST
 from .._core.mailboxes import Mailbox, Receive
 from .._core.replies import Owed
 from .._runtime.member import Member
-from .._torch import backward_pass_id, outside_graphs, span
-from .._values.decode import Blank, new_tensor, plain_value
+from .._torch import backward_pass_id, increment_versions, outside_graphs, span
+from .._values.decode import Blank, new_tensor
 from .._values.encode import flatten
-from .._values.layout import parse_layout
+from .._values.layout import Layout, parse_layout
+from .._values.plain import assemble
 from .autograd import attach_recv, refuse_replay
 from .building import build
 from .expectations import ANYTHING, Expectations, still_queued
@@ -45,6 +46,8 @@ class Receiving(Receive):
     kept: object = None  # its value's autograd node, which must not report a drop before the message is put back
     _is_attached = False  # the value joins the autograd graph
     _address = 0  # in `out`, if the payload can go there as it is
+    guess: Layout | None = None  # what its message is expected to be like
+    _blanks: list[Blank] | None = None  # for a message with that layout
 
     def __init__(self, member: Member, key: str, expected: Expectations, grad: str, kind: str) -> None:
         if type(key) is not str or kind is not SOLE or key not in member.mailboxes:
@@ -66,23 +69,34 @@ class Receiving(Receive):
         if box is None or self.kind is not SOLE or not box.try_post(self):
             self.member.call(self._post)
 
+    def look(self, box: Mailbox, timeout: float) -> Message | None:
+        """Its message, if that comes at once. Meanwhile it makes the tensors for a message like the last."""
+        if self.guess is None and (guess := box.hint) is not None:
+            expected = self._expected
+            blanks = [*map(new_tensor, guess.dense)] if expected is ANYTHING else expected.blanks_for(guess)
+            if blanks is not None:
+                self.guess, self._blanks = guess, blanks
+        return box.peek(self, timeout)
+
     def run(self, timeout: float) -> Any:
         """The value. Whoever calls this must have the message put back if it raises."""
-        member, expected, blanks, guess, message = self.member, self._expected, None, None, None
+        member = self.member
         if member.cuda is not None or backward_pass_id() >= 0:
             self.refuse_replays()
         box = member.mailboxes.get(self.key)
-        if box is not None and self.kind is SOLE:
-            # While there is nothing else to do, make the tensors for a message like the last.
-            if (guess := box.hint) is not None and expected.out is None:
-                blanks = [*map(new_tensor, guess.dense)]
-            message = box.peek(self, timeout)
-        if message is None or not box.try_take(self, message, self._check(box, message)):  # type: ignore[union-attr, arg-type]
-            message = member.call(self._take, timeout)
-            box = self.box
+        message = self.look(box, timeout) if box is not None and self.kind is SOLE else None
+        guess, blanks, self.guess, self._blanks = self.guess, self._blanks, None, None
+        if message is not None:
+            is_as_guessed = message.layout is guess is not None and not message.wants and message.is_inline
+            if not box.try_take(self, message, None if is_as_guessed else self._check(box, message)):  # type: ignore[union-attr, arg-type]
+                message = None
+            elif is_as_guessed:
+                if self._expected.out is not None:
+                    increment_versions((self._expected.out,))
+                return assemble(message, blanks)  # type: ignore[arg-type]
+        if message is None:
+            message, box = member.call(self._take, timeout), self.box
         layout, owed = message.layout, self.owed
-        if layout is guess and blanks is not None and owed is None and expected.device is None and message.is_inline:
-            return plain_value(message, blanks, None)
         box.hint = layout if layout is not None and layout.is_plain and message.is_inline else None  # type: ignore[union-attr]
         value = self._build(message, blanks if layout is guess else None)
         if owed is not None and not self._is_attached and (self._grad != "manual" or owed.wants == FOR_REQUEST):
@@ -137,7 +151,7 @@ class Receiving(Receive):
     def _build(self, message: Message, blanks: list[Blank] | None) -> Any:
         expected, owed, attach = self._expected, self.owed, None
         if self._address and message.copy_to(self._address, 0, message.layout.size):
-            torch.autograd.graph.increment_version(expected.out)
+            increment_versions((expected.out,))
             return expected.out
         if self._is_attached:
             attach = partial(attach_recv, self, expected.after)
@@ -233,8 +247,9 @@ class RecvHandle(Finalizer, Handle[Any]):
         while self._result is None and self._failure is None:
             if self._member.cuda is not None or backward_pass_id() >= 0:
                 receiving.refuse_replays()  # before the claim, so that the receive stays pending
-            if not receiving.done and receiving.in_line:
-                receiving.box.peek(receiving, timeout)
+            receiving.guess = None  # `out` may have changed since that was made
+            if not receiving.done and receiving.in_line and receiving.kind is SOLE:
+                receiving.look(receiving.box, timeout)
             if not receiving.done:
                 self._member.call(self._sleep, timeout)
             elif self._claim.setdefault(None, attempt) is attempt:

@@ -120,5 +120,5 @@ def _give(member: Member, owed: Owed, gradient: object, compress: str | None) ->
     """False if there had been a reply before. By default it is compressed as its message was."""
     compress = compress or owed.layout.compress
     # Apart, because autograd gives both terms of a sum one gradient, and each may become a `.grad` at the sender.
-    flat = None if gradient is None else flatten(gradient, False, member.cuda, compress, True)
+    flat = None if gradient is None else flatten(gradient, False, member.cuda, compress, True, False, owed.recent)
     return send_reply(member, owed, flat)

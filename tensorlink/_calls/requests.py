@@ -21,13 +21,14 @@ from .._core.sends import Slot
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs, span
 from .._values.capture import Flattened
-from .._values.decode import Attach
+from .._values.encode import flatten
+from .._values.plain import Attach, Recent
 from .autograd import refuse_replay
 from .building import build
 from .expectations import ANYTHING
 from .handles import Handle
 from .replies import await_reply, send_reply
-from .send import flatten_for, send_for_reply
+from .send import refusal, send_for_reply
 
 Track = Callable[[list[torch.Tensor]], object]
 
@@ -89,7 +90,7 @@ class Request(Finalizer, Envelope):
     def reply(self, value: object, *, compress: str | None = None, track: Track | None = None) -> None:
         """Never waits, and does nothing if the sender has gone. The keywords are those of `GroupClient.request`."""
         member, owed = self._member, self._owed
-        send_reply(member, owed, _flatten(member, owed.key, value, compress, track))
+        send_reply(member, owed, _flatten(member, owed.key, value, compress, track, owed.recent))
         self.__del__ = NOTHING
 
     def refuse(self) -> None:
@@ -154,12 +155,19 @@ def request(
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
         member.cuda.note_receive()
-    _, slot = send_for_reply(member, key, _flatten(member, key, value, compress, track), FOR_REQUEST)
+    box = member.outboxes.get(key)
+    flat = _flatten(member, key, value, compress, track, None if box is None else box.recent)
+    _, slot = send_for_reply(member, key, flat, FOR_REQUEST)
     return RequestHandle(member, key, slot, timeout)
 
 
-def _flatten(member: Member, key: str, value: object, compress: str | None, track: Track | None) -> Flattened:
-    flat = flatten_for(member, "send on", key, value, track is not None, compress)
+def _flatten(
+    member: Member, key: str, value: object, compress: str | None, track: Track | None, recent: Recent | None
+) -> Flattened:
+    try:
+        flat = flatten(value, track is not None, member.cuda, compress, recent=recent)
+    except (TypeError, ValueError) as error:
+        raise refusal(key, error) from error.__cause__
     if track is not None:
         track(flat.trainable)
     return flat

@@ -96,9 +96,11 @@ def start(
     differentiable = grad != "off" and torch.is_grad_enabled()
     by_hand = differentiable and grad == "manual"
     try:
-        flat = flatten(value, differentiable, member.cuda, compress, False, by_hand)
+        flat = flatten(
+            value, differentiable, member.cuda, compress, False, by_hand, None if box is None else box.recent
+        )
     except (TypeError, ValueError) as error:
-        raise _refusal("send on", key, error) from error.__cause__
+        raise refusal(key, error) from error.__cause__
     if by_hand:  # the core keeps the order in which such gradients are handed out
         return member.call(submit, member, key, flat, FOR_HAND)[0], plain_token()
     if not flat.trainable:
@@ -115,16 +117,7 @@ def send_for_reply(member: Member, key: str, flat: Flattened, wants: int) -> tup
     return member.call(submit, member, key, flat, wants)  # type: ignore[return-value]
 
 
-def flatten_for(
-    member: Member, verb: str, key: str, value: object, differentiable: bool, compress: str | None
-) -> Flattened:
-    try:
-        return flatten(value, differentiable, member.cuda, compress)
-    except (TypeError, ValueError) as error:
-        raise _refusal(verb, key, error) from error.__cause__
-
-
-def _refusal(verb: str, key: str, error: Exception) -> Exception:
+def refusal(key: str, error: Exception, verb: str = "send on") -> Exception:
     return type(error)(f"cannot {verb} {key!r}: {error}")
 
 

@@ -125,6 +125,9 @@ static bool fill(PyObject *module) {
 
 static PyMethodDef functions[] = {
     {"set_up", METHOD(set_up), METH_FASTCALL, NULL},
+    {"know_values", METHOD(know_values), METH_FASTCALL, NULL},
+    {"recognise", METHOD(recognise), METH_FASTCALL, NULL},
+    {"assemble", METHOD(assemble), METH_FASTCALL, NULL},
     {"load_zmq", load_zmq, METH_O, NULL},
     {0},
 };

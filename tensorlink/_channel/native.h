@@ -169,6 +169,7 @@ bool count_arrival(PyObject *counts, long long moment, const Message *message);
 void charge(Outlet *outlet, long long messages, long long cost);
 Message *new_message(Channel *peer, unsigned long long id, int wants, PyObject *layout, PyObject *payload);
 bool move_out(Message *message);
+bool copy_out(Message *message, void *to, size_t start, size_t count);
 
 /* sending.c, receiving.c and feeding.c: the methods of Outlet, Inlet and Channel. */
 
@@ -198,6 +199,12 @@ FAST(Channel_feed);
 
 bool send_acks(Channel *channel);
 Sighting read_directly(Channel *channel, Wire *wire);
+
+/* values.c */
+
+FAST(know_values);
+FAST(recognise);
+FAST(assemble);
 
 /* socket.c */
 
@@ -268,9 +275,10 @@ extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 
 /* The attributes and methods of Python's objects that are used here. */
 #define NAMES(X)                                                                                                       \
-    X(append) X(box) X(callbacks) X(counts) X(device) X(device_route) X(done) X(has_cuda) X(host_size) X(id)           \
-    X(in_line) X(inline) X(is_plain) X(is_settled) X(layout) X(message) X(nbytes) X(number) X(owed) X(parts) X(peer)   \
-    X(route) X(send) X(size) X(taken) X(wants)
+    X(append) X(box) X(callbacks) X(counts) X(data) X(data_ptr) X(device) X(device_route) X(done) X(dtype)             \
+    X(has_cuda) X(host_size) X(id) X(in_line) X(inline) X(is_contiguous) X(is_cpu) X(is_int) X(is_neg) X(is_plain)     \
+    X(is_settled) X(layout) X(message) X(nbytes) X(number) X(offset) X(owed) X(parts) X(peer) X(requires_grad)         \
+    X(resizable) X(route) X(send) X(shape) X(size) X(skeleton) X(taken) X(trainable) X(untyped_storage) X(wants)
 #define DECLARE(name) extern PyObject *name_##name;
 NAMES(DECLARE)
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sized
-from typing import final
+from typing import Any, final
 
 from .twin import Channel as Channel
 from .twin import Counts as Counts
@@ -15,6 +15,15 @@ def set_up(inline: type, empty: object, protocol_error: type, /) -> None:
 
 def load_zmq(path: bytes, /) -> bool:
     """Find libzmq's functions through a library that is loaded already. False if it hides them."""
+
+def know_values(tensor: type, parameter: type, dense_spec: type, number_spec: type, flattened: type, /) -> None:
+    """Name the types that the next two work with."""
+
+def recognise(layouts: list[Any], value: object, tracks_gradients: bool, /) -> Any:
+    """The value as `flatten` gives it, if it plainly has one of these layouts, and else None. Bytes are passed over."""
+
+def assemble(message: Message, blanks: list[Any], /) -> Any:
+    """The value of an inline message with a plain layout. Each blank is a tensor for it to fill, and its address."""
 
 class _Wire:
     """The part of a link that a channel writes and reads by itself."""

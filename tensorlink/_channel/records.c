@@ -177,22 +177,25 @@ static PyObject *Message_is_inline(Message *message, void *Py_UNUSED(closure)) {
     return as_bool(find_bytes(message, &(Cursor){0}, &(size_t){0}));
 }
 
-/* copy_to(address, start, end) */
-static FAST(Message_copy_to) {
+bool copy_out(Message *message, void *to, size_t start, size_t count) {
     Cursor cursor;
     size_t size;
+    if (PyErr_Occurred() || !find_bytes(message, &cursor, &size) || !to || start > size || count > size - start) {
+        return !PyErr_Occurred() && PyErr_Format(PyExc_ValueError, "no address, or bytes outside an inline payload");
+    }
+    cursor.at += start;
+    get(&cursor, to, count);
+    return true;
+}
+
+/* copy_to(address, start, end) */
+static FAST(Message_copy_to) {
     void *to = takes(given, 3) ? PyLong_AsVoidPtr(arguments[0]) : NULL;
     size_t start = PyErr_Occurred() ? 0 : PyLong_AsSize_t(arguments[1]);
     size_t end = PyErr_Occurred() ? 0 : PyLong_AsSize_t(arguments[2]);
-    if (PyErr_Occurred() || !find_bytes((Message *)self, &cursor, &size)) {
-        return as_bool(false);
-    }
-    if (!to || start > end || end > size) {
-        return PyErr_Format(PyExc_ValueError, "no address, or bytes outside the payload");
-    }
-    cursor.at += start;
-    get(&cursor, to, end - start);
-    return as_bool(true);
+    Message *message = (Message *)self;
+    return as_bool(!PyErr_Occurred() && find_bytes(message, &(Cursor){0}, &(size_t){0}) &&
+                   copy_out(message, to, start, end - start));
 }
 
 /* tail(size) */

@@ -190,7 +190,8 @@ static bool finish(Channel *channel, Outgoing *out) {
 static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost, PyObject *reply) {
     long long wants = 0;
     PyObject *id = PyLong_FromUnsignedLongLong(out->header.id);
-    PyObject *entry = id ? Py_BuildValue("OLK", outlet, cost, channel->sent + 1) : NULL;
+    PyObject *price = PyLong_FromLongLong(cost), *sequence = PyLong_FromUnsignedLongLong(channel->sent + 1);
+    PyObject *entry = id && price && sequence ? PyTuple_Pack(3, outlet, price, sequence) : NULL;
     bool has_worked = entry &&
                       (reply == Py_None ||
                        (number_of(reply, name_wants, &wants) && set(reply, name_number, id) &&
@@ -199,6 +200,8 @@ static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost
                       PyDict_SetItem(channel->unread, id, entry) == 0;
     out->header.wants = (uint8_t)wants;
     Py_XDECREF(entry);
+    Py_XDECREF(sequence);
+    Py_XDECREF(price);
     Py_XDECREF(id);
     return has_worked;
 }

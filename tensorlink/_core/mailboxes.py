@@ -51,6 +51,7 @@ class Mailbox(Inlet):
     def __init__(self, ledger: Ledger, key: str, kind: str) -> None:
         super().__init__(ledger, key)
         self.kind = kind
+        self.recent: list[Any] = []  # the layouts of its last replies, which the core ignores too
         self.is_gradient = key.endswith(GRAD_SUFFIX)  # it holds replies for `recv`, and is unknown to the server
         self.senders: dict[bytes, MemberInfo] = {}
         self.unheard: dict[bytes, None] = {}  # senders whose first message is on its way

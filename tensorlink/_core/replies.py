@@ -28,7 +28,7 @@ class Owed:
     received: dict[Any, Any] | None = None  # a manual receive's tensors, if any is there twice
 
     def __init__(self, box: Mailbox, message: Message, owner: Hashable) -> None:
-        self.key = box.key
+        self.key, self.recent = box.key, box.recent
         self.peer: Peer = message.peer
         self.id = message.id
         self.wants = wants = message.wants

@@ -60,6 +60,7 @@ class Outbox(Outlet):
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         super().__init__(ledger, key)
+        self.recent: list[Any] = []  # the layouts of its last values, which the core ignores too
         self.unsent: deque[Send] = deque()
         self.gradients, self.replies = Counts(), Counts()
         # On a shared key there is no receiver. Messages stay unsent until a worker asks.

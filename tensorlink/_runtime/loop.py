@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 from tensorlink_server.wire.threads import ServiceThread, on_service_thread
 
 from .._base.errors import TensorlinkError
-from .._base.finalizers import NOTHING, Task, janitor, together
+from .._base.finalizers import NOTHING, Task, janitor
 from .._channel import Ledger
 from .._memory.copying import usable_cores
 from .pace import Pace
@@ -65,7 +65,7 @@ class Loop:
         self._acquire, self._release = self._lock.acquire, self._lock.release
         self._is_owned: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._janitor: object = (one := janitor())
-        self._nudge = partial(one.put, self.run_urgent_soon)
+        self.nudge = partial(one.put, self.run_urgent_soon)  # as a built-in, for finalizers
         self._callers: set[int] = set()  # the threads that are inside `call`, with or without the lock
         self._is_wanted = False  # a thread is blocked on the lock
         self._driver: int | None = None
@@ -176,10 +176,6 @@ class Loop:
         if not self.forked and not self.stopped:
             self._posted.append(task)
             self._wake()
-
-    def finalizer(self, task: Task) -> Task:
-        """A built-in that has `task` run under the lock soon, and before any later call begins. Needs no lock."""
-        return together(partial(self._urgent.append, task), self._nudge)
 
     def run_urgent_soon(self) -> None:
         """After `before_next_call`, in case there is no next call."""

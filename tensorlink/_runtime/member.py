@@ -12,7 +12,7 @@ from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 from tensorlink_server.wire.protocol import Message as Notice
 
 from .._base.errors import Aborted, KeyConflict, TensorlinkError, describe_failure, log
-from .._base.finalizers import Task
+from .._base.finalizers import Task, together
 from .._base.settings import Settings
 from .._channel import Ledger
 from .._core import effects
@@ -67,6 +67,7 @@ class Member:
         self.call, self.unlocked, self.check, self.poll = loop.call, loop.unlocked, loop.check, loop.poll
         self.call_later, self.is_inside, self.way_out = loop.call_later, loop.is_inside, self._core.way_out
         self.before_next_call, self.run_urgent_soon = loop.before_next_call, loop.run_urgent_soon
+        self._nudge = loop.nudge
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
 
     @property
@@ -110,7 +111,7 @@ class Member:
 
     def finalizer(self, action: Callable[[Core, *A], object], *arguments: *A) -> Task:
         """A built-in that has this step taken soon, and before any later call. Needs no lock."""
-        return self._loop.finalizer(partial(self.step_if_running, action, *arguments))
+        return together(partial(self.before_next_call, partial(self.step_if_running, action, *arguments)), self._nudge)
 
     def join(self) -> None:
         server, timeout = self._server, self.settings.timeout

@@ -89,6 +89,16 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the Python wrapper unless one of `torch.func`'s transforms needs that."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+increment_versions: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
+
+
 def run_first(node: Any) -> None:
     """Have autograd run this node as soon as it is ready, ahead of all others."""
     node._set_sequence_nr(_FIRST_IN_LINE)

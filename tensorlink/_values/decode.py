@@ -1,14 +1,12 @@
 """Builds a value from a layout and a payload."""
 
 import struct
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._base.limits import INLINE_BYTES
-from .._channel import Message
 from .._memory.copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
 from .._memory.mapping import MEMORY
 from .._memory.payload import DevicePart, Payload
@@ -33,29 +31,9 @@ from .skeleton import (
 CPU = torch.device("cpu")
 
 Blank = tuple[torch.Tensor, int]  # an unfilled tensor and its address
-Attach = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # gives what stands for the tensors that require grad
 
 _TEMPLATES_KEPT = 128
 _templates: dict[object, torch.Tensor] = {}
-
-
-def plain_value(message: Message, blanks: list[Blank] | None, attach: Attach | None) -> Any:
-    """The value of a message with a plain layout and an inline payload. `blanks` for its tensors may be at hand."""
-    layout = message.layout
-    if layout.is_lone:
-        tensor, address = blanks[0] if blanks else new_tensor(layout.skeleton)
-        message.copy_to(address, 0, layout.size)
-        return attach([tensor])[0] if attach is not None and layout.trainable else tensor
-    leaves: dict[Any, Any] = {}
-    for spec, (tensor, address) in zip(layout.dense, blanks or map(new_tensor, layout.dense), strict=False):
-        message.copy_to(address, spec.offset, spec.offset + spec.nbytes)
-        leaves[spec] = tensor
-    if layout.numbers:
-        numbers = layout.number_format.unpack(message.tail(layout.number_format.size))
-        leaves.update(zip(layout.numbers, numbers, strict=False))
-    if attach is not None and layout.trainable:
-        leaves.update(zip(layout.trainable, attach([*map(leaves.__getitem__, layout.trainable)]), strict=True))
-    return rebuild(layout.skeleton, leaves.__getitem__, as_object)
 
 
 def host_tensor(spec: DenseSpec, payload: Payload) -> torch.Tensor:
@@ -146,7 +124,9 @@ class Decoder:
         if kind is DenseSpec and not spec.on_cuda and self._cpu_target is None:
             return host_tensor(spec, self._payload)
         if kind is NumberSpec:
-            return struct.unpack(spec.code, self._payload.read(spec.offset, spec.offset + NUMBER_BYTES))[0]
+            return struct.unpack(
+                "<q" if spec.is_int else "<d", self._payload.read(spec.offset, spec.offset + NUMBER_BYTES)
+            )[0]
         if isinstance(spec, TensorSpec):
             return self.tensor(spec, self._cuda_target if spec.on_cuda else self._cpu_target)
         return self._array(spec) if kind is ArraySpec else self._blob(spec)

@@ -31,6 +31,7 @@ from .cures import cure_for
 from .device import Gpu
 from .extent import array_fault, tensor_fault
 from .measure import LONGEST_PLAIN, check_size, encoded_length
+from .plain import Recent, note_layout, recognise
 from .skeleton import Keyed, Record
 from .twins import strides_within
 
@@ -38,7 +39,6 @@ _UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the w
 _ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
 _KINDS_KEPT = 1024
 _VIEWS_COMPARED = 8  # of one address and size, so that a value with very many stays quick
-_LONE_INT = pack(fmt.INT)
 _TEXT = frozenset([str])
 _FIRST_NAME = re.compile(r'^\["(\w+)"\]')
 
@@ -62,15 +62,21 @@ def flatten(
     compress: str | None = None,
     apart: bool = False,
     is_mirrored: bool = False,
+    recent: Recent | None = None,
 ) -> Flattened:
     """Raises `TypeError` or `ValueError`, before any copy, for whatever a receiver could not build again.
 
     `compress` is as for `send`. With `apart`, even one tensor object that is in the value twice arrives as two. A
-    value that `is_mirrored` lends its layout to its gradient, so its numbers stay in there.
+    value that `is_mirrored` lends its layout to its gradient, so its numbers stay in there. `recent` is the key's.
     """
+    is_exact = compress is None and not in_dual_level()
+    if recent is not None and recognise is not None and is_exact and not is_mirrored:
+        flat = recognise(recent, value, track_gradients)
+        if flat is None or (cuda is not None and any(cuda.holds(part[0]) for part in flat.parts if part[1])):
+            note_layout(recent, (flat := flatten(value, track_gradients, cuda, None, apart)).layout)
+        return flat
     if compress is not None:
         check_compress(compress)
-    is_exact = compress is None and not in_dual_level()
     if type(value) is torch.Tensor and is_exact and (value.is_cpu or (cuda is not None and cuda.holds(value))):
         trains, on_gpu = track_gradients and value.requires_grad, cuda is not None and cuda.holds(value)
         if usual := _usual(value, trains, on_gpu):  # a value of one leaf needs no walk
@@ -79,8 +85,6 @@ def flatten(
             if on_gpu and cuda is not None:
                 return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
             return Flattened(layout, size, trainable, parts, size)
-    if type(value) is int and -(1 << 63) <= value < 1 << 63 and not is_mirrored:
-        return Flattened(_LONE_INT, 0, [], [(value.to_bytes(8, "little", signed=True), 0, 0, 8, False)], 8)
     walk = _Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored)
     try:
         return walk.finish(walk.node(value, 0), walk.trainable, cuda)

@@ -98,7 +98,7 @@ def describe(thing: Any) -> str:
     if isinstance(thing, BlobSpec):
         return "a str" if thing.is_text else "a bytes"
     if isinstance(thing, NumberSpec):
-        return describe(0 if thing.code == "<q" else 0.0)
+        return describe(0 if thing.is_int else 0.0)
     if isinstance(thing, Record):
         return f"a {thing.name}"
     if isinstance(thing, Keyed):

@@ -70,6 +70,7 @@ class Layout:
         self._device_size = 0
         self._on_device: list[DenseSpec] = []
         self._buffers = 0
+        self._has_odd_dicts = False
         self.numbers: list[NumberSpec] = []
         try:
             self.skeleton = self._node(unpack(data), 0)
@@ -82,10 +83,12 @@ class Layout:
                 number.offset += start
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
         self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
-        # A plain layout has host tensors and numbers only, which can be copied straight out of a wire.
+        # A plain layout has dicts, lists and tuples of host tensors and numbers only, which
+        # can be copied straight out of a wire.
         self.dense = [spec for spec in self._tensors if type(spec) is DenseSpec and spec.nbytes and not spec.on_cuda]
-        self.is_plain = len(self.dense) == self._buffers and not self.records and self.size <= limits.MAX_LINE_BYTES
-        self.number_format = struct.Struct("<" + "".join(number.code[1] for number in self.numbers))
+        is_odd = self.records or self._has_odd_dicts or len(self.dense) < self._buffers
+        self.is_plain = not is_odd and self.size <= limits.MAX_LINE_BYTES
+        self.number_format = struct.Struct("<" + "".join("q" if number.is_int else "d" for number in self.numbers))
         for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
             spec.offset += align(self.host_size)
 
@@ -98,7 +101,7 @@ class Layout:
             return self._note(self._dense(*node[1:]))
         if node in (INT, FLOAT):
             _require(len(self.numbers) < MAX_NUMBERS)
-            self.numbers.append(NumberSpec("<q" if node == INT else "<d", NUMBER_BYTES * len(self.numbers)))
+            self.numbers.append(NumberSpec(node == INT, NUMBER_BYTES * len(self.numbers)))
             return self.numbers[-1]
         if tag == PACKED:
             return self._note(self._packed(*node[1:]))
@@ -129,7 +132,9 @@ class Layout:
         if tag != DICT:
             _require(tag == ORDERED_DICT)
             mapping = with_state_dict_metadata(OrderedDict(mapping), self._node(node[3], depth + 1))
-        return mapping if all(type(key) in _PLAIN for key in keys) else Keyed(mapping)
+        has_plain_keys = all(type(key) in _PLAIN for key in keys)
+        self._has_odd_dicts |= tag != DICT or not has_plain_keys
+        return mapping if has_plain_keys else Keyed(mapping)
 
     def _record(self, depth: int, label: str, name: Any, contents: Any, context: Any) -> Record:
         _require(depth < limits.MAX_DEPTH and tuple(map(type, name)) == (str, str, int))

@@ -84,7 +84,7 @@ class BlobSpec(Spec):
 class NumberSpec(Spec):
     """An int or a float. It travels in the payload, so that a counter does not make each message's layout a new one."""
 
-    code: str  # for `struct`
+    is_int: bool
     offset: int
 
 

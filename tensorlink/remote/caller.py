@@ -18,7 +18,7 @@ from .turns import current_turn
 
 if TYPE_CHECKING:
     from .._calls.requests import Envelope, RequestHandle, Sender, Track
-    from .._values.decode import Attach
+    from .._values.plain import Attach
 
 # Stands for the owner's parameters. It makes a result require grad, and only a pass that adds to `.grad` reaches it.
 with torch.inference_mode(False):
