@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..._torch import applier
 from .._exchange.messages import at
 from .._hooks import StepHook
 from .._tensors.backward import run_backward
@@ -31,9 +32,11 @@ class CallersGraph:
 
 def enter(value: Any, places: Sequence[Path], anchor: torch.Tensor, gradients: Gradients) -> Any:
     """The value with tensors at `places` that come from the leaf `anchor`. A backward pass fills in `gradients`."""
+    output, target = value
+    if type(output) is torch.Tensor and len(places) == 1 and places[0] == (0,) and target is None:  # needs no walk
+        return applier(_Enter)(anchor, [output.detach()], gradients)[0], None
     tree = Tree(value)
-    tensors = [at(tree, place).detach() for place in places]
-    entered = _Enter.apply(anchor, tensors, gradients)  # type: ignore[no-untyped-call]
+    entered = applier(_Enter)(anchor, [at(tree, place).detach() for place in places], gradients)
     return tree.replace(dict(zip(places, entered, strict=True)))
 
 
