@@ -1,7 +1,8 @@
 """A link on one ZeroMQ connection.
 
 A packet is the sizes of a frame and its payload, the frame, and the payload if that is small. A large one follows in
-chunks. The first is attached to the packet, which saves ZeroMQ's threads a wake-up at each end.
+chunks. The first is attached to the packet, which saves ZeroMQ's threads a wake-up at each end. A payload that fits
+in one chunk must come in one, since a channel takes the attachment for all of it.
 """
 
 import struct
@@ -15,7 +16,7 @@ from ..._base.limits import INLINE_BYTES, MAX_PAYLOAD_BYTES
 from ..._base.stats import Route
 from ..._memory.blocks import Block
 from ..._memory.mapping import MEMORY, trim_heap
-from ..._memory.payload import EMPTY, Inline, Payload
+from ..._memory.payload import EMPTY, Borrowed, Inline, Payload
 from ..._memory.pool import IDLE_SECONDS, Pool
 from ..base import Handshake, Link, Transport
 from ..reactor import Reactor
@@ -131,6 +132,8 @@ class ZmqLink(Link):
             self._writer.write(packet + payload.inline)
             return
         self._progress.note_sent(payload.size)
+        if payload.size <= CHUNK_BYTES and len(pieces := payload.pieces()) > 1:
+            payload = Borrowed([memoryview(b"".join(pieces))], None)  # lent, so as not to be copied again
         header: bytes | None = packet
         left = payload.size
         for data in payload.chunks(_SLICE_BYTES):
