@@ -108,7 +108,7 @@ class Message:
     def tail(self, size: int) -> bytes | None:
         """Its last bytes, likewise."""
         data: bytes | None = self.payload.inline
-        return None if data is None else data[len(data) - size :]
+        return None if data is None else data[max(len(data) - size, 0) :]
 
 
 class Outlet:
