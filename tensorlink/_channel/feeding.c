@@ -290,7 +290,8 @@ Sighting read_directly(Channel *channel, Wire *wire) {
         message->number = ++channel->ledger->number;
         channel->last_size = message->size;
         channel->ledger->reads++;
-        has_worked = slot ? book_reply(channel, slot, message) && settle(slot, message) : deliver(inlet, entitled, message);
+        has_worked = slot ? book_reply(channel, slot, message) && settle(slot, message)
+                          : deliver(inlet, entitled, message);
     }
     Py_XDECREF(slot);
     Py_DECREF((PyObject *)message);

@@ -250,9 +250,13 @@ static void Message_dealloc(PyObject *self) {
 }
 
 static PyGetSetDef message_properties[] = {
-    {"payload", (getter)Message_payload, NULL, NULL, NULL}, {"is_inline", (getter)Message_is_inline, NULL, NULL, NULL}, {0},
+    {"payload", (getter)Message_payload, NULL, NULL, NULL},
+    {"is_inline", (getter)Message_is_inline, NULL, NULL, NULL},
+    {0},
 };
-static PyMethodDef message_methods[] = {FAST_METHOD(Message, copy_to), {"tail", METHOD(Message_tail), METH_O, NULL}, {0}};
+static PyMethodDef message_methods[] = {
+    FAST_METHOD(Message, copy_to), {"tail", METHOD(Message_tail), METH_O, NULL}, {0},
+};
 static PyType_Slot message_slots[] = {
     {Py_tp_new, Message_new},         {Py_tp_traverse, Message_traverse}, {Py_tp_clear, Message_clear},
     {Py_tp_dealloc, Message_dealloc}, {Py_tp_members, message_members},   {Py_tp_getset, message_properties},
