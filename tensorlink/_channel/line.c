@@ -77,10 +77,6 @@ static bool hand_over(Wire *wire, Message *message) {
     return true;
 }
 
-static bool spin(Wire *wire, double until, bool sleeps, const Ledger *ledger) {
-    return socket_spin(socket_of(wire), until, sleeps, ledger);
-}
-
 /* The client's lock is free during the wait. If the connection ends, the loop closes it, which returns the loan. */
 static bool finish(Wire *wire) {
     Line *line = (Line *)wire;
@@ -95,7 +91,7 @@ static bool finish(Wire *wire) {
     return has_worked;
 }
 
-static const Wiring wiring = {CHUNK_BYTES, reserve, publish, peek, hand_over, spin, finish};
+static const Wiring wiring = {CHUNK_BYTES, reserve, publish, peek, hand_over, socket_spin, finish};
 
 static bool send_chunks(Line *line, const Span *header, Span rest, bool may_lend) {
     line->chunks.sent += header ? (uint64_t)header->size : 0; /* with its layout, it can outweigh the payload */

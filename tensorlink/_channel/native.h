@@ -234,7 +234,7 @@ PyObject *load_zmq(PyObject *module, PyObject *path);
 void socket_send(Socket *socket, Span identity, Part *first, Part *second);
 Sighting socket_peek(Socket *socket, Span identity);
 bool socket_take(Socket *socket, size_t attached, Part *part);
-bool socket_spin(Socket *socket, double until, bool sleeps, const Ledger *ledger);
+bool socket_spin(Wire *line, double until, bool sleeps, const Ledger *ledger);
 bool socket_report(Socket *socket);
 
 /* chunks.c: the large payloads of one ZeroMQ connection. */

@@ -47,7 +47,7 @@ static void look_for_input(Socket *socket) {
     atomic_fetch_add(&socket->reads, socket->has_input);
 }
 
-/* It uses both parts up; the second may be NULL. It fails only if the connection has ended, which the monitor reports. */
+/* It uses both parts up; the second may be NULL. It fails only at the connection's end, which the monitor reports. */
 void socket_send(Socket *socket, Span identity, Part *first, Part *second) {
     if (socket->zmq) {
         int result = 0;
@@ -95,13 +95,15 @@ static void let_go(Socket *socket) {
     zmq.msg_init(&socket->body);
 }
 
-/* Move the held body to `part`, or its attachment if one of that size is announced. An attachment of another size is
- * dropped. The link then finds a packet without one, and breaks. */
+/* Move the held body to `part`, or its attachment if one of that size is announced. Any other attachments are
+ * dropped, all of them. The link then finds a packet without one, and breaks. */
 bool socket_take(Socket *socket, size_t attached, Part *part) {
     zmq.msg_init(part);
     if (!attached) {
         zmq.msg_move(part, &socket->body);
     } else if (!move(socket, zmq.msg_recv, part, 0) || zmq.msg_size(part) != attached || zmq.msg_more(part)) {
+        while (zmq.msg_more(part) && move(socket, zmq.msg_recv, part, 0)) {
+        }
         zmq.msg_close(part);
         socket->is_spoilt = true;
         return false;
@@ -112,21 +114,25 @@ bool socket_take(Socket *socket, size_t attached, Part *part) {
 }
 
 /* It yields all the time, because the message has ZeroMQ's thread still to pass. Other threads run meanwhile. */
-bool socket_spin(Socket *socket, double until, bool sleeps, const Ledger *ledger) {
+bool socket_spin(Wire *line, double until, bool sleeps, const Ledger *ledger) {
+    Socket *socket = (Socket *)line->owner;
     struct pollfd signal = {socket->fd, POLLIN, 0};
     unsigned reads = atomic_load(&socket->reads);
     bool has_come;
+    Py_INCREF((PyObject *)line);
     Py_INCREF((PyObject *)socket);
     PyThreadState *thread = PyEval_SaveThread();
     while (!(has_come = poll(&signal, 1, sleeps) > 0 || atomic_load(&socket->reads) != reads) && now() < until) {
         sched_yield();
     }
     PyEval_RestoreThread(thread);
-    /* A read takes in the socket's commands only now and then, and this always does. */
-    if (has_come && socket->zmq && !ledger->locked) {
+    /* A read takes in the socket's commands only now and then, and this always does. A line that has been closed
+     * meanwhile reports nothing, so it must leave the signal, which may be for another connection. */
+    if (has_come && line->owner && socket->zmq && !ledger->locked) {
         look_for_input(socket);
     }
     Py_DECREF((PyObject *)socket);
+    Py_DECREF((PyObject *)line);
     return has_come && now() < until;
 }
 
@@ -173,6 +179,7 @@ static int Socket_clear(PyObject *self) {
     Socket *socket = (Socket *)self;
     if (socket->zmq) {
         socket->zmq = NULL;
+        atomic_fetch_add(&socket->reads, 1); /* a spinning thread's descriptor is about to be somebody else's */
         let_go(socket);
         zmq.msg_close(&socket->identity);
     }
