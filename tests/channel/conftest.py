@@ -6,6 +6,7 @@ import pytest
 from tensorlink._channel import OBSTACLE, REACHES_ZMQ
 from tensorlink._core.sends import Outbox
 
+from .lines import Lines
 from .parts import Rings
 from .traffic import Sends
 
@@ -38,3 +39,9 @@ def b(join, route):
 def rings():
     with contextlib.closing(Rings()) as rings:
         yield rings
+
+
+@pytest.fixture
+def lines():
+    with Lines() as lines:
+        yield lines

@@ -94,7 +94,7 @@ class Link:
 class End:
     """One channel of either form, with as much of a core as it takes to carry messages."""
 
-    def __init__(self, ring=None, form=None):
+    def __init__(self, wire=None, form=None):
         self.form = form = form or _channel.native
         self.ledger = ledger = form.Ledger()
         self.times_owing = 0
@@ -102,7 +102,7 @@ class End:
         ledger.limit = ledger.threshold = float("inf")
         self.link = Link()
         self.channel = form.Channel(ledger, self.link)
-        self.channel.ring = self.ring = ring
+        self.channel.wire = self.wire = wire
         self.outlets, self.inlets = {}, {}
 
     def outlet(self, key=KEY):
@@ -131,7 +131,7 @@ class End:
 
     def read(self):
         """As the link would."""
-        for frame, payload in unpacked(read_all(self.ring)):
+        for frame, payload in unpacked(read_all(self.wire)):
             self.feed(frame, payload)
 
     def send(self, data, reply=None):
@@ -181,9 +181,15 @@ def captured(value, is_lent=False, on_device=0):
 
 
 def contents(message):
-    """It leaves a resident in its ring. None if the payload did not come inside its frame."""
-    target = bytearray(message.layout.size + 1)
-    return bytes(target[:-1]) if message.copy_to(address_of(target)) else None
+    """It leaves the payload in its wire. None if the payload did not come inside its frame."""
+    if not message.is_inline:
+        assert message.tail(1) is None and not message.copy_to(1, 0, 0)
+        return None
+    data = message.tail(message.layout.size)  # which also counts the bytes that are on a GPU
+    target, half = bytearray(len(data) + 1), len(data) // 2
+    assert message.copy_to(address_of(target), 0, half) and message.copy_to(address_of(target) + half, half, len(data))
+    assert target[:-1] == data and message.tail(half) == data[len(data) - half :]
+    return data
 
 
 def packed(frame, payload=b"", note=b""):

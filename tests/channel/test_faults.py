@@ -15,7 +15,7 @@ from .traffic import be_patient, echo, number_of, numbered, receive_numbers, sen
 
 
 def play(client):
-    """With `echo`, until some of the answers have come the quickest way."""
+    """With `echo`, until some of the answers have come without the lock."""
     be_patient(client)
     before = takes(client)
     for number in until(lambda: takes(client) > before + 20):
@@ -151,7 +151,7 @@ def test_nonsense_breaks_only_its_link(a, b, join, case):
 @pytest.mark.parametrize("route", ["shm"])
 def test_an_endless_packet_breaks_the_link(a, b):
     warm_up(a, b)
-    peers(a)[0].ring.write(b"\xff" * 12)
+    peers(a)[0].wire.write(b"\xff" * 12)
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")
 

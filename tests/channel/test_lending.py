@@ -30,8 +30,8 @@ def reader(request, a, spawn):
     return remote
 
 
-def lender_of(client):
-    return peers(client)[0].link._writer._lender
+def line_of(client):
+    return peers(client)[0].link.wire
 
 
 def read_numbers(client, count):
@@ -48,8 +48,8 @@ def send_and_overwrite(client, source, numbers):
 
 def lend_once(client, reader, source):
     """The system's buffer has to grow first."""
-    lender = lender_of(client)
-    for number in until(lambda: lender.last_loan_end > lender.sent - source.nbytes > 0):
+    line = line_of(client)
+    for number in until(lambda: line.last_loan_end > line.sent - source.nbytes > 0):
         reader.start(read_numbers, 1)
         send_and_overwrite(client, source, [number])
         assert reader.result() == [number]
@@ -71,7 +71,7 @@ def test_send_does_not_wait_for_a_frozen_peer(a, reader, size):
     count = 80 * MIB // len(source)  # more than the system's buffers hold
     reader.freeze()
     send_and_overwrite(a, source, range(count))
-    assert lender_of(a).last_loan_end < lender_of(a).sent - source.nbytes
+    assert line_of(a).last_loan_end < line_of(a).sent - source.nbytes
     reader.thaw()
     assert reader.call(read_numbers, count) == list(range(count))
     lend_once(a, reader, source)
@@ -82,9 +82,9 @@ def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
     lend_once(a, reader, source)
     reader.freeze()
     send_and_overwrite(a, numbered(0, MIB // 8), range(640))
-    before = lender_of(a).last_loan_end
+    before = line_of(a).last_loan_end
     send_and_overwrite(a, source, [640])
-    assert lender_of(a).last_loan_end == before
+    assert line_of(a).last_loan_end == before
     reader.thaw()
     assert reader.call(read_numbers, 641) == list(range(641))
 
@@ -93,9 +93,9 @@ def test_nothing_is_lent_behind_a_long_layout(a, reader):
     source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(60_000)]
     lend_once(a, reader, source)
     reader.freeze()
-    before = lender_of(a).last_loan_end
+    before = line_of(a).last_loan_end
     a.send("k", [source, texts])
-    assert lender_of(a).last_loan_end == before
+    assert line_of(a).last_loan_end == before
     reader.thaw()
     assert reader.call("recv", "k")[1] == texts
 
@@ -107,7 +107,7 @@ def test_nothing_is_lent_for_encrypting(join):
             for sender, receiver, key in [(a, b, "there"), (b, a, "back")]:
                 sender.send(key, sent := numbered(number, MIB))
                 assert torch.equal(receiver.recv(key), sent)
-        assert [lender_of(client).last_loan_end for client in (a, b)] == [0, 0]
+        assert [line_of(client).last_loan_end for client in (a, b)] == [0, 0]
 
 
 @pytest.mark.parametrize("size", SIZES)

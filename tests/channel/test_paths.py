@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ..support.helpers import assert_same_bits
+from .traffic import be_patient, takes, until
 
 # The first to send on a link dials it.
 WITHOUT = """
@@ -24,6 +25,7 @@ WITHOUT = """
 """
 
 
+@pytest.mark.slow
 def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch, route):
     monkeypatch.setenv("TENSORLINK_ACCELERATOR", "0")
     other = script(WITHOUT)
@@ -36,12 +38,16 @@ def test_they_talk_in_both_directions_whichever_dials(join, script, monkeypatch,
             for sent in torch.randn(20, size):
                 client.send("ping", sent)
                 assert_same_bits(client.recv("pong"), sent * 2)
+        be_patient(client)
+        for _ in until(lambda client=client: route == "shm" or takes(client)):
+            client.send("ping", sent := torch.randn(4))
+            assert_same_bits(client.recv("pong"), sent * 2)
         x = torch.ones(4, requires_grad=True)
         token = client.send("ping", x)
         client.recv("pong", after=token).sum().backward()
         assert x.grad.tolist() == [2] * 4
         assert {stats.transport for stats in client.stats().values()} == {route}
-        assert not client._member.ledger.reads  # rings take two
+        assert bool(takes(client)) == (route == "zmq")  # rings take two
         client.send("ping", None)
     assert other.finish() == (0, "")
 

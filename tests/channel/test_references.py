@@ -30,7 +30,7 @@ def it(rings):
     it = SimpleNamespace(
         end=end, buffer=buffer, address=address_of(buffer), number=BIG, data=bytes(SIZE), proof=object()
     )
-    it.ring, it.peer, it.rings, it.memory = end.ring, rings.first, rings, rings.memory
+    it.ring, it.peer, it.rings, it.memory = end.wire, rings.first, rings, rings.memory
     it.ledger, it.channel, it.link, it.outlet, it.inlet = end.ledger, end.channel, end.link, end.outlet(), end.inlet()
     it.value, it.parts, it.layout, it.payload = value, value.parts, value.layout, captured(value)
     it.counts, it.empty, it.Inline, it.on_owing = _channel.native.Counts(), EMPTY, Inline, end.ledger.on_owing
@@ -98,7 +98,7 @@ def posted(it, **fields):
 def new_key_and_layout(it):
     outlet = it.Outlet(it.ledger, KEY)
     outlet.peer = it.Channel(it.ledger, it.link)
-    outlet.peer.ring = it.ring
+    outlet.peer.wire = it.ring
     has_left = outlet.try_send(it.value, None)
     outlet.peer = None
     return has_left
@@ -167,10 +167,17 @@ CALLS = {
     "Message": (lambda it: it.Message(1, it.channel, 1, 0, it.parsed, it.payload).payload, Inline),
     "Message, bad peer": (lambda it: it.Message(1, it.proof, 1, 0, it.parsed, it.payload), TypeError),
     "payload, resident": (lambda it: peek(it).payload, Inline),
-    "copy_to": (lambda it: fed(it).copy_to(it.address), True),
-    "copy_to, resident": (lambda it: peek(it).copy_to(it.address), True),
-    "copy_to, no address": (lambda it: fed(it).copy_to(0), ValueError),
-    "copy_to, bad address": (lambda it: fed(it).copy_to(it.proof), TypeError),
+    "copy_to": (lambda it: fed(it).copy_to(it.address, 0, SIZE), True),
+    "copy_to, resident": (lambda it: peek(it).copy_to(it.address, 0, SIZE), True),
+    "copy_to, too far": (lambda it: peek(it).copy_to(it.address, 1, SIZE + 1), ValueError),
+    "copy_to, backwards": (lambda it: peek(it).copy_to(it.address, 2, 1), ValueError),
+    "copy_to, before the start": (lambda it: peek(it).copy_to(it.address, -1, 1), OverflowError),
+    "tail": (lambda it: fed(it).tail(SIZE), bytes),
+    "tail, resident": (lambda it: peek(it).tail(it.number), bytes),
+    "tail, bad size": (lambda it: fed(it).tail(it.proof), TypeError),
+    "is_inline": (lambda it: fed(it).is_inline, True),
+    "copy_to, no address": (lambda it: fed(it).copy_to(0, 0, SIZE), ValueError),
+    "copy_to, bad address": (lambda it: fed(it).copy_to(it.proof, 0, SIZE), TypeError),
     "send": (lambda it: send(it, Record()), True),
     "send, blocked": (after(lambda it: it.outlet.blocked.append(it.proof), send), False),
     "send, broken link": (after(break_the_link, send), TypeError),
@@ -301,7 +308,7 @@ def test_cycles_through_the_objects_are_collected(rings):
     holder.channel = channel = native.Channel(ledger, holder)
     holder.ends = native.Outlet(ledger, KEY), native.Inlet(ledger, KEY)
     holder.message = native.Message(1, channel, 1, 0, holder, holder)
-    ledger.on_owing, channel.ring = holder, holder.ring
+    ledger.on_owing, channel.wire = holder, holder.ring
     for end in holder.ends:
         end.peer = channel
         end.counts.add(1, holder, 1, 1, 1)

@@ -79,9 +79,9 @@ def test_a_packet_with_a_note_is_left_to_the_link(rings):
 
 EVICTIONS = {
     "its payload is asked for": lambda end, message: message.payload,
-    "the link reads": lambda end, _: read_all(end.ring),
+    "the link reads": lambda end, _: read_all(end.wire),
     "the channel reads": lambda end, _: end.peek(),
-    "the ring closes": lambda end, _: end.ring.close(),
+    "the ring closes": lambda end, _: end.wire.close(),
 }
 
 
@@ -203,7 +203,7 @@ def test_the_memory_outlives_a_ring_that_is_closed_while_a_thread_spins_on_it(ri
     end.ledger.patience = 30
     spinning = in_background(end.peek, 30)
     eventually(lambda: sys.getrefcount(owner()) > 2)  # the argument's, the ring's and the spinner's
-    end.ring.close()
+    end.wire.close()
     assert owner() is not None
     rings.first.write(b"data")
     assert spinning.result() is None

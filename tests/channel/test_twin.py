@@ -220,7 +220,7 @@ class Trial:
             frame, payload = self.last = self.coming.popleft()
             if self.in_ring:  # it must still be there, whole
                 self.in_ring -= 1
-                self.c.ring.readinto(buffer := memoryview(bytearray(len(data := packed(frame, payload.inline)))))
+                self.c.wire.readinto(buffer := memoryview(bytearray(len(data := packed(frame, payload.inline)))))
                 assert buffer == data
             result = self.both(End.feed, frame, payload)
             self.tally[result[1] if result and result[0] == "refused" else "fed"] += 1
@@ -229,7 +229,7 @@ class Trial:
 
     def attempt(self, name, rng, call):
         """The result of a call of the C form, perhaps while something stands in its way."""
-        ledger, ring = self.c.ledger, self.c.ring
+        ledger, ring = self.c.ledger, self.c.wire
         writes, reads = name in ("try_send", "try_reply"), name in ("peek", "wait")
         obstacle = rng.choice([None] * 8 + ["locked", "urgent", "link", "driven", "full"])
         queue = ring.before_writing if writes else ring.before_reading

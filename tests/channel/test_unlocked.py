@@ -1,4 +1,4 @@
-"""On shared memory, every form of call goes without the lock once its key and its layout are in use."""
+"""On either wire, every form of call goes without the lock once its key and its layout are in use."""
 
 import pytest
 import torch
@@ -6,14 +6,9 @@ import torch
 import tensorlink as tl
 from tensorlink._calls import replies, send
 
-from .traffic import assert_settled, number_of, numbered, until
+from .traffic import assert_settled, be_patient, number_of, numbered, until
 
 IN_A_ROW = 10
-
-
-@pytest.fixture
-def route():
-    return "shm"
 
 
 def count_calls(monkeypatch, *places):
@@ -30,10 +25,10 @@ def count_calls(monkeypatch, *places):
     return calls
 
 
-def until_steady(is_unlocked):
+def until_steady(is_unlocked, in_a_row=IN_A_ROW):
     """Not always, since a background thread has its turn now and then."""
     rounds = [False]
-    for number in until(lambda: all(rounds[-IN_A_ROW:])):
+    for number in until(lambda: all(rounds[-in_a_row:])):
         rounds.append(is_unlocked(number))
 
 
@@ -120,6 +115,8 @@ def test_neither_end_takes_the_lock(a, b, monkeypatch, exchange):
         return tally() == (locked, read + EXCHANGES[exchange])
 
     b.listener = b.listen("requests")
+    be_patient(a)
+    be_patient(b)
     locks = count_calls(monkeypatch, (a._member, "call"), (b._member, "call"))
     until_steady(is_unlocked)
     assert_settled(a, b)

@@ -12,7 +12,7 @@ from ..support.insides import core, peers
 
 
 class Sends:
-    """Counts the messages of this process that leave the quickest way. On a ring, that is without the lock."""
+    """Counts the messages of this process that leave without the lock."""
 
     count = 0
 
@@ -21,7 +21,7 @@ class Sends:
 
         def counted(box, value, reply):
             has_left = try_send(box, value, reply)
-            self.count += has_left or (box.peer is not None and box.peer.ring is None)
+            self.count += has_left
             return has_left
 
         try_send = Outbox.try_send
@@ -30,11 +30,11 @@ class Sends:
 
 def takes(client):
     """Likewise, the frames that it has read."""
-    return client._member.ledger.reads + sum(peer.received for peer in peers(client) if peer.ring is None)
+    return client._member.ledger.reads
 
 
 def be_patient(client):
-    """Have it spin on its rings, as it would not on one core or on a busy machine."""
+    """Have it spin on its wires, as it would not on one core or on a busy machine."""
     client._member._loop._spinner = None
     client._member.call(setattr, client._member.ledger, "patience", 0.005)
 
@@ -74,7 +74,7 @@ def until(condition, limit=30):
 
 
 def warm_up(sender, receiver, key="k"):
-    """Returns the number of messages that it took for some to go the quickest way."""
+    """Returns the number of messages that it took for some to go without the lock."""
     before, count = takes(receiver), 0
     for number in until(lambda: takes(receiver) > before + 2):
         sender.send(key, numbered(number))
