@@ -103,7 +103,11 @@ static bool read_more(PyObject *peer, double timeout, double *until) {
     channel->ledger->waits += sleeps * WAITS_IN_A_SLEEP;
     *until = *until ? *until : now() + patience;
     /* Much may change meanwhile, so the caller looks afresh. */
-    return patience > 0 && wire->does->spin(wire, *until, sleeps, channel->ledger);
+    unsigned long long received = channel->received;
+    bool has_come = patience > 0 && wire->does->spin(wire, *until, sleeps, channel->ledger);
+    /* A frame that the background thread got to first was waited for too. Uncounted, it would never step aside. */
+    channel->ledger->waits += has_come && (channel->ledger->locked || channel->received != received);
+    return has_come;
 }
 
 /* Frames for other keys are taken in on the way, but no more than this many. */
