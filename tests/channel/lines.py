@@ -24,7 +24,7 @@ class Plug:
     """A socket, and the accelerator's way into it."""
 
     def __init__(self, context, kind):
-        self.socket, self.reports = context.socket(kind), 0
+        self.socket, self._kind, self.reports = context.socket(kind), kind, 0
         self.socket.linger = self.socket.hwm = 0
         self.direct = _channel.native.Socket(self.socket.underlying, self.socket.fileno(), self._on_input)
 
@@ -39,10 +39,12 @@ class Plug:
         messages = []
         while (identity := self.direct.held()) is not None or self.direct.readable():
             if identity is None:
-                identity = self.socket.recv(zmq.NOBLOCK) if self.socket.type == zmq.ROUTER else b""
+                identity = self.socket.recv(zmq.NOBLOCK) if self._kind == zmq.ROUTER else b""
             body = self.direct.pop()
             parts = [self.socket.recv(zmq.NOBLOCK) if body is None else body]
-            messages.append((identity, parts + (self.socket.recv_multipart() if self.socket.rcvmore else [])))
+            while self.socket.get(zmq.RCVMORE):
+                parts.append(self.socket.recv(zmq.NOBLOCK))
+            messages.append((identity, parts))
         return messages
 
     def close(self):

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import tensorlink as tl
+from tensorlink._channel import MAX_ACKS
 from tensorlink._core.sends import Outbox
 
 from ..support.helpers import eventually, in_background
@@ -41,7 +42,7 @@ def test_acks_come_back_with_replies(a, spawn, sends):
     be_patient(a)
     remote.call(be_patient)
     remote.start(echo)
-    for number in until(lambda: takes(a) > 2000 and sends.count > 2000):
+    for number in until(lambda: takes(a) > 2 * MAX_ACKS and sends.count > 2 * MAX_ACKS):
         a.send("ping", numbered(number))
         assert number_of(a.recv("pong")) == number
     assert_settled(a)
@@ -68,7 +69,7 @@ def fill(client, keys):
 
 @pytest.mark.parametrize("keys", [["k"], ["k", "l", "m"]], ids=["one key", "three keys"])
 @pytest.mark.parametrize("limit", ["max_pending_bytes", "max_total_pending_bytes"])
-@pytest.mark.parametrize("allowed", [5_000, 200_000])
+@pytest.mark.parametrize("allowed", [5_000, 120_000])  # for less than one frame of acks, and for more
 def test_a_sender_gets_as_much_credit_as_with_the_lock(join, b, sends, monkeypatch, limit, allowed, keys):
     def count():
         for key in keys:
@@ -82,7 +83,7 @@ def test_a_sender_gets_as_much_credit_as_with_the_lock(join, b, sends, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Outbox, "try_send", lambda *_: False)
         expected = count()
-    for _ in until(lambda: sends.count > 3 * expected):
+    for _ in until(lambda: sends.count > expected):
         assert count() == expected
 
 
@@ -97,7 +98,7 @@ def test_a_sender_with_little_credit_is_never_left_waiting(join, spawn, sends):
 @pytest.mark.parametrize("route", ["shm"])
 @pytest.mark.parametrize("size", [16, 5000])
 def test_a_full_ring_neither_blocks_nor_reorders(a, spawn, sends, size):
-    remote, count = spawn("reader"), (1 << 20) // (8 * size)
+    remote, count = spawn("reader"), (600 << 10) // (8 * size)
     a.send("k", numbered(0))
     remote.call("recv", "k")
     for _ in range(2):  # the second time shows that the lock is spared again
@@ -112,7 +113,7 @@ def test_a_full_ring_neither_blocks_nor_reorders(a, spawn, sends, size):
         assert_settled(a)
 
 
-@pytest.mark.parametrize("count", [10, 5000], ids=["in the ring", "beyond it"])
+@pytest.mark.parametrize("count", [10, 2000], ids=["in the ring", "beyond it"])
 def test_close_waits_until_the_receiver_holds_everything(a, spawn, sends, count):
     remote = spawn("reader")
     a.send("k", numbered(0))

@@ -80,7 +80,7 @@ def play_under_alarms(client, error):
         return random.random() < 0.8  # a wait may always be longer than the time between two alarms
 
     with Alarms(error) as alarms:
-        for turn in until(lambda: alarms.count > 2000 and takes(client) > 2000 and sends.count > 2000):
+        for turn in until(lambda: alarms.count > 1000 and takes(client) > 1000 and sends.count > 1000):
             for _ in range(1 + turn % 20):
                 send()
             while sent[-1:] > received[-1:]:

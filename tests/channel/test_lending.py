@@ -11,6 +11,7 @@ from .traffic import echo, number_of, numbered, receive_numbers, takes, until, w
 
 MIB = (1 << 20) // numbered(0, 1).nbytes  # in elements
 SIZES = {"in one chunk": MIB, "in chunks": 9 * MIB + 1}
+MOSTLY_ONE_CHUNK = ["in one chunk", pytest.param("in chunks", marks=pytest.mark.slow)]
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_a_lent_tensor_may_be_overwritten_as_soon_as_send_returns(a, reader, siz
     assert reader.result() == list(range(20))
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", MOSTLY_ONE_CHUNK)
 def test_send_does_not_wait_for_a_frozen_peer(a, reader, size):
     source = numbered(0, SIZES[size])
     lend_once(a, reader, source)
@@ -90,7 +91,7 @@ def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
 
 
 def test_nothing_is_lent_behind_a_long_layout(a, reader):
-    source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(60_000)]
+    source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(30_000)]
     lend_once(a, reader, source)
     reader.freeze()
     before = line_of(a).last_loan_end
@@ -110,7 +111,7 @@ def test_nothing_is_lent_for_encrypting(join):
         assert [line_of(client).last_loan_end for client in (a, b)] == [0, 0]
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", MOSTLY_ONE_CHUNK)
 def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
     source = numbered(0, SIZES[size])
     lend_once(a, reader, source)

@@ -189,6 +189,17 @@ def test_a_spinning_thread_gets_a_message_whose_signal_another_has_swallowed(con
     assert contents(waiting.result()) == b"more"
 
 
+def test_a_wait_counts_though_another_thread_reads_its_message(connect):
+    """The count is what makes the background thread step aside."""
+    end, peer = connect()
+    end.replug(-1, list)
+    waiting, before = spinning(end), end.ledger.waits
+    end.ledger.locked = True
+    peer.send(b"more")
+    end.read()
+    assert (waiting.result(), end.ledger.waits) == (None, before + 1)
+
+
 def test_a_thread_whose_line_is_closed_under_it_leaves_the_signal_of_another_connection(lines):
     (_, from_one), (other, from_other) = lines.connect(), lines.connect()
     waiting = spinning(from_one)

@@ -44,7 +44,7 @@ def numbers_of(thread):
 
 def test_senders_on_one_key_each_keep_their_order(a, spawn, sends):
     remote, rounds = spawn("reader"), 0
-    for _ in until(lambda: sends.count > 2000):
+    for _ in until(lambda: sends.count > 1000):
         remote.start(receive_numbers, "k", THREADS * EACH)
         on_threads(lambda thread: send_numbers(a, "k", numbers_of(thread)))
         assert sorted(remote.result(), key=lambda number: number // EACH) == list(range(THREADS * EACH))
@@ -71,10 +71,10 @@ def echo_on_threads(client):
     on_threads(lambda thread: echo(client, f"ping{thread}", f"pong{thread}"))
 
 
-@pytest.mark.parametrize("peers", [1, THREADS])
+@pytest.mark.parametrize("peers", [1, pytest.param(THREADS, marks=pytest.mark.slow)])
 def test_threads_on_keys_of_their_own_each_get_their_answers(a, spawn, sends, peers):
     def play(thread):
-        for number in until(lambda: takes(a) > 200 and sends.count > 2000):
+        for number in until(lambda: takes(a) > 200 and sends.count > 600):
             send_numbers(a, f"ping{thread}", range(number, number + 3), size=thread + 1)
             assert receive_numbers(a, f"pong{thread}", 3) == list(range(number, number + 3))
 

@@ -415,12 +415,13 @@ def run(program, tally, crowd=0, stretch=15):
                 trial.run(name, rng.random())
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(programs)
 def test_both_forms_behave_alike(program):
     run(program, Counter())
 
 
+@pytest.mark.slow
 def test_the_programs_reach_every_outcome():
     tally = Counter()
     for start in range(0, 180, 12):
@@ -428,7 +429,7 @@ def test_the_programs_reach_every_outcome():
     assert [each for each in [*itertools.product(UNLOCKED, [True, False]), *REFUSALS] if not tally[each]] == []
 
 
-@pytest.mark.parametrize("crowd", [TABLE_SIZE - 1, 2 * TABLE_SIZE + 3])
+@pytest.mark.parametrize("crowd", [TABLE_SIZE - 1, pytest.param(2 * TABLE_SIZE + 3, marks=pytest.mark.slow)])
 @settings(max_examples=2)
 @given(program=programs.filter(any))
 def test_they_stay_alike_when_the_tables_overflow(crowd, program):

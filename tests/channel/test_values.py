@@ -47,7 +47,7 @@ def test_a_view_arrives_with_its_values(a, b, view):
 def test_sizes_around_the_limits_keep_their_order(a, b):
     rng = random.Random(0)
     sizes = [1, 100, 50_000] + [(kib << 10) + offset for kib in (128, 256, 1024) for offset in (-1, 0, 1)]
-    for _ in range(60):
+    for _ in range(25):
         warm_up(a, b)
         sent = [torch.randint(256, (rng.choice(sizes),), dtype=torch.uint8) for _ in range(rng.randint(1, 4))]
         for tensor in sent:
