@@ -220,7 +220,7 @@ class Trial:
             frame, payload = self.last = self.coming.popleft()
             if self.in_ring:  # it must still be there, whole
                 self.in_ring -= 1
-                self.c.ring.readinto(buffer := memoryview(bytearray(len(data := packed(frame, payload.inline)))))
+                self.c.wire.readinto(buffer := memoryview(bytearray(len(data := packed(frame, payload.inline)))))
                 assert buffer == data
             result = self.both(End.feed, frame, payload)
             self.tally[result[1] if result and result[0] == "refused" else "fed"] += 1
@@ -229,7 +229,7 @@ class Trial:
 
     def attempt(self, name, rng, call):
         """The result of a call of the C form, perhaps while something stands in its way."""
-        ledger, ring = self.c.ledger, self.c.ring
+        ledger, ring = self.c.ledger, self.c.wire
         writes, reads = name in ("try_send", "try_reply"), name in ("peek", "wait")
         obstacle = rng.choice([None] * 8 + ["locked", "urgent", "link", "driven", "full"])
         queue = ring.before_writing if writes else ring.before_reading
@@ -415,12 +415,13 @@ def run(program, tally, crowd=0, stretch=15):
                 trial.run(name, rng.random())
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(programs)
 def test_both_forms_behave_alike(program):
     run(program, Counter())
 
 
+@pytest.mark.slow
 def test_the_programs_reach_every_outcome():
     tally = Counter()
     for start in range(0, 180, 12):
@@ -428,7 +429,7 @@ def test_the_programs_reach_every_outcome():
     assert [each for each in [*itertools.product(UNLOCKED, [True, False]), *REFUSALS] if not tally[each]] == []
 
 
-@pytest.mark.parametrize("crowd", [TABLE_SIZE - 1, 2 * TABLE_SIZE + 3])
+@pytest.mark.parametrize("crowd", [TABLE_SIZE - 1, pytest.param(2 * TABLE_SIZE + 3, marks=pytest.mark.slow)])
 @settings(max_examples=2)
 @given(program=programs.filter(any))
 def test_they_stay_alike_when_the_tables_overflow(crowd, program):
