@@ -374,3 +374,25 @@ def test_autograds_references_to_a_tensor_are_not_counted():
     held.clear()
     assert _torch.python_references(reference) == 0
     result.backward()
+
+
+def test_a_function_is_applied_as_by_its_own_apply():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    _torch.applier(Double)(x).backward()
+    assert x.grad == 2
+    with pytest.raises(RuntimeError, match="setup_context"):
+        torch.vmap(lambda row: _torch.applier(Double)(row))(torch.ones(2))
+
+
+def test_a_version_is_incremented():
+    _torch.increment_versions((x := torch.ones(2),))
+    assert _torch.version_of(x) == 1
+
+
+def test_a_dual_level_is_seen():
+    with torch.autograd.forward_ad.dual_level():
+        assert _torch.in_dual_level()
+    assert not _torch.in_dual_level()
