@@ -7,6 +7,7 @@ import torch
 
 from .._base.errors import GradientError, MismatchError, warn
 from .._base.keys import GRAD_SUFFIX
+from .._base.limits import MAX_RING_BYTES
 from .._core.core import Core
 from .._core.frames import FOR_HAND
 from .._core.replies import Owed
@@ -107,6 +108,8 @@ def _homeward(owed: Owed, gradients: Gradients) -> list[torch.Tensor | None] | N
             has_any = True
             if not gradient.is_cpu and not (gradient.is_cuda and spec.on_cuda):
                 gradient = gradient.cpu()
+            elif gradient.layout is torch.strided and 0 in gradient.stride() and gradient.nbytes <= MAX_RING_BYTES:
+                gradient = gradient.contiguous()  # a sum's is expanded, and a wire takes only bytes in order
         sendable.append(gradient)
     return sendable if has_any else None
 
