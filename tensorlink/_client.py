@@ -47,7 +47,7 @@ class GroupClient:
         transport: `"auto"`, or the name or names of the transports that may be used.
         device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
         secret: authenticates every connection. By default `TENSORLINK_SECRET`.
-        encrypt: also encrypt what crosses the network. Needs a secret.
+        encrypt: by default, TCP beyond loopback is encrypted. True rules NCCL out too, and False turns it off.
         peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
         max_pending_bytes: `send` blocks while more than this is unread on its key.
         max_total_pending_bytes: the same for all keys together.
@@ -69,7 +69,7 @@ class GroupClient:
         transport: str | Iterable[str] = "auto",
         device: Device = None,
         secret: str | bytes | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         peer_timeout: float = 15.0,
         max_pending_bytes: float = 1 << 30,
         max_total_pending_bytes: float = math.inf,
@@ -83,7 +83,7 @@ class GroupClient:
             timeout=check_amount("timeout", timeout),
             transports=check_transports(transport),
             device=check_device(device),
-            encrypt=bool(encrypt),
+            encrypt=None if encrypt is None else bool(encrypt),
             peer_timeout=check_amount("peer_timeout", peer_timeout, positive=True),
             max_pending_bytes=check_amount("max_pending_bytes", max_pending_bytes),
             max_total_pending_bytes=check_amount("max_total_pending_bytes", max_total_pending_bytes),

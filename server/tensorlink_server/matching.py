@@ -88,6 +88,10 @@ class Matcher:
             self._depart(member, cause)
         return self._take_outgoing()
 
+    def info_of(self, connection: bytes) -> MemberInfo | None:
+        member = self._connected.get(connection)
+        return None if member is None else member.info
+
     def allowed_silences(self) -> Iterator[tuple[bytes, float]]:
         """How long each connection may be silent: as long as the least patient member of its group allows."""
         for group in self.groups.values():
@@ -165,7 +169,7 @@ class Matcher:
             self._tell(receiver, "sender", name, member.info)
 
     def _meet(self, member: MemberRecord, name: str, other_id: bytes) -> None:
-        """Two readers of one key want a link. Their tickets come from here, since other links may be in the clear."""
+        """Two readers of one key want a link. Their tickets come from here, since other links may be plain."""
         other = member.group.members.get(other_id)
         if other is not None and name in member.claims and name in other.claims:
             self._tell(other, "meet", name, member.info, False)

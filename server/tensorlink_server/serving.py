@@ -13,11 +13,12 @@ from typing import Self
 import zmq
 
 from .matching import Matcher, Outgoing
+from .sessions import DIED, Sessions
 from .wire.addresses import parse_address
 from .wire.auth import SECRET_VARIABLE, server_security
 from .wire.descriptors import explained, require_spare
-from .wire.liveness import Pulse, heartbeats
-from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
+from .wire.liveness import heartbeats
+from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, unpack
 from .wire.sockets import Port, Router, new_context
 from .wire.threads import ServiceThread
 
@@ -45,7 +46,6 @@ class GroupServer:
         self._matcher = Matcher(time.monotonic)
         self._pid = os.getpid()
         self._next_sweep = time.monotonic()
-        self._pulses: dict[bytes, Pulse] = {}
         self._is_full = False
         self._closing = threading.Lock()
         self._thread = ServiceThread(target=self._serve, name="tensorlink-server", daemon=True)
@@ -58,6 +58,7 @@ class GroupServer:
             self._listener = on_failure.enter_context(
                 contextlib.closing(Router(self._context, port, options, security))
             )
+            self._sessions = Sessions(self._listener)
             try:
                 self._stop_requests, self._stop_signal = map(on_failure.enter_context, socket.socketpair())
             except OSError as error:
@@ -97,13 +98,16 @@ class GroupServer:
         try:
             listener.read_events()
             while True:
-                pause = 0 if self._turn() else max(self._next_sweep - time.monotonic(), 0)
+                pause = (
+                    0 if self._turn() else max(min(self._next_sweep, self._sessions.next_look) - time.monotonic(), 0)
+                )
                 ready = dict(poller.poll(pause * 1000))
                 if stop in ready:
                     return
                 if not ready.keys().isdisjoint(listener.event_fds):
                     listener.read_events()
         finally:
+            self._sessions.close()
             listener.close()
             self._context.term()
             self._stop_signal.close()
@@ -121,25 +125,29 @@ class GroupServer:
                 data = listener.read(connection)
                 self._handle(connection, data if listener.end_frame(connection) else b"")
             elif listener.has_ended():
-                for connection in listener.ended():
-                    self._send(self._matcher.disconnect(connection, "died, or lost its connection"))
+                for connection in filter(self._sessions.on_end, listener.ended()):
+                    self._send(self._matcher.disconnect(connection, DIED))
             else:
+                for member in self._sessions.dead():  # only now, since a hello that was waiting proves the opposite
+                    self._expel(member, DIED)
                 return False
         return True
 
     def _handle(self, connection: bytes, data: bytes) -> None:
         try:
-            self._send(self._matcher.handle(connection, unpack(data)))
+            message = unpack(data)
+            if (member := self._sessions.receive(connection, message)) is not None:
+                outgoing = self._matcher.handle(member, message)
+                if message[0] == "join" and (info := self._matcher.info_of(member)):
+                    self._sessions.begin(connection, info.bound)
+                self._send(outgoing)
         except ProtocolError as error:
             log.warning("dropped a connection: %s", error)
             self._expel(connection, "sent the server a malformed message")
 
     def _expel_the_silent(self) -> None:
-        earlier, self._pulses = self._pulses, {}
-        for connection, allowed in list(self._matcher.allowed_silences()):
-            self._pulses[connection] = pulse = earlier.get(connection) or Pulse()
-            if pulse.has_stopped(self._listener.traffic(connection), allowed):
-                self._expel(connection, f"is frozen or cut off: it was silent for {allowed:g} s")
+        for member, allowed in self._sessions.silent(dict(self._matcher.allowed_silences())):
+            self._expel(member, f"is frozen or cut off: it was silent for {allowed:g} s")
 
     def _warn_if_full(self) -> None:
         try:
@@ -152,9 +160,8 @@ class GroupServer:
             self._is_full = False
 
     def _expel(self, connection: bytes, cause: str) -> None:
-        self._listener.hang_up(connection)
-        self._send(self._matcher.disconnect(connection, cause))
+        self._send(self._matcher.disconnect(self._sessions.expel(connection), cause))
 
     def _send(self, outgoing: Outgoing) -> None:
         for connection, message in outgoing:
-            self._listener.send(connection, pack(message))
+            self._sessions.send(connection, message)

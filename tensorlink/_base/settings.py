@@ -21,7 +21,7 @@ class Settings:
     timeout: float
     transports: tuple[str, ...]
     device: torch.device | None
-    encrypt: bool
+    encrypt: bool | None
     peer_timeout: float
     max_pending_bytes: float
     bind: Address | None

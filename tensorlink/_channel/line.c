@@ -1,16 +1,65 @@
-/* The wire of a ZeroMQ link: one connection of a socket. It also takes the chunks of the link's large payloads. */
+/* The wire of a ZeroMQ link: the packets among its stream's records, on whichever connection it has now.
+ *
+ * _links/zmq/stream.py has the rules, and owns the counts, the keys and the records that are kept. The cipher lets
+ * other threads run, so the client's lock is held around it.
+ */
 #include "native.h"
 
-#define MAX_IDENTITY_BYTES 255
+enum { MAX_IDENTITY_BYTES = 255, PACKET = 0, RECORDS_FOR_A_KEY = 1 << 16, TAG_BYTES = 16, NONCE_BYTES = 12 };
+enum { HEAD_BYTES = 1 + sizeof(uint64_t), SIZES_BYTES = sizeof(uint32_t) + sizeof(uint64_t) };
 
-/* What comes before each frame: its size, and its payload's. */
-enum { SIZES_BYTES = sizeof(uint32_t) + sizeof(uint64_t) };
+/* Record: memory that ZeroMQ and a stream share, so that keeping it for a replay takes no second copy. */
+
+static PyObject *new_record(size_t size) {
+    Record *record = (Record *)PyType_GenericAlloc(RecordType, 0);
+    if (record && zmq.msg_init_size(&record->part, size) < 0) {
+        zmq.msg_init(&record->part);
+        Py_DECREF((PyObject *)record);
+        return PyErr_NoMemory();
+    }
+    return (PyObject *)record;
+}
+
+static PyObject *Record_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "n", &size)) {
+        return NULL;
+    }
+    return zmq.send && size >= 0 ? new_record((size_t)size)
+                                 : PyErr_Format(PyExc_ValueError, "it needs load_zmq(), and a size");
+}
+
+static Py_ssize_t Record_length(Record *record) {
+    return (Py_ssize_t)zmq.msg_size(&record->part);
+}
+
+static int Record_buffer(Record *record, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)record, zmq.msg_data(&record->part), Record_length(record), 0, flags);
+}
+
+static void Record_dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    zmq.msg_close(&((Record *)self)->part);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)type);
+}
+
+static PyType_Slot record_slots[] = {
+    {Py_tp_new, Record_new},       {Py_tp_dealloc, Record_dealloc}, {Py_sq_length, Record_length},
+    {Py_bf_getbuffer, Record_buffer}, {0},
+};
+
+PyType_Spec record_spec = {"tensorlink._channel.native.Record", sizeof(Record), 0, 0, record_slots};
+
+/* Line */
 
 typedef struct {
     Wire wire; /* its owner is the socket */
-    Chunks chunks;
-    unsigned long long sent_directly;
-    bool has_lent; /* in the call that is about to finish */
+    PyObject *stream, *acquire, *release;
+    Ledger *ledger;
+    char is_sealed, has_failed;
+    Part opened; /* the body of the sealed record that `peek` has shown */
+    uint64_t ack;
     Span identity;
     char identity_bytes[MAX_IDENTITY_BYTES];
 } Line;
@@ -19,128 +68,213 @@ static Socket *socket_of(Wire *wire) {
     return (Socket *)wire->owner;
 }
 
+static bool set_number(PyObject *object, PyObject *name, long long number) {
+    PyObject *value = PyLong_FromLongLong(number);
+    bool has_worked = set(object, name, value);
+    Py_XDECREF(value);
+    return has_worked;
+}
+
+static bool lock(Line *line) {
+    PyObject *result = PyObject_CallFunctionObjArgs(line->acquire, Py_False, NULL);
+    Py_XDECREF(result);
+    line->ledger->locked |= result == Py_True;
+    return result == Py_True;
+}
+
+static void unlock(Line *line) {
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    line->ledger->locked = false;
+    Py_XDECREF(PyObject_CallNoArgs(line->release));
+    PyErr_Restore(kind, error, traceback);
+}
+
+static PyObject *view_of(void *data, size_t size, int access) {
+    return PyMemoryView_FromMemory(data, (Py_ssize_t)size, access);
+}
+
+/* Seal or open the record of that number. */
+static bool transform(Line *line, PyObject *how, long long number, char *head, Span from, void *to, size_t size) {
+    char nonce[NONCE_BYTES] = {0};
+    memcpy(nonce, &number, sizeof number);
+    PyObject *cipher = PyObject_GetAttr(line->stream, how);
+    PyObject *result = cipher ? PyObject_CallFunction(cipher, "NNNN", PyBytes_FromStringAndSize(nonce, NONCE_BYTES),
+                                                      view_of((char *)from.data, (size_t)from.size, PyBUF_READ),
+                                                      PyBytes_FromStringAndSize(head, HEAD_BYTES),
+                                                      view_of(to, size, PyBUF_WRITE))
+                              : NULL;
+    Py_XDECREF(cipher);
+    Py_XDECREF(result);
+    return result;
+}
+
+/* False for a record with which a key begins, since Python derives that. */
+static bool next_number(Line *line, PyObject *count, long long *number) {
+    return number_of(line->stream, count, number) && (!line->is_sealed || *number % RECORDS_FOR_A_KEY);
+}
+
 static bool reserve(Wire *wire, Draft *draft) {
     Line *line = (Line *)wire;
-    draft->is_apart = draft->payload_size >= WORTH_LENDING;
-    size_t size = SIZES_BYTES + draft->frame_size + (draft->is_apart ? 0 : draft->payload_size);
-    if (draft->is_apart && !(draft->lone.data && chunks_find_room(&line->chunks, size + draft->payload_size, false))) {
+    size_t size = SIZES_BYTES + draft->frame_size + draft->payload_size;
+    if (!next_number(line, name_sent, &draft->number) ||
+        !(draft->record = new_record(HEAD_BYTES + size + (line->is_sealed ? TAG_BYTES : 0)))) {
         return false;
     }
-    if (zmq.msg_init_size(&draft->parts[0], size) < 0) {
-        return false;
+    draft->cursor = (Cursor){zmq.msg_data(&((Record *)draft->record)->part), UINT64_MAX, HEAD_BYTES};
+    if (line->is_sealed) {
+        if (!(draft->plain = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size)) || !lock(line)) {
+            return false;
+        }
+        draft->locker = Py_NewRef((PyObject *)line);
+        draft->cursor = (Cursor){(unsigned char *)PyBytes_AsString(draft->plain), UINT64_MAX, 0};
     }
-    draft->part_count = 1;
-    line->chunks.sent += size;
-    if (draft->is_apart && !chunks_wrap(&line->chunks, &draft->parts[1], draft->lone, true)) {
-        return false;
-    }
-    draft->part_count += draft->is_apart;
-    draft->cursor = (Cursor){zmq.msg_data(&draft->parts[0]), UINT64_MAX, 0};
     put(&draft->cursor, &(uint32_t){(uint32_t)draft->frame_size}, sizeof(uint32_t));
     put(&draft->cursor, &(uint64_t){draft->payload_size}, sizeof(uint64_t));
     return true;
 }
 
-static void publish(Wire *wire, Draft *draft) {
+void drop_draft(Draft *draft) {
+    if (draft->locker) {
+        unlock((Line *)draft->locker);
+    }
+    Py_XDECREF(draft->locker);
+    Py_XDECREF(draft->plain);
+    Py_XDECREF(draft->record);
+}
+
+static bool call_on_kept(Line *line, PyObject *method, PyObject *argument) {
+    PyObject *kept = PyObject_GetAttr(line->stream, name_kept);
+    PyObject *result = kept ? PyObject_CallMethodObjArgs(kept, method, argument, NULL) : NULL;
+    Py_XDECREF(kept);
+    Py_XDECREF(result);
+    return result;
+}
+
+/* The channel has counted the frame, or will not see it again, so the link cannot go on. */
+static bool fail(Line *line) {
+    line->has_failed = true;
+    Py_CLEAR(line->wire.owner);
+    return false;
+}
+
+static bool publish(Wire *wire, Draft *draft) {
     Line *line = (Line *)wire;
-    line->sent_directly += draft->payload_size;
-    line->has_lent = draft->is_apart;
-    socket_send(socket_of(wire), line->identity, &draft->parts[0], draft->is_apart ? &draft->parts[1] : NULL);
-    draft->part_count = 0;
-}
-
-static Sighting peek(Wire *wire, Packet *packet, Cursor *cursor) {
-    Socket *socket = socket_of(wire);
-    Sighting sighting = socket_peek(socket, ((Line *)wire)->identity);
-    size_t size = sighting == WHOLE ? zmq.msg_size(&socket->body) : 0;
-    if (size < SIZES_BYTES) {
-        return sighting == NOTHING ? NOTHING : FOR_THE_LINK;
+    Part *part = &((Record *)draft->record)->part;
+    char *head = zmq.msg_data(part);
+    long long received;
+    Span plain;
+    if (!number_of(line->stream, name_received, &received)) {
+        return fail(line);
     }
-    uint64_t payload_size;
-    *cursor = (Cursor){zmq.msg_data(&socket->body), UINT64_MAX, 0};
-    get(cursor, &packet->frame_size, sizeof(uint32_t));
-    get(cursor, &payload_size, sizeof payload_size);
-    packet->payload_size = (uint32_t)payload_size;
-    bool is_apart = zmq.msg_more(&socket->body);
-    bool fits = size == SIZES_BYTES + (uint64_t)packet->frame_size + (is_apart ? 0 : payload_size);
-    return fits && payload_size <= CHUNK_BYTES && (payload_size || !is_apart) ? WHOLE : FOR_THE_LINK;
-}
-
-/* The message takes over ZeroMQ's own buffer. */
-static bool hand_over(Wire *wire, Message *message) {
-    Socket *socket = socket_of(wire);
-    bool is_apart = zmq.msg_more(&socket->body);
-    if (!(message->has_part = socket_take(socket, is_apart ? message->size : 0, &message->part))) {
-        return false;
+    head[0] = PACKET;
+    memcpy(head + 1, &received, sizeof received);
+    if ((draft->plain && !(as_span(draft->plain, &plain) &&
+                           transform(line, name_seal, draft->number, head, plain, head + HEAD_BYTES,
+                                     (size_t)plain.size + TAG_BYTES))) ||
+        !call_on_kept(line, name_append, draft->record) || !set_number(line->stream, name_sent, draft->number + 1) ||
+        !set_number(line->stream, name_owed, 0)) {
+        return fail(line);
     }
-    message->place = (Cursor){zmq.msg_data(&message->part), UINT64_MAX, is_apart ? 0 : message->place.at};
+    socket_send(socket_of(wire), line->identity, part);
     return true;
 }
 
-/* The client's lock is free during the wait. If the connection ends, the loop closes it, which returns the loan. */
-static bool finish(Wire *wire) {
-    Line *line = (Line *)wire;
-    bool has_lent = line->has_lent;
-    Chunks ours = line->chunks; /* without the loans that other threads go on to make */
-    line->has_lent = false;
-    PyObject *socket = Py_XNewRef(wire->owner);
-    bool has_worked = !socket || socket_report((Socket *)socket);
-    Py_XDECREF(socket);
-    while (has_lent && !chunks_await_loans(&ours, 1)) {
+/* A record that does not open is left for Python, which ends its connection. */
+static bool open_record(Line *line, long long number, char *head, size_t size) {
+    zmq.msg_close(&line->opened);
+    if (zmq.msg_init_size(&line->opened, size) < 0) {
+        zmq.msg_init(&line->opened);
+        return false;
     }
+    if (!lock(line)) {
+        return false;
+    }
+    Span sealed = {head + HEAD_BYTES, (Py_ssize_t)(size + TAG_BYTES)};
+    bool has_opened = transform(line, name_open, number, head, sealed, zmq.msg_data(&line->opened), size);
+    unlock(line);
+    PyErr_Clear();
+    return has_opened;
+}
+
+static Sighting peek(Wire *wire, Packet *packet, Cursor *cursor) {
+    Line *line = (Line *)wire;
+    Socket *socket = socket_of(wire);
+    Sighting sighting = socket_peek(socket, line->identity);
+    if (sighting != WHOLE) {
+        return sighting;
+    }
+    size_t overhead = HEAD_BYTES + (line->is_sealed ? TAG_BYTES : 0), size = zmq.msg_size(&socket->body) - overhead;
+    char *head = zmq.msg_data(&socket->body);
+    long long number, sent;
+    if (size < SIZES_BYTES || size > 2 * CHUNK_BYTES || zmq.msg_more(&socket->body) || head[0] != PACKET ||
+        !next_number(line, name_received, &number) || !number_of(line->stream, name_sent, &sent)) {
+        return FOR_THE_LINK;
+    }
+    memcpy(&line->ack, head + 1, sizeof line->ack);
+    if (line->ack > (uint64_t)sent || (line->is_sealed && !open_record(line, number, head, size))) {
+        return FOR_THE_LINK;
+    }
+    uint64_t payload_size;
+    *cursor = line->is_sealed ? (Cursor){zmq.msg_data(&line->opened), UINT64_MAX, 0}
+                              : (Cursor){(unsigned char *)head, UINT64_MAX, HEAD_BYTES};
+    get(cursor, &packet->frame_size, sizeof(uint32_t));
+    get(cursor, &payload_size, sizeof payload_size);
+    packet->payload_size = (uint32_t)payload_size;
+    bool fits = payload_size <= CHUNK_BYTES && size == SIZES_BYTES + packet->frame_size + payload_size;
+    return fits ? WHOLE : FOR_THE_LINK;
+}
+
+static bool count_record(Line *line, size_t size) {
+    long long sent, received, owed;
+    PyObject *kept = PyObject_GetAttr(line->stream, name_kept);
+    bool has_worked = kept && number_of(line->stream, name_sent, &sent) &&
+                      number_of(line->stream, name_received, &received) && number_of(line->stream, name_owed, &owed);
+    while (has_worked && PyObject_Size(kept) > sent - (long long)line->ack) {
+        has_worked = PySequence_DelItem(kept, 0) == 0;
+    }
+    Py_XDECREF(kept);
+    return has_worked && set_number(line->stream, name_owed, owed + (long long)size) &&
+           set_number(line->stream, name_received, received + 1);
+}
+
+/* The message takes over the buffer that its payload lies in. */
+static bool hand_over(Wire *wire, Message *message) {
+    Line *line = (Line *)wire;
+    Socket *socket = socket_of(wire);
+    if (!count_record(line, zmq.msg_size(&socket->body))) {
+        return false;
+    }
+    zmq.msg_init(&message->part);
+    zmq.msg_move(&message->part, line->is_sealed ? &line->opened : &socket->body);
+    message->has_part = true;
+    message->place.bytes = zmq.msg_data(&message->part);
+    socket_pass(socket);
+    return true;
+}
+
+static bool finish(Wire *wire) {
+    PyObject *socket = Py_NewRef(wire->owner);
+    bool has_worked = socket_report((Socket *)socket);
+    Py_DECREF(socket);
     return has_worked;
 }
 
 static const Wiring wiring = {CHUNK_BYTES, reserve, publish, peek, hand_over, socket_spin, finish};
 
-static bool send_chunks(Line *line, const Span *header, Span rest, bool may_lend) {
-    line->chunks.sent += header ? (uint64_t)header->size : 0; /* with its layout, it can outweigh the payload */
-    while (rest.size && line->wire.owner) {
-        Span chunk = {rest.data, Py_MIN(rest.size, (Py_ssize_t)CHUNK_BYTES)};
-        size_t size = (size_t)chunk.size;
-        bool lends = may_lend && size >= WORTH_LENDING && chunks_find_room(&line->chunks, size, true);
-        Part first, body;
-        if (!line->wire.owner) {
-            break;
-        }
-        if (!chunks_wrap(&line->chunks, &body, chunk, lends)) {
-            return PyErr_NoMemory();
-        }
-        if (header && zmq.msg_init_size(&first, (size_t)header->size) < 0) {
-            zmq.msg_close(&body);
-            return PyErr_NoMemory();
-        }
-        if (header) {
-            memcpy(zmq.msg_data(&first), header->data, (size_t)header->size);
-        }
-        socket_send(socket_of(&line->wire), line->identity, header ? &first : &body, header ? &body : NULL);
-        header = NULL;
-        rest = (Span){rest.data + chunk.size, rest.size - chunk.size};
-    }
-    return true;
-}
-
-/* send_chunks(header, data, may_lend) */
-static PyObject *Line_send_chunks(Line *line, PyObject *arguments) {
-    PyObject *given;
-    Span header;
-    Py_buffer view;
-    int may_lend;
-    if (!PyArg_ParseTuple(arguments, "Oy*p", &given, &view, &may_lend)) {
+/* attach(socket, identity) */
+static FAST(Line_attach) {
+    Line *line = (Line *)self;
+    Span identity;
+    if (!takes(given, 2) || !as_type(arguments[0], SocketType) || !as_span(arguments[1], &identity)) {
         return NULL;
     }
-    bool has_worked = (given == Py_None || as_span(given, &header)) &&
-                      send_chunks(line, given == Py_None ? NULL : &header, (Span){view.buf, view.len}, may_lend);
-    PyBuffer_Release(&view);
-    return as_none(has_worked);
-}
-
-static PyObject *Line_await_loans(Line *line, PyObject *limit) {
-    double seconds = PyFloat_AsDouble(limit);
-    if (PyErr_Occurred()) {
-        return NULL;
+    if (identity.size > MAX_IDENTITY_BYTES || line->wire.owner) {
+        return PyErr_Format(PyExc_ValueError, "not one of ZeroMQ's identities, or it has a connection");
     }
-    return PyBool_FromLong(chunks_await_loans(&line->chunks, seconds > 0 ? Py_MIN(seconds, 1) : 0));
+    line->identity = (Span){memcpy(line->identity_bytes, identity.data, (size_t)identity.size), identity.size};
+    line->wire.owner = line->has_failed ? NULL : Py_NewRef(arguments[0]);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *Line_close(Line *line, PyObject *Py_UNUSED(nothing)) {
@@ -148,50 +282,52 @@ static PyObject *Line_close(Line *line, PyObject *Py_UNUSED(nothing)) {
     return Py_NewRef(Py_None);
 }
 
+static PyMemberDef members[] = {
+    WIRE_MEMBERS,
+    MEMBER(Line, stream, T_OBJECT, READONLY),
+    MEMBER(Line, ledger, T_OBJECT, READONLY),
+    MEMBER(Line, acquire, T_OBJECT, READONLY),
+    MEMBER(Line, release, T_OBJECT, READONLY),
+    MEMBER(Line, has_failed, T_BOOL, READONLY),
+    {0},
+};
+
+static int Line_traverse(PyObject *self, visitproc visit, void *arg) {
+    return visit_members(self, members, visit, arg);
+}
+
+static int Line_clear(PyObject *self) {
+    return clear_members(self, members);
+}
+
 static void Line_dealloc(PyObject *self) {
-    chunks_close(&((Line *)self)->chunks);
-    wire_dealloc(self);
+    zmq.msg_close(&((Line *)self)->opened);
+    dealloc_cleared(self, Line_clear);
 }
 
 static PyObject *Line_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    unsigned long long unsent_limit;
-    PyObject *socket, *given;
-    Span identity;
-    int fd;
-    if (!PyArg_ParseTuple(arguments, "O!OiK", SocketType, &socket, &given, &fd, &unsent_limit) ||
-        !as_span(given, &identity)) {
+    PyObject *stream, *ledger, *acquire, *release;
+    if (!PyArg_ParseTuple(arguments, "OO!OO", &stream, LedgerType, &ledger, &acquire, &release)) {
         return NULL;
     }
-    if (identity.size > MAX_IDENTITY_BYTES) {
-        return PyErr_Format(PyExc_ValueError, "not one of ZeroMQ's identities");
+    int is_sealed = zmq.send ? truth_of(stream, name_secret) : (PyErr_Format(PyExc_ValueError, "no libzmq"), -1);
+    Line *line = is_sealed < 0 ? NULL : (Line *)new_wire(type, &wiring, NULL);
+    if (line) {
+        zmq.msg_init(&line->opened);
+        line->is_sealed = (char)is_sealed;
+        line->stream = Py_NewRef(stream);
+        line->ledger = (Ledger *)Py_NewRef(ledger);
+        line->acquire = Py_NewRef(acquire);
+        line->release = Py_NewRef(release);
     }
-    Line *line = (Line *)new_wire(type, &wiring, socket);
-    if (!line || !chunks_open(&line->chunks, fd, unsent_limit)) {
-        Py_XDECREF((PyObject *)line);
-        return PyErr_NoMemory();
-    }
-    line->identity = (Span){memcpy(line->identity_bytes, identity.data, (size_t)identity.size), identity.size};
     return (PyObject *)line;
 }
 
-static PyMethodDef methods[] = {
-    {"send_chunks", METHOD(Line_send_chunks), METH_VARARGS, NULL},
-    {"await_loans", METHOD(Line_await_loans), METH_O, NULL},
-    {"close", METHOD(Line_close), METH_NOARGS, NULL},
-    {0},
-};
-
-static PyMemberDef members[] = {
-    WIRE_MEMBERS,
-    MEMBER(Line, sent_directly, T_ULONGLONG, 0),
-    {"sent", T_ULONGLONG, offsetof(Line, chunks.sent), 0, NULL},
-    {"last_loan_end", T_ULONGLONG, offsetof(Line, chunks.last_loan_end), READONLY, NULL},
-    {0},
-};
+static PyMethodDef methods[] = {FAST_METHOD(Line, attach), {"close", METHOD(Line_close), METH_NOARGS, NULL}, {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, Line_new},     {Py_tp_dealloc, Line_dealloc}, {Py_tp_traverse, wire_traverse},
-    {Py_tp_clear, wire_clear}, {Py_tp_methods, methods},      {Py_tp_members, members},
+    {Py_tp_new, Line_new},     {Py_tp_dealloc, Line_dealloc}, {Py_tp_traverse, Line_traverse},
+    {Py_tp_clear, Line_clear}, {Py_tp_methods, methods},      {Py_tp_members, members},
     {0},
 };
 

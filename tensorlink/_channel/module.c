@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <time.h>
 
-PyTypeObject *RingType, *LineType, *SocketType;
+PyTypeObject *RingType, *LineType, *SocketType, *RecordType;
 PyTypeObject *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
 PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 
@@ -117,6 +117,7 @@ static bool fill(PyObject *module) {
 #define INTERN(name) &&(name_##name = PyUnicode_InternFromString(#name))
     return DequeType NAMES(INTERN) && (RingType = add_type(module, &ring_spec)) &&
            (LineType = add_type(module, &line_spec)) && (SocketType = add_type(module, &socket_spec)) &&
+           (RecordType = add_type(module, &record_spec)) &&
            (LedgerType = add_type(module, &ledger_spec)) && (CountsType = add_type(module, &counts_spec)) &&
            (MessageType = add_type(module, &message_spec)) && (OutletType = add_type(module, &outlet_spec)) &&
            (InletType = add_type(module, &inlet_spec)) && (ChannelType = add_type(module, &channel_spec)) &&

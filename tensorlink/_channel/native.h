@@ -59,20 +59,20 @@ typedef struct {
 /* A packet that is being written. */
 typedef struct {
     size_t frame_size, payload_size;
-    Span lone;     /* the payload, if it is in one piece */
-    bool is_apart; /* the wire sends that itself */
     Cursor cursor;
-    Part parts[2];
-    int part_count;
+    long long number;                  /* the rest is a line's */
+    PyObject *record, *plain, *locker; /* if it is sealed, it is written to `plain`, and the line holds the lock */
 } Draft;
+
+void drop_draft(Draft *draft);
 
 typedef enum { NOTHING, FOR_THE_LINK, WHOLE } Sighting;
 
-/* Only `spin` and `finish` let other threads in, and only `finish` runs Python code. */
+/* Only `spin` and `finish` let other threads at the client, and only `finish` runs Python code. */
 typedef struct {
     size_t limit;                                /* of a payload */
     bool (*reserve)(Wire *, Draft *);            /* leaves the cursor where the frame goes */
-    void (*publish)(Wire *, Draft *);
+    bool (*publish)(Wire *, Draft *);
     Sighting (*peek)(Wire *, Packet *, Cursor *); /* leaves the cursor at the frame */
     bool (*hand_over)(Wire *, Message *);        /* the payload of that packet, which lies at the message's place */
     bool (*spin)(Wire *, double until, bool sleeps, const Ledger *); /* true if something may have come */
@@ -213,7 +213,7 @@ enum { ZMQ_DONTWAIT = 1, ZMQ_SNDMORE = 2, ZMQ_EVENTS = 15, ZMQ_POLLIN = 1 };
 extern struct Zmq {
     int (*msg_init)(Part *);
     int (*msg_init_size)(Part *, size_t);
-    int (*msg_init_data)(Part *, void *, size_t, void (*on_done)(void *data, void *hint), void *hint);
+    int (*msg_copy)(Part *to, Part *from); /* which shares the memory */
     int (*msg_close)(Part *);
     int (*msg_move)(Part *to, Part *from);
     void *(*msg_data)(Part *);
@@ -232,44 +232,31 @@ typedef struct {
     PyObject *on_input;
     Part identity, body; /* of the message that is held */
     bool has_identity, has_body;
-    bool is_spoilt; /* its attachment has been dropped */
     bool has_input, has_reported;
     atomic_uint reads; /* tells a spinning thread that another has taken the socket's signal */
 } Socket;
 
 PyObject *load_zmq(PyObject *module, PyObject *path);
-void socket_send(Socket *socket, Span identity, Part *first, Part *second);
+void socket_send(Socket *socket, Span identity, Part *kept);
 Sighting socket_peek(Socket *socket, Span identity);
-bool socket_take(Socket *socket, size_t attached, Part *part);
+void socket_pass(Socket *socket);
 bool socket_spin(Wire *line, double until, bool sleeps, const Ledger *ledger);
 bool socket_report(Socket *socket);
 
-/* chunks.c: the large payloads of one ZeroMQ connection. */
+/* line.c */
 
 #define CHUNK_BYTES ((size_t)1 << 20)
-#define WORTH_LENDING ((size_t)256 << 10) /* a smaller copy costs less than the wait for ZeroMQ's thread */
-
-typedef struct Returns Returns;
 
 typedef struct {
-    int fd;                /* ZeroMQ's TCP socket */
-    uint64_t unsent_limit; /* the system's tcp_notsent_lowat */
-    unsigned long long sent;
-    unsigned long long last_chunk_end, last_loan_end; /* positions among all that has been sent */
-    Returns *returns;
-} Chunks;
-
-bool chunks_open(Chunks *chunks, int fd, uint64_t unsent_limit);
-void chunks_close(Chunks *chunks);
-bool chunks_find_room(Chunks *chunks, size_t size, bool may_wait);
-bool chunks_wrap(Chunks *chunks, Part *part, Span data, bool lends);
-bool chunks_await_loans(Chunks *chunks, double seconds);
+    PyObject_HEAD
+    Part part;
+} Record;
 
 /* module.c */
 
-extern PyType_Spec ring_spec, line_spec, socket_spec;
+extern PyType_Spec ring_spec, line_spec, socket_spec, record_spec;
 extern PyType_Spec ledger_spec, counts_spec, message_spec, outlet_spec, inlet_spec, channel_spec;
-extern PyTypeObject *RingType, *LineType, *SocketType;
+extern PyTypeObject *RingType, *LineType, *SocketType, *RecordType;
 extern PyTypeObject *LedgerType, *CountsType, *MessageType, *OutletType, *InletType, *ChannelType;
 extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 
@@ -277,8 +264,9 @@ extern PyObject *InlineType, *EmptyPayload, *ProtocolError, *DequeType;
 #define NAMES(X)                                                                                                       \
     X(append) X(box) X(callbacks) X(counts) X(data) X(data_ptr) X(device) X(device_route) X(done) X(dtype)             \
     X(has_cuda) X(host_size) X(id) X(in_line) X(inline) X(is_contiguous) X(is_cpu) X(is_int) X(is_neg) X(is_plain)     \
-    X(is_settled) X(layout) X(message) X(nbytes) X(number) X(offset) X(owed) X(parts) X(peer) X(requires_grad)         \
-    X(resizable) X(route) X(send) X(shape) X(size) X(skeleton) X(taken) X(trainable) X(untyped_storage) X(wants)
+    X(is_settled) X(kept) X(layout) X(message) X(nbytes) X(number) X(offset) X(open) X(owed) X(parts) X(peer)          \
+    X(received) X(requires_grad) X(resizable) X(route) X(seal) X(secret) X(send) X(sent) X(shape) X(size) X(skeleton)  \
+    X(taken) X(trainable) X(untyped_storage) X(wants)
 #define DECLARE(name) extern PyObject *name_##name;
 NAMES(DECLARE)
 

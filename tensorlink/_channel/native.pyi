@@ -70,29 +70,33 @@ class Socket:
     def pop(self) -> bytes | None:
         """Let go of that message. Returns its first part, unless that is still in ZeroMQ."""
 
+    def send(self, identity: bytes, record: Record, /) -> None:
+        """Without a copy. The identity is empty on a DEALER socket."""
+
     def readable(self) -> bool:
         """Whether ZeroMQ has more."""
 
     def close(self) -> None: ...
 
 @final
+class Record:
+    """Writable memory that ZeroMQ can send as it is, any number of times."""
+
+    def __new__(cls, size: int, /) -> Record: ...
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
 class Line(_Wire):
-    """One connection of a socket."""
+    """The packets of a stream, on one connection after another."""
 
-    sent: int  # the bytes given to ZeroMQ, to which whoever sends by another way must add
-    sent_directly: int  # the bytes of the payloads that a channel has written
-
-    def __new__(cls, socket: Socket, identity: bytes, fd: int, unsent_limit: int, /) -> Line:
-        """The identity is empty for a DEALER socket. `fd` is the TCP socket, and the limit its tcp_notsent_lowat."""
+    def __new__(cls, stream: object, ledger: Ledger, acquire: object, release: object, /) -> Line:
+        """The last two are the built-in methods of the client's lock."""
 
     @property
-    def last_loan_end(self) -> int:
-        """What `sent` was after the last lent chunk."""
+    def has_failed(self) -> bool:
+        """Whether it has lost a frame for lack of memory."""
 
-    def send_chunks(self, header: bytes | None, data: memoryview, may_lend: bool, /) -> None:
-        """With `may_lend`, the data must stay as it is until `await_loans` returns True or the connection has ended."""
-
-    def await_loans(self, seconds: float, /) -> bool:
-        """Whether ZeroMQ has finished with all that it was lent, after a wait of a second at most."""
-
-    def close(self) -> None: ...
+    def attach(self, socket: object, identity: bytes, /) -> None: ...
+    def close(self) -> None:
+        """Until the next `attach`."""

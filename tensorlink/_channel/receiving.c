@@ -78,6 +78,7 @@ static bool has_turn(Inlet *inlet, PyObject *receive) {
     return first ? first == receive : !truth_of(receive, name_done);
 }
 
+#define WORTH_SLEEPING ((size_t)256 << 10)
 #define PATIENCE_ASLEEP 3e-3 /* for a large payload, which ZeroMQ's threads need the cores for */
 #define WAITS_IN_A_SLEEP 16  /* such a wait feels the background thread as much as a tight loop does */
 
@@ -98,7 +99,7 @@ static bool read_more(PyObject *peer, double timeout, double *until) {
         channel->ledger->waits += sighting == WHOLE;
         return sighting == WHOLE;
     }
-    bool sleeps = channel->last_size >= WORTH_LENDING && timeout > 2 * PATIENCE_ASLEEP;
+    bool sleeps = channel->last_size >= WORTH_SLEEPING && timeout > 2 * PATIENCE_ASLEEP;
     double patience = sleeps ? PATIENCE_ASLEEP : Py_MIN(timeout, channel->ledger->patience);
     channel->ledger->waits += sleeps * WAITS_IN_A_SLEEP;
     *until = *until ? *until : now() + patience;

@@ -109,11 +109,12 @@ static bool reserve(Wire *wire, Draft *draft) {
     return true;
 }
 
-static void publish(Wire *wire, Draft *draft) {
+static bool publish(Wire *wire, Draft *draft) {
     Ring *ring = (Ring *)wire;
     Cursor start = cursor_on(ring->out, ring->written);
     put(&start, &(Packet){(uint32_t)draft->frame_size, (uint32_t)draft->payload_size, 0}, sizeof(Packet));
     ring_publish(ring, draft->cursor.at);
+    return true;
 }
 
 static Sighting peek(Wire *wire, Packet *packet, Cursor *cursor) {

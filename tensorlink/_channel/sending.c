@@ -23,9 +23,7 @@ static bool release(Outgoing *out, bool has_left) {
     Py_XDECREF(out->name);
     Py_XDECREF(out->parts);
     Py_XDECREF(out->layout);
-    while (out->draft.part_count) {
-        zmq.msg_close(&out->draft.parts[--out->draft.part_count]);
-    }
+    drop_draft(&out->draft);
     return has_left;
 }
 
@@ -68,7 +66,6 @@ static bool from_value(Outgoing *out, PyObject *value) {
             return false;
         }
         end = offset + span.size;
-        out->draft.lone = span.size == out->host_size ? span : (Span){0};
     }
     out->wire_size = out->host_size;
     return end == out->host_size && (out->body = out->layout = PyObject_GetAttr(value, name_layout));
@@ -149,7 +146,7 @@ static void put_parts(Outgoing *out) {
     uint64_t start = out->draft.cursor.at;
     long long offset;
     Span span;
-    for (Py_ssize_t i = 0; out->parts && !out->draft.is_apart && i < PyList_Size(out->parts); i++) {
+    for (Py_ssize_t i = 0; out->parts && i < PyList_Size(out->parts); i++) {
         if (read_part(PyList_GetItem(out->parts, i), &span, &offset)) {
             while (out->draft.cursor.at < start + (uint64_t)offset) {
                 put(&out->draft.cursor, zeros, Py_MIN(sizeof zeros, start + (uint64_t)offset - out->draft.cursor.at));
@@ -172,8 +169,7 @@ static bool finish(Channel *channel, Outgoing *out) {
     if (!out->payload) {
         put_frame(channel, out);
         put_parts(out);
-        ((Wire *)channel->wire)->does->publish((Wire *)channel->wire, &out->draft);
-        return true;
+        return ((Wire *)channel->wire)->does->publish((Wire *)channel->wire, &out->draft);
     }
     PyObject *frame = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)frame_size(header)), *result = NULL;
     if (frame) {

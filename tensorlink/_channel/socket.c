@@ -22,7 +22,7 @@ PyObject *load_zmq(PyObject *Py_UNUSED(module), PyObject *path) {
     }
     struct Zmq found;
     void *it = dlopen(name.data, RTLD_LAZY | RTLD_NOLOAD);
-    bool has_all = it && LOAD(it, msg_init) && LOAD(it, msg_init_size) && LOAD(it, msg_init_data) &&
+    bool has_all = it && LOAD(it, msg_init) && LOAD(it, msg_init_size) && LOAD(it, msg_copy) &&
                    LOAD(it, msg_close) && LOAD(it, msg_move) && LOAD(it, msg_data) && LOAD(it, msg_size) &&
                    LOAD(it, msg_more) && LOAD(it, msg_send) && LOAD(it, msg_recv) && LOAD(it, send) &&
                    LOAD(it, getsockopt);
@@ -47,21 +47,21 @@ static void look_for_input(Socket *socket) {
     atomic_fetch_add(&socket->reads, socket->has_input);
 }
 
-/* It uses both parts up; the second may be NULL. It fails only at the connection's end, which the monitor reports. */
-void socket_send(Socket *socket, Span identity, Part *first, Part *second) {
+/* It fails only at the connection's end, which the monitor reports. */
+void socket_send(Socket *socket, Span identity, Part *kept) {
     if (socket->zmq) {
+        Part part;
         int result = 0;
+        zmq.msg_init(&part);
+        zmq.msg_copy(&part, kept);
         while (identity.size && (result = zmq.send(socket->zmq, identity.data, (size_t)identity.size,
                                                    ZMQ_DONTWAIT | ZMQ_SNDMORE)) < 0 && errno == EINTR) {
         }
-        if (result >= 0 && move(socket, zmq.msg_send, first, second ? ZMQ_SNDMORE : 0) && second) {
-            move(socket, zmq.msg_send, second, 0);
+        if (result >= 0) {
+            move(socket, zmq.msg_send, &part, 0);
         }
+        zmq.msg_close(&part);
         look_for_input(socket);
-    }
-    zmq.msg_close(first);
-    if (second) {
-        zmq.msg_close(second);
     }
 }
 
@@ -71,7 +71,7 @@ static bool is_holding(const Socket *socket) {
 
 /* The body of another connection's message stays in ZeroMQ, where Python can ask for its source. */
 Sighting socket_peek(Socket *socket, Span identity) {
-    if (!socket->zmq || socket->is_spoilt) {
+    if (!socket->zmq) {
         return FOR_THE_LINK;
     }
     if (identity.size) {
@@ -90,27 +90,15 @@ Sighting socket_peek(Socket *socket, Span identity) {
 }
 
 static void let_go(Socket *socket) {
-    socket->has_identity = socket->has_body = socket->is_spoilt = false;
+    socket->has_identity = socket->has_body = false;
     zmq.msg_close(&socket->body);
     zmq.msg_init(&socket->body);
 }
 
-/* Move the held body to `part`, or its attachment if one of that size is announced. Any other attachments are
- * dropped, all of them. The link then finds a packet without one, and breaks. */
-bool socket_take(Socket *socket, size_t attached, Part *part) {
-    zmq.msg_init(part);
-    if (!attached) {
-        zmq.msg_move(part, &socket->body);
-    } else if (!move(socket, zmq.msg_recv, part, 0) || zmq.msg_size(part) != attached || zmq.msg_more(part)) {
-        while (zmq.msg_more(part) && move(socket, zmq.msg_recv, part, 0)) {
-        }
-        zmq.msg_close(part);
-        socket->is_spoilt = true;
-        return false;
-    }
+/* The held message has been dealt with. */
+void socket_pass(Socket *socket) {
     let_go(socket);
     look_for_input(socket);
-    return true;
 }
 
 /* It yields all the time, because the message has ZeroMQ's thread still to pass. Other threads run meanwhile. */
@@ -128,7 +116,7 @@ bool socket_spin(Wire *line, double until, bool sleeps, const Ledger *ledger) {
     PyEval_RestoreThread(thread);
     /* A read takes in the socket's commands only now and then, and this always does. A line that has been closed
      * meanwhile reports nothing, so it must leave the signal, which may be for another connection. */
-    if (has_come && line->owner && socket->zmq && !ledger->locked) {
+    if (has_come && line->owner == (PyObject *)socket && socket->zmq && !ledger->locked) {
         look_for_input(socket);
     }
     Py_DECREF((PyObject *)socket);
@@ -164,6 +152,16 @@ static PyObject *Socket_pop(Socket *socket, PyObject *Py_UNUSED(nothing)) {
         let_go(socket);
     }
     return body;
+}
+
+/* send(identity, record) */
+static FAST(Socket_send) {
+    Span identity;
+    Record *record = takes(given, 2) && as_span(arguments[0], &identity) ? as_type(arguments[1], RecordType) : NULL;
+    if (record) {
+        socket_send((Socket *)self, identity, &record->part);
+    }
+    return as_none(record);
 }
 
 static PyObject *Socket_readable(Socket *socket, PyObject *Py_UNUSED(nothing)) {
@@ -225,6 +223,7 @@ static PyObject *Socket_new(PyTypeObject *type, PyObject *arguments, PyObject *P
 static PyMethodDef methods[] = {
     {"held", METHOD(Socket_held), METH_NOARGS, NULL},
     {"pop", METHOD(Socket_pop), METH_NOARGS, NULL},
+    FAST_METHOD(Socket, send),
     {"readable", METHOD(Socket_readable), METH_NOARGS, NULL},
     {"close", METHOD(Socket_close), METH_NOARGS, NULL},
     {0},

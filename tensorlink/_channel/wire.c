@@ -28,7 +28,7 @@ Wire *new_wire(PyTypeObject *type, const Wiring *does, PyObject *owner) {
     Wire *wire = (Wire *)PyType_GenericAlloc(type, 0);
     if (wire) {
         wire->does = does;
-        wire->owner = Py_NewRef(owner);
+        wire->owner = Py_XNewRef(owner);
         if (!(wire->before_writing = PyList_New(0)) || !(wire->before_reading = PyList_New(0))) {
             Py_CLEAR(wire);
         }

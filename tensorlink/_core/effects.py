@@ -52,6 +52,13 @@ class CloseLink:
 
 
 @dataclass(slots=True)
+class ReportDeath:
+    """Tell a link that its other end has left the group, so that it waits for no further connection."""
+
+    link: Any
+
+
+@dataclass(slots=True)
 class Abort:
     """End every current and later call, because a member has aborted the group."""
 
@@ -65,4 +72,4 @@ class Log:
     text: str
 
 
-Effect = Tell | Notify | Later | Connect | StopConnecting | CloseLink | Abort | Log
+Effect = Tell | Notify | Later | Connect | StopConnecting | CloseLink | ReportDeath | Abort | Log

@@ -6,7 +6,7 @@ from tensorlink_server.wire.protocol import MemberInfo
 from tensorlink_server.wire.protocol import Message as Notice
 
 from .departures import Departure, Departures, Refusal
-from .effects import Connect, Log, StopConnecting
+from .effects import Connect, Log, ReportDeath, StopConnecting
 from .mailboxes import Mailboxes
 from .many import OneToMany
 from .outboxes import Outboxes
@@ -135,7 +135,9 @@ class Links:
             self._watcher.judge_all()
 
     def on_left(self, departure: Departure) -> None:
-        if departure.member not in self.peer_of:  # else the link will tell, after its last messages
+        if peer := self.peer_of.get(departure.member):  # the link will tell, after its last messages
+            self._step.emit(ReportDeath(peer.link))
+        else:
             self._step.emit(StopConnecting(departure.member))
             departure = self._departures.record(departure)
             self._outboxes.on_left(departure.member)

@@ -64,6 +64,17 @@ class DeviceLink(Link):
     def streams(self) -> bool:
         return self._carrier.streams and not self._outgoing
 
+    @property
+    def is_ahead(self) -> bool:
+        return self._carrier.is_ahead
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._carrier.is_resuming
+
+    def on_reported_dead(self) -> None:
+        self._carrier.on_reported_dead()
+
     def start(self, on_frame: Callable[[bytes, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
         self._carrier.start(self._on_carrier_frame, self._on_carrier_break)

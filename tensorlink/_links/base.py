@@ -13,8 +13,8 @@ from .._base.stats import Route
 from .._memory.payload import EMPTY, Payload
 from .._memory.pool import Pool
 from .reactor import Reactor
-from .zmq.connections import Connection
 from .zmq.progress import Transfer
+from .zmq.tether import Tether
 
 CONNECTION_ENDED = "died or froze, or the connection to it broke"
 
@@ -22,7 +22,8 @@ CONNECTION_ENDED = "died or froze, or the connection to it broke"
 class Link(ABC):
     """One end of a two-way, ordered stream of frames, each with a payload.
 
-    - Frames arrive whole, once and in order, until the link breaks. A broken link is never repaired.
+    - Frames arrive whole, once and in order, until the link breaks. It outlives its connections, but a broken link is
+      never repaired.
     - `send` never blocks: it queues what the other end is not ready for. If memory runs out, the link breaks.
     - Frames and the break are reported from the reactor, never from inside `send`. Every frame that
       arrived is reported before the break, and nothing is reported after `close`.
@@ -48,6 +49,16 @@ class Link(ABC):
         """Whether `send` would now begin to copy a payload, and so takes a borrowed one."""
         return False
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether to send more now would only fill memory with copies."""
+        return False
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether it has lost touch with the other end, and both are dialling again."""
+        return False
+
     def start(self, on_frame: Callable[[bytes, Payload], None], on_break: Callable[[str], None]) -> None:
         """`on_frame` may raise `ProtocolError`, which breaks the link."""
         self._on_frame = on_frame
@@ -70,6 +81,9 @@ class Link(ABC):
 
     def tidy(self) -> None:  # noqa: B027
         """Notice a frozen peer, and do the chores that no `send` has done lately. Call it four times a second."""
+
+    def on_reported_dead(self) -> None:  # noqa: B027
+        """The server says that the other end has gone, so do not wait for it to come back."""
 
     def close_in_child(self) -> None:  # noqa: B027
         """After a fork, close descriptors that would hide the parent's death. Nothing may be sent."""
@@ -100,10 +114,25 @@ class Link(ABC):
         self._loop.post(partial(self.break_off, f"was cut off, because sending to it {describe_failure(error)}"))
 
 
+class TetheredLink(Link):
+    """One between two members that have met over TCP."""
+
+    def __init__(self, loop: Reactor, pool: Pool, route: Route, tether: Tether) -> None:
+        super().__init__(loop, pool, route)
+        self._tether = tether
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._tether.is_resuming
+
+    def on_reported_dead(self) -> None:
+        self._tether.on_reported_dead()
+
+
 class Handshake(NamedTuple):
     """What both ends know once they have met over TCP."""
 
-    connection: Connection
+    tether: Tether
     nonce: bytes  # chosen by the dialler
     token: bytes  # derived from the nonce and the listener's ticket, and never sent over the network
     reason: str | None  # why no faster transport was chosen

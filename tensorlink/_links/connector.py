@@ -4,47 +4,37 @@ Clients in one process join directly. Others meet over TCP: the dialler says hel
 tries the transports that both allow and answers with a welcome that names the first that works.
 """
 
-import functools
-import hmac
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
-import zmq
-
-from tensorlink_server.wire import protocol
 from tensorlink_server.wire.addresses import Address, parse_address
-from tensorlink_server.wire.auth import Curve, OneTimePassword, Options, Security, sign
-from tensorlink_server.wire.descriptors import explained, require_spare
-from tensorlink_server.wire.liveness import heartbeats
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, pack, printable, unpack
-from tensorlink_server.wire.sockets import Context, Dial, Port, new_context
+from tensorlink_server.wire.auth import sign
+from tensorlink_server.wire.descriptors import explained
+from tensorlink_server.wire.protocol import MemberInfo, printable
+from tensorlink_server.wire.sockets import Dial, Port
 
-from .._base.limits import MAX_FRAME_BYTES
 from .._base.settings import Settings
 from .._memory.pool import Pool
 from .base import Handshake, Link, Transport
+from .greetings import Hello, Terms, Welcome
 from .reactor import Reactor
+from .switchboard import Switchboard, Tie, new_salt
 from .table import CARRIERS, carriers
-from .zmq.connections import Connection, Dialled, PeerPort, retry_delay
+from .zmq.connections import Connection
+from .zmq.redial import Redial
 
-_DESCRIPTORS_TO_DIAL = 10  # with those of shared memory
-_DIALLING_SECONDS = 1.0, 60.0  # the least and the most, whatever `peer_timeout` is
-
-_is_hello = protocol.record(protocol.is_key, protocol.is_count, protocol.is_member_info, protocol.is_token)
-_is_welcome = protocol.record(
-    protocol.is_key,
-    protocol.is_count,
-    protocol.is_key,
-    protocol.is_token,
-    protocol.optional(protocol.is_text),
-)
+_LEAST_DIALLING_SECONDS = 1.0
+_HEAD_START = 0.25  # of the end that should dial, so that most pairs make one connection only
 
 
 class ConnectorEvents(Protocol):
     def is_linked(self, member: bytes) -> bool: ...
+
+    def is_online(self) -> bool: ...
 
     def on_link(self, info: MemberInfo, link: Link) -> None: ...
 
@@ -54,10 +44,12 @@ class ConnectorEvents(Protocol):
 @dataclass(eq=False)
 class _Attempt:
     info: MemberInfo
-    began: float = field(default_factory=monotonic)
-    failures: int = 0
-    nonce: bytes = b""
-    connection: Dialled | None = None
+    link: bytes = field(default_factory=partial(os.urandom, 16))
+    redial: Redial = field(init=False)
+    hopeful_at: float = field(default_factory=monotonic)
+    is_ours = False  # this is the end that should dial, and so the one that reports a failure
+    has_begun = False
+    has_got_through = False  # so the other end may have the link already
 
 
 class Connector:
@@ -73,91 +65,85 @@ class Connector:
         self._loop = loop
         self._settings = settings
         self._events = events
-        self._context: Context | None = None
-        self._options: Options = heartbeats(settings.peer_timeout) | {zmq.MAXMSGSIZE: MAX_FRAME_BYTES}
-        self._port: PeerPort | None = None
+        self._switchboard = Switchboard(loop, settings.peer_timeout, self._on_hello, events.is_online)
         self._attempts: dict[bytes, _Attempt] = {}
 
     def listen(self, interface: str) -> MemberInfo:
         """Start listening, by default on `interface`. Later calls return the same info."""
-        if self._port is None:
-            settings, ticket = self._settings, os.urandom(32)
-            options = self._options | {zmq.HANDSHAKE_IVL: 0}  # a busy client answers ZAP late
+        if not hasattr(self, "info"):
+            settings = self._settings
             port = Port(settings.bind or Address(interface, 0))
-            bound = port.address
-            shown = settings.advertise or Address(interface if bound.is_wildcard else bound.host, 0)
-            address = str(Address(shown.host, shown.port or bound.port))
+            bound = Address(interface, port.address.port) if port.address.is_wildcard else port.address
+            shown = settings.advertise or bound
+            address, ticket = str(Address(shown.host, shown.port or bound.port)), os.urandom(32)
             self.info = MemberInfo(
-                os.urandom(16), settings.name, address, settings.transports, settings.encrypt, ticket
+                os.urandom(16), settings.name, address, settings.transports, settings.encrypt, ticket, str(bound)
             )
-            security = _security(ticket, settings.encrypt)
-            self._port = PeerPort(
-                self._loop, port, self._get_context, options, security, settings.peer_timeout, self._expect_hello
-            )
+            self._switchboard.listen(port, self.info)
             for transport in self._transports:
                 transport.open(self.info, self._events.on_link)
         return self.info
 
     def connect(self, info: MemberInfo, as_sender: bool) -> None:
-        """Both ends of a matched key call this, and one of them acts."""
-        if not self.accepting or info.id in self._attempts or self._events.is_linked(info.id):
+        """Both ends of a matched key call this. One dials at once, and the other if that has not worked."""
+        if not self.accepting or self._events.is_linked(info.id):
             return
         common = self._common_transports(info)
         if any(transport.join_directly(info) for transport in common):
             return
         if not any(transport.meets_over_tcp for transport in common):
             self._give_up(info, self._no_transport(info, "it is in another process" if common else None))
-        elif self._is_dialler(info, as_sender):
-            self._attempts[info.id] = attempt = _Attempt(info)
-            self._dial(attempt)
-        elif self._port is not None:
-            try:
-                self._port.open()
-                require_spare(1)
-            except OSError as error:
-                self._give_up(info, f"cannot connect to this client: {error}")
+            return
+        hidden, other_hidden = (parse_address(each.address).is_loopback for each in (self.info, info))
+        if as_sender if hidden == other_hidden else hidden:  # another host cannot dial our loopback
+            attempt = self._attempt_on(info)
+            attempt.is_ours = True
+            self._begin(attempt)
+            return
+        try:
+            self._switchboard.expect_a_call()
+        except OSError as error:
+            self._give_up(info, f"cannot connect to this client: {error}")
+        else:
+            if hidden or not other_hidden:
+                self._loop.call_later(_HEAD_START, partial(self._begin, self._attempt_on(info)))
 
     def explain_missing_link(self, info: MemberInfo) -> str | None:
         if self._events.is_linked(info.id):
             return None
         return (
             f"There is no link between {info.name!r} at {printable(info.address)} and this client at "
-            f"{self.info.address}. One that is behind NAT, a port forward or a firewall needs "
+            f"{self.info.address}. If both are behind NAT, a port forward or a firewall, one of them needs "
             "GroupClient(bind=..., advertise=...)."
         )
 
     def cancel(self, member: bytes) -> None:
         if attempt := self._attempts.pop(member, None):
-            self._hang_up(attempt)
+            attempt.redial.cancel()
+            for transport in self._transports:
+                transport.withdraw(attempt.link)
 
     def trim(self) -> None:
         """Housekeeping, four times a second."""
-        if self._port is not None:
-            self._port.tidy()
-        for attempt in self._attempts.values():
-            if attempt.connection is not None:
-                attempt.connection.check_pulse()
+        self._switchboard.tidy()
         for transport in self._transports:
             transport.trim()
         for pool in self.pools:
             pool.trim()
 
-    def close(self) -> None:
+    def stop_listening(self) -> None:
+        self.accepting = False
         for member in list(self._attempts):
             self.cancel(member)
+        self._switchboard.stop_listening()
+
+    def close(self) -> None:
+        self.stop_listening()
         for transport in self._transports:
             transport.close()
-        if self._port is not None:
-            self._port.close()
-        if self._context is not None:
-            self._context.term()
+        self._switchboard.close()
         for pool in self.pools:
             pool.close()
-
-    def _get_context(self) -> Context:
-        if self._context is None:
-            self._context = new_context()
-        return self._context
 
     def _common_transports(self, info: MemberInfo) -> list[Transport]:
         theirs = carriers(info.transports)
@@ -171,112 +157,92 @@ class Connector:
         self.cancel(info.id)
         self._events.on_unreachable(info, cause)
 
-    def _is_dialler(self, info: MemberInfo, as_sender: bool) -> bool:
-        if info.encrypt != self.info.encrypt:
-            return info.encrypt  # the listening end decides whether a connection is encrypted
-        hidden, other_hidden = (parse_address(each.address).is_loopback for each in (self.info, info))
-        return as_sender if hidden == other_hidden else hidden  # another host cannot dial our loopback
+    # The dialler's side.
 
-    def _hang_up(self, attempt: _Attempt) -> None:
-        if attempt.connection is not None:
-            attempt.connection.close()
-            attempt.connection = None
-        for transport in self._transports:
-            transport.withdraw(attempt.nonce)
+    def _attempt_on(self, info: MemberInfo) -> _Attempt:
+        if (attempt := self._attempts.get(info.id)) is None:
+            self._attempts[info.id] = attempt = _Attempt(info)
+            on_answer, on_failure = partial(self._on_answer, attempt), partial(self._on_failure, attempt)
+            attempt.redial = self._switchboard.call(info, attempt.link, on_answer, on_failure)
+        return attempt
 
-    def _dial(self, attempt: _Attempt) -> None:
-        info = attempt.info
-        if self._attempts.get(info.id) is not attempt or attempt.connection is not None:
-            return
-        options = self._options | _security(info.ticket, info.encrypt).dialling()
-        try:
-            context = self._get_context()
-            require_spare(_DESCRIPTORS_TO_DIAL)
-            dial = Dial(context, parse_address(info.address), options, attempt.failures)
-        except OSError as error:
-            self._give_up(info, f"cannot be dialled from this client: {error}")
-            return
-        attempt.connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
-        attempt.nonce = os.urandom(16)
-        for transport in self._common_transports(info):
-            transport.invite(attempt.nonce)
-        connection.on_readable = lambda: self._read_answer(attempt, connection)
-        connection.on_end = lambda: self._retry(attempt)
-        # Without our ticket, because this connection may be in the clear.
-        connection.send(pack(("hello", VERSION, self.info._replace(ticket=b"-"), attempt.nonce)))
+    def _begin(self, attempt: _Attempt) -> None:
+        if self._attempts.get(attempt.info.id) is attempt and not attempt.has_begun:
+            attempt.has_begun = True
+            for transport in self._common_transports(attempt.info):
+                transport.invite(attempt.link)
+            attempt.redial.dial()
 
-    def _retry(self, attempt: _Attempt) -> None:
+    def _on_failure(self, attempt: _Attempt, failure: Dial | OSError) -> None:
         """The peer may be gone, and then the server will say so and the key will go to its next receiver."""
-        self._hang_up(attempt)
-        attempt.failures += 1
-        least, most = _DIALLING_SECONDS
-        if monotonic() - attempt.began < min(max(self._settings.peer_timeout, least), most):
-            self._loop.call_later(retry_delay(attempt.failures), lambda: self._dial(attempt))
-            return
-        self._give_up(
-            attempt.info,
-            f"cannot be reached at {attempt.info.address}. If it is behind NAT, a port forward or a firewall, "
-            "give it an address that works from here, with GroupClient(bind=..., advertise=...)",
-        )
-
-    def _read_answer(self, attempt: _Attempt, connection: Connection) -> None:
-        info, answer = attempt.info, _read_greeting(connection)
-        if answer[:1] == ("refused",) and len(answer) == 2 and protocol.is_text(answer[1]):
-            self._give_up(info, f"refused the connection: {answer[1]}")
-            return
-        if not _is_welcome(answer) or not hmac.compare_digest(answer[3], _proof(info, b"welcome", attempt.nonce)):
-            self._retry(attempt)
-            return
-        chosen = next((transport for transport in self._transports if transport.name == answer[2]), None)
-        handshake = Handshake(connection, attempt.nonce, _proof(info, b"token", attempt.nonce), answer[4])
-        link = chosen.complete(handshake) if chosen and chosen.meets_over_tcp else None
-        if link is None:
-            self._retry(attempt)
-            return
-        attempt.connection = None
-        self.cancel(info.id)
-        self._events.on_link(info, link)
-
-    def _expect_hello(self, connection: Connection) -> None:
-        connection.on_readable = functools.partial(self._read_hello, connection)
-
-    def _read_hello(self, connection: Connection) -> None:
-        hello = _read_greeting(connection)
-        connection.on_readable = connection.read
-
-        def answer(*message: object) -> None:
-            connection.send(pack(message))
-            connection.after_sending()
-
-        if len(hello) > 1 and hello[0] == "hello" and hello[1] != VERSION:
-            answer("refused", protocol.version_mismatch(repr(self.info.name), "this client", hello[1]))
-        elif not _is_hello(hello) or not self._is_welcome_now(info := MemberInfo(*hello[2])):
-            connection.close()
+        info = attempt.info
+        if isinstance(failure, OSError):
+            cause = f"cannot be dialled from this client: {failure}"
         else:
-            self._welcome(info, hello[3], connection, answer)
+            attempt.has_got_through |= failure.established
+            if failure.connected and not failure.ended:  # it may only be busy
+                attempt.hopeful_at = monotonic()
+            if monotonic() - attempt.hopeful_at < max(self._settings.peer_timeout, _LEAST_DIALLING_SECONDS):
+                return
+            cause = (
+                f"cannot be reached at {info.address}, and has not dialled this client. If both are behind NAT, a port "
+                "forward or a firewall, give one an address that works, with GroupClient(bind=..., advertise=...)"
+            )
+        if attempt.is_ours:
+            self._give_up(info, cause)
+        else:
+            self.cancel(info.id)
 
-    def _is_welcome_now(self, info: MemberInfo) -> bool:
-        """A pair has one link. If both dial at once, the lower id's call goes through."""
-        if not self.accepting or self._events.is_linked(info.id):
-            return False
-        attempt = self._attempts.get(info.id)
-        return attempt is None or attempt.connection is None or info.id <= self.info.id
+    def _on_answer(self, attempt: _Attempt, reply: Welcome | str) -> None:
+        info = attempt.info
+        if isinstance(reply, str):
+            self._give_up(info, f"refused the connection: {reply}")
+            return
+        chosen = next((each for each in self._transports if each.name == reply.terms.transport), None)
+        tether = self._switchboard.new_tether(info, attempt.link, True, reply.terms.salt)
+        handshake = Handshake(tether, attempt.link, _token(info, attempt.link), reply.terms.reason)
+        link = chosen.complete(handshake) if chosen and chosen.meets_over_tcp else None
+        connection = attempt.redial.take()
+        self.cancel(info.id)
+        assert connection is not None
+        if link is None:
+            connection.close()
+            self.connect(info, attempt.is_ours)  # under a new id, which also ends the other end's half
+        else:
+            self._switchboard.add(Tie(tether, info, attempt.link, True, reply.terms), connection, reply.received)
+            self._events.on_link(info, link)
 
-    def _welcome(self, info: MemberInfo, nonce: bytes, connection: Connection, answer: Callable[..., None]) -> None:
+    # The listener's side.
+
+    def _on_hello(self, hello: Hello, connection: Connection, reply: Callable[[Tie | str], None]) -> None:
+        info, attempt = hello.info, self._attempts.get(hello.info.id)
+        is_calling = attempt is not None and (attempt.has_got_through or attempt.redial.has_spoken)
+        if hello.received is not None and (attempt is None or attempt.link != hello.link):
+            reply("has given the link up")
+        elif hello.received is not None or not self.accepting or (is_calling and self.info.id < info.id):
+            connection.close()  # in the first case it has accepted our call, whose answer we have yet to get
+        else:
+            if info.id != self.info.id and (earlier := self._switchboard.tether_to(info.id)):
+                earlier.on_end()  # the other end has given that one up
+            self._welcome(hello, new_salt(self.info, info, connection), reply)
+
+    def _welcome(self, hello: Hello, salt: bytes | None, reply: Callable[[Tie | str], None]) -> None:
+        info = hello.info
         common = [transport for transport in self._common_transports(info) if transport.meets_over_tcp]
-        token, obstacle = _proof(self.info, b"token", nonce), _why_not_faster(common)
+        tether, obstacle = self._switchboard.new_tether(info, hello.link, False, salt), _why_not_faster(common)
         for transport in common:
             try:
-                link = transport.accept(Handshake(connection, nonce, token, obstacle), transport is not common[-1])
+                handshake = Handshake(tether, hello.link, _token(self.info, hello.link), obstacle)
+                link = transport.accept(handshake, transport is not common[-1])
                 break
             except OSError as error:
                 obstacle = str(explained(error))
         else:
             allowed = " or ".join(transport.title for transport in common) or "nothing"
-            answer("refused", f"only {allowed} is allowed at both ends, but {obstacle}")
+            reply(f"only {allowed} is allowed at both ends, but {obstacle}")
             self._give_up(info, self._no_transport(info, obstacle))
             return
-        answer("welcome", VERSION, link.route.transport, _proof(self.info, b"welcome", nonce), link.route.reason)
+        reply(Tie(tether, info, hello.link, False, Terms(transport.name, link.route.reason, salt)))
         if info.id != self.info.id:
             self.cancel(info.id)
         self._events.on_link(info, link)
@@ -289,17 +255,5 @@ def _why_not_faster(common: list[Transport]) -> str | None:
     return f"one of the peers does not allow {fastest.title}, or has none"
 
 
-def _security(ticket: bytes, encrypt: bool) -> Security:
-    return Curve(ticket) if encrypt else OneTimePassword(ticket)
-
-
-def _proof(listener: MemberInfo, purpose: bytes, nonce: bytes) -> bytes:
-    return sign(listener.ticket, purpose + nonce)
-
-
-def _read_greeting(connection: Connection) -> protocol.Message:
-    try:
-        greeting = unpack(connection.read())
-    except ProtocolError:
-        return ()
-    return greeting if type(greeting) is tuple else ()
+def _token(listener: MemberInfo, link: bytes) -> bytes:
+    return sign(listener.ticket, b"token" + link)

@@ -9,6 +9,7 @@ from .._base.finalizers import Task
 class Reactor(Protocol):
     links: set[object]  # to other processes, whose frames can come sooner than a sleeper would wake
     stopped: bool
+    gate: tuple[Any, Any, Any]  # the ledger and the lock's `acquire` and `release`, for a line that has to take it
 
     def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None: ...
     def unwatch(self, fd: int) -> None: ...

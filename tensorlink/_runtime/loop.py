@@ -63,6 +63,7 @@ class Loop:
         self._urgent = ledger.urgent
         self._lock = threading.RLock()  # never taken twice, but it knows its owner
         self._acquire, self._release = self._lock.acquire, self._lock.release
+        self.gate = ledger, self._acquire, self._release
         self._is_owned: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._janitor: object = (one := janitor())
         self.nudge = partial(one.put, self.run_urgent_soon)  # as a built-in, for finalizers
@@ -209,6 +210,13 @@ class Loop:
         """Take in what has arrived, without waiting."""
         if self._driver is None:
             self.sleep(0.0)
+
+    def catch_up(self, deadline: float) -> None:
+        """As `sleep`, but it lets no signal in and raises nothing."""
+        if self._driver is None:
+            self._drive(get_ident(), deadline - monotonic())
+        else:
+            self._follow(deadline - monotonic())
 
     def sleep(self, deadline: float, despite_halt: bool = False) -> None:
         """Make progress until something has happened, or the deadline has come."""

@@ -31,6 +31,7 @@ A = TypeVarTuple("A")
 R = TypeVar("R")
 
 _HANDSHAKE_SECONDS = 2.0
+_ROOM_SECONDS = 0.01  # for acks, after which the next chunks can go into memory that has been used before
 _ACK_INTERVAL = 0.004  # each frame of acks wakes its sender's background thread
 _ACK_INTERVAL_FOR_EACH_PEER = 0.001  # so that a member with many senders writes no more of them
 
@@ -106,8 +107,15 @@ class Member:
 
     def finish_sending(self, link: Link) -> None:
         """Return only when the link no longer reads the memory that a payload has borrowed."""
+        is_patient = True  # until the receiver has once been slow, since a send does not wait for that
         while link.send_more():
             self._loop.give_way()
+            deadline = monotonic() + _ROOM_SECONDS * is_patient
+            while link.is_ahead and not self._loop.stopped:
+                self._loop.catch_up(deadline)
+                if monotonic() >= deadline:
+                    is_patient = not link.is_ahead and is_patient
+                    break
 
     def finalizer(self, action: Callable[[Core, *A], object], *arguments: *A) -> Task:
         """A built-in that has this step taken soon, and before any later call. Needs no lock."""
@@ -169,6 +177,9 @@ class Member:
     def is_linked(self, member: bytes) -> bool:
         return self._core.is_linked(member)
 
+    def is_online(self) -> bool:
+        return self._core.is_online()
+
     def on_link(self, other: MemberInfo, link: Link) -> None:
         log.debug("%r reaches %r by %s", self.settings.name, other.name, link.route.transport)
         link = self._devices.wrap(self._loop, link, self._connector.info, other)
@@ -187,10 +198,10 @@ class Member:
         self.failure = TensorlinkError(text)
         self._loop.halt(lambda: TensorlinkError(text))
         self._effects.clear()
-        self._connector.accepting = False
         self._server.hang_up()
         for link in self._links():
             link.close()
+        self._connector.stop_listening()
 
     def _send_acks(self) -> None:
         """Most acks leave with another frame before this. The rest go at once after a pause, and else in batches."""
@@ -240,6 +251,8 @@ class Member:
                 self._connector.cancel(effect.member)
             case effects.CloseLink():
                 effect.link.close()
+            case effects.ReportDeath():
+                effect.link.on_reported_dead()
             case effects.Abort(text):
                 self._server.stop_rejoining()
                 self._loop.halt(lambda: Aborted(text))

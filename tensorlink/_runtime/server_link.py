@@ -1,4 +1,4 @@
-"""The connection to the server: dialling it, and dialling again when it goes away."""
+"""Finding the server and joining it, and doing so again when it has gone away."""
 
 from time import monotonic
 from typing import Protocol
@@ -6,12 +6,13 @@ from typing import Protocol
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Curve
 from tensorlink_server.wire.dialling import ServerDialler, why_refused
-from tensorlink_server.wire.protocol import Message, pack, printable, unpack
+from tensorlink_server.wire.protocol import Message, printable
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
 from .._links.zmq.connections import Dialled, retry_delay
 from .loop import Loop
+from .server_session import ServerSession
 
 _REFUSAL_SECONDS = 2.0  # a handshake that fails later than this met a slow server, not a refusal
 
@@ -37,7 +38,7 @@ class ServerLink:
         events: ServerEvents,
     ) -> None:
         self.address = address
-        self._joined = False  # on the present connection
+        self._session: ServerSession | None = None
         self._welcomed = False  # at least once
         self.refusal: Exception | None = None
         self._loop = loop
@@ -66,27 +67,24 @@ class ServerLink:
                 self._loop.call_later(retry_delay(10), self.connect)
                 return
             self._dialled_at = monotonic()
-            self._connection = connection = Dialled(self._loop, dial, self._settings.peer_timeout)
+            self._connection = connection = Dialled(self._loop, dial)
             connection.on_event = lambda: self._join(connection)
-            connection.on_readable = lambda: self._read(connection)
             connection.on_end = lambda: self._reconnect(connection)
 
     def send(self, message: Message) -> None:
-        if self._connection is not None:
-            self._connection.send(pack(message))
-            self._connection.after_sending()
+        if self._session is not None:
+            self._session.send(message)
 
     def tidy(self) -> None:
-        if self._connection is not None:
-            self._connection.check_pulse()
+        if self._session is not None:
+            self._session.tidy()
 
     def stop_rejoining(self) -> None:
         self._rejoin = False
 
     def hang_up(self) -> None:
         self.stop_rejoining()
-        if self._connection is not None:
-            self._connection.close()
+        self._disconnect()
 
     def close(self) -> None:
         self.hang_up()
@@ -94,20 +92,20 @@ class ServerLink:
 
     def _join(self, connection: Dialled) -> None:
         interface = connection.dial.local_host
-        if self._joined or not self._rejoin or not connection.dial.established or interface is None:
+        if self._session is not None or not self._rejoin or not connection.dial.established or interface is None:
             return
+        patience, on_end = self._settings.peer_timeout, connection.on_end
+        self._session = ServerSession(self._loop, connection, self._dialler.dial, patience, self._act_on, on_end)
         try:
             self._events.on_server_found(interface)
-            self._joined = True
         except OSError as error:
             self._refused(error)
 
-    def _read(self, connection: Dialled) -> None:
-        try:
-            self._act_on(unpack(connection.read()))
-        except (TypeError, ValueError, LookupError) as error:
-            log.warning("the server at %s sent a malformed message: %r", self.address, error)
-            self._reconnect(connection)
+    def _disconnect(self) -> None:
+        for each in (self._session, self._connection):
+            if each is not None:
+                each.close()
+        self._session = self._connection = None
 
     def _act_on(self, notice: Message) -> None:
         if notice[0] == "welcome":
@@ -130,7 +128,7 @@ class ServerLink:
 
     def _reconnect(self, connection: Dialled) -> None:
         dial = connection.dial
-        connection.close()
+        self._disconnect()
         if self._welcomed and self._rejoin and not self._failures:
             log.warning(
                 "%r lost the server at %s; matched keys keep working, and new ones wait for its return",
@@ -138,7 +136,6 @@ class ServerLink:
                 self.address,
             )
         self._events.on_server_lost()
-        self._joined, self._connection = False, None
         self._failures += 1
         turned_away = dial.connected and not dial.established
         if turned_away and not self._welcomed and monotonic() - self._dialled_at < _REFUSAL_SECONDS:

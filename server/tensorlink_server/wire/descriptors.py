@@ -20,7 +20,7 @@ Ends = tuple[Address, Address | None]
 # The (local, remote) ends of our connections, and (local, None) for each listening socket.
 owned: set[Ends] = set()
 
-_TCP_INFO = struct.Struct("52xI64xQQ4xI")  # Linux's tcpi_last_data_recv, bytes_acked, bytes_received and segs_in
+_TCP_INFO = struct.Struct("52xI12xI48xQQ4xI")  # tcpi_last_data_recv, rtt, bytes_acked, bytes_received and segs_in
 
 
 class Traffic(NamedTuple):
@@ -29,6 +29,7 @@ class Traffic(NamedTuple):
     silence: float  # seconds since anything arrived
     delivered: int
     received: int
+    round_trip: float = 0.0  # seconds
 
 
 def out_of_descriptors() -> OSError:
@@ -94,8 +95,8 @@ def traffic(fd: int) -> Traffic | None:
     """None where the system does not say."""
     if reports_traffic():
         with contextlib.suppress(OSError, struct.error), _borrow(fd) as sock:
-            milliseconds, delivered, received, _ = _tcp_info(sock)
-            return Traffic(milliseconds / 1000, delivered, received)
+            milliseconds, microseconds, delivered, received, _ = _tcp_info(sock)
+            return Traffic(milliseconds / 1000, delivered, received, microseconds / 1e6)
     return None
 
 

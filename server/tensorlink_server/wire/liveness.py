@@ -16,6 +16,8 @@ NEVER_MS = 1 << 29
 
 _LONGEST_INTERVAL = 0.5
 _LEAST_PATIENCE = 0.7  # the other end may ping at the longest interval
+_FAINT = 1.25  # two heartbeats have been missed
+_TIME_TO_DIAL = 0.2
 _STALL = 0.6  # a longer time between two looks means that this process was suspended, or busy
 _MAX_TTL_MS = 65_500  # ZeroMQ's receiving end keeps it in 16 bits
 
@@ -45,25 +47,36 @@ def _milliseconds(patience: float) -> int:
 
 
 class Pulse:
-    """Judges one connection's silence, from a look at it four times a second.
+    """Judges the other end's silence, from a look at it four times a second.
 
     One stall of this process in each silence is excused, since the whole job may have been suspended. Excusing every
     one would blind a program that often holds the GIL.
     """
 
+    is_faint = False  # the connection may be cut, and TCP's own retries would be slow to notice its return
+    round_trip = 0.0
+
     def __init__(self) -> None:
-        self._looked_at = self._woke_at = monotonic()
+        self._looked_at = self._woke_at = self._heard_at = monotonic()
         self._stall = 0.0
 
-    def has_stopped(self, traffic: Traffic | None, patience: float) -> bool:
-        now, patience = monotonic(), max(patience, _LEAST_PATIENCE)
+    def beat(self) -> None:
+        self._heard_at, self.is_faint = monotonic(), False
+
+    def has_stopped(self, traffic: Traffic | None, patience: float, is_connected: bool = True) -> bool:
+        """A cut begins up to a heartbeat after the last sign of life, and a dial comes a moment after its end."""
+        now, patience = monotonic(), max(patience, _LEAST_PATIENCE) + heartbeat_interval(patience) + _TIME_TO_DIAL
         gap, self._looked_at = now - self._looked_at, now
-        if traffic is None:
-            return False
-        if traffic.silence < gap:
+        if traffic is not None:
+            self._heard_at, self.round_trip = now - traffic.silence, traffic.round_trip
+        elif is_connected:  # and ZeroMQ judges
+            self._heard_at = now
+        silence = now - self._heard_at
+        self.is_faint = silence > min(_FAINT, patience / 2) + 2 * self.round_trip
+        if silence < gap:
             self._stall = 0.0
         if gap > max(_STALL, 2 * self._stall):
             self._stall, self._woke_at = gap, now
         if self._stall > patience:  # the other end gets all its time again, to be resumed in
-            return min(traffic.silence, now - self._woke_at) > patience
-        return traffic.silence - self._stall > patience
+            return min(silence, now - self._woke_at) > patience
+        return silence - self._stall > patience

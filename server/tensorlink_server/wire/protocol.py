@@ -31,8 +31,9 @@ class MemberInfo(NamedTuple):
     name: str
     address: str
     transports: tuple[str, ...]
-    encrypt: bool
+    encrypt: bool | None  # None is for wherever a connection leaves the host
     ticket: bytes  # whoever knows it may connect to the member
+    bound: str = ""  # its own numeric address for its port, whatever it advertises
 
     def __repr__(self) -> str:
         return f"MemberInfo({self.name!r} at {self.address})"
@@ -143,5 +144,5 @@ def record(*checks: Check) -> Check:
     return lambda value: type(value) is tuple and len(value) == len(checks) and all(map(operator.call, checks, value))
 
 
-is_member_info = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)
+is_member_info = record(is_token, is_key, is_key, many(is_key), optional(is_flag), is_token, is_text)
 is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token))

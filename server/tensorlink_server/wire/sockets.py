@@ -112,10 +112,6 @@ class _Monitored:
     def readable(self) -> bool:
         return _has_input(self.socket)
 
-    def has_attachment(self) -> bool:
-        """Whether the frame that was last read has a further part."""
-        return bool(self.socket.get(_RCVMORE))
-
     def close(self) -> None:
         if self._ends is not None:
             descriptors.owned.discard(self._ends)
@@ -123,12 +119,6 @@ class _Monitored:
         self.socket.monitor(None, 0)
         self._monitor.close()
         self.socket.close()
-
-    def _send_parts(self, data: bytes | memoryview, attachment: memoryview | None) -> None:
-        if attachment is not None:
-            _send(self.socket, data, _NOBLOCK_MORE)
-            data = attachment
-        _send(self.socket, data, NOBLOCK)
 
     def _own(self, ends: descriptors.Ends | None) -> None:
         self._ends = ends
@@ -175,6 +165,11 @@ class Dial(_Monitored):
         """None before the handshake, during which a busy peer is silent, and after the end."""
         return self._fd if self.established and not self.ended else None
 
+    def has_heard(self) -> bool:
+        """Whether the other end has begun its handshake, as ZeroMQ does there even while Python is busy."""
+        traffic = descriptors.traffic(self._fd) if self.connected and not self.ended else None
+        return self.connected if traffic is None else traffic.received > 0
+
     def read_events(self) -> None:
         for event, value in self._events():
             if event == zmq.EVENT_CONNECTED:
@@ -186,9 +181,9 @@ class Dial(_Monitored):
             else:
                 self.ended = True
 
-    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+    def send(self, data: bytes | bytearray) -> None:
         try:  # noqa: SIM105  (contextlib.suppress is slow for this path)
-            self._send_parts(data, attachment)
+            _send(self.socket, data, NOBLOCK)
         except zmq.Again:
             pass  # the connection has ended, and `read_events` says so
 
@@ -267,7 +262,7 @@ class Router(_Monitored):
 
     def end_frame(self, connection: bytes) -> bool:
         """False if the frame has parts that were not expected, which would be taken for connection ids."""
-        if not self.has_attachment():
+        if not self.socket.get(_RCVMORE):
             return True
         self.socket.recv_multipart()
         self.hang_up(connection)
@@ -286,7 +281,7 @@ class Router(_Monitored):
             self._fd_of.pop(connection, None)
             self._ended.remove(connection)
 
-    def send(self, connection: bytes, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
+    def send(self, connection: bytes, data: bytes | bytearray) -> None:
         try:
             try:
                 _send(self.socket, connection, _NOBLOCK_MORE)
@@ -294,7 +289,7 @@ class Router(_Monitored):
                 if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                     return  # the connection has ended, and `ended` says so
                 raise
-            self._send_parts(data, attachment)
+            _send(self.socket, data, NOBLOCK)
         except BaseException:
             # The next frame, to whomever, would go on where this one stopped. A lone last part is ignored.
             self.hang_up(connection)

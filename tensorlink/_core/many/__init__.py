@@ -109,7 +109,7 @@ class OneToMany:
     def on_link(self, peer: Peer) -> None:
         self.dispatch.on_link(peer)
         self.publications.on_link(peer)
-        self.subscriptions.on_link()
+        self.subscriptions.on_link(peer)
 
     def on_lost(self, peer: Peer, departure: Departure) -> None:
         self.dispatch.on_lost(peer, departure)

@@ -8,13 +8,15 @@ from ..._base.limits import MAX_PAYLOAD_BYTES
 from ..frames import BYPASS, CHUNK, MISSING, PULL, WAITING
 from ..peer import Peer
 from ..server import Server
-from ..step import Step
+from ..step import Step, put_recent
 
 CHUNK_BYTES = 512 << 10
 
 _WINDOW = 16  # chunks that have been pulled, and have not come
 _SILENCE_SECONDS = 1.5  # a source that is waiting for chunks itself says so more often than this
 _STARVATION_SECONDS = 4.0  # and is bypassed all the same after this
+_MEETING_SECONDS = 0.25  # for a link to a new source, which serves later versions if it comes too late for this
+_STRANGERS_REMEMBERED = 1024
 _STALLS_ALLOWED = 2  # then the chunks come from the publisher
 _LINGER_SECONDS = 1.0  # for a version that has been superseded, since its last use
 
@@ -45,7 +47,8 @@ class Download:
     def has_stalled(self, now: float) -> bool:
         """There is no way around the publisher, so only the end of its link ends a wait for that."""
         is_relayed = self.source not in (None, self.publisher.info.id)
-        return is_relayed and (now - self.heard_at > _SILENCE_SECONDS or now - self.fed_at > _STARVATION_SECONDS)
+        silence = _MEETING_SECONDS if self.peer is None else _SILENCE_SECONDS
+        return is_relayed and (now - self.heard_at > silence or now - self.fed_at > _STARVATION_SECONDS)
 
 
 class _Pull(NamedTuple):
@@ -61,7 +64,11 @@ class Relay:
     _whole: Download | None = None  # the last that arrived, for readers that come later
     _pulls: tuple[_Pull, ...] = ()  # of others, for chunks that we do not have yet
 
-    def __init__(self, step: Step, key: str, server: Server, peer_of: dict[bytes, Peer]) -> None:
+    def __init__(
+        self, step: Step, key: str, server: Server, peer_of: dict[bytes, Peer], strangers: dict[bytes, None]
+    ) -> None:
+        """`strangers` are the readers that this member has tried to meet, on any key, and has had no link to since."""
+        self._strangers = strangers
         self._step = step
         self._key = key
         self._server = server
@@ -109,9 +116,13 @@ class Relay:
         if (download := self.incoming) and download.name == name:
             download.source, download.peer, download.pulled = source, None, len(download.chunks)
             download.heard_at = download.fed_at = self._step.now
-            if source not in self._peer_of:
+            if source in self._peer_of or source == download.publisher.info.id:
+                self.pull()
+            elif source in self._strangers:
+                self._bypass(download)
+            else:
+                put_recent(self._strangers, source, None, _STRANGERS_REMEMBERED)
                 self._server.tell("meet", self._key, source)
-            self.pull()
 
     def on_chunk(self, name: bytes, index: int, chunk: Any) -> Download | None:
         """Returns the download, if that was its last chunk. One from a source that we have bypassed is as good."""

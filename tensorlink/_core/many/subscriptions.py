@@ -51,6 +51,7 @@ class Subscriptions:
         self._mailboxes = mailboxes
         self._server = server
         self._peer_of = peer_of
+        self._strangers: dict[bytes, None] = {}
 
     def is_asking(self, box: Mailbox, now: float) -> bool:
         subscription = self.by_key[box.key]
@@ -67,7 +68,7 @@ class Subscriptions:
     def on_receive(self, receive: Receive) -> None:
         step, box, subscription = self._step, receive.box, self.by_key.get(receive.key)
         if subscription is None or subscription.box is not box:
-            subscription = Subscription(box, Relay(step, box.key, self._server, self._peer_of))
+            subscription = Subscription(box, Relay(step, box.key, self._server, self._peer_of, self._strangers))
             self.by_key[box.key] = subscription
             box.is_pinned = True  # or we would forget which version the program has had
         if box.lost and not box.senders:
@@ -141,7 +142,8 @@ class Subscriptions:
         for subscription in self.by_key.values():
             self._advance(subscription)
 
-    def on_link(self) -> None:
+    def on_link(self, peer: Peer) -> None:
+        self._strangers.pop(peer.info.id, None)
         for subscription in self.by_key.values():
             subscription.relay.pull()
 

@@ -14,21 +14,20 @@ from ..._base.stats import Route
 from ..._memory.blocks import Block, Segment
 from ..._memory.payload import EMPTY, Inline, Payload
 from ..._memory.pool import WORTH_RECLAIMING_BYTES, Pool
-from ..base import Link
+from ..base import TetheredLink
 from ..reactor import Reactor
-from ..zmq.connections import Connection
+from ..zmq.tether import Tether
 from .loans import Borrowings, Leftovers
 from .pipes import Pipes
 
 NAME = "shm"
 
 
-class ShmLink(Link):
-    def __init__(self, loop: Reactor, pool: Pool, pipes: Pipes, watch: Connection, leftovers: Leftovers) -> None:
-        """`watch` is the connection that the pair met on. Its heartbeats notice a frozen peer."""
-        super().__init__(loop, pool, Route(NAME, is_accelerated=pipes.ring is not None))
+class ShmLink(TetheredLink):
+    def __init__(self, loop: Reactor, pool: Pool, pipes: Pipes, tether: Tether, leftovers: Leftovers) -> None:
+        """The tether carries nothing but heartbeats, which notice a frozen peer."""
+        super().__init__(loop, pool, Route(NAME, is_accelerated=pipes.ring is not None), tether)
         self._pipes = pipes
-        self._watch = watch
         self._can_send = True
 
         self._lanes: dict[Segment, int] = {}  # our segments that the peer has mapped, and where it holds their pages
@@ -41,8 +40,7 @@ class ShmLink(Link):
 
     def start(self, on_frame: Callable[[bytes, Payload], None], on_break: Callable[[str], None]) -> None:
         super().start(on_frame, on_break)
-        self._watch.on_readable = self._watch.read
-        self._watch.on_end = self._finish_reading
+        self._tether.on_end = self._finish_reading
         self._pipes.start(self._loop, self._read, self._take, self._fail_to_send)
         self._loop.links.add(self)
 
@@ -50,7 +48,9 @@ class ShmLink(Link):
         self._send(frame, payload, None)
 
     def tidy(self) -> None:
-        self._watch.check_pulse()
+        self._tether.tidy()
+        if self.closed:
+            return
         self._borrowed.notice_exits()
         for segment in [segment for segment in self._lanes if segment.dropped]:
             self._send(b"", EMPTY, segment.number)
@@ -138,6 +138,6 @@ class ShmLink(Link):
             self._borrowed.close()  # first, so that a peer that sees the break also sees what we have kept
         finally:
             self._pipes.close()
-            self._watch.close()
+            self._tether.close()
         self._lent.clear()
         self._lanes.clear()

@@ -36,12 +36,12 @@ class ShmTransport(Transport):
         if has_fallback and descriptors_are_scarce():
             raise OSError("one of the peers has used half of its file descriptors; raise ulimit -n")
         pipes = visit(handshake.nonce, handshake.token)
-        return ShmLink(self._loop, self.pool, pipes, handshake.connection, self._leftovers)
+        return ShmLink(self._loop, self.pool, pipes, handshake.tether, self._leftovers)
 
     def complete(self, handshake: Handshake) -> Link | None:
         listener = self._listeners.get(handshake.nonce)
         pipes = listener and listener.admit(handshake.token)
-        return ShmLink(self._loop, self.pool, pipes, handshake.connection, self._leftovers) if pipes else None
+        return ShmLink(self._loop, self.pool, pipes, handshake.tether, self._leftovers) if pipes else None
 
     def trim(self) -> None:
         self._leftovers.sweep()

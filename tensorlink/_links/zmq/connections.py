@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorlink_server.wire import descriptors
 from tensorlink_server.wire.auth import Options, Security
-from tensorlink_server.wire.liveness import Pulse
 from tensorlink_server.wire.sockets import NOBLOCK, Context, Dial, Port, Router, Socket
 
 from ... import _channel
@@ -49,24 +48,20 @@ def _way_into(owner: Dial | Router, on_input: Callable[[], object]) -> "native.S
 
 
 class Connection(ABC):
-    """Its user sets `on_readable`, which must read exactly one frame and any attachment, and `on_end`."""
+    """Its user sets `on_readable`, which must read exactly one frame, and `on_end`, which comes after the last."""
 
     socket: Socket
     direct: "native.Socket | Indirect"
     identity = b""  # on a socket that has many connections
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self) -> None:
         self.closed = False
-        self.frames_read = 0
         self.on_readable: Callable[[], object] = self.read
         self.on_end: Callable[[], object] = self.close
-        self.patience = patience
-        self._pulse = Pulse()
 
-    def check_pulse(self) -> None:
-        """End the connection if the other end has been silent for too long. Call it four times a second."""
-        if not self.closed and self._pulse.has_stopped(self.traffic(), self.patience):
-            self._end()
+    def ends(self) -> descriptors.Ends | None:
+        fd = self.live_fd()
+        return None if fd is None else descriptors.ends_of(fd)
 
     def traffic(self) -> descriptors.Traffic | None:
         fd = self.live_fd()
@@ -77,26 +72,23 @@ class Connection(ABC):
         """ZeroMQ's TCP descriptor, until the end of the connection has been noticed."""
 
     @abstractmethod
-    def catch_up(self) -> None:
-        """Bring `live_fd` up to date, without calling anybody back."""
-
-    @abstractmethod
-    def _end(self) -> None:
-        """Have `on_end` called, after the frames that have arrived."""
-
-    @abstractmethod
     def read(self) -> bytes: ...
 
-    @abstractmethod
-    def read_into(self, buffer: memoryview) -> int:
-        """The frame's full size, of which whatever does not fit is lost."""
+    def read_view(self) -> bytes | memoryview:
+        """Without a copy, for any frame but the connection's first."""
+        held = self.direct.pop()
+        return self.socket.recv(NOBLOCK, copy=False).buffer if held is None else held
+
+    def send(self, data: Any) -> None:
+        """Bytes are copied, and the accelerator's records are not. Call `after_sending` after the last in a row."""
+        if not self.closed:
+            if isinstance(data, bytes | bytearray):
+                self._send(data)
+            else:
+                self.direct.send(self.identity, data)  # type: ignore[union-attr]
 
     @abstractmethod
-    def has_attachment(self) -> bool: ...
-
-    @abstractmethod
-    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
-        """Copies both, which arrive together. Call `after_sending` after the last send in a row."""
+    def _send(self, data: bytes | bytearray) -> None: ...
 
     @abstractmethod
     def after_sending(self) -> None:
@@ -107,8 +99,9 @@ class Connection(ABC):
 
 
 class Dialled(Connection):
-    def __init__(self, loop: Reactor, dial: Dial, patience: float) -> None:
-        super().__init__(patience)
+    def __init__(self, loop: Reactor, dial: Dial) -> None:
+        super().__init__()
+        self.began = monotonic()
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
@@ -120,23 +113,21 @@ class Dialled(Connection):
     def live_fd(self) -> int | None:
         return self.dial.live_fd()
 
-    def catch_up(self) -> None:
-        self._loop.post(self._read_events)
-        self.dial.read_events()
+    def has_stalled(self, round_trip: float, times: int) -> bool:
+        """Whether a fresh dial would do better, since TCP waits ever longer before it tries again.
+
+        It has stalled that many times before with the other end there, which may be busy and so gets longer each time.
+        """
+        if self.dial.has_heard():
+            return monotonic() - self.began > (1.5 + 8 * round_trip) * (1 << min(times, 10))
+        return monotonic() - self.began > (0.5 if self.dial.connected else 0.2) + 4 * round_trip
 
     def read(self) -> bytes:
         held = self.direct.pop()
         return self.socket.recv(NOBLOCK) if held is None else held
 
-    def read_into(self, buffer: memoryview) -> int:
-        return self.dial.socket.recv_into(buffer, flags=NOBLOCK)
-
-    def has_attachment(self) -> bool:
-        return self.dial.has_attachment()
-
-    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
-        if not self.closed:
-            self.dial.send(data, attachment)
+    def _send(self, data: bytes | bytearray) -> None:
+        self.dial.send(data)
 
     def after_sending(self) -> None:
         if not self.closed and self._has_input():
@@ -153,10 +144,6 @@ class Dialled(Connection):
     def _has_input(self) -> bool:
         return self.direct.held() is not None or self.direct.readable()
 
-    def _end(self) -> None:
-        self.dial.ended = True
-        self._loop.post(self._read_frames)
-
     def _read_events(self) -> None:
         if not self.closed:
             self.dial.read_events()
@@ -172,7 +159,6 @@ class Dialled(Connection):
                 if self.dial.ended:
                     self.on_end()
                 return
-            self.frames_read += 1
             self.on_readable()
         self._loop.post(self._read_frames)
 
@@ -187,13 +173,12 @@ class PeerPort:
         context: Callable[[], Context],
         options: Options,
         security: Security,
-        patience: float,
         on_new: Callable[[Connection], None],
     ) -> None:
         self._loop = loop
         self._port = port
         self._make_acceptor: Callable[[], Acceptor] = lambda: Acceptor(
-            loop, Router(context(), port, options, security), patience, on_new
+            loop, Router(context(), port, options, security), on_new
         )
         self._acceptor: Acceptor | None = None
         self._is_watching = self._has_warned = False
@@ -213,7 +198,7 @@ class PeerPort:
     def close(self) -> None:
         self._stop_watching()
         self._port.close()
-        if self._acceptor is not None:
+        if self._acceptor is not None and not self._acceptor.router.socket.closed:
             self._acceptor.close()
 
     def _stop_watching(self) -> None:
@@ -236,9 +221,8 @@ class PeerPort:
 class Acceptor:
     """Sorts the frames of one listening socket into `Accepted` connections."""
 
-    def __init__(self, loop: Reactor, router: Router, patience: float, on_new: Callable[[Connection], None]) -> None:
+    def __init__(self, loop: Reactor, router: Router, on_new: Callable[[Connection], None]) -> None:
         self.router = router
-        self.patience = patience
         self._loop = loop
         self._on_new = on_new
         self._connections: dict[bytes, Accepted] = {}
@@ -252,15 +236,13 @@ class Acceptor:
         if self.direct.held() or self.direct.readable():
             self._loop.post(self._read_frames)
 
-    def catch_up(self) -> None:
-        self._loop.post(self._read_frames)
-        self.router.read_events()
-
     def hang_up(self, identity: bytes) -> None:
         self.router.hang_up(identity)
         self._loop.post(self._read_frames)  # that call may have noted other connections' ends
 
     def close(self) -> None:
+        for connection in self._connections.values():
+            connection.closed = True
         for fd in (self.router.data_fd, *self.router.event_fds):
             self._loop.unwatch(fd)
         self.direct.close()
@@ -282,7 +264,6 @@ class Acceptor:
                 if connection is None:
                     connection = self._connections[identity] = Accepted(self, identity)
                     self._on_new(connection)
-                connection.frames_read += 1
                 (connection.read if connection.closed else connection.on_readable)()
                 direct.pop()
                 router.end_frame(identity)
@@ -298,33 +279,20 @@ class Acceptor:
 
 class Accepted(Connection):
     def __init__(self, acceptor: Acceptor, identity: bytes) -> None:
-        super().__init__(acceptor.patience)
+        super().__init__()
         self._acceptor = acceptor
         self._router = acceptor.router
         self.socket, self.direct, self.identity = acceptor.router.socket, acceptor.direct, identity
 
-    def _end(self) -> None:
-        self._acceptor.hang_up(self.identity)
-
     def live_fd(self) -> int | None:
         return self._router.live_fd(self.identity)
-
-    def catch_up(self) -> None:
-        self._acceptor.catch_up()
 
     def read(self) -> bytes:
         held = self.direct.pop()
         return self._router.read(self.identity) if held is None else held
 
-    def read_into(self, buffer: memoryview) -> int:
-        return self._router.socket.recv_into(buffer, flags=NOBLOCK)
-
-    def has_attachment(self) -> bool:
-        return self._router.has_attachment()
-
-    def send(self, data: bytes | memoryview, attachment: memoryview | None = None) -> None:
-        if not self.closed:
-            self._router.send(self.identity, data, attachment)
+    def _send(self, data: bytes | bytearray) -> None:
+        self._router.send(self.identity, data)
 
     def after_sending(self) -> None:
         if not self.closed:
