@@ -21,9 +21,11 @@ pytestmark = pytest.mark.slow
 def resident_mib(tensor):
     """Of the whole segment that the tensor lies in, whoever has touched the pages."""
     with open("/proc/self/maps") as maps:
-        spans = [[int(x, 16) for x in line.split()[0].split("-")] for line in maps if "memfd:tensorlink" in line]
-    [(start, end)] = [span for span in spans if span[0] <= tensor.data_ptr() < span[1]]
-    return resident_between(start, end)
+        rows = [line.split() for line in maps if "memfd:tensorlink" in line]
+    # A fork cuts a mapping into pieces, each of which says where in the file it begins.
+    spans = [[int(x, 16) for x in (*row[0].split("-"), row[2])] for row in rows]
+    [base] = [start - offset for start, end, offset in spans if start <= tensor.data_ptr() < end]
+    return sum(resident_between(start, end) for start, end, offset in spans if start - offset == base)
 
 
 def resident_between(start, end):

@@ -262,6 +262,7 @@ class Cluster:
 
 def _show(arguments):
     def short(thing):
+        thing = getattr(thing, "func", thing)
         box = getattr(thing, "box", thing)
         if hasattr(box, "key") and hasattr(thing, "number"):
             return f"{type(thing).__name__}({box.key} {thing.number})"
