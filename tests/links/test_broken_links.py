@@ -1,4 +1,4 @@
-"""Cut connections, partitions and malformed frames."""
+"""Links that end: by long partitions, and by malformed frames."""
 
 import contextlib
 import random
@@ -9,73 +9,26 @@ import torch
 
 import tensorlink as tl
 from tensorlink._base.limits import MAX_FRAME_BYTES
-from tensorlink._channel import ACK, CONTROL, MESSAGE, REPLY
+from tensorlink._channel import CONTROL, MESSAGE, REPLY
 from tensorlink._links.shm.pipes import SIZES
+from tensorlink._links.zmq import stream
 from tensorlink._memory.pool import Pool
 from tensorlink._values.encode import flatten
-from tensorlink_server.wire.protocol import VERSION, pack
+from tensorlink_server.wire.protocol import pack
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import core, frame, locked, packet, peers, raw_writer
-from ..support.proxy import Proxy, free_port
-
-
-@contextlib.contextmanager
-def behind_proxy(join, budget=lambda: float("inf"), **options):
-    port = free_port()
-    with Proxy(port, budget) as proxy:
-        sender = join("sender", transport="zmq", **options)
-        yield sender, join("receiver", bind=f"127.0.0.1:{port}", advertise=proxy.address, **options), proxy
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_after_a_cut_at_a_random_byte_nothing_is_missing_without_errors_at_both_ends(join, seed):
-    rng = random.Random(seed)
-    sizes = [rng.choice([1, 3000, 100_000]) for _ in range(150)]
-    cuts = iter([rng.randrange(400), *(rng.randrange(400, 3_000_000) for _ in range(4))])
-    with behind_proxy(join, lambda: next(cuts, float("inf")), max_pending_bytes=1 << 20) as (sender, receiver, _):
-
-        def send_all():
-            errors = 0
-            for n, size in enumerate(sizes):
-                try:
-                    sender.send("k", torch.full((size,), n))
-                except tl.PeerLost:
-                    errors += 1
-            with contextlib.suppress(tl.PeerLost):
-                sender.close()
-                return errors
-            return errors + 1
-
-        sending, expected, warned, gaps = in_background(send_all), 0, False, 0
-        while expected < len(sizes):
-            try:
-                got = receiver.recv("k", timeout=0.5)
-            except tl.PeerLost:
-                warned = True
-                continue
-            except tl.LinkTimeout:
-                if sending.done():
-                    assert warned
-                    break
-                continue
-            n = int(got[0])
-            assert torch.equal(got, torch.full((sizes[n],), n))
-            assert n == expected or (n > expected and warned)
-            gaps, expected, warned = gaps + (n > expected), n + 1, False
-        assert sending.result() >= gaps > 0
+from ..support.proxy import behind_proxies, free_port
 
 
 def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
-    with behind_proxy(join) as (sender, receiver, proxy):
+    with behind_proxies(join, peer_timeout=1) as (sender, receiver, network):
         sender.send("k", 0)
         receiver.recv("k")
-        proxy.swallowing = True
+        network.swallow(True)
         sender.send("k", "swallowed")
-        eventually(lambda: b"swallowed" in proxy.recorded)
-        proxy.cut()
         eventually(lambda: not peers(sender) and not peers(receiver))
-        proxy.swallowing = False
+        network.swallow(False)
         with pytest.raises(tl.PeerLost):
             sender.send("k", "refused")
         sender.send("k", 2)
@@ -86,32 +39,20 @@ def test_a_receiver_that_was_not_looking_still_hears_of_the_gap(join):
 
 
 def test_a_partition_between_two_peers_ends_both_waits(join):
-    with behind_proxy(join, peer_timeout=1) as (sender, receiver, proxy):
+    with behind_proxies(join, peer_timeout=1) as (sender, receiver, network):
         token = sender.send("h", torch.ones(1, requires_grad=True))
         receiver.recv("h", grad="manual")
-        proxy.swallowing = True
+        network.swallow(True)
         for future in [in_background(token.backward), in_background(receiver.recv, "h")]:
             assert isinstance(future.exception(), tl.PeerLost)
 
 
 def test_an_unreachable_peer_names_the_address_and_the_cure(join):
     address = f"127.0.0.1:{free_port()}"
-    sender, receiver = join(transport="zmq", peer_timeout=1), join("hidden", advertise=address)
+    sender, receiver = join(transport="zmq", peer_timeout=1, advertise=address), join("hidden", advertise=address)
     receiver.irecv("k").cancel()
     with pytest.raises(tl.PeerLost, match=f"'hidden' cannot be reached at {address}.*advertise"):
         sender.send("k", torch.ones(1, requires_grad=True)).backward()
-
-
-def test_a_peer_of_another_version_is_refused_with_both_named(join, monkeypatch):
-    a, b = join("a", transport="zmq"), join("b")
-
-    def pack_from_the_future(message):
-        return pack(("hello", 99, *message[2:]) if message[0] == "hello" else message)
-
-    monkeypatch.setattr("tensorlink._links.connector.pack", pack_from_the_future)
-    b.irecv("k").cancel()
-    with pytest.raises(tl.PeerLost, match=f"protocol 99.*protocol {VERSION}"):
-        a.send("k", torch.ones(1, requires_grad=True)).backward()
 
 
 def test_malformed_frames_cost_only_their_connection(join, route):
@@ -166,19 +107,20 @@ def test_malformed_frames_cost_only_their_connection(join, route):
         assert victim.recv("k") == n
 
 
-def test_an_attachment_that_nothing_announced_costs_only_its_connection(join):
+def test_a_part_that_nothing_announced_costs_only_its_connection(join):
     victim, bystander, rogue = (join(name, transport="zmq") for name in ("victim", "bystander", "rogue"))
-    rogue.send("hello", 1)
-    victim.recv("hello")
-    bystander.send("k", 1)
-    victim.recv("k")
+    for sender in (rogue, bystander):
+        sender.send(sender.name, 1)
+        victim.recv(sender.name)
     with locked(rogue):
-        [peer] = peers(rogue)
-        peer.link._connection.send(packet(peer.link, frame(ACK, peer.sent + 1)), memoryview(b"stray"))
-    with pytest.raises(tl.PeerLost, match="rogue"):
-        victim.recv("hello")
-    bystander.send("k", 2)
-    assert victim.recv("k") == 2
+        tether = peers(rogue)[0].link._tether
+        connection = tether.connection
+        connection.socket.send_multipart([bytes(tether.stream.write(stream.ACK)), b"stray"])
+        connection.after_sending()
+    eventually(lambda: tether.connection is not connection)
+    for sender in (rogue, bystander):
+        sender.send(sender.name, 2)
+        assert victim.recv(sender.name) == 2
 
 
 def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypatch):

@@ -166,7 +166,7 @@ def linked(join, transport):
     ("transport", "owner", "name"),
     [
         ("zmq", Pool, "allocate"),
-        ("zmq", connections.Accepted, "read_into"),
+        ("zmq", connections.Accepted, "read_view"),
         ("shm", blocks.PeerSegment, "borrow"),
         ("shm", blocks.Segment, "open_for_peer"),
         ("shm", pipes, "send_descriptors"),
@@ -185,7 +185,7 @@ def test_a_failed_allocation_in_a_link_breaks_only_that_link(join, monkeypatch, 
 def test_a_frame_that_is_cut_short_does_not_run_into_the_next_peers(join, monkeypatch):
     monkeypatch.setattr("tensorlink._channel.REACHES_ZMQ", False)  # which sends a frame in one call
     hub, a, b = linked(join, "zmq")
-    fail_once(monkeypatch, sockets.Router, "_send_parts", lambda listener, data, attachment: attachment is not None)
+    fail_once(monkeypatch, sockets, "_send", lambda socket, data, flags: len(data) > 1 << 16)
     with contextlib.suppress(MemoryError):
         hub.send("to a", torch.ones(1 << 16))
     hub.send("to b", "for b only")

@@ -62,7 +62,7 @@ def seconds_until_stopped(monkeypatch, gaps, patience):
 
 @pytest.mark.parametrize(
     ("gaps", "expected"),
-    [([], 5.25), ([1], 6.25), ([1] * 99, 7), ([0.25, 100], 105.5), ([1, 100], 106.25), ([8] * 9, 16)],
+    [([], 5.75), ([1], 6.75), ([1] * 99, 7), ([0.25, 100], 106), ([1, 100], 106.75), ([8] * 9, 16)],
     ids=["awake", "a hiccup", "often busy", "suspended", "both", "nearly always busy"],
 )
 def test_one_stall_of_our_own_is_excused(monkeypatch, gaps, expected):

@@ -9,7 +9,9 @@ import zmq
 
 import tensorlink as tl
 from tensorlink._cli import main
+from tensorlink._links.greetings import Hello
 from tensorlink._links.shm import meeting
+from tensorlink._links.zmq.sealing import seal_greeting
 from tensorlink_server.wire.auth import Curve, OneTimePassword
 from tensorlink_server.wire.protocol import VERSION, pack
 
@@ -99,12 +101,18 @@ def test_the_servers_public_key_is_not_enough(server):
 
 def test_a_peer_admits_only_holders_of_its_ticket_and_no_replay(join):
     info = connector(join(secret=SECRET)).info
-    hello = ("hello", VERSION, info._replace(id=b"visitor"), b"nonce")
-    assert not is_answered(info.address, {}, hello)
-    assert not is_answered(info.address, OneTimePassword(b"guess").dialling(), hello)
+
+    def hello(member, ticket=info.ticket):
+        greeting = Hello(info._replace(id=member), 1, member, True, None)
+        return "hello", VERSION, b"challenge", seal_greeting(ticket, b"challenge", b"hello", greeting)
+
+    assert not is_answered(info.address, {}, hello(b"visitor"))
+    assert not is_answered(info.address, OneTimePassword(b"guess").dialling(), hello(b"visitor"))
+    assert not is_answered(info.address, OneTimePassword(info.ticket).dialling(), hello(b"visitor", b"guess"))
     recorded = OneTimePassword(info.ticket).dialling()
-    assert is_answered(info.address, recorded, hello)
-    assert not is_answered(info.address, recorded, ("hello", VERSION, info._replace(id=b"other"), b"nonce"))
+    assert is_answered(info.address, recorded, hello(b"visitor"))
+    assert not is_answered(info.address, recorded, hello(b"other"))
+    assert not is_answered(info.address, OneTimePassword(info.ticket).dialling(), hello(b"visitor"))
 
 
 def test_the_unix_socket_admits_only_the_token_and_the_same_user(monkeypatch):

@@ -57,7 +57,7 @@ def test_another_thread_goes_on_during_a_large_zeromq_transfer(join, monkeypatch
     a.send("k", None)
     b.recv("k")
     chunks, has_gone_on = [], threading.Event()
-    messages, read_chunk = zmq.ZmqLink._messages, zmq.ZmqLink._read_chunk
+    messages, read_chunk = zmq.ZmqLink._records, zmq.ZmqLink._on_chunk
 
     def dawdle():
         chunks.append(has_gone_on.is_set())
@@ -72,8 +72,9 @@ def test_another_thread_goes_on_during_a_large_zeromq_transfer(join, monkeypatch
         dawdle()
         read_chunk(*arguments)
 
-    monkeypatch.setattr(zmq, "_SLICE_BYTES", 1 << 14)  # as many chunks as a gibibyte has
-    slowed = ("_messages", write_slowly) if end == "sender" else ("_read_chunk", read_slowly)
+    monkeypatch.setattr(zmq, "CHUNK_BYTES", 1 << 14)  # as many chunks as a gibibyte has
+    monkeypatch.setattr(zmq, "_SLICE_BYTES", 1 << 14)
+    slowed = ("_records", write_slowly) if end == "sender" else ("_on_chunk", read_slowly)
     monkeypatch.setattr(zmq.ZmqLink, *slowed)
     sending = in_background(a.send, "k", torch.ones(1 << 24, dtype=torch.uint8))
     receiving = in_background(b.recv, "k")

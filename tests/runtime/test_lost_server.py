@@ -73,7 +73,7 @@ def test_a_cut_to_the_server_does_not_disturb_a_link(server, join):
         b.recv("k")
         waiting = in_background(b.recv, "k")
         proxy.cut()
-        eventually(lambda: b.members() == ["b", "a"])
+        assert a.members() == b.members() == ["a", "b"]
         a.send("k", 2)
         a.send("new", 3)
         assert (waiting.result(), b.recv("new")) == (2, 3)

@@ -133,7 +133,9 @@ def test_bind_chooses_where_a_client_listens(join):
 def test_an_unreachable_peers_error_gives_the_address_and_the_cure(join):
     with closed_port() as port:
         join("worker", transport="zmq", advertise=f"127.0.0.1:{port}").irecv("x")
-        token = join("sender", peer_timeout=2).send("x", torch.ones(1, requires_grad=True))
+        token = join("sender", peer_timeout=2, advertise=f"127.0.0.1:{port}").send(
+            "x", torch.ones(1, requires_grad=True)
+        )
         with pytest.raises(tl.PeerLost, match=rf"'worker' cannot be reached at 127\.0\.0\.1:{port}.*advertise"):
             token.backward()
 
@@ -141,7 +143,7 @@ def test_an_unreachable_peers_error_gives_the_address_and_the_cure(join):
 def test_a_timeout_while_there_is_no_link_gives_the_address_and_the_cure_at_both_ends(join):
     with closed_port() as port:
         worker = join("worker", transport="zmq", advertise=f"127.0.0.1:{port}")
-        sender = join("sender")
+        sender = join("sender", advertise=f"127.0.0.1:{port}")
         sender.send("x", 7)
         for wait in (functools.partial(worker.recv, "x"), sender.close):
             with pytest.raises(tl.LinkTimeout, match=rf"127\.0\.0\.1:{port}.*advertise"):

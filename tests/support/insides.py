@@ -6,6 +6,7 @@ import threading
 
 from tensorlink._channel.twin import HEADER, UNNUMBERED
 from tensorlink._links.shm.pipes import SIZES
+from tensorlink._links.zmq.stream import PACKET
 from tensorlink_server.wire.protocol import pack
 
 
@@ -48,4 +49,6 @@ def packet(link, frame, payload=b"", size=None):
 
 
 def raw_writer(link):
-    return link._connection.send if link.route.transport == "zmq" else link._pipes._write
+    if link.route.transport == "zmq":
+        return lambda data: link._tether.write(PACKET, [data])
+    return link._pipes._write

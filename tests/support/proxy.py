@@ -67,14 +67,40 @@ class Proxy:
                 self._threads[-1].start()
 
     def _pump(self, source, target, budget):
+        has_swallowed = False
         with contextlib.suppress(OSError):
             while budget > 0 and (data := source.recv(int(min(budget, 1 << 16)))):
                 budget -= len(data)
                 self.recorded += data
-                if not self.swallowing:
+                if not (has_swallowed := has_swallowed or self.swallowing):
                     target.sendall(data)
         if not self.swallowing:
             self.cut([source, target])
+
+
+class Network(list):
+    """The proxies in front of some clients."""
+
+    def cut(self):
+        for proxy in self:
+            proxy.cut()
+
+    def swallow(self, is_on):
+        """The connections that have lost bytes meanwhile stay silent."""
+        for proxy in self:
+            proxy.swallowing = is_on
+
+
+@contextlib.contextmanager
+def behind_proxies(join, budget=lambda: float("inf"), transport="zmq", **options):
+    """A sender and a receiver, each of which the other can reach only through a proxy."""
+    ports = {"sender": free_port(), "receiver": free_port()}
+    with Proxy(ports["sender"], budget) as first, Proxy(ports["receiver"], budget) as second:
+        clients = [
+            join(name, transport=transport, bind=f"127.0.0.1:{ports[name]}", advertise=proxy.address, **options)
+            for name, proxy in zip(ports, (first, second), strict=True)
+        ]
+        yield *clients, Network([first, second])
 
 
 class SlowProxy(Proxy):

@@ -25,7 +25,6 @@ RECORDS_FOR_A_KEY = 1 << 16  # which keeps each key far within what AES-GCM can 
 _MOST_SPARE = 16
 
 Bytes = bytes | memoryview
-_new_record: Callable[[int], Any] = _channel.native.Record if _channel.REACHES_ZMQ else bytearray
 
 
 class Garbled(Exception):
@@ -42,6 +41,7 @@ class Stream(Backlog[Any]):
         self.secret = secret
         self.spare: list[Any] = []  # records for whole chunks, since fresh pages cost more than the copy
         self._directions = (b"first", b"second") if is_first else (b"second", b"first")
+        self._new_record: Callable[[int], Any] = _channel.native.Record if _channel.REACHES_ZMQ else bytearray
         self._overhead = HEAD.size + (TAG_BYTES if secret else 0)
 
     @property
@@ -51,7 +51,7 @@ class Stream(Backlog[Any]):
     def write(self, kind: int, pieces: Sequence[Bytes] = ()) -> Any:
         """The next record, whose body is the pieces."""
         size = sum(map(len, pieces))
-        record = self.spare.pop() if size == CHUNK_BYTES and self.spare else _new_record(size + self._overhead)
+        record = self.spare.pop() if size == CHUNK_BYTES and self.spare else self._new_record(size + self._overhead)
         view, start = memoryview(record), HEAD.size
         view[:start] = head = HEAD.pack(kind, self.received)
         if self.secret is None:
