@@ -175,7 +175,7 @@ def linked(join, transport):
 def test_a_failed_allocation_in_a_link_breaks_only_that_link(join, monkeypatch, transport, owner, name):
     hub, a, b = linked(join, transport)
     fail_once(monkeypatch, owner, name)
-    a.send("a", torch.ones(1 << 16))
+    a.send("a", torch.ones(1 << 19))  # more than the accelerator reads by itself
     with pytest.raises(tl.PeerLost, match="'a'"):
         hub.recv("a")
     b.send("b", torch.ones(1 << 16))

@@ -1,5 +1,6 @@
 """A link, and a member's place at the server, outlive their connections."""
 
+import functools
 import random
 import threading
 import time
@@ -24,10 +25,19 @@ def port_of(server):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("TENSORLINK_SECRET", SECRET)
-    with tl.GroupServer() as server:
+def server():
+    with tl.GroupServer(secret=SECRET) as server:
         yield server
+
+
+@pytest.fixture
+def join(join):
+    return functools.partial(join, secret=SECRET)
+
+
+@pytest.fixture
+def spawn(spawn):
+    return functools.partial(spawn, secret=SECRET)
 
 
 @pytest.mark.parametrize("encrypt", [False, True])
@@ -35,7 +45,7 @@ def server(monkeypatch):
 def test_after_resets_at_random_bytes_each_message_arrives_once_and_in_order(join, seed, encrypt):
     rng = random.Random(seed)
     sizes = [rng.choice([1, 3000, 100_000, 300_000]) for _ in range(40)]
-    cuts = [*(rng.randrange(400, 6_000_000) for _ in range(5)), *(rng.randrange(700) for _ in range(3))]
+    cuts = [*(rng.randrange(400, 3_000_000) for _ in range(5)), *(rng.randrange(700) for _ in range(3))]
     options = {"max_pending_bytes": 1 << 20, "encrypt": encrypt}
     with behind_proxies(join, lambda: cuts.pop() if cuts else float("inf"), **options) as (sender, receiver, _):
         sending = in_background(lambda: [sender.send("k", torch.full((size,), n)) for n, size in enumerate(sizes)])

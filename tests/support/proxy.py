@@ -20,7 +20,7 @@ def free_port():
 
 class Proxy:
     def __init__(self, port, budget=lambda: float("inf")):
-        """`budget()` gives the bytes that each new connection may carry towards `port` before it is cut."""
+        """`budget()` gives the bytes that each new connection may carry each way before it is cut."""
         self.recorded = bytearray()
         self.swallowing = False
         self._target, self._budget = ("127.0.0.1", port), budget
@@ -61,7 +61,8 @@ class Proxy:
                 self.cut([near])
                 continue
             self._sockets.append(far)
-            for arguments in [(near, far, self._budget()), (far, near, float("inf"))]:
+            budget = self._budget()
+            for arguments in [(near, far, budget), (far, near, budget)]:
                 arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._threads.append(threading.Thread(target=self._pump, args=arguments))
                 self._threads[-1].start()
