@@ -79,13 +79,13 @@ class Pair:
         dist.all_gather_object(values, value)
         return values
 
-    def join(self, group: str, transport: str = "auto") -> tl.GroupClient:
-        return tl.GroupClient(self.options.address, group=group, transport=transport)
+    def join(self, group: str, transport: str = "auto", encrypt: bool | None = None) -> tl.GroupClient:
+        return tl.GroupClient(self.options.address, group=group, transport=transport, encrypt=encrypt)
 
     @contextlib.contextmanager
-    def client(self, transport: str = "auto") -> Iterator[tl.GroupClient]:
+    def client(self, transport: str = "auto", encrypt: bool | None = None) -> Iterator[tl.GroupClient]:
         """A new client with default settings, in a group with the other process's."""
-        with self.join(self.fresh_name(), transport) as client:
+        with self.join(self.fresh_name(), transport, encrypt) as client:
             yield client
             self.meet()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from . import (
     bulk,
     compression,
+    encryption,
     forms,
     growth,
     one_to_many,
@@ -37,6 +38,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "schedules": schedules.sleeping_stages,
         "fresh-keys": pingpong.fresh_keys,
         "one-core": pingpong.one_core,
+        "encryption": encryption.sealed_links,
     },
     "split": {
         "split-step": splitting.step,
