@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from .journal import Journal
 from .lifetime import POLL_INTERVAL, WatchedServer
 from .wire.addresses import DEFAULT_PORT, parse_address
 from .wire.auth import SECRET_FILE_VARIABLE, SECRET_VARIABLE, add_secret_option, secret_from, server_security
@@ -26,7 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.create_secret and not arguments.secret_file:
         parser.error("--create-secret needs --secret-file")
-    logging.basicConfig(format="%(name)s: %(message)s")
     try:
         (_check if arguments.check else _serve)(arguments)
     except (OSError, ValueError) as error:
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 def _serve(arguments: argparse.Namespace) -> None:
     # Blocked before any thread starts, so that `sigwait` is the only taker.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    logging.basicConfig(level=logging.INFO, handlers=[Journal()])
     if arguments.create_secret:
         _create_secret(arguments.secret_file)
     with WatchedServer(arguments.bind, secret=secret_from(arguments), insecure=arguments.insecure) as server:

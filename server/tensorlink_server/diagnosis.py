@@ -11,6 +11,7 @@ from .wire.protocol import PUBLISHED, SHARED, SOLE, Wait, describe_wait, printab
 _MEMBERS_SHOWN = 8
 _KEYS_COMPARED = 500
 _CHARACTERS_COMPARED = 100
+_RATES_LAST = 3.0  # a busy member reports every second, so older rates are those of a frozen one
 
 _GRADIENT_CURE = (
     "A member has received a value that expects a gradient, and waits for more before it answers. If that value is "
@@ -35,8 +36,13 @@ def explain(groups: dict[str, Group], member: MemberRecord, waits: list[Wait]) -
             yield f"Nobody else is in group {group.name!r}."
         for name, cause in itertools.islice(reversed(group.deaths.items()), _MEMBERS_SHOWN):
             yield f"{name!r} {printable(cause)}."
-    if stuck := _deadlock(member, waits):
-        yield "Probable deadlock: " + "; ".join(_doing(*entry) for entry in stuck.items()) + "."
+    stuck = _standstill(member, waits)
+    if stuck:
+        doings = "; ".join(_doing(*entry) for entry in stuck.items())
+        if _is_circle(stuck):
+            yield f"Probable deadlock: {doings}."
+        else:
+            yield f"Everybody is waiting: {doings}. Unless a member has yet to join, one of them must go first."
         if any(each.kind == "gradient" for its_waits in stuck.values() for each in its_waits):
             yield _GRADIENT_CURE
     else:
@@ -57,7 +63,11 @@ def _waits(member: MemberRecord) -> list[Wait]:
 def _doing(member: MemberRecord, waits: list[Wait]) -> str:
     if not waits:
         return f"{member.info.name!r} is not waiting in tensorlink"
-    return f"{member.info.name!r} is waiting for " + " and ".join(map(describe_wait, waits[:_MEMBERS_SHOWN]))
+    subjects = (
+        describe_wait(wait) + ", but its peer is unreachable" * bool(wait.unreachable)
+        for wait in waits[:_MEMBERS_SHOWN]
+    )
+    return f"{member.info.name!r} is waiting for " + " and ".join(subjects)
 
 
 def _awaited(member: MemberRecord, wait: Wait) -> list[MemberRecord]:
@@ -70,7 +80,7 @@ def _awaited(member: MemberRecord, wait: Wait) -> list[MemberRecord]:
     return [other for other in members.values() if other not in excluded]
 
 
-def _deadlock(member: MemberRecord, waits: list[Wait]) -> dict[MemberRecord, list[Wait]]:
+def _standstill(member: MemberRecord, waits: list[Wait]) -> dict[MemberRecord, list[Wait]]:
     """Everybody that the waits depend on, if each of them is waiting for another of them."""
     stuck = {member: waits}
     unexplored = [member]
@@ -79,7 +89,7 @@ def _deadlock(member: MemberRecord, waits: list[Wait]) -> dict[MemberRecord, lis
         for each in stuck[current]:
             awaited = _awaited(current, each)
             has_mail = each.kind == "recv" and any(each.key in other.backlogs for other in awaited)
-            if not awaited or has_mail or each.kind in ("transfer", "call"):
+            if not awaited or has_mail or each.unreachable or each.kind in ("transfer", "call"):
                 return {}  # nobody is to blame, a message is on its way, or a service's own threads are at work
             for other in awaited:
                 if other not in stuck:
@@ -88,6 +98,17 @@ def _deadlock(member: MemberRecord, waits: list[Wait]) -> dict[MemberRecord, lis
                     stuck[other] = _waits(other)
                     unexplored.append(other)
     return stuck
+
+
+def _is_circle(stuck: dict[MemberRecord, list[Wait]]) -> bool:
+    """Whether a standstill is sure to be its members' own doing. Else a member that has yet to join may end it."""
+    return bool(stuck) and all(_needs_those_present(each.group, wait) for each in stuck for wait in stuck[each])
+
+
+def _needs_those_present(group: Group, wait: Wait) -> bool:
+    if wait.kind == "barrier":
+        return wait.key in group.barriers and group.barriers[wait.key].size <= len(group.members)
+    return bool(wait.peers) and all(peer in group.members for peer in wait.peers)
 
 
 def _near_misses(groups: dict[str, Group], group: Group, wait: Wait) -> Iterator[str]:
@@ -112,7 +133,7 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
     return {
         "name": group.name,
         "members": [_member_status(member, now) for member in group.members.values()],
-        "keys": [_key_status(name, key) for name, key in group.keys.items()],
+        "keys": [_key_status(name, key, now) for name, key in group.keys.items()],
         "barriers": [
             {"name": name, "size": each.size, "arrived": [waiter.info.name for waiter, _ in each.arrivals]}
             for name, each in group.barriers.items()
@@ -121,15 +142,18 @@ def _group_status(group: Group, now: float) -> dict[str, Any]:
     }
 
 
-def _key_status(name: str, key: Key) -> dict[str, Any]:
+def _key_status(name: str, key: Key, now: float) -> dict[str, Any]:
     senders, receivers = ([member.info.name for member in members] for members in (key.senders, key.receivers))
     backlogs = [sender.backlogs[name] for sender in key.senders if name in sender.backlogs]
+    rates = [each.rates[name] for each in key.senders if name in each.rates and now - each.rated_at < _RATES_LAST]
     status = {
         "key": name,
         "receiver": receivers[0] if receivers and key.kind == SOLE else None,
         "senders": senders,
         "unread_messages": sum(messages for messages, _ in backlogs),
         "unread_bytes": sum(size for _, size in backlogs),
+        "messages_per_second": round(sum((messages for messages, _ in rates), 0.0), 2),
+        "bytes_per_second": round(sum(size for _, size in rates)),
     }
     if key.kind == SHARED:
         return status | {"workers": receivers}
@@ -143,15 +167,19 @@ def _member_status(member: MemberRecord, now: float) -> dict[str, Any]:
     calls: dict[float, list[Wait]] = {}  # the waits of one `wait_any` began together
     for wait, since in member.waits:
         calls.setdefault(since, []).append(wait)
-    deadlocked = {since: bool(_deadlock(member, waits)) for since, waits in calls.items()}
+    deadlocked = {since: _is_circle(_standstill(member, waits)) for since, waits in calls.items()}
     return {
         "name": member.info.name,
         "address": member.info.address,
+        "host": member.origin.host,
+        "pid": member.origin.pid,
+        "redialling": list(member.redialling),
         "waits": [
             {
                 "kind": wait.kind,
                 "key": wait.key,
                 "peers": [members[peer].info.name for peer in wait.peers if peer in members],
+                "unreachable": [members[peer].info.name for peer in wait.unreachable if peer in members],
                 "seconds": round(now - since, 1),
                 "deadlocked": deadlocked[since],
             }

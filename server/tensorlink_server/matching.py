@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from . import conflicts, diagnosis
 from .budget import Budget
 from .state import Barrier, Group, Key, MemberRecord
+from .succession import Succession
 from .wire.protocol import (
     PUBLISHED,
     SHARED,
@@ -12,17 +13,21 @@ from .wire.protocol import (
     VERSION,
     MemberInfo,
     Message,
+    Origin,
     ProtocolError,
     Wait,
     is_count,
     is_key,
     is_member_info,
+    is_origin,
+    is_rate,
     is_seconds,
     is_text,
     is_token,
     is_wait,
     many,
     optional,
+    printable,
     record,
     version_mismatch,
 )
@@ -35,7 +40,7 @@ _TOO_BUSY = "The server has too many waits to explain, so it skipped this one."
 _NEWS_OF_A_RECEIVER = {SOLE: "route", SHARED: "worker", PUBLISHED: "reader"}
 
 _SIGNATURES = {
-    "join": record(is_count, is_key, is_member_info, is_seconds),
+    "join": record(is_count, is_key, is_member_info, is_seconds, is_origin),
     "status": record(is_count),
     "claim": record(is_key),
     "share": record(is_key),
@@ -50,7 +55,8 @@ _SIGNATURES = {
     "withdraw": record(is_count, is_key),
     "members": record(is_count),
     "snapshot": record(is_count),
-    "report": record(many(record(is_wait, is_seconds)), many(record(is_key, is_count, is_count))),
+    "report": record(many(record(is_wait, is_seconds)), many(record(is_key, is_count, is_count)), many(is_key)),
+    "rates": record(many(record(is_key, is_rate, is_rate))),
     "explain": record(is_count, many(is_wait)),
     "abort": record(is_count, is_text),
     "leave": record(is_count, optional(is_text)),
@@ -58,10 +64,18 @@ _SIGNATURES = {
 
 
 class Matcher:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        date: Callable[[], float] | None = None,
+        log: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        """`date` is a clock that goes on across restarts. `log` is given a line for each event that people look for."""
         self.groups: dict[str, Group] = {}
         self._connected: dict[bytes, MemberRecord] = {}
         self._clock = clock
+        self._log = log
+        self._succession = Succession(date or clock)
         # Explanations that delayed matching would cause more timeouts, each of which asks for another.
         self._explaining = Budget(clock, share=0.1, burst=0.25)
         self._outgoing: Outgoing = []
@@ -78,7 +92,7 @@ class Matcher:
         if operation == "status":
             return [(connection, ("status", diagnosis.snapshot(self.groups, self._clock())))]
         if operation == "join":
-            self._join(connection, arguments[1], MemberInfo(*arguments[2]), arguments[3])
+            self._join(connection, arguments[1], MemberInfo(*arguments[2]), arguments[3], Origin(*arguments[4]))
         elif member := self._connected.get(connection):  # else it has left, or its group was aborted
             getattr(self, "_" + operation)(member, *arguments)
         return self._take_outgoing()
@@ -96,26 +110,58 @@ class Matcher:
             for member in group.members.values():
                 yield member.connection, min(member.peer_timeout, imposed)
 
-    def _join(self, connection: bytes, group_name: str, info: MemberInfo, peer_timeout: float) -> None:
+    def _join(self, connection: bytes, group_name: str, info: MemberInfo, peer_timeout: float, origin: Origin) -> None:
         if connection in self._connected:
             raise ProtocolError("joined twice")
         if group_name in self.groups and (earlier := self.groups[group_name].members.get(info.id)):
             if earlier.info != info:
                 raise ProtocolError("joined under another member's id")
             self._remove(earlier)  # it reconnected before we saw its old connection end
+        stamp = self._succession.stamp(origin.stamp)
+        if self._succession.is_outranked(group_name, info.name, stamp):
+            self._note(group_name, info.name, "was turned away, because it has been replaced")
+            self._put_out(group_name, info, stamp, connection)
+            return
+        self._succession.on_back(info.id)
+        if origin.replaces:
+            self._replace(group_name, info.name, stamp)
         group = self.groups.setdefault(group_name, Group(group_name))
         if group.deaths.pop(info.name, None) is not None:
             self._tell_all(group, "replaced", info.name)
-        member = MemberRecord(connection, info, group, peer_timeout)
+        member = MemberRecord(connection, info, group, peer_timeout, origin, stamp)
         self._connected[connection] = group.members[info.id] = member
         for name in group.published:
             self._tell(member, "reserved", name)
+        if origin.stamp is None:
+            self._tell(member, "admitted", stamp)
+        else:
+            for outranked in self._succession.outranked_in(group_name):  # it may have missed the news
+                self._tell(member, "put_out", *outranked)
         self._tell(member, "welcome")
+        verb = "joined" if origin.stamp is None else "joined again"
+        self._note(group_name, info.name, f"{verb} from {origin.host}, process {origin.pid}, at {info.address}")
+
+    def _replace(self, group_name: str, name: str, stamp: int) -> None:
+        absent = self._succession.replace(group_name, name, stamp)
+        if group := self.groups.get(group_name):
+            for id in absent:
+                self._tell_all(group, "put_out", id, name)
+            for old in [each for each in group.members.values() if each.info.name == name and each.stamp < stamp]:
+                self._note(group_name, name, "was replaced")
+                self._remove(old)
+                self._put_out(group_name, old.info, old.stamp, old.connection)
+
+    def _put_out(self, group_name: str, info: MemberInfo, stamp: int, connection: bytes) -> None:
+        """It is told first, so that it does not take the end of its links for the death of its peers."""
+        self._succession.on_gone(info.id, group_name, info.name, stamp)
+        self._outgoing.append((connection, ("put_out", info.id, info.name)))
+        if group := self.groups.get(group_name):
+            self._tell_all(group, "put_out", info.id, info.name)
 
     def _claim(self, member: MemberRecord, name: str, kind: str = SOLE) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_receiving(name, key, member, kind):
-            self._tell(member, "conflict", name, kind, reason)
+            self._refuse(member, name, kind, reason)
             return
         if kind != SOLE or not key.receivers:  # a worker or a reader claims again when it needs a new link
             for sender in key.senders:
@@ -136,19 +182,23 @@ class Matcher:
     def _want(self, member: MemberRecord, name: str, known_receiver: bytes | None = None) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_sending(name, key):
-            self._tell(member, "conflict", name, "want", reason)
+            self._refuse(member, name, "want", reason)
         else:
             self._add_sender(member, name, key, known_receiver)
 
     def _publish(self, member: MemberRecord, name: str) -> None:
         key = member.group.key(name)
         if reason := conflicts.against_publishing(name, key, member):
-            self._tell(member, "conflict", name, "publish", reason)
+            self._refuse(member, name, "publish", reason)
         else:
             key.kind = PUBLISHED
             self._reserve(member.group, name)
             self._add_sender(member, name, key)
             self._tell(member, "published", name)
+
+    def _refuse(self, member: MemberRecord, name: str, operation: str, reason: str) -> None:
+        self._tell(member, "conflict", name, operation, reason)
+        self._note(member.group.name, member.info.name, f"met a conflict: {reason}")
 
     def _reserve(self, group: Group, name: str) -> None:
         """A `send` does not wait for the server, so it can only be refused by what its client knows."""
@@ -236,10 +286,16 @@ class Matcher:
     def _snapshot(self, member: MemberRecord, request: int) -> None:
         self._tell(member, "reply", request, diagnosis.snapshot(self.groups, self._clock()))
 
-    def _report(self, member: MemberRecord, waits: tuple[Message, ...], backlogs: tuple[Message, ...]) -> None:
+    def _report(
+        self, member: MemberRecord, waits: tuple[Message, ...], backlogs: tuple[Message, ...], links: tuple[str, ...]
+    ) -> None:
         now = self._clock()
         member.waits = [(Wait(*wait), now - seconds) for wait, seconds in waits]
         member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
+        member.redialling = links
+
+    def _rates(self, member: MemberRecord, rates: tuple[Message, ...]) -> None:
+        member.rates, member.rated_at = {name: (messages, size) for name, messages, size in rates}, self._clock()
 
     def _explain(self, member: MemberRecord, request: int, waits: tuple[Message, ...]) -> None:
         if self._explaining.is_spent():
@@ -250,9 +306,11 @@ class Matcher:
         self._tell(member, "reply", request, sentences)
 
     def _abort(self, member: MemberRecord, request: int, reason: str) -> None:
+        self._note(member.group.name, member.info.name, f"aborted the group: {reason}")
         # Everybody is removed, so that newcomers find the group empty.
         for other in list(member.group.members.values()):
             self._tell(other, "aborted", member.info.name, reason)
+            self._note(member.group.name, other.info.name, "left, because the group was aborted")
             self._remove(other)
         self._tell(member, "reply", request, None)
 
@@ -263,6 +321,7 @@ class Matcher:
     def _depart(self, member: MemberRecord, cause: str | None) -> None:
         """A clean exit (no cause) concerns the member's counterparts. A death concerns the whole group."""
         group, info = member.group, member.info
+        self._note(group.name, info.name, "left" if cause is None else f"is lost: it {cause}")
         if cause is None:
             concerned = [sender for name in member.claims for sender in group.keys[name].senders]
             concerned += [receiver for name in member.wants for receiver in group.keys[name].receivers]
@@ -273,6 +332,7 @@ class Matcher:
             if other is not member:
                 self._tell(other, "left", info.id, info.name, cause)
         if cause is not None:
+            self._succession.on_gone(info.id, group.name, info.name, member.stamp)
             group.deaths[info.name] = cause
             if len(group.deaths) > _DEATHS_REMEMBERED:
                 del group.deaths[next(iter(group.deaths))]
@@ -289,6 +349,9 @@ class Matcher:
                 del group.barriers[name]
         if not group.members:
             del self.groups[group.name]
+
+    def _note(self, group_name: str, name: str, event: str) -> None:
+        self._log(printable(f"{name!r} in group {group_name!r} {event}"))
 
     def _tell(self, member: MemberRecord, *message: object) -> None:
         self._outgoing.append((member.connection, message))

@@ -42,7 +42,7 @@ class GroupServer:
                 f"refusing to listen on {address} without a secret: set {SECRET_VARIABLE}, or pass "
                 "insecure=True (--insecure) to admit anybody who can reach the port"
             )
-        self._matcher = Matcher(time.monotonic)
+        self._matcher = Matcher(time.monotonic, time.time, log.info)
         self._pid = os.getpid()
         self._next_sweep = time.monotonic()
         self._pulses: dict[bytes, Pulse] = {}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .wire.protocol import SOLE, MemberInfo, Wait
+from .wire.protocol import SOLE, MemberInfo, Origin, Wait
 
 
 @dataclass(eq=False)
@@ -11,10 +11,15 @@ class MemberRecord:
     info: MemberInfo
     group: "Group"
     peer_timeout: float
+    origin: Origin
+    stamp: int
     claims: dict[str, None] = field(default_factory=dict)  # ordered sets, so that a run can be repeated exactly
     wants: dict[str, None] = field(default_factory=dict)
     waits: list[tuple[Wait, float]] = field(default_factory=list)  # each with the time that it began
     backlogs: dict[str, tuple[int, int]] = field(default_factory=dict)  # unread messages and bytes
+    redialling: tuple[str, ...] = ()  # the names of the peers whose links have lost their connections
+    rates: dict[str, tuple[float, float]] = field(default_factory=dict)  # messages and bytes sent a second
+    rated_at: float = 0.0
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ import socket
 from typing import NamedTuple
 
 DEFAULT_PORT = 29600
+ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+|\*))(?::(?P<port>\d+))?", re.ASCII)
 _ONLY_NUMBERS = re.compile(r"[\d.]+")  # a lone port or a mistyped IPv4 address, which a resolver would accept

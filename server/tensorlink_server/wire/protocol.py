@@ -38,12 +38,22 @@ class MemberInfo(NamedTuple):
         return f"MemberInfo({self.name!r} at {self.address})"
 
 
+class Origin(NamedTuple):
+    """What only the server is told of a member."""
+
+    host: str
+    pid: int
+    replaces: bool = False  # it puts out the earlier members of its name
+    stamp: int | None = None  # from its first admission, if it is joining again
+
+
 class Wait(NamedTuple):
     """What a blocked call is waiting for. `peers` is empty while anybody could end the wait."""
 
     kind: str
     key: str
     peers: tuple[bytes, ...] = ()
+    unreachable: tuple[bytes, ...] = ()  # those of them to which there is no working link
 
 
 WAIT_PHRASES = {
@@ -123,6 +133,14 @@ def is_seconds(value: Any) -> bool:
     return type(value) is float and value >= 0
 
 
+def is_rate(value: Any) -> bool:
+    return type(value) is float and 0 <= value < 1e18
+
+
+def is_stamp(value: Any) -> bool:
+    return is_count(value) and value < 1 << 63  # so that later ones can still be packed
+
+
 def is_flag(value: Any) -> bool:
     return type(value) is bool
 
@@ -144,4 +162,5 @@ def record(*checks: Check) -> Check:
 
 
 is_member_info = record(is_token, is_key, is_key, many(is_key), is_flag, is_token)
-is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token))
+is_origin = record(is_text, is_count, is_flag, optional(is_stamp))
+is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token), many(is_token))
