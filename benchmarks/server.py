@@ -10,7 +10,7 @@ from typing import Any
 import zmq
 
 import tensorlink as tl
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, Origin, pack, unpack
 
 from .pair import Pair
 from .report import Report, duration
@@ -42,7 +42,7 @@ def _load(address: str, count: int, rounds: int) -> tuple[int, float, float]:
         for index, client in enumerate(clients):
             client.connect(f"tcp://{address}")
             info = MemberInfo(os.urandom(16), str(index), "127.0.0.1:0", ("zmq",), False, os.urandom(16))
-            client.send(pack(("join", VERSION, "light", info, _PATIENCE)))
+            client.send(pack(("join", VERSION, "light", info, _PATIENCE, Origin("here", index))))
         for client in clients:
             _await(client, "welcome")
         joining = perf_counter() - began

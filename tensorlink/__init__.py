@@ -3,25 +3,28 @@
 from tensorlink_server import GroupServer
 from tensorlink_server.wire.version import __version__
 
-from ._base.errors import (
-    Aborted,
-    AuthError,
-    GradientError,
-    KeyConflict,
-    LinkTimeout,
-    MismatchError,
-    PeerLost,
-    TensorlinkError,
-    TensorlinkWarning,
-)
-from ._base.stats import KeyStats
-from ._calls.handles import wait_any
-from ._calls.receive import RecvHandle
-from ._calls.send import SendHandle
-from ._client import GroupClient
-from ._kinds import register_type
-from ._modules import RemoteRecv, RemoteSend
-from .remote import RemoteError, RemoteModule, Service, serve
+from ._base import command as _command
+
+if not _command.is_status():  # which needs nothing of this, and so starts without torch
+    from ._base.errors import (
+        Aborted,
+        AuthError,
+        GradientError,
+        KeyConflict,
+        LinkTimeout,
+        MismatchError,
+        PeerLost,
+        TensorlinkError,
+        TensorlinkWarning,
+    )
+    from ._base.stats import KeyStats
+    from ._calls.handles import wait_any
+    from ._calls.receive import RecvHandle
+    from ._calls.send import SendHandle
+    from ._client import GroupClient
+    from ._kinds import register_type
+    from ._modules import RemoteRecv, RemoteSend
+    from .remote import RemoteError, RemoteModule, Service, serve
 
 __all__ = [
     "Aborted",

@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -13,7 +12,7 @@ import torch
 from tensorlink_server.wire.auth import Curve, find_secret
 from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 
-from ._base.errors import PeerLost, TensorlinkError, log
+from ._base.errors import PeerLost
 from ._base.keys import check_label
 from ._base.settings import Settings, check_amount, check_device, check_own_address
 from ._base.stats import KeyStats
@@ -30,7 +29,8 @@ from ._core.core import Core
 from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
-from ._runtime.leaving import HASTY_FLUSH, leave
+from ._runtime.leaving import HASTY_FLUSH
+from ._runtime.lifetime import Lifetime
 from ._runtime.member import Member
 from ._torch import outside_graphs, span
 
@@ -38,11 +38,14 @@ from ._torch import outside_graphs, span
 class GroupClient:
     """A member of a group, which sends and receives values by key. Thread-safe, and a context manager.
 
+    As a file does, it closes when the program can no longer reach it.
+
     Args:
         address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under torchrun, a server that
             the job starts itself; else a server in this process.
         group: keys in different groups never meet.
         name: a label for errors and status. Under torchrun it defaults to the rank, as in `rank0`.
+        replace: put out the group's member of that name at once, and free its keys.
         timeout: the default limit of every wait, in seconds. 0 polls, and `math.inf` waits for ever.
         transport: `"auto"`, or the name or names of the transports that may be used.
         device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
@@ -65,6 +68,7 @@ class GroupClient:
         *,
         group: str = "default",
         name: str | None = None,
+        replace: bool = False,
         timeout: float = 300.0,
         transport: str | Iterable[str] = "auto",
         device: Device = None,
@@ -77,6 +81,8 @@ class GroupClient:
         bind: str | None = None,
         advertise: str | None = None,
     ) -> None:
+        if replace and name is None:
+            raise ValueError("replace=True needs name=, to say which member this client replaces")
         self._settings = settings = Settings(
             group=check_label("group", group),
             name=default_name() if name is None else check_label("name", name),
@@ -88,23 +94,25 @@ class GroupClient:
             max_pending_bytes=check_amount("max_pending_bytes", max_pending_bytes),
             max_total_pending_bytes=check_amount("max_total_pending_bytes", max_total_pending_bytes),
             elastic=bool(elastic),
+            replace=bool(replace),
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
         server = find_server(address, find_secret(secret), settings.timeout)
-        self._release_server = server.release
-        self._closing = threading.RLock()
-        self._closed = False
+        self._lifetime = Lifetime(server.release)
         try:
             if encrypt and server.secret is None:
                 raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
             security = None if server.secret is None else Curve.from_secret(server.secret)
-            self._member = Member(settings, server.address, security)
+            self._member = self._lifetime.member = Member(settings, server.address, security)
             self._member.call(self._join)
+            if replace:
+                at_exit.put_out_namesakes(self._member)
         except BaseException as error:
-            if hasattr(self, "_member") and self._member.is_running:  # a signal came just before or after the join
-                self._close(0, at_exit.failure_cause(error))
-            if not self._closed:
+            # A signal may have come just before or after the join.
+            if hasattr(self, "_hold") or (hasattr(self, "_member") and self._member.is_running):
+                self._lifetime.close(0, at_exit.failure_cause(error))
+            if not self._lifetime.is_closed:
                 server.release()
             raise
 
@@ -298,7 +306,7 @@ class GroupClient:
         is_end_of_stream = isinstance(handled, StopIteration) or (isinstance(handled, PeerLost) and handled.clean)
         cause = None if is_end_of_stream else at_exit.failure_cause(handled)
         default = self._settings.round_trip_timeout if cause is None else HASTY_FLUSH
-        self._close(self._settings.limit(timeout, default), cause, insist=timeout is not None)
+        self._lifetime.close(self._settings.limit(timeout, default), cause, insist=timeout is not None)
 
     def __enter__(self) -> Self:
         return self
@@ -306,7 +314,7 @@ class GroupClient:
     @outside_graphs
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         cause = at_exit.failure_cause(error)
-        self._close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
+        self._lifetime.close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
 
     def __repr__(self) -> str:
         address = str(self._member.server_address)
@@ -327,7 +335,8 @@ class GroupClient:
     def _join(self) -> None:
         try:
             self._member.join()
-            at_exit.register(self._member, self._close)
+            at_exit.register(self._member, self._lifetime.close)
+            self._hold = self._lifetime.new_hold()
         except BaseException:
             self._member.shut_down()
             raise
@@ -335,32 +344,3 @@ class GroupClient:
     def _ask(self, question: str, timeout: float | None) -> Any:
         limit = self._settings.limit(timeout, self._settings.round_trip_timeout)
         return self._member.call(group_calls.ask, self._member, question, limit)
-
-    def _close(self, timeout: float, cause: str | None, insist: bool = False) -> None:
-        if self._member.is_inherited:
-            return
-        if at_exit.is_inside_a_call():  # closing here would wait for the very work that it has interrupted
-            threading.Thread(target=self._close_and_log, args=(timeout, cause), daemon=False).start()
-            return
-        with self._closing:  # a second caller waits for the first
-            problem = self._member.call(self._leave, timeout, cause)
-        if problem is not None:
-            if cause is None or insist:
-                raise problem
-            log.error("%r: %s", self.name, problem)  # raising would bury the exception that matters
-
-    def _close_and_log(self, timeout: float, cause: str | None) -> None:
-        try:
-            self._close(timeout, cause)
-        except TensorlinkError as error:
-            log.error("%r: %s", self.name, error)
-
-    def _leave(self, timeout: float, cause: str | None) -> TensorlinkError | None:
-        if self._closed:
-            return None
-        self._closed = True
-        try:
-            return leave(self._member, timeout, cause)
-        finally:
-            at_exit.unregister(self._member)
-            self._release_server()

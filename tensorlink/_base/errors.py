@@ -59,7 +59,7 @@ class AuthError(TensorlinkError, PermissionError):
 
 
 class Aborted(TensorlinkError):
-    """A member of the group called `abort`."""
+    """A member of the group called `abort`, or a newer client has replaced this one."""
 
     __module__ = "tensorlink"
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import socket
 from dataclasses import dataclass, field
 
 import torch
@@ -28,6 +29,9 @@ class Settings:
     advertise: Address | None
     elastic: bool = False
     max_total_pending_bytes: float = math.inf
+    replace: bool = False
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
     machine_memory: int = field(default_factory=_machine_memory)
 
     @property

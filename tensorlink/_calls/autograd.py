@@ -132,10 +132,11 @@ def _refuse_create_graph(key: str) -> None:
 class _SentMessage(Finalizer):
     """Lives as long as the token's graph."""
 
-    __slots__ = ("member", "slot", "devices", "timeout", "is_spent")
+    __slots__ = ("member", "hold", "slot", "devices", "timeout", "is_spent")
 
     def __init__(self, member: Member, slot: Slot, tensors: list[torch.Tensor], timeout: float) -> None:
         self.member = member
+        self.hold = member.hold()
         self.slot = slot
         self.devices = [*map(_device_of, tensors)]
         self.timeout = timeout
@@ -146,11 +147,12 @@ class _SentMessage(Finalizer):
 class _ReceivedMessage(Finalizer):
     """Lives as long as anything computed from the received value."""
 
-    __slots__ = ("member", "owed")
+    __slots__ = ("member", "owed", "hold")
 
     def __init__(self, member: Member, owed: Owed) -> None:
         self.member = member
         self.owed = owed
+        self.hold = member.hold()
         self.__del__ = member.finalizer(Core.on_value_dropped, owed)
 
 
@@ -199,7 +201,7 @@ class _Send(torch.autograd.Function):
             slot.box.hint = reply.layout if reply.layout.is_plain and reply.is_inline else None
             gradients = _gradients_in(message.member, reply, devices, blanks if reply.layout is guess else None)
         # Last, so that an interrupted pass can be repeated.
-        message.is_spent, message.__del__, slot.message = True, NOTHING, None
+        message.is_spent, message.__del__, slot.message, message.hold = True, NOTHING, None, None
         return None, *gradients
 
 
@@ -218,6 +220,6 @@ class _Recv(torch.autograd.Function):
         message = ctx.message
         _refuse_create_graph(message.owed.key)
         reply_from_autograd(message.member, message.owed, gradients)
-        message.__del__ = NOTHING
+        message.__del__, message.hold = NOTHING, None
         # The engine runs the tokens' nodes all the same, and a token may then also be a root.
         return (None,) * len(ctx.needs_input_grad)

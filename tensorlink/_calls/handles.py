@@ -24,6 +24,7 @@ _turns_of_keys: WeakKeyDictionary[Member, OrderedDict[object, int]] = WeakKeyDic
 class Handle(ABC, Generic[T]):
     def __init__(self, member: Member, key: str, operation: Operation, timeout: float) -> None:
         self._member = member
+        self._hold = member.hold()  # until the call is over
         self._key = key
         self._operation = operation
         self._timeout = timeout

@@ -10,6 +10,7 @@ from .._core.core import Core
 from .._core.frames import FOR_REQUEST
 from .._core.mailboxes import Receive
 from .._core.replies import Owed
+from .._runtime.lifetime import await_handover
 from .._runtime.member import Member
 from . import group
 from .requests import Request
@@ -26,8 +27,10 @@ class Listener(Finalizer):
         self._member = member
         self._key = check_data_key(key, "a service")
         self._is_closed = False
+        self._hold = member.hold()
         if member.cuda is not None:
             member.cuda.note_receive()
+        await_handover(member, self._key)
         member.call(self._claim)
 
     def next(self, timeout: float) -> Request | None:
@@ -94,7 +97,7 @@ class Listener(Finalizer):
 
     def _close(self) -> None:
         if not self._is_closed and self._member.is_running:
-            self._is_closed = True
+            self._is_closed, self._hold = True, None  # from now on, the member itself refers to this listener
             self._step_out()
             self._refuse()
 

@@ -4,6 +4,7 @@ import copy
 
 from .._base.keys import check_data_key
 from .._core.core import Core
+from .._runtime.lifetime import await_handover, dropped
 from .._runtime.member import Member
 from .._values.capture import Flattened
 from .._values.encode import flatten
@@ -15,6 +16,8 @@ _CLAIM_SECONDS = 5.0  # if the server is slower than this, a conflict is raised 
 
 def publish(member: Member, key: str, value: object, compress: str | None) -> None:
     key = check_data_key(key, "publish()")
+    if dropped:
+        await_handover(member, key)
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
     try:

@@ -22,6 +22,7 @@ from .._core.core import Core
 from .._core.frames import FOR_REQUEST
 from .._core.mailboxes import Mailbox, Receive
 from .._core.replies import Owed
+from .._runtime.lifetime import await_handover, dropped
 from .._runtime.member import Member
 from .._torch import backward_pass_id, increment_versions, outside_graphs, span
 from .._values.decode import Blank, new_tensor
@@ -53,6 +54,8 @@ class Receiving(Receive):
         if type(key) is not str or kind is not SOLE or key not in member.mailboxes:
             key = _checked(key, kind)
             self.kind = kind
+            if dropped:
+                await_handover(member, key)
         self.callbacks = []
         self.key = key
         self.member = member
@@ -233,7 +236,7 @@ class RecvHandle(Finalizer, Handle[Any]):
             raise
         # No call follows, so no signal can come between the message and the program.
         self._result = value, receiving.taken.peer.info.name  # type: ignore[union-attr]
-        self.__del__, receiving.taken, receiving.kept = NOTHING, None, None
+        self.__del__, receiving.taken, receiving.kept, self._hold = NOTHING, None, None, None
         return value
 
     @outside_graphs
@@ -261,7 +264,7 @@ class RecvHandle(Finalizer, Handle[Any]):
     def _cancel(self) -> bool:
         if self._operation.taken is None and self._result is None and self._failure is None:
             self._member.step_if_running(Core.abandon, self._operation)
-            self._is_cancelled, self.__del__ = True, NOTHING
+            self._is_cancelled, self.__del__, self._hold = True, NOTHING, None
             self._failure = TensorlinkError(f"the receive on {self._key!r} was cancelled")
         return self._is_cancelled
 

@@ -18,6 +18,7 @@ from .._core.frames import FOR_REQUEST
 from .._core.peer import Peer
 from .._core.replies import Owed
 from .._core.sends import Slot
+from .._runtime.lifetime import await_handover, dropped
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs, span
 from .._values.capture import Flattened
@@ -67,6 +68,7 @@ class Envelope:
     def __init__(self, member: Member, message: Message) -> None:
         self.sender = Sender(message.peer)
         self._member = member
+        self._hold = member.hold()
         self._message: Any = message
 
     def open(self, attach: Attach | None = None) -> Any:
@@ -156,6 +158,8 @@ def request(
         member.cuda.refuse_capture(key)
         member.cuda.note_receive()
     box = member.outboxes.get(key)
+    if box is None and dropped:
+        await_handover(member, key)
     flat = _flatten(member, key, value, compress, track, None if box is None else box.recent)
     _, slot = send_for_reply(member, key, flat, FOR_REQUEST)
     return RequestHandle(member, key, slot, timeout)

@@ -11,6 +11,7 @@ from .._core.core import Core
 from .._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_REPLY
 from .._core.operation import Operation
 from .._core.sends import Send, Slot
+from .._runtime.lifetime import await_handover, dropped
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs
 from .._values.capture import Flattened
@@ -40,7 +41,7 @@ class SendHandle(Handle[torch.Tensor]):
         """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
         if not self._operation.done or self._operation.error is not None:
             self._member.call(self._await_credit, self._member.settings.limit(timeout, self._timeout))
-        self._is_final = True
+        self._is_final, self._hold = True, None
         return self._token
 
     @outside_graphs
@@ -91,6 +92,8 @@ def start(
         if is_gradient:
             reply_by_hand(member, key, value, compress)
             return None, plain_token()
+        if dropped:
+            await_handover(member, key)
     if backward_pass_id() >= 0:
         refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()

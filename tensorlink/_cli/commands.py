@@ -9,14 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorlink_server.wire.addresses import parse_address
+from tensorlink_server.wire.addresses import ADDRESS_VARIABLE, parse_address
 from tensorlink_server.wire.auth import add_secret_option, secret_from, server_security
 from tensorlink_server.wire.dialling import fetch_status
 from tensorlink_server.wire.relay import fetch_relayed_status
 from tensorlink_server.wire.version import __version__
 
-from .._runtime.discovery import ADDRESS_VARIABLE
-from .doctor import examine
 from .status import render_status
 
 _WATCH_INTERVAL = 1.0
@@ -31,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status = commands.add_parser(
-        "status", help="show a server's groups, members, keys, backlogs and waits", allow_abbrev=False
+        "status", help="show a server's groups, members, keys, rates, backlogs and waits", allow_abbrev=False
     )
     status.add_argument("address", nargs="?", metavar="ADDRESS", help=f"default: ${ADDRESS_VARIABLE}")
     status.add_argument(
@@ -61,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
+    from .doctor import examine  # here, because it imports torch, which `status` does without
+
     for subject, finding in examine():
         print(f"{subject:<11}  {finding}", flush=True)
     if given := arguments.address or os.environ.get(ADDRESS_VARIABLE):

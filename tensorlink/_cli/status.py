@@ -8,6 +8,7 @@ from tensorlink_server.wire.protocol import Wait, describe_wait, printable
 from .._base.errors import listed
 
 _KEYS_SHOWN = 40
+_UNITS = (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B")
 
 
 def render_status(status: dict[str, Any]) -> str:
@@ -17,10 +18,11 @@ def render_status(status: dict[str, Any]) -> str:
 
 def _group_lines(group: dict[str, Any]) -> Iterator[str]:
     yield f"group {group['name']}"
-    members = [(each["name"], each["address"], _doing(each["waits"])) for each in group["members"]]
-    yield from _table(("member", "address", "waiting for"), members)
+    yield from _table(("member", "host", "pid", "address", "waiting for"), list(map(_member_row, group["members"])))
+    links = [(each["name"], listed(each["redialling"])) for each in group["members"] if each["redialling"]]
+    yield from _table(("member", "dialling again"), links)
     keys = sorted(group["keys"], key=_needs_attention, reverse=True)
-    yield from _table(("key", "receiver", "senders", "unread"), [_key_row(key) for key in keys[:_KEYS_SHOWN]])
+    yield from _table(("key", "receiver", "senders", "rate", "unread"), [_key_row(key) for key in keys[:_KEYS_SHOWN]])
     if len(keys) > _KEYS_SHOWN:
         yield f"  ... and {len(keys) - _KEYS_SHOWN} more keys (--json lists them all)"
     barriers = [
@@ -32,14 +34,24 @@ def _group_lines(group: dict[str, Any]) -> Iterator[str]:
     yield ""
 
 
-def _needs_attention(key: dict[str, Any]) -> tuple[int, bool]:
-    return key["unread_messages"], not (_receivers(key) and _senders(key))
+def _member_row(member: dict[str, Any]) -> tuple[str, ...]:
+    return member["name"], member["host"], str(member["pid"]), member["address"], _doing(member["waits"])
+
+
+def _needs_attention(key: dict[str, Any]) -> tuple[int, bool, float]:
+    return key["unread_messages"], not (_receivers(key) and _senders(key)), key["messages_per_second"]
+
+
+def _rate(key: dict[str, Any]) -> str:
+    messages, size = key["messages_per_second"], key["bytes_per_second"]
+    scale, unit = next((each for each in _UNITS if size >= each[0]), _UNITS[-1])
+    return f"{messages:,.1f}/s ({size / scale:,.1f} {unit}/s)" if messages else "-"
 
 
 def _key_row(key: dict[str, Any]) -> tuple[str, ...]:
     unread = f"{key['unread_messages']} ({key['unread_bytes']:,} bytes)" if key["unread_messages"] else "-"
     kind = " (published)" if "readers" in key else " (shared)" if "workers" in key else ""
-    return key["key"] + kind, _receivers(key) or "-", _senders(key) or "-", unread
+    return key["key"] + kind, _receivers(key) or "-", _senders(key) or "-", _rate(key), unread
 
 
 def _receivers(key: dict[str, Any]) -> str:
@@ -55,7 +67,8 @@ def _doing(waits: list[dict[str, Any]]) -> str:
 
 
 def _wait_text(wait: dict[str, Any]) -> str:
-    details = [", ".join(wait["peers"]), f"{wait['seconds']:.0f} s", "probable deadlock" * wait["deadlocked"]]
+    peers = (name + " is unreachable" * (name in wait["unreachable"]) for name in wait["peers"])
+    details = [", ".join(peers), f"{wait['seconds']:.0f} s", "probable deadlock" * wait["deadlocked"]]
     return f"{describe_wait(Wait(wait['kind'], wait['key']))} ({', '.join(filter(None, details))})"
 
 

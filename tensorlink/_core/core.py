@@ -5,21 +5,21 @@ caller then carries out `core.effects`. What changes with every message is the c
 messages that have to wait or that somebody is asleep on. Layouts and payloads pass through, and only sizes are read.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorlink_server.wire.protocol import SHARED, SOLE, VERSION, MemberInfo, ProtocolError, Wait, printable
+from tensorlink_server.wire.protocol import SHARED, SOLE, MemberInfo, ProtocolError, Wait
 from tensorlink_server.wire.protocol import Message as Notice
 
 from .._base.errors import KeyConflict, TensorlinkError
-from .._base.keys import GRAD_SUFFIX
 from .._base.stats import KeyStats
-from .._channel import MESSAGE, REPLY, Counts, Ledger, Message
+from .._channel import MESSAGE, REPLY, Ledger, Message
 from .closing import Farewell, Flush
 from .credit import Credit
 from .departures import Departure, Departures
-from .effects import Abort, CloseLink
-from .frames import ABORT, CLAIM, DROPPED, FAILED, FOR_HAND, GOODBYE, NO_REPLY, SYNC, parse_control
+from .effects import CloseLink
+from .endings import Endings
+from .frames import ABORT, CLAIM, DROPPED, FAILED, FOR_HAND, GOODBYE, NO_REPLY, PUT_OUT, SYNC, parse_control
 from .links import Links
 from .lookups import Lookups
 from .mailboxes import Mailboxes, Receive
@@ -29,6 +29,7 @@ from .outboxes import Outboxes
 from .peer import Peer
 from .recent import summarise
 from .replies import Owed, Replies
+from .reporting import Reporting
 from .sends import Send, Slot
 from .server import Question, Server
 from .step import Step
@@ -41,7 +42,6 @@ R = TypeVar("R")
 
 
 class Core:
-    aborted = False
     _final_stats: dict[str, KeyStats] | None = None
     _closing: Flush | Farewell | None = None
 
@@ -62,6 +62,8 @@ class Core:
         self._many = OneToMany(step, self._server, self._lookups, *boxes)
         self._links = Links(step, settings.name, self._departures, *boxes, self._replies, self._many, self._watcher)
         self.peers, self.outboxes, self.mailboxes = self._links.peers, self._outboxes.boxes, self._mailboxes.boxes
+        self._endings = Endings(step, settings.group, settings.name, self._links)
+        self._reporting = Reporting(self._server, *boxes, self._many, self.peers)
 
     def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
         """Run one of the methods below. After any error but `ProtocolError` and `KeyConflict`, the core is unusable."""
@@ -135,12 +137,6 @@ class Core:
         if message is None:
             return
         self._mailboxes.put_back(receive, message)
-        if message.id in message.peer.acks and not receive.box.is_gradient:  # its sender has not heard yet
-            message.peer.acks.remove(message.id)
-            message.is_ack_due = True
-        if not message.peer.is_self:
-            sizes = (-message.layout.nbytes, -message.layout.size) if message.layout else (0, 0)
-            receive.box.counts.add(receive.box.used, None, -1, *sizes)
         if receive.kind is not SOLE:
             self._many.taker(receive.box).on_given_up(receive)
         if owed in self._ledger.owed:
@@ -177,20 +173,20 @@ class Core:
 
     def abort(self, reason: str) -> Question:
         question = self.ask(("abort", reason), patient=False)
-        self._on_abort(self._settings.name, reason)
+        self._endings.on_abort(self._settings.name, reason)
         return question
 
     def flush(self, is_failing: bool = False) -> Flush:
         if not is_failing:  # else the senders of dropped values had better hear of the failure
             self._replies.decline_dropped()
         self._outboxes.lift_limit()
-        self._closing = flush = Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)
+        self._closing = flush = self._new_flush()
         flush.review(self._step)
         return flush
 
     def leave(self, cause: str | None) -> Farewell:
         question = self.ask(("leave", cause), patient=False)
-        if self.aborted:  # the server has forgotten us, and will not answer
+        if self._endings.has_ended:  # the server has forgotten us, and will not answer
             self._server.on_reply(question.number, None)
         self._links.leave(cause)
         self._closing = farewell = Farewell(question, self.peers)
@@ -209,8 +205,8 @@ class Core:
         departure.mark_reported(self._step)
 
     def report(self, waits: list[tuple[Wait, float]]) -> None:
-        """Bring the server's view of our backlogs, and of these waits that began at these times, up to date."""
-        self._server.report(waits, self._outboxes.backlogs())
+        """Bring the server's view of us up to date. These are our long waits, with the times at which they began."""
+        self._reporting.report(self._step.now, waits)
 
     # News from the links, the server and the clock.
 
@@ -244,8 +240,7 @@ class Core:
 
     def on_server_found(self, own: MemberInfo) -> None:
         """Join, and tell a server that may be a new one everything that it must know."""
-        self._server.on_found(own.id)
-        self._server.tell("join", VERSION, self._settings.group, tuple(own), self._settings.peer_timeout)
+        self._server.join(own, self._settings)
         self._mailboxes.claim_again()
         self._many.on_server_found()
         for key, box in self._outboxes.boxes.items():
@@ -280,10 +275,17 @@ class Core:
                 self._server.on_reply(number, answer)
             case "replaced", name:
                 self._departures.on_replaced(name)
+            case "admitted", stamp:
+                self._server.stamp = stamp
+            case "put_out", member, _ if member == self._server.own_id:
+                self.on_put_out()
             case "aborted", name, reason:
-                self._on_abort(name, reason)
+                self._endings.on_abort(name, reason)
             case _:
                 self._links.on_notice(notice)
+
+    def on_put_out(self) -> None:
+        self._endings.on_put_out(self._new_flush())
 
     def on_timer(self, action: Callable[[], None]) -> None:
         action()
@@ -331,6 +333,13 @@ class Core:
         peer = self._links.peer_of.get(member)
         return peer and peer.link
 
+    def has_key(self, key: str) -> bool:
+        """Whether we receive on it or publish it. Needs no lock."""
+        return key in self.mailboxes or key in self._many.publications.by_key
+
+    def stamp(self) -> int:
+        return self._server.stamp or 0
+
     def way_out(self, key: str) -> tuple[Any, bool]:
         """The key's link or None, and whether a message sent now would be handed to it at once."""
         box = self._outboxes.boxes.get(key)
@@ -349,16 +358,13 @@ class Core:
         return list(self._mailboxes.unread())
 
     def stats(self) -> dict[str, KeyStats]:
-        return summarise(self._traffic()) if self._final_stats is None else dict(self._final_stats)
+        return summarise(self._reporting.traffic()) if self._final_stats is None else dict(self._final_stats)
 
     def describe(self, operation: Operation) -> Blocked:
         return self._watcher.describe(operation)
 
-    def _traffic(self) -> Iterator[tuple[str, Counts]]:
-        for boxes in (self.outboxes, self.mailboxes):
-            for key, box in boxes.items():
-                yield from [(key, box.counts), (key + GRAD_SUFFIX, box.gradients), (key + ":reply", box.replies)]
-        yield from ((key, each.counts) for key, each in self._many.publications.by_key.items())
+    def _new_flush(self) -> Flush:
+        return Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)
 
     def _on_control(self, peer: Peer, kind: int, fields: tuple[Any, ...], payload: Any) -> None:
         if kind == GOODBYE:
@@ -376,8 +382,10 @@ class Core:
             self._many.dispatch.on_finished(peer, fields[0])
         elif kind == DROPPED:
             self._replies.on_no_reply(peer, fields[0], None)
+        elif kind == PUT_OUT:
+            self.on_put_out()
         elif kind == ABORT:
-            self._on_abort(*fields)
+            self._endings.on_abort(*fields)
         else:
             self._many.on_frame(peer, kind, fields, payload)
 
@@ -385,11 +393,3 @@ class Core:
         if granted:
             self._outboxes.on_route(key, peer.info, peer)
         self._lookups.on_announcement(peer, key, granted, in_use=key in self._outboxes.boxes)
-
-    def _on_abort(self, name: str, reason: str) -> None:
-        if not self.aborted and not self._links.leaving:
-            self.aborted = True
-            # Passed on, so that the news spreads without a server, and arrives before our own goodbye.
-            for peer in self.peers:
-                peer.say(ABORT, name, reason)
-            self._step.emit(Abort(f"{name!r} aborted group {self._settings.group!r}: {printable(reason)}"))

@@ -56,6 +56,13 @@ class Neglect(Refusal):
         return GradientError(f"{context}: {self}")
 
 
+class Replacement(Departure):
+    """A member has been put out for good. Its successor is there, so it explains no key that lacks a partner."""
+
+    def __init__(self, member: bytes, name: str) -> None:
+        super().__init__(member, name, "was replaced by a newer client of that name", -math.inf, True, -math.inf)
+
+
 class Departures:
     def __init__(self, step: Step, elastic: bool) -> None:
         self._step = step
@@ -70,7 +77,7 @@ class Departures:
         if len(self._by_member) >= _REMEMBERED:
             self.forget(next(iter(self._by_member)))
         self._by_member[departure.member] = departure
-        if not departure.clean and not self._elastic:
+        if not departure.clean and not self._elastic and not isinstance(departure, Replacement):
             self._deaths[departure.member] = departure
         return departure
 

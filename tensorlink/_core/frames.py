@@ -19,6 +19,7 @@ NEWS, NOTHING, CLOSING = range(7, 10)  # on shared and on published keys
 ASK, RETURN, FINISHED = range(10, 13)  # from a worker
 FETCH, GOT, BYPASS, PULL, WAITING = range(13, 18)  # from a reader
 VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(18, 24)  # to a reader
+PUT_OUT = 24
 
 POLL_SECONDS = 0.25  # how long a poll waits for the answer to an ask or a fetch
 
@@ -36,6 +37,7 @@ _FIELDS = {
     DROPPED: record(is_count),  # likewise, for a value that was dropped without a backward pass
     ABORT: record(is_text, is_text),  # name, reason
     GOODBYE: record(optional(is_text)),  # the cause
+    PUT_OUT: record(),  # the member that reads this has been replaced
     CLAIM: record(is_key, is_flag),  # key, granted
     NEWS: record(is_key),
     NOTHING: record(is_key),

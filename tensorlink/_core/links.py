@@ -5,8 +5,9 @@ import math
 from tensorlink_server.wire.protocol import MemberInfo
 from tensorlink_server.wire.protocol import Message as Notice
 
-from .departures import Departure, Departures, Refusal
-from .effects import Connect, Log, StopConnecting
+from .departures import Departure, Departures, Refusal, Replacement
+from .effects import CloseLink, Connect, Log, StopConnecting
+from .frames import PUT_OUT
 from .mailboxes import Mailboxes
 from .many import OneToMany
 from .outboxes import Outboxes
@@ -51,6 +52,9 @@ class Links:
 
     def on_link(self, peer: Peer) -> None:
         other = peer.info
+        if isinstance(departure := self._departures.of(other.id), Replacement):  # it has thawed, and not heard yet
+            self._dismiss(peer, departure)
+            return
         self.peers[peer] = None
         if self.leaving:
             peer.say_goodbye(None)
@@ -90,6 +94,8 @@ class Links:
                 self.on_meeting(key, MemberInfo(*other), we_pull)
             case "left", member, name, cause:
                 self.on_left(Departure(member, name, cause, self._step.next_number()))
+            case "put_out", member, name:
+                self.on_put_out(Replacement(member, name))
             case _:
                 self._many.on_notice(notice)
 
@@ -143,6 +149,17 @@ class Links:
             self._mailboxes.on_departure(departure)
             self._watcher.judge_all()
 
+    def on_put_out(self, departure: Replacement) -> None:
+        """Its link cannot be left to tell, since the member may be frozen."""
+        if self._departures.is_final(departure.member):
+            return
+        self._departures.forget(departure.member)
+        if (peer := self.peer_of.get(departure.member)) is None:
+            self.on_left(departure)
+        else:
+            self._dismiss(peer, departure)
+            self.on_lost(peer, departure)
+
     def on_lost(self, peer: Peer, departure: Departure) -> None:
         step = self._step
         peer.departure, peer.is_open = departure, False
@@ -161,6 +178,12 @@ class Links:
         peer.awaited.clear()
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
+
+    def _dismiss(self, peer: Peer, departure: Replacement) -> None:
+        if peer.is_open:
+            peer.say(PUT_OUT)  # it may read this before the server's notice
+        peer.departure, peer.is_open = departure, False
+        self._step.emit(CloseLink(peer.link))
 
     def _check_return(self, departure: Departure) -> None:
         """The news of this sender may be older than the break of its link, which then took its messages along."""

@@ -130,6 +130,12 @@ class Mailboxes:
         if position(box.receives, receive) >= entitled:  # an earlier receive has been put back meanwhile
             receive.reopen(step)
             box.receives[entitled - 1].complete(step)
+        if message.id in message.peer.acks and not box.is_gradient:  # its sender has not heard yet
+            message.peer.acks.remove(message.id)
+            message.is_ack_due = True
+        if not message.peer.is_self:
+            sizes = (-message.layout.nbytes, -message.layout.size) if message.layout else (0, 0)
+            box.counts.add(box.used, None, -1, *sizes)
 
     def append(self, box: Mailbox, entry: Message | Gap) -> None:
         enqueue(box.messages, entry)

@@ -24,11 +24,13 @@ class Blocked:
     peers: Sequence[MemberInfo] = ()
     notes: Sequence[str] = ()
     is_transferring: bool = False
+    unreachable: Sequence[MemberInfo] = ()
 
     @property
     def wait(self) -> Wait:
         kind = "transfer" if self.is_transferring else self.kind
-        return Wait(kind, self.key, tuple(info.id for info in self.peers[:ENTRIES_REPORTED]))
+        peers = tuple(info.id for info in self.peers[:ENTRIES_REPORTED])
+        return Wait(kind, self.key, peers, tuple(info.id for info in self.unreachable))
 
     def __str__(self) -> str:
         names = ", ".join(repr(info.name) for info in self.peers[:PEERS_NAMED])

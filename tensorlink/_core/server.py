@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorlink_server.wire.protocol import Message, Wait
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, Message, Origin
 
 from .departures import Departures
 from .effects import Tell
 from .operation import ENTRIES_REPORTED, Blocked, Operation
 from .step import Step
 
-_NOTHING_REPORTED = ((), ())
+if TYPE_CHECKING:
+    from .._base.settings import Settings
+
+_NOTHING_REPORTED = [(), (), ()]
 
 
 class Question(Operation):
@@ -31,6 +34,7 @@ class Question(Operation):
 class Server:
     online = False  # what we tell the server now reaches it after our join
     own_id = b""
+    stamp: int | None = None  # of our first admission, by which a server knows whether we have been replaced since
     _reported: object = _NOTHING_REPORTED
 
     def __init__(self, step: Step, address: str, departures: Departures) -> None:
@@ -65,19 +69,23 @@ class Server:
     def forget(self, question: Question) -> None:
         self._questions.pop(question.number, None)
 
-    def report(self, waits: list[tuple[Wait, float]], backlogs: Iterable[tuple[str, int, int]]) -> None:
-        state = shown, unread = tuple(waits[:ENTRIES_REPORTED]), tuple(islice(backlogs, ENTRIES_REPORTED))
+    def report(self, *parts: Iterable[Any]) -> None:
+        """The waits, each with the time at which it began; the backlogs; and the peers that are being dialled again."""
+        state = waits, unread, redialling = [tuple(islice(part, ENTRIES_REPORTED)) for part in parts]
         if state != self._reported:
             self._reported = state
-            self.tell("report", tuple((tuple(wait), self._step.now - began) for wait, began in shown), unread)
+            ages = tuple((tuple(wait), self._step.now - began) for wait, began in waits)
+            self.tell("report", ages, unread, redialling)
 
     def judge(self, question: Question, waiting_since: int) -> None:
         is_stuck = question.blocked.kind == "barrier" and question.patient and (question.parked or not self.online)
         if is_stuck and (death := self._departures.unreported_death(waiting_since)):
             question.blame(self._step, death, f"barrier {question.blocked.key!r} may never fill")
 
-    def on_found(self, own_id: bytes) -> None:
-        self.own_id, self.online, self._reported = own_id, True, _NOTHING_REPORTED
+    def join(self, own: MemberInfo, settings: "Settings") -> None:
+        self.own_id, self.online, self._reported = own.id, True, _NOTHING_REPORTED
+        origin = Origin(settings.host, settings.pid, settings.replace, self.stamp)
+        self.tell("join", VERSION, settings.group, tuple(own), settings.peer_timeout, tuple(origin))
 
     def ask_again(self) -> None:
         for number in sorted(self._questions):

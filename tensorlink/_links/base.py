@@ -31,6 +31,7 @@ class Link(ABC):
     """
 
     hands_over = False  # the other end gets the very payload that was sent
+    is_resuming = False
     inline_limit = INLINE_BYTES  # the largest payload that should travel inside its frame
     wire: Any = None  # on which its channel may write and read packets itself
 

@@ -8,11 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorlink_server import GroupServer
-from tensorlink_server.wire.addresses import Address, parse_address
+from tensorlink_server.wire.addresses import ADDRESS_VARIABLE, Address, parse_address
 
 from .torchrun import TorchrunJob, find_job_server
-
-ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 
 _client_numbers = itertools.count()
 

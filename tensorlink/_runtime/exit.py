@@ -11,6 +11,7 @@ from typing import Any
 from tensorlink_server.wire.threads import on_service_thread
 
 from .._base.errors import describe_failure, log
+from .._core.core import Core
 from .._torch import outside_graphs
 from .leaving import HASTY_FLUSH, flush
 from .member import Member
@@ -40,6 +41,19 @@ def unregister(member: Member) -> None:
 def is_inside_a_call() -> bool:
     """Whether a finalizer has interrupted this thread in the middle of any client's work."""
     return on_service_thread() or any(member.is_inside() for member in list(_open))
+
+
+def put_out_namesakes(newcomer: Member) -> None:
+    """The server tells them too, but a program would not expect its old client to work for a moment longer."""
+    for member in list(_open):
+        is_namesake = member.is_in_group_of(newcomer) and member.settings.name == newcomer.settings.name
+        if is_namesake and member.read(Core.stamp) < newcomer.read(Core.stamp):
+            member.call(member.step_if_running, Core.on_put_out)
+
+
+def failure_of_child() -> str | None:
+    """What is ending this child of multiprocessing, which may drop its clients before its exit handlers run."""
+    return _cause_in_child
 
 
 def failure_cause(error: BaseException | None) -> str | None:

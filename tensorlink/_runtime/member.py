@@ -39,6 +39,7 @@ class Member:
     """Unless it says otherwise, a method here must be run through `call`, which takes the lock."""
 
     failure: TensorlinkError | None = None  # what has ended it, if it has crashed
+    hold: Callable[[], object] = object  # gives what keeps it open for as long as anything refers to that
 
     def __init__(self, settings: Settings, server: Address, security: Curve | None) -> None:
         self._devices = DeviceTransport(settings)
@@ -79,6 +80,10 @@ class Member:
     def is_inherited(self) -> bool:
         """Whether it belongs to the process that forked this one. Needs no lock."""
         return self._loop.forked
+
+    def is_in_group_of(self, other: "Member") -> bool:
+        """Needs no lock."""
+        return (self.server_address, self.settings.group) == (other.server_address, other.settings.group)
 
     def step(self, action: Callable[[Core, *A], R], *arguments: *A) -> R:
         """Run a method of the `Core`, and carry out its effects."""

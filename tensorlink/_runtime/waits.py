@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import islice
 from time import monotonic
@@ -197,7 +197,7 @@ class Waits:
         blocks = [self._describe(each) for each in wait.operations[:ENTRIES_REPORTED]]
         named = blocks[:PEERS_NAMED]
         notes = [note for blocked in named for note in blocked.notes]
-        notes += self._missing_links([peer for blocked in named for peer in blocked.peers][:PEERS_NAMED])
+        notes += map(self._why_unreachable, [peer for blocked in named for peer in blocked.unreachable][:PEERS_NAMED])
         if blocks[0].kind != "server" and not member.read(Core.is_online):
             notes.append(f"The server at {member.server_address} is out of reach, so nothing new can be matched.")
         elif blocks[0].kind != "server" and ask_server:
@@ -212,11 +212,12 @@ class Waits:
         return " ".join([f"{subject}.", *dict.fromkeys(notes)])
 
     def _describe(self, operation: Operation) -> Blocked:
-        """As the core has it, unless the wait is behind bytes that are still crossing a network."""
+        """As the core has it, with what the links know: who is unreachable, and whose bytes are still on their way."""
         blocked = self._member.read(Core.describe, operation)
-        for peer in blocked.peers[:PEERS_NAMED]:
-            link = self._member.read(Core.link_to, peer.id)
-            if transfer := link and link.transfer():
+        links = [(peer, self._member.read(Core.link_to, peer.id)) for peer in blocked.peers[:ENTRIES_REPORTED]]
+        blocked = replace(blocked, unreachable=[peer for peer, link in links if link is None or link.is_resuming])
+        for peer, link in links[:PEERS_NAMED]:
+            if link is not None and not link.is_resuming and (transfer := link.transfer()):
                 left = "" if transfer.left is None else f", with {transfer.left:,} bytes to go"
                 note = (
                     f"Data is still transferring {'from' if transfer.incoming else 'to'} {peer.name!r} "
@@ -225,5 +226,7 @@ class Waits:
                 return replace(blocked, notes=[*blocked.notes, note], is_transferring=True)
         return blocked
 
-    def _missing_links(self, peers: list[MemberInfo]) -> Iterator[str]:
-        return filter(None, map(self._explain_missing_link, peers))
+    def _why_unreachable(self, peer: MemberInfo) -> str:
+        if missing := self._explain_missing_link(peer):
+            return f"{peer.name!r} is unreachable so far. {missing}"
+        return f"{peer.name!r} is unreachable: the connection to it has broken, and is being dialled again."

@@ -10,6 +10,7 @@ import tensorlink as tl
 from tensorlink._cli import main
 
 from ..support.helpers import eventually, in_background
+from ..support.insides import peers
 from ..support.proxy import Proxy, free_port
 
 
@@ -20,6 +21,10 @@ def patient_explanations(monkeypatch):
 
 def reported_waits(server):
     return sum(len(member.waits) for member in list(server._matcher.groups["default"].members.values()))
+
+
+def unread(client):
+    return sum(key["unread_messages"] for key in client.status()["groups"][0]["keys"])
 
 
 def test_a_timeout_lists_similar_unmatched_keys(join):
@@ -67,11 +72,72 @@ def test_an_unanswered_gradient_is_a_probable_deadlock_with_a_cure(server, pair)
 
 def test_a_ring_of_receives_is_a_probable_deadlock(server, join):
     clients = [join(name) for name in "abc"]
+    for sender, receiver in zip(clients, clients[-1:] + clients[:-1], strict=True):
+        sender.send(f"to-{receiver.name}", 0)
+        receiver.recv(f"to-{receiver.name}")
     for client in clients[1:]:
         in_background(client.recv, f"to-{client.name}")
-    eventually(lambda: reported_waits(server) == 2)
+    eventually(lambda: reported_waits(server) == 2 and not unread(clients[0]))
     with pytest.raises(tl.LinkTimeout, match=r"Probable deadlock: 'a'.*'to-a'.*'b'.*'to-b'.*'c'.*'to-c'"):
         clients[0].recv("to-a", timeout=0.1)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda c: c.latest("weights"), lambda c: c.recv("jobs", shared=True), lambda c: c.barrier("start", 3)],
+    ids=["latest", "shared", "barrier"],
+)
+def test_workers_that_wait_for_a_trainer_to_start_are_no_deadlock(server, join, wait):
+    in_background(wait, one := join("one"))
+    eventually(lambda: reported_waits(server))
+    with pytest.raises(tl.LinkTimeout, match=r"'one' is waiting for|2 of 3 have arrived") as timeout:
+        wait(two := join("two", timeout=0.2))
+    assert "deadlock" not in str(timeout.value)
+    in_background(two.recv, "other", timeout=20)
+    eventually(lambda: reported_waits(server) == 2)
+    assert not any(wait["deadlocked"] for each in one.status()["groups"][0]["members"] for wait in each["waits"])
+
+
+def test_members_that_wait_for_each_others_unsent_keys_are_told_that_one_must_go_first(server, join):
+    a, b = join("a"), join("b")
+    in_background(b.recv, "ping")
+    eventually(lambda: reported_waits(server))
+    with pytest.raises(tl.LinkTimeout, match=r"Everybody is waiting: 'a'.*'pong'; 'b'.*'ping'.*must go first"):
+        a.recv("pong", timeout=0.1)
+
+
+def test_a_peer_that_is_being_dialled_again_is_unreachable_and_no_deadlock(server, join, capsys):
+    a, b = join("a"), join("b")
+    in_background(a.send("h", torch.ones(1, requires_grad=True)).backward)
+    value = b.recv("h")
+    [link] = [peer.link for peer in peers(b)]
+    link.is_resuming = True
+    eventually(lambda: reported_waits(server))
+    with pytest.raises(tl.LinkTimeout, match=r"'a' is unreachable: .* dialled again") as timeout:
+        b.recv("h", timeout=0.1)
+    assert "deadlock" not in str(timeout.value)
+
+    def members():
+        return a.status()["groups"][0]["members"]
+
+    in_background(b.recv, "h")
+    eventually(lambda: [wait["unreachable"] for wait in members()[1]["waits"]] == [["a"]])
+    assert [each["redialling"] for each in members()] == [[], ["a"]]
+    assert main(["status", server.address]) == 0
+    text = capsys.readouterr().out
+    assert "DIALLING AGAIN\n  b       a\n" in text and "(a is unreachable, " in text and "deadlock" not in text
+    link.is_resuming = False
+    eventually(lambda: not members()[1]["redialling"])
+    value.sum().backward()
+
+
+def test_a_peer_without_a_link_yet_is_unreachable(join):
+    a, b = join("a", transport="zmq"), join("b", advertise=f"127.0.0.1:{free_port()}")
+    b.irecv("back")
+    a.send("back", 1)
+    a.members()
+    with pytest.raises(tl.LinkTimeout, match=r"'a' is unreachable so far\. There is no link"):
+        b.recv("back", timeout=0.1)
 
 
 def test_a_message_on_its_way_is_no_deadlock(server, join):

@@ -90,7 +90,8 @@ def test_the_last_line_of_a_script_can_be_a_send(join, script, route):
 
 
 def send_and_return(address, error):
-    tl.GroupClient(address, name="child").send("k", "last words")
+    client = tl.GroupClient(address, name="child")
+    client.send("k", "last words")
     if error:
         time.sleep(0.3)
         raise error

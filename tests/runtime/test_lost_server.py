@@ -80,6 +80,6 @@ def test_a_cut_to_the_server_does_not_disturb_a_link(server, join):
 
 
 def test_a_server_of_another_version_is_refused(server, monkeypatch):
-    monkeypatch.setattr("tensorlink._core.core.VERSION", 99)
+    monkeypatch.setattr("tensorlink._core.server.VERSION", 99)
     with pytest.raises(tl.TensorlinkError, match=r"protocol 99.*protocol \d"):
         tl.GroupClient(server.address)

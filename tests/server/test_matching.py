@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tensorlink_server import diagnosis
 from tensorlink_server.matching import Matcher
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, ProtocolError, Wait, pack, unpack
+from tensorlink_server.wire.protocol import VERSION, MemberInfo, Origin, ProtocolError, Wait, pack, unpack
 
 
 def info(name):
@@ -24,7 +24,7 @@ class Core:
             self.join(name)
 
     def join(self, name, group="g"):
-        return self.say(name, "join", VERSION, group, info(name), 15.0)
+        return self.say(name, "join", VERSION, group, info(name), 15.0, Origin("host", 1))
 
     def say(self, name, *message):
         return [(to.decode(), *said) for to, said in self.matcher.handle(name.encode(), unpack(pack(message)))]
@@ -94,7 +94,7 @@ def test_another_version_is_refused_with_both_named():
 
 def test_a_member_that_reconnects_replaces_itself_and_nobody_is_told_of_a_death():
     core = Core("a", "b")
-    again = unpack(pack(("join", VERSION, "g", info("a"), 15.0)))
+    again = unpack(pack(("join", VERSION, "g", info("a"), 15.0, Origin("host", 1, stamp=1))))
     assert core.matcher.handle(b"new connection", again) == [(b"new connection", ("welcome",))]
     assert core.matcher.disconnect(b"a", "died") == []
 
@@ -104,7 +104,7 @@ junk = st.recursive(
     lambda inner: st.lists(inner, max_size=4).map(tuple),
     max_leaves=8,
 )
-OPERATIONS = "join status claim release want use unwant arrive withdraw members report explain abort leave tell remove"
+OPERATIONS = "join status claim release want use unwant arrive withdraw members report rates explain abort leave remove"
 
 
 @settings(max_examples=300)
@@ -114,7 +114,7 @@ def test_junk_is_refused_or_answered_and_never_crashes_the_core(messages):
     for operation, arguments in messages:
         with contextlib.suppress(ProtocolError):
             pack(core.say("a", operation, *arguments))
-    assert core.join("c") == [("c", "welcome")]
+    assert core.join("c")[-1] == ("c", "welcome")
 
 
 @pytest.mark.parametrize("message", [None, (), ("claim",), ("claim", "k" * 1025), ("claim", 1), (1, 2)])

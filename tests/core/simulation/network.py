@@ -76,6 +76,7 @@ class End:
     """One end of a connection. Its owner sets `on_data` and `on_end`."""
 
     wire = None
+    is_resuming = False
 
     def __init__(self, host, route):
         self.host = host
