@@ -22,12 +22,16 @@ class Departure:
     name: str
     cause: str | None  # completes a sentence that starts with the name; None if it closed its client
     happened_at: float
-    final: bool = False  # it said goodbye; any other member may only be cut off, and come back
+    final: bool = False  # it has gone for good; any other member may only be cut off, and come back
     reported_at: float = math.inf
 
     @property
     def clean(self) -> bool:
         return self.cause is None
+
+    @property
+    def said_goodbye(self) -> bool:
+        return self.final and not isinstance(self, Replacement)
 
     def __str__(self) -> str:
         return f"{self.name!r} {printable(self.cause or 'closed its client')}"

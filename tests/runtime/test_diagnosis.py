@@ -106,12 +106,12 @@ def test_members_that_wait_for_each_others_unsent_keys_are_told_that_one_must_go
         a.recv("pong", timeout=0.1)
 
 
-def test_a_peer_that_is_being_dialled_again_is_unreachable_and_no_deadlock(server, join, capsys):
+def test_a_peer_that_is_being_dialled_again_is_unreachable_and_no_deadlock(server, join, capsys, monkeypatch):
     a, b = join("a"), join("b")
     in_background(a.send("h", torch.ones(1, requires_grad=True)).backward)
     value = b.recv("h")
-    [link] = [peer.link for peer in peers(b)]
-    link.is_resuming = True
+    resuming = [peer.link for peer in peers(b)]
+    monkeypatch.setattr(type(resuming[0]), "is_resuming", property(lambda link: link in resuming))
     eventually(lambda: reported_waits(server))
     with pytest.raises(tl.LinkTimeout, match=r"'a' is unreachable: .* dialled again") as timeout:
         b.recv("h", timeout=0.1)
@@ -126,7 +126,7 @@ def test_a_peer_that_is_being_dialled_again_is_unreachable_and_no_deadlock(serve
     assert main(["status", server.address]) == 0
     text = capsys.readouterr().out
     assert "DIALLING AGAIN\n  b       a\n" in text and "(a is unreachable, " in text and "deadlock" not in text
-    link.is_resuming = False
+    resuming.clear()
     eventually(lambda: not members()[1]["redialling"])
     value.sum().backward()
 

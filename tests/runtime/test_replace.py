@@ -75,6 +75,19 @@ def test_a_node_that_thaws_after_a_restart_of_the_server_stays_out(server, join,
         assert new.members() == ["node"]
 
 
+def test_a_job_that_the_old_worker_may_have_begun_is_not_handed_out_again(join):
+    boss, old = join("boss"), join("node")
+    held = old.irecv("jobs", shared=True)
+    boss.send("jobs", 1)
+    eventually(held.done)  # the boss cannot tell this from a job whose ack has yet to leave
+    new = join("node", replace=True)
+    eventually(lambda: not peers(boss))
+    with pytest.raises(tl.PeerLost, match="may have died with a worker"):
+        boss.send("jobs", 2)
+    boss.send("jobs", 2)
+    assert new.recv("jobs", shared=True) == 2
+
+
 def test_it_concerns_only_that_name_in_that_group(join):
     others = [join("node", group="other"), join("neighbour")]
     join("node", replace=True)

@@ -99,7 +99,7 @@ class Dispatch:
         for send in list(self._handed.get(worker, {}).values()):
             self._forget(worker, send.number)
             is_unread = send.number in worker.unread
-            if is_unread and departure.final:  # a goodbye comes with all the acks
+            if is_unread and departure.said_goodbye:  # a goodbye comes with all the acks
                 self._outboxes.take_back(send, worker)
                 continue
             self._outboxes.write_off(send, worker)
