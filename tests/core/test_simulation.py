@@ -79,7 +79,7 @@ BUGS = {
         "no wait without an end",
     ),
     "a dead worker's message is sent again": (
-        (Dispatch, "on_lost", "is_unread and departure.final", "is_unread"),
+        (Dispatch, "on_lost", "is_unread and departure.said_goodbye", "is_unread"),
         "exactly once",
     ),
     "the job that a worker died on is not reported": (
