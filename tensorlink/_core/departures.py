@@ -22,12 +22,16 @@ class Departure:
     name: str
     cause: str | None  # completes a sentence that starts with the name; None if it closed its client
     happened_at: float
-    final: bool = False  # it said goodbye; any other member may only be cut off, and come back
+    final: bool = False  # it has gone for good; any other member may only be cut off, and come back
     reported_at: float = math.inf
 
     @property
     def clean(self) -> bool:
         return self.cause is None
+
+    @property
+    def said_goodbye(self) -> bool:
+        return self.final and not isinstance(self, Replacement)
 
     def __str__(self) -> str:
         return f"{self.name!r} {printable(self.cause or 'closed its client')}"
@@ -56,6 +60,13 @@ class Neglect(Refusal):
         return GradientError(f"{context}: {self}")
 
 
+class Replacement(Departure):
+    """A member has been put out for good. Its successor is there, so it explains no key that lacks a partner."""
+
+    def __init__(self, member: bytes, name: str) -> None:
+        super().__init__(member, name, "was replaced by a newer client of that name", -math.inf, True, -math.inf)
+
+
 class Departures:
     def __init__(self, step: Step, elastic: bool) -> None:
         self._step = step
@@ -70,7 +81,7 @@ class Departures:
         if len(self._by_member) >= _REMEMBERED:
             self.forget(next(iter(self._by_member)))
         self._by_member[departure.member] = departure
-        if not departure.clean and not self._elastic:
+        if not departure.clean and not self._elastic and not isinstance(departure, Replacement):
             self._deaths[departure.member] = departure
         return departure
 
