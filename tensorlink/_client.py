@@ -1,5 +1,6 @@
 """`GroupClient`: the public front."""
 
+import dataclasses
 import json
 import math
 import sys
@@ -10,7 +11,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from tensorlink_server.wire.auth import Curve, find_secret
+from tensorlink_server.wire.auth import find_secret
 from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 
 from ._base.errors import PeerLost, TensorlinkError, log
@@ -30,6 +31,7 @@ from ._core.core import Core
 from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
+from ._runtime.jobs.launchers import current_job
 from ._runtime.leaving import HASTY_FLUSH, leave
 from ._runtime.member import Member
 from ._torch import outside_graphs, span
@@ -39,14 +41,14 @@ class GroupClient:
     """A member of a group, which sends and receives values by key. Thread-safe, and a context manager.
 
     Args:
-        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under torchrun, a server that
+        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under a launcher, a server that
             the job starts itself; else a server in this process.
         group: keys in different groups never meet.
-        name: a label for errors and status. Under torchrun it defaults to the rank, as in `rank0`.
+        name: a label for errors and status. Under a launcher it defaults to the rank, as in `rank0`.
         timeout: the default limit of every wait, in seconds. 0 polls, and `math.inf` waits for ever.
         transport: `"auto"`, or the name or names of the transports that may be used.
         device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
-        secret: authenticates every connection. By default `TENSORLINK_SECRET`.
+        secret: authenticates every connection. By default `TENSORLINK_SECRET`, or else this user's own.
         encrypt: also encrypt what crosses the network. Needs a secret.
         peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
         max_pending_bytes: `send` blocks while more than this is unread on its key.
@@ -77,9 +79,10 @@ class GroupClient:
         bind: str | None = None,
         advertise: str | None = None,
     ) -> None:
+        self._job = job = current_job()
         self._settings = settings = Settings(
             group=check_label("group", group),
-            name=default_name() if name is None else check_label("name", name),
+            name=default_name(job) if name is None else check_label("name", name),
             timeout=check_amount("timeout", timeout),
             transports=check_transports(transport),
             device=check_device(device),
@@ -91,15 +94,14 @@ class GroupClient:
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
-        server = find_server(address, find_secret(secret), settings.timeout)
+        server = find_server(address, job, find_secret(secret), settings.timeout)
         self._release_server = server.release
+        self._scope = server.scope
         self._closing = threading.RLock()
         self._closed = False
         try:
-            if encrypt and server.secret is None:
-                raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
-            security = None if server.secret is None else Curve.from_secret(server.secret)
-            self._member = Member(settings, server.address, security)
+            settings = dataclasses.replace(settings, advice_when_alone=server.advice_when_alone)
+            self._member = Member(settings, server.address, server.secret)
             self._member.call(self._join)
         except BaseException as error:
             if hasattr(self, "_member") and self._member.is_running:  # a signal came just before or after the join
@@ -115,6 +117,16 @@ class GroupClient:
     @property
     def group(self) -> str:
         return self._settings.group
+
+    @property
+    def rank(self) -> int:
+        """This process's place in its launched job, or 0 without a launcher."""
+        return 0 if self._job is None else self._job.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many processes that job has, or 1 without a launcher."""
+        return 1 if self._job is None else self._job.size
 
     @outside_graphs
     def send(

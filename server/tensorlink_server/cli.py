@@ -1,20 +1,19 @@
 """The `tensorlink-server` command."""
 
 import argparse
-import contextlib
 import logging
 import os
-import secrets
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from .lifetime import POLL_INTERVAL, WatchedServer
 from .wire.addresses import DEFAULT_PORT, parse_address
 from .wire.auth import SECRET_FILE_VARIABLE, SECRET_VARIABLE, add_secret_option, secret_from, server_security
 from .wire.dialling import fetch_status
+from .wire.home import create_secret
 from .wire.version import __version__
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -38,7 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorlink-server",
         description="Match tensorlink's senders and receivers by key.",
-        epilog=f"Without --secret-file and ${SECRET_VARIABLE}, the secret is read from ${SECRET_FILE_VARIABLE}.",
+        epilog=f"Without --secret-file and ${SECRET_VARIABLE}, the secret is read from ${SECRET_FILE_VARIABLE}. "
+        "Without any of them, the server admits only its own user.",
         allow_abbrev=False,
     )
     parser.add_argument("--bind", default=f"127.0.0.1:{DEFAULT_PORT}", metavar="HOST:PORT", help="default: %(default)s")
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--create-secret", action="store_true", help="write a random secret to --secret-file, unless that exists"
     )
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without a secret")
+    parser.add_argument("--insecure", action="store_true", help="without a secret, admit anybody and listen anywhere")
     parser.add_argument("--once", action="store_true", help="exit when members have joined and all have gone")
     parser.add_argument(
         "--check", action="store_true", help="start no server; exit with 0 if one answers at --bind, else with 1"
@@ -59,7 +59,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     # Blocked before any thread starts, so that `sigwait` is the only taker.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     if arguments.create_secret:
-        _create_secret(arguments.secret_file)
+        create_secret(Path(arguments.secret_file))
     with WatchedServer(arguments.bind, secret=secret_from(arguments), insecure=arguments.insecure) as server:
         print(f"tensorlink-server listening on {server.address}", flush=True)
         if arguments.once:
@@ -71,19 +71,6 @@ def _stop_when_deserted(server: WatchedServer) -> None:
     while not (server.has_had_members and server.is_empty):
         time.sleep(POLL_INTERVAL)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _create_secret(path: str) -> None:
-    """The file appears whole, so that a client may be waiting for it, and only its owner can read it."""
-    if os.path.exists(path):
-        return
-    try:
-        with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(path) or ".") as draft:
-            print(secrets.token_hex(32), file=draft, flush=True)
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, path)
-    except OSError as error:
-        raise OSError(f"cannot create the secret file {path!r}: {error.strerror}") from None
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ import zmq
 
 from .matching import Matcher, Outgoing
 from .wire.addresses import parse_address
-from .wire.auth import SECRET_VARIABLE, server_security
+from .wire.auth import SECRET_VARIABLE, Secret, find_secret
 from .wire.descriptors import explained, require_spare
 from .wire.liveness import Pulse, heartbeats
 from .wire.protocol import MAX_CONTROL_BYTES, ProtocolError, pack, unpack
@@ -30,18 +30,19 @@ _MESSAGES_PER_TURN = 1024
 class GroupServer:
     """Matches the senders and receivers of keys, from a background thread, until `close()`.
 
-    Tensors never pass through it. To listen beyond loopback it needs a `secret` (by default
-    `TENSORLINK_SECRET`) or `insecure=True`.
+    Tensors never pass through it. Without a `secret` (by default `TENSORLINK_SECRET`) it admits only its own user,
+    and listens only on loopback. With `insecure=True` instead, it listens anywhere and admits anybody.
     """
 
     def __init__(self, bind: str = "127.0.0.1:0", *, secret: str | bytes | None = None, insecure: bool = False) -> None:
         address = parse_address(bind).resolved()
-        security = server_security(secret)
-        if security is None and not insecure and not address.is_loopback:
+        given = find_secret(secret)
+        if given is None and not insecure and not address.is_loopback:
             raise ValueError(
                 f"refusing to listen on {address} without a secret: set {SECRET_VARIABLE}, or pass "
                 "insecure=True (--insecure) to admit anybody who can reach the port"
             )
+        security = None if insecure and given is None else Secret(given)
         self._matcher = Matcher(time.monotonic)
         self._pid = os.getpid()
         self._next_sweep = time.monotonic()

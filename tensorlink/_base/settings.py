@@ -28,6 +28,7 @@ class Settings:
     advertise: Address | None
     elastic: bool = False
     max_total_pending_bytes: float = math.inf
+    advice_when_alone: str | None = None  # for a wait that runs out before any peer is linked
     machine_memory: int = field(default_factory=_machine_memory)
 
     @property

@@ -5,12 +5,14 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tensorlink_server import GroupServer
 from tensorlink_server.wire.addresses import Address, parse_address
+from tensorlink_server.wire.auth import Secret
 
-from .torchrun import TorchrunJob, find_job_server
+from .jobs.launchers import Job
+from .jobs.meeting import advice_when_alone, find_job_server
 
 ADDRESS_VARIABLE = "TENSORLINK_ADDRESS"
 
@@ -20,8 +22,10 @@ _client_numbers = itertools.count()
 @dataclass(frozen=True)
 class Rendezvous:
     address: Address
-    secret: bytes | None = field(repr=False)
+    secret: Secret
     release: Callable[[], None] = lambda: None  # called once, when the client has closed
+    scope: str | None = None  # the job's id, if other jobs may use this server too
+    advice_when_alone: str | None = None
 
 
 class _EmbeddedServer:
@@ -32,11 +36,11 @@ class _EmbeddedServer:
         self._server: GroupServer | None = None
         self._clients = 0
 
-    def acquire(self, secret: bytes | None) -> Rendezvous:
+    def acquire(self, secret: Secret) -> Rendezvous:
         with self._lock:
             self._clients += 1  # first, so that such a close does not end the server
             try:
-                self._server = self._server or GroupServer(secret=secret)
+                self._server = self._server or GroupServer(secret=secret.value)
                 return Rendezvous(parse_address(self._server.address), secret, self._release)
             except BaseException:
                 self._release()
@@ -53,20 +57,23 @@ class _EmbeddedServer:
 _embedded: dict[int, _EmbeddedServer] = {}  # by process id, because a forked child needs its own
 
 
-def default_name() -> str:
-    job, number = TorchrunJob.current(), next(_client_numbers)
+def default_name(job: Job | None) -> str:
+    number = next(_client_numbers)
     process = f"{socket.gethostname()}:{os.getpid()}" if job is None else f"rank{job.rank}"
     return f"{process}#{number}" if number else process
 
 
-def find_server(address: str | None, secret: bytes | None, timeout: float) -> Rendezvous:
+def find_server(address: str | None, job: Job | None, given_secret: bytes | None, timeout: float) -> Rendezvous:
     if address is None:
         address = os.environ.get(ADDRESS_VARIABLE, "").strip() or None
-    if address is None:
-        if job := TorchrunJob.current():
-            return Rendezvous(*find_job_server(job, secret, timeout))
-        return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(secret)
-    parsed = parse_address(address)
-    if not parsed.port:
-        raise ValueError(f"{address!r} has port 0; use the port that the server reports in its address")
-    return Rendezvous(parsed, secret)
+    if address is not None:
+        parsed = parse_address(address)
+        if not parsed.port:
+            raise ValueError(f"{address!r} has port 0; use the port that the server reports in its address")
+        return Rendezvous(parsed, Secret(given_secret), scope=None if job is None else job.id)
+    if job is None or (job.id is None and job.size == 1):
+        return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(Secret(given_secret))
+    secret = Secret(given_secret, str(job))
+    hold = find_job_server(job, secret.value, timeout)
+    advice = advice_when_alone(job) if job.size > 1 else None
+    return Rendezvous(hold.address, secret, hold.release, advice_when_alone=advice)

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar, TypeVarTuple
 
 from tensorlink_server.wire.addresses import Address
-from tensorlink_server.wire.auth import Curve
+from tensorlink_server.wire.auth import Secret
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 from tensorlink_server.wire.protocol import Message as Notice
 
@@ -40,7 +40,7 @@ class Member:
 
     failure: TensorlinkError | None = None  # what has ended it, if it has crashed
 
-    def __init__(self, settings: Settings, server: Address, security: Curve | None) -> None:
+    def __init__(self, settings: Settings, server: Address, security: Secret) -> None:
         self._devices = DeviceTransport(settings)
         self.cuda = self._devices.cuda
         self.settings = settings = replace(settings, transports=usable(settings.transports, self._devices.obstacle))

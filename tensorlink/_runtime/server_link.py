@@ -4,8 +4,8 @@ from time import monotonic
 from typing import Protocol
 
 from tensorlink_server.wire.addresses import Address
-from tensorlink_server.wire.auth import Curve
-from tensorlink_server.wire.dialling import ServerDialler, why_refused
+from tensorlink_server.wire.auth import Secret
+from tensorlink_server.wire.dialling import ServerDialler
 from tensorlink_server.wire.protocol import Message, pack, printable, unpack
 
 from .._base.errors import AuthError, TensorlinkError, log
@@ -33,7 +33,7 @@ class ServerLink:
         loop: Loop,
         settings: Settings,
         address: Address,
-        security: Curve | None,
+        security: Secret,
         events: ServerEvents,
     ) -> None:
         self.address = address
@@ -42,7 +42,6 @@ class ServerLink:
         self.refusal: Exception | None = None
         self._loop = loop
         self._settings = settings
-        self._security = security
         self._events = events
         self._dialler = ServerDialler(address, security, settings.peer_timeout)
         self._connection: Dialled | None = None
@@ -146,5 +145,5 @@ class ServerLink:
             if self._suspicion is not None:
                 self._refused(AuthError(self._suspicion))
             else:
-                self._suspicion = why_refused(self.address, self._security is not None)
+                self._suspicion = self._dialler.why_refused()
         self._loop.call_later(retry_delay(self._failures), self.connect)

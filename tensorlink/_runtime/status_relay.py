@@ -1,4 +1,4 @@
-"""Answers `tensorlink status --pid`. A torchrun job makes up its server's secret, so nobody else has it."""
+"""Answers `tensorlink status --pid`. The secret that a program was given may not be at hand in a shell."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import sys
 import threading
 
 from tensorlink_server.wire.addresses import Address
-from tensorlink_server.wire.auth import Curve
+from tensorlink_server.wire.auth import Secret
 from tensorlink_server.wire.dialling import fetch_status
 from tensorlink_server.wire.relay import relay_address, user_of
 from tensorlink_server.wire.threads import ServiceThread
@@ -21,12 +21,12 @@ class StatusRelay:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._servers: dict[object, tuple[Address, Curve]] = {}  # by client, the latest to warn last
+        self._servers: dict[object, tuple[Address, Secret]] = {}  # by client, the latest to warn last
         self._listener: socket.socket | None = None
 
-    def command(self, client: object, address: Address, security: Curve | None) -> str:
+    def command(self, client: object, address: Address, security: Secret) -> str:
         """A command that shows the status of this client's server to its user on this host."""
-        if security is not None and sys.platform == "linux":
+        if security.is_given and sys.platform == "linux":
             self._offer(client, address, security)
         return f"tensorlink status {f'--pid {os.getpid()}' if client in self._servers else address}"
 
@@ -42,7 +42,7 @@ class StatusRelay:
             self._listener.close()
         self._lock, self._servers, self._listener = threading.Lock(), {}, None
 
-    def _offer(self, client: object, address: Address, security: Curve) -> None:
+    def _offer(self, client: object, address: Address, security: Secret) -> None:
         with self._lock, contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             if self._listener is None:
                 listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))

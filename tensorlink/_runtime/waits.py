@@ -207,6 +207,8 @@ class Waits:
             while not question.done and not wait.is_over and monotonic() < deadline:
                 yield deadline
             notes += map(printable, question.answer or ())
+        if (advice := member.settings.advice_when_alone) and member.read(lambda core: not core.peers):
+            notes.append(advice)
         more = len(wait.operations) - len(named)
         subject = ", or ".join(map(str, named)) + (f", or any of {more} more" if more else "")
         return " ".join([f"{subject}.", *dict.fromkeys(notes)])

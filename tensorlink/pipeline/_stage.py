@@ -51,7 +51,7 @@ class Stage:
         num_stages: how many stages there are.
         loss_fn: `loss_fn(output, target)` gives a micro-batch's loss. Only the last stage uses it.
         schedule: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero-bubble"`.
-        name: separates pipelines in one group.
+        name: separates pipelines in one group. Without it, only the stages of one launched job meet.
         seed: gives each step, stage and micro-batch random numbers of its own, apart from the caller's.
         recompute: drop the activations after the forward pass, and compute them again for the backward pass.
         scaler: this stage's `GradScaler`. All stages then hold one scale and skip the same steps.
@@ -73,7 +73,7 @@ class Stage:
         *,
         loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
         schedule: str = "1f1b",
-        name: str = "pipeline",
+        name: str | None = None,
         seed: int | None = None,
         recompute: bool = False,
         scaler: GradScaler | None = None,
@@ -82,6 +82,8 @@ class Stage:
     ) -> None:
         chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
+        if name is None:
+            name = "pipeline" if client._scope is None else f"pipeline@{client._scope}"
         check_type("name", name, str)
         index, num_stages = check_place(index, num_stages)
         if loss_fn is not None and not callable(loss_fn):

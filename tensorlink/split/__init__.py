@@ -36,8 +36,8 @@ def split(
     Args:
         model: any module, the same on every stage. By the end of the first call it holds only this stage's share.
         client: carries the traffic.
-        index: this stage's place, from 0. By default, torchrun's rank.
-        num_stages: by default, torchrun's world size. Without torchrun, the default is one stage.
+        index: this stage's place, from 0. By default, `client.rank`.
+        num_stages: by default, `client.world_size`, which is 1 without a launcher.
         at: the submodules at which the second and later parts begin, in the order in which they run.
             By default the cuts fall between repeated blocks, balanced by parameter bytes.
         chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
@@ -47,7 +47,7 @@ def split(
     """
     check_type("model", model, nn.Module)
     check_type("client", client, GroupClient)
-    index, num_stages = _place(index, num_stages)
+    index, num_stages = _place(client, index, num_stages)
     if (chunks := check_int("chunks", chunks)) < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
     if chunks > 1 and options.setdefault("schedule", "interleaved") != "interleaved":
@@ -63,11 +63,10 @@ def split(
     return SplitStage(model, client, index, partition, holdings, **options)
 
 
-def _place(index: int | None, num_stages: int | None) -> tuple[int, int]:
-    if "RANK" not in os.environ and (index is None) != (num_stages is None):
-        raise ValueError("without torchrun, pass split() both index and num_stages")
-    index = int(os.environ.get("RANK", 0)) if index is None else index
-    return check_place(index, int(os.environ.get("WORLD_SIZE", 1)) if num_stages is None else num_stages)
+def _place(client: GroupClient, index: int | None, num_stages: int | None) -> tuple[int, int]:
+    if client._job is None and (index is None) != (num_stages is None):
+        raise ValueError("without a launcher such as torchrun, pass split() both index and num_stages")
+    return check_place(client.rank if index is None else index, client.world_size if num_stages is None else num_stages)
 
 
 def _check_model(model: nn.Module) -> None:

@@ -4,12 +4,15 @@ import argparse
 import hashlib
 import hmac
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import zmq
 from zmq.utils import z85
+
+from .home import user_secret
 
 SECRET_VARIABLE = "TENSORLINK_SECRET"
 SECRET_FILE_VARIABLE = "TENSORLINK_SECRET_FILE"
@@ -33,11 +36,6 @@ class Curve:
         self._server_secret = z85.encode(sign(key, b"curve server"))
         self._client_secret = z85.encode(sign(key, b"curve client"))
         self._client_public = zmq.curve_public(self._client_secret)
-
-    @classmethod
-    def from_secret(cls, secret: bytes) -> "Curve":
-        # Stretched, because a recorded handshake lets an eavesdropper test guesses offline.
-        return cls(hashlib.pbkdf2_hmac("sha256", secret, b"tensorlink", 100_000))
 
     def listening(self) -> Options:
         return {zmq.CURVE_SERVER: 1, zmq.CURVE_SECRETKEY: self._server_secret}
@@ -78,6 +76,35 @@ class OneTimePassword:
         return sign(self._key, b"password" + nonce).hex().encode()
 
 
+class Secret(Curve):
+    """What a server and its clients prove to each other: the secret that was given, or else this user's own."""
+
+    def __init__(self, given: bytes | None, job: str | None = None) -> None:
+        """`job` describes the launched job that has started the server, if one has."""
+        self.value, self._file = user_secret() if given is None else (given, None)
+        self.is_given, self._job = given is not None, job
+        # Who has asked for no secret may join an insecure server. But a job never starts one, so that is an impostor.
+        self.is_optional = given is None and job is None
+        # A recorded handshake lets an eavesdropper test guesses offline. 256 random bits are beyond guessing.
+        rounds = 1 if re.fullmatch(rb"[0-9a-f]{64}", self.value) else 100_000
+        super().__init__(hashlib.pbkdf2_hmac("sha256", self.value, b"tensorlink", rounds))
+
+    def explain_mismatch(self, server: str) -> str:
+        if self._job is not None:
+            cause = "" if self.is_given else ", as happens when the nodes share no home folder"
+            return (
+                f"{self._job} has found the job's server at {server}, but that has a different secret{cause}: "
+                f"set {SECRET_VARIABLE} to the same random value on every node"
+            )
+        if self.is_given:
+            return f"the server at {server} has a different secret"
+        return (
+            f"the server at {server} needs a secret other than this user's own, from {self._file or 'this process'}. "
+            "It was given one, belongs to another user or has another home folder: "
+            f"set {SECRET_VARIABLE} or pass secret=, with the same value for the server and its clients"
+        )
+
+
 def sign(key: bytes, text: bytes) -> bytes:
     return hmac.digest(key, text, "sha256")
 
@@ -93,7 +120,7 @@ def find_secret(given: str | bytes | None) -> bytes | None:
         raise TypeError(f"secret must be a str or bytes, not {type(given).__name__}")
     if not given:
         raise ValueError(
-            f"secret is empty; to have none, pass None and unset {SECRET_VARIABLE} and {SECRET_FILE_VARIABLE}"
+            f"secret is empty; to use this user's own, pass None and unset {SECRET_VARIABLE} and {SECRET_FILE_VARIABLE}"
         )
     return given.encode() if isinstance(given, str) else given
 
@@ -108,15 +135,14 @@ def read_secret(path: str) -> bytes:
     return secret
 
 
-def server_security(secret: str | bytes | None) -> Curve | None:
-    found = find_secret(secret)
-    return None if found is None else Curve.from_secret(found)
+def server_security(secret: str | bytes | None) -> Secret:
+    return Secret(find_secret(secret))
 
 
 def add_secret_option(parser: argparse.ArgumentParser) -> None:
     """There is no option for the secret itself, because every user of a machine can read command lines."""
     parser.add_argument(
-        "--secret-file", metavar="PATH", help=f"read the secret from a file (default: ${SECRET_VARIABLE})"
+        "--secret-file", metavar="PATH", help=f"read the secret from a file (default: ${SECRET_VARIABLE}, or your own)"
     )
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import zmq
 
 from .addresses import Address
-from .auth import SECRET_VARIABLE, Curve, Options
+from .auth import Curve, Options, Secret
 from .descriptors import require_spare
 from .liveness import heartbeats, time_to_live
 from .protocol import VERSION, pack, printable, unpack
 from .sockets import Context, Dial, new_context
 
-_ATTEMPTS = 2  # one for each address family
+_ATTEMPTS = 4  # one for each address family, with the secret and without
 _DESCRIPTORS_TO_DIAL = 4
 _PROBE_TIMEOUT = 0.5
 _GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"
@@ -52,8 +52,9 @@ class ServerDialler:
     it, because a slow name lookup stalls all of a context's heartbeats.
     """
 
-    def __init__(self, address: Address, security: Curve | None, patience: float) -> None:
-        self._address, self._security, self._patience = address, security, patience
+    def __init__(self, address: Address, secret: Secret, patience: float) -> None:
+        self._address, self._secret, self._patience = address, secret, patience
+        self._security: Curve | None = secret
 
     def dial(self, attempt: int) -> Dial:
         """Raises `OSError` if the process is out of descriptors."""
@@ -67,6 +68,14 @@ class ServerDialler:
                 address = next(filter(None, known), address)
             shared.dials[self] = dial = dial_server(shared.context, address, self._security, self._patience, attempt)
         return dial
+
+    def why_refused(self) -> str | None:
+        """Explain handshakes that keep failing, or return None if the next one may succeed.
+
+        Only for a client that has never joined: from then on, nobody can talk it out of its secret.
+        """
+        self._security, reason = _adapt(self._address, self._secret, self._security)
+        return reason
 
     def close(self) -> None:
         with _sharing:
@@ -87,8 +96,8 @@ def dial_server(context: Context, address: Address, security: Curve | None, pati
     return Dial(context, address, options | ({} if security is None else security.dialling()), attempt)
 
 
-def why_refused(address: Address, has_secret: bool) -> str | None:
-    """Explain handshakes that keep failing, or return None if the secret is not to blame.
+def _adapt(address: Address, secret: Secret, tried: Curve | None) -> tuple[Curve | None, str | None]:
+    """After a failed handshake: what to dial with next, and why that will fail too, if the secret is to blame.
 
     A refusal looks just like a port forward with nothing behind it yet. The greeting tells them apart.
     """
@@ -97,19 +106,20 @@ def why_refused(address: Address, has_secret: bool) -> str | None:
             probe.sendall(_GREETING_START)
             mechanism = replies.read(_MECHANISM.stop)[_MECHANISM].rstrip(b"\0")
     except OSError:
-        return None
+        return tried, None
     if mechanism == b"CURVE":
-        if has_secret:
-            return f"the server at {address} has a different secret"
-        return f"the server at {address} needs a secret: set {SECRET_VARIABLE} or pass secret="
-    if mechanism == b"NULL" and has_secret:
-        return f"a secret is set here, but the server at {address} runs without one"
-    return None
+        return secret, None if tried is None else secret.explain_mismatch(str(address))
+    if mechanism == b"NULL":
+        if secret.is_optional:
+            return None, None
+        return secret, f"a secret is set here, but the server at {address} runs without one"
+    return tried, None
 
 
-def fetch_status(address: Address, security: Curve | None, timeout: float) -> dict[str, Any]:
+def fetch_status(address: Address, secret: Secret, timeout: float) -> dict[str, Any]:
     """Raises `PermissionError` for a wrong secret, and `ConnectionError` for any other failure."""
     deadline = time.monotonic() + timeout
+    security: Curve | None = secret
     with new_context() as context:
         for attempt in range(_ATTEMPTS):
             dial = dial_server(context, address, security, timeout, attempt)
@@ -122,8 +132,10 @@ def fetch_status(address: Address, security: Curve | None, timeout: float) -> di
                 if reply[0] != "status":
                     raise ConnectionError(printable(str(reply[1])))
                 return dict(reply[1])
-            if dial.connected and dial.ended and (reason := why_refused(address, security is not None)):
-                raise PermissionError(reason)
+            if dial.connected and dial.ended:
+                security, reason = _adapt(address, secret, security)
+                if reason is not None:
+                    raise PermissionError(reason)
     raise ConnectionError(f"no tensorlink server answers at {address}")
 
 
