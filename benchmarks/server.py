@@ -10,6 +10,7 @@ from typing import Any
 import zmq
 
 import tensorlink as tl
+from tensorlink_server.wire.auth import server_security
 from tensorlink_server.wire.protocol import VERSION, MemberInfo, pack, unpack
 
 from .pair import Pair
@@ -37,6 +38,8 @@ def _load(address: str, count: int, rounds: int) -> tuple[int, float, float]:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, count + 1)
     context.setsockopt(zmq.RCVTIMEO, int(_PATIENCE * 1000))
+    for option, value in server_security(None).dialling().items():
+        context.setsockopt(option, value)
     try:
         began, clients = perf_counter(), [context.socket(zmq.DEALER) for _ in range(count)]
         for index, client in enumerate(clients):

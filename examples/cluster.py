@@ -1,7 +1,7 @@
 """Train a digit classifier as a pipeline. The same script runs in three ways:
 
 python examples/cluster.py                        the stages are threads
-torchrun --nproc-per-node 3 examples/cluster.py   each rank is a stage, on one node or several
+torchrun --nproc-per-node 3 examples/cluster.py   each rank is a stage, as under srun and mpiexec
 python examples/cluster.py --stage 0              one stage, which joins the server at TENSORLINK_ADDRESS
 """
 
@@ -82,14 +82,12 @@ def leave(number, frame):
     sys.exit(128 + number)
 
 
-def run_as_process(options):
-    signal.signal(signal.SIGTERM, leave)
-    await_secret_file()
-    with tl.GroupClient(name=f"stage{options.stage}", timeout=TIMEOUT) as client:
-        train(client, build_part(options.stage, options.stages), options.stage, options)
-        # `docker compose up --exit-code-from` stops every stage when one exits. From here on that is no failure.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        client.barrier("trained", options.stages)
+def run_as_process(client, options):
+    index = client.rank if options.stage is None else options.stage
+    train(client, build_part(index, options.stages), index, options)
+    # `docker compose up --exit-code-from` stops every stage when one exits. From here on that is no failure.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    client.barrier("trained", options.stages)
 
 
 def await_secret_file():
@@ -103,19 +101,26 @@ def await_secret_file():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--stage", type=int, default=os.environ.get("RANK"), help="default: the rank, else all")
-    parser.add_argument("--stages", type=int, default=os.environ.get("WORLD_SIZE", 3), help="default: %(default)s")
+    parser.add_argument("--stage", type=int, help="default: the rank, else all")
+    parser.add_argument("--stages", type=int, help="default: the number of ranks, else 3")
     parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
     options = parser.parse_args()
-    if options.stage is not None and not {"TENSORLINK_ADDRESS", "TORCHELASTIC_RUN_ID"} & os.environ.keys():
-        parser.error("a single stage needs TENSORLINK_ADDRESS, or torchrun, to find the others")
+    if options.stage is not None and "TENSORLINK_ADDRESS" not in os.environ:
+        parser.error("a single stage needs TENSORLINK_ADDRESS to find the others")
 
     torch.set_num_threads(1)
     options.device = "cpu"
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         options.device = "cuda"
-    (run_as_threads if options.stage is None else run_as_process)(options)
+    signal.signal(signal.SIGTERM, leave)
+    await_secret_file()
+    with tl.GroupClient(name=None if options.stage is None else f"stage{options.stage}", timeout=TIMEOUT) as client:
+        options.stages = options.stages or (client.world_size if client.world_size > 1 else 3)
+        if options.stage is None and client.world_size == 1:
+            run_as_threads(options)
+        else:
+            run_as_process(client, options)
 
 
 if __name__ == "__main__":

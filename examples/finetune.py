@@ -32,9 +32,7 @@ if not rows:
     parser.error("the text is too short: it needs two tokens or more")
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 
-# Under torchrun the clients find each other. Alone, the only stage needs a server of its own.
-server = None if torch.distributed.is_torchelastic_launched() else tl.GroupServer()
-with tl.GroupClient(server and server.address) as client:
+with tl.GroupClient() as client:
     stage = split(model.train(), client, seed=0)
     optimizer = torch.optim.AdamW(stage.parameters(), lr=5e-5)
     is_last = stage.index == stage.num_stages - 1
@@ -56,5 +54,3 @@ with tl.GroupClient(server and server.address) as client:
         tokenizer.save_pretrained(args.output)
         print(f"sample: {tokenizer.decode(sample[0])}")
         print(f"saved to {args.output}; load it with AutoModelForCausalLM.from_pretrained")
-if server:
-    server.close()

@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import re
+import tempfile
 import time
 import warnings
 
@@ -30,6 +31,9 @@ def pytest_configure(config):
     )
     for name in [name for name in os.environ if name.startswith("TENSORLINK_") and name != ACCELERATOR_SWITCH]:
         del os.environ[name]
+    home = tempfile.TemporaryDirectory(prefix="tensorlink-tests-")  # so that the user's own is left alone
+    config.add_cleanup(home.cleanup)
+    os.environ["TENSORLINK_HOME"] = home.name
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
 
 

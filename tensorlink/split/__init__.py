@@ -64,9 +64,13 @@ def split(
 
 
 def _place(client: GroupClient, index: int | None, num_stages: int | None) -> tuple[int, int]:
-    if client._job is None and (index is None) != (num_stages is None):
+    if client._job is not None:
+        rank, size = client.rank, client.world_size
+    elif "RANK" not in os.environ and (index is None) != (num_stages is None):
         raise ValueError("without a launcher such as torchrun, pass split() both index and num_stages")
-    return check_place(client.rank if index is None else index, client.world_size if num_stages is None else num_stages)
+    else:  # one of these makes no job, but a process that has it must not take itself for the only stage
+        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    return check_place(rank if index is None else index, size if num_stages is None else num_stages)
 
 
 def _check_model(model: nn.Module) -> None:

@@ -19,3 +19,14 @@ def namespaces_work():
 @pytest.fixture
 def network(namespaces_work, start, tmp_path):
     return Network(start, tmp_path)
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Gives this process a launcher's variables."""
+
+    def launch(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return launch

@@ -31,7 +31,7 @@ class Environment:
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.folder, self.bin = folder, folder / "bin"
-        self.variables = {"PATH": os.pathsep.join([str(self.bin), os.defpath])}
+        self.variables = {"PATH": os.pathsep.join([str(self.bin), os.defpath]), "TENSORLINK_HOME": str(folder / "own")}
         self._packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         self._borrowed = set()
 

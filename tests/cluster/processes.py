@@ -33,6 +33,12 @@ def listening(process):
     return [each.laddr for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
 
 
+def servers(folder):
+    """The servers that the job in `folder` has started, which inherit its directory."""
+    found = (p for p in psutil.process_iter(["cwd", "cmdline"]) if p.info["cwd"] == str(folder))
+    return [p for p in found if "tensorlink_server.sidecar" in (p.info["cmdline"] or ())]
+
+
 class Process:
     def __init__(self, command, log, **options):
         self._log = log

@@ -1,4 +1,4 @@
-"""What the ranks do in the torchrun tests: `ranks.py SCENARIO FOLDER [ARGUMENT]`. They share FOLDER."""
+"""What the ranks do in the tests that set RANK: `ranks.py SCENARIO FOLDER [ARGUMENT]`. They share FOLDER."""
 
 import contextlib
 import os
@@ -154,6 +154,6 @@ def uneven_restart():
 
 
 if __name__ == "__main__":
-    note(f"node{RANK}", os.environ["GROUP_RANK"])
+    note(f"node{RANK}", os.environ.get("GROUP_RANK"))
     globals()[sys.argv[1]](*sys.argv[3:])
     note(f"passed{RANK}")

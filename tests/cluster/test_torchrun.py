@@ -8,7 +8,7 @@ import pytest
 import tensorlink as tl
 
 from ..support.helpers import eventually
-from .processes import LIMIT, TORCHRUN, listening, run
+from .processes import LIMIT, TORCHRUN, listening, run, servers
 
 pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
@@ -17,12 +17,6 @@ RANKS = Path(__file__).with_name("ranks.py")
 
 def passed(folder):
     return len(list(folder.glob("passed*")))
-
-
-def servers(folder):
-    """The servers that the job in `folder` has started, which inherit its directory."""
-    found = psutil.process_iter(["cwd", "cmdline"])
-    return [p for p in found if p.info["cwd"] == str(folder) and "tensorlink_server.sidecar" in p.info["cmdline"]]
 
 
 @pytest.fixture
@@ -36,17 +30,19 @@ def one_node(start, tmp_path):
     eventually(lambda: not servers(tmp_path))
 
 
-def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path):
+def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path, monkeypatch):
     job = one_node("several_clients")
     eventually(lambda: len(list(tmp_path.glob("open*"))) == 2 or job.poll() is not None, LIMIT)
     assert job.poll() is None, job.output
     pids, addresses = zip(*(note.read_text().split() for note in tmp_path.glob("open*")), strict=True)
     (server,) = servers(tmp_path)
-    assert set(addresses) == {f"127.0.0.1:{port}" for _, port in listening(server)}
+    (address,) = set(addresses)
+    assert address in {f"127.0.0.1:{port}" for _, port in listening(server)}
     for process in (server, *(psutil.Process(int(pid)) for pid in pids)):
         assert {ip for ip, _ in listening(process)} == {"127.0.0.1"}
+    monkeypatch.setenv("TENSORLINK_HOME", str(tmp_path / "stranger"))
     with pytest.raises(tl.AuthError, match="needs a secret"):
-        tl.GroupClient(addresses[0], timeout=20)
+        tl.GroupClient(address, timeout=20)
     (tmp_path / "inspected").touch()
     assert "Warning" not in job.finish()
     assert passed(tmp_path) == 2
@@ -63,11 +59,21 @@ def test_the_command_in_the_warning_of_a_long_wait_shows_the_job(one_node, tmp_p
     assert passed(tmp_path) == 2
 
 
-@pytest.mark.parametrize(
-    ("first", "store_in_rank_0"), [("client", False), ("group", False), ("client", True), ("group", True)]
-)
-def test_beside_a_process_group(one_node, tmp_path, first, store_in_rank_0):
-    one_node("process_group", first, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=str(int(store_in_rank_0))).finish()
+@pytest.mark.parametrize("first", ["client", "group"])
+def test_beside_a_process_group(one_node, tmp_path, first):
+    one_node("process_group", first).finish()
+    assert passed(tmp_path) == 2
+
+
+@pytest.mark.parametrize("first", ["client", "group"])
+def test_beside_a_process_group_whose_store_is_in_rank_0(network, tmp_path, first):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "node0", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "eth0"}
+    ranks = [
+        host.start(sys.executable, RANKS, "process_group", tmp_path, first, variables=job | {"RANK": str(rank)})
+        for rank, host in enumerate(network.hosts("node0", "node1"))
+    ]
+    for rank in ranks:
+        rank.finish()
     assert passed(tmp_path) == 2
 
 

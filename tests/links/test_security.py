@@ -10,7 +10,7 @@ import zmq
 import tensorlink as tl
 from tensorlink._cli import main
 from tensorlink._links.shm import meeting
-from tensorlink_server.wire.auth import Curve, OneTimePassword
+from tensorlink_server.wire.auth import OneTimePassword, Secret
 from tensorlink_server.wire.protocol import VERSION, pack
 
 from ..support.insides import connector
@@ -46,7 +46,7 @@ def test_a_wrong_or_missing_secret(server, secret, complaint):
 
 
 def test_a_client_with_a_secret_refuses_an_open_server():
-    with tl.GroupServer() as open_server, pytest.raises(tl.AuthError, match="runs without one"):
+    with tl.GroupServer(insecure=True) as open_server, pytest.raises(tl.AuthError, match="runs without one"):
         tl.GroupClient(open_server.address, secret=SECRET)
 
 
@@ -71,7 +71,7 @@ def test_a_secret_file_that_cannot_be_read_is_named(server, tmp_path, monkeypatc
     assert str(tmp_path / name) in str(raised.value)
 
 
-def test_an_open_server_stays_on_loopback():
+def test_a_server_without_a_secret_stays_on_loopback():
     with pytest.raises(ValueError, match="without a secret"):
         tl.GroupServer("0.0.0.0:0")
 
@@ -90,7 +90,7 @@ def is_answered(address, options, message):
 
 
 def test_the_servers_public_key_is_not_enough(server):
-    options = Curve.from_secret(SECRET.encode()).dialling()
+    options = Secret(SECRET.encode()).dialling()
     assert is_answered(server.address, options, ("status", VERSION))
     public, private = zmq.curve_keypair()
     stranger = options | {zmq.CURVE_PUBLICKEY: public, zmq.CURVE_SECRETKEY: private}

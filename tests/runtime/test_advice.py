@@ -131,14 +131,10 @@ def test_the_port_that_the_server_reports_takes_the_place_of_0():
             assert client.members() == ["only"]
 
 
-def test_the_ways_to_give_encryption_its_secret(monkeypatch):
-    with pytest.raises(ValueError, match="pass secret= or set TENSORLINK_SECRET"):
-        tl.GroupClient(encrypt=True)
-    with tl.GroupClient(encrypt=True, secret="word", transport="zmq") as given:
-        monkeypatch.setenv("TENSORLINK_SECRET", "word")
-        with tl.GroupClient(encrypt=True) as found:
-            given.send("k", 1)
-            assert found.recv("k") == 1
+def test_encryption_needs_no_secret_to_be_given():
+    with tl.GroupClient(encrypt=True, transport="zmq") as first, tl.GroupClient(encrypt=True) as second:
+        first.send("k", 1)
+        assert second.recv("k") == 1
 
 
 def test_a_higher_max_pending_bytes_lets_a_send_go(join):

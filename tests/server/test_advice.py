@@ -33,7 +33,7 @@ def test_the_ways_to_listen_beyond_loopback(join, monkeypatch):
         assert_works(client, client)
 
 
-def test_the_ways_to_give_a_secret_and_to_have_none(server, join, monkeypatch):
+def test_the_ways_to_give_a_secret_and_to_use_ones_own(server, join, monkeypatch):
     with tl.GroupServer(secret="word") as guarded:
         with pytest.raises(tl.AuthError, match="set TENSORLINK_SECRET or pass secret="):
             join(address=guarded.address)
@@ -43,7 +43,7 @@ def test_the_ways_to_give_a_secret_and_to_have_none(server, join, monkeypatch):
     with pytest.raises(ValueError, match="pass None and unset TENSORLINK_SECRET"):
         join(secret="")
     monkeypatch.delenv("TENSORLINK_SECRET")
-    assert join("open", secret=None).members() == ["open"]
+    assert join("own", secret=None).members() == ["own"]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import zmq
 
 import tensorlink as tl
 from tensorlink_server.wire.addresses import parse_address
+from tensorlink_server.wire.auth import server_security
 
 from ..support.helpers import eventually
 
@@ -59,6 +60,8 @@ def test_junk_costs_only_its_own_connection(server, join):
         for frames in [[b""], [b"\xc1"], [bomb], [b"one", b"two", b"three"], *([rng.randbytes(40)] for _ in range(20))]:
             with context.socket(zmq.DEALER) as dealer:
                 dealer.linger = 0
+                for option, value in server_security(None).dialling().items():
+                    dealer.set(option, value)
                 with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
                     dealer.connect(f"tcp://{server.address}")
                     dealer.send_multipart(frames)
