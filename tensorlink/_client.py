@@ -1,5 +1,6 @@
 """`GroupClient`: the public front."""
 
+import dataclasses
 import json
 import math
 import sys
@@ -9,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from tensorlink_server.wire.auth import Curve, find_secret
+from tensorlink_server.wire.auth import find_secret
 from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 
 from ._base.errors import PeerLost
@@ -29,6 +30,7 @@ from ._core.core import Core
 from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
+from ._runtime.jobs.launchers import current_job
 from ._runtime.leaving import HASTY_FLUSH
 from ._runtime.lifetime import Lifetime
 from ._runtime.member import Member
@@ -41,15 +43,15 @@ class GroupClient:
     As a file does, it closes when the program can no longer reach it.
 
     Args:
-        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under torchrun, a server that
+        address: the server, as `host:port`. By default `TENSORLINK_ADDRESS`; else, under a launcher, a server that
             the job starts itself; else a server in this process.
         group: keys in different groups never meet.
-        name: a label for errors and status. Under torchrun it defaults to the rank, as in `rank0`.
+        name: a label for errors and status. Under a launcher it defaults to the rank, as in `rank0`.
         replace: put out the group's member of that name at once, and free its keys.
         timeout: the default limit of every wait, in seconds. 0 polls, and `math.inf` waits for ever.
         transport: `"auto"`, or the name or names of the transports that may be used.
         device: where CUDA tensors arrive. By default the current CUDA device, or the CPU without one.
-        secret: authenticates every connection. By default `TENSORLINK_SECRET`.
+        secret: authenticates every connection. By default `TENSORLINK_SECRET`, or else this user's own.
         encrypt: by default, TCP beyond loopback is encrypted. True rules NCCL out too, and False turns it off.
         peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
         max_pending_bytes: `send` blocks while more than this is unread on its key.
@@ -83,9 +85,10 @@ class GroupClient:
     ) -> None:
         if replace and name is None:
             raise ValueError("replace=True needs name=, to say which member this client replaces")
+        self._job = job = current_job()
         self._settings = settings = Settings(
             group=check_label("group", group),
-            name=default_name() if name is None else check_label("name", name),
+            name=default_name(job) if name is None else check_label("name", name),
             timeout=check_amount("timeout", timeout),
             transports=check_transports(transport),
             device=check_device(device),
@@ -98,13 +101,12 @@ class GroupClient:
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
-        server = find_server(address, find_secret(secret), settings.timeout)
+        server = find_server(address, job, find_secret(secret), settings.timeout)
+        self._scope = server.scope
         self._lifetime = Lifetime(server.release)
         try:
-            if encrypt and server.secret is None:
-                raise ValueError("encrypt=True needs a secret: pass secret= or set TENSORLINK_SECRET")
-            security = None if server.secret is None else Curve.from_secret(server.secret)
-            self._member = self._lifetime.member = Member(settings, server.address, security)
+            settings = dataclasses.replace(settings, advice_when_alone=server.advice_when_alone)
+            self._member = self._lifetime.member = Member(settings, server.address, server.secret)
             self._member.call(self._join)
             if replace:
                 at_exit.put_out_namesakes(self._member)
@@ -123,6 +125,16 @@ class GroupClient:
     @property
     def group(self) -> str:
         return self._settings.group
+
+    @property
+    def rank(self) -> int:
+        """This process's place in its launched job, or 0 without a launcher."""
+        return 0 if self._job is None else self._job.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many processes that job has, or 1 without a launcher."""
+        return 1 if self._job is None else self._job.size
 
     @outside_graphs
     def send(

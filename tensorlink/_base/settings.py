@@ -29,6 +29,7 @@ class Settings:
     advertise: Address | None
     elastic: bool = False
     max_total_pending_bytes: float = math.inf
+    advice_when_alone: str | None = None  # for a wait that runs out before any peer is linked
     replace: bool = False
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
