@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._base.errors import PeerLost, TensorlinkError
-from .._base.finalizers import NOTHING, Finalizer
+from .._base.finalizers import NOTHING, Finalizer, Task
 from .._base.keys import check_data_key
 from .._channel import Message
 from .._core.core import Core
@@ -30,6 +30,7 @@ from .expectations import ANYTHING
 from .handles import Handle
 from .replies import await_reply, send_reply
 from .send import refusal, send_for_reply
+from .unclaimed import Judge, Unclaimed, not_serving
 
 Track = Callable[[list[torch.Tensor]], object]
 
@@ -49,6 +50,11 @@ class Sender:
     @property
     def has_gone(self) -> bool:
         return self._peer.departure is not None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has gone without closing its client in good order."""
+        return self._peer.departure is not None and not self._peer.departure.clean
 
     def check(self, context: str) -> None:
         """Raises `PeerLost` if it has gone."""
@@ -124,6 +130,10 @@ class RequestHandle(Handle[Envelope]):
         """Take the request back. True only if it had not left."""
         return self._member.call(self._cancel)
 
+    def finalizer(self, unclaimed: Unclaimed, judge: Judge) -> Task:
+        """A built-in that leaves the reply to `unclaimed`."""
+        return unclaimed.finalizer(self._member, self._slot, judge)
+
     def _await_outcome(self, timeout: float) -> None:
         slot = self._slot
         outcome: Envelope | TensorlinkError
@@ -135,9 +145,8 @@ class RequestHandle(Handle[Envelope]):
         else:
             if (reply := slot.message) is None:  # another thread has been here
                 return
-            name = reply.peer.info.name
             if reply.layout is None:
-                outcome = PeerLost(f"{name!r} receives on {self._key!r}, but is not serving it now", name, clean=True)
+                outcome = not_serving(reply.peer.info.name, self._key)
             else:
                 outcome = Envelope(self._member, reply)
         self._outcome, slot.message = self._outcome or outcome, None

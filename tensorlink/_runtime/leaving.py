@@ -41,7 +41,7 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
 def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Flush and shut down. `cause` is the failure that makes the client leave, if any."""
     try:
-        problem = flush(member, timeout, cause)
+        problem = flush(member, timeout, cause) or _unclaimed_failure(member, timeout, cause)
     except BaseException as interruption:
         cause = describe_failure(interruption)
         raise
@@ -57,6 +57,26 @@ def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
     if unread and was_running and cause is None:
         warn(f"{member.settings.name!r} closed with unread messages: {listed(unread)}", stacklevel=6)
     return problem
+
+
+def _unclaimed_failure(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
+    """Wait for the calls whose handles were dropped, since nobody else is left to hear that one has failed."""
+    began = monotonic()
+    for unclaimed in list(member.unclaimed) if member.is_running else ():
+        try:
+            for slot in unclaimed.pending() if cause is None else ():
+                while not slot.done:
+                    member.wait([slot], timeout, began)
+        except LinkTimeout as error:
+            return unclaimed.take_failure() or LinkTimeout(
+                f"an icall() whose handle was dropped has not ended: {error}"
+            )
+        except TensorlinkError:
+            return member.failure  # None if it was aborted
+        failure: TensorlinkError | None = unclaimed.take_failure()
+        if failure is not None:
+            return failure
+    return None
 
 
 def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:

@@ -51,6 +51,7 @@ class Member:
         ledger.parse_layout, ledger.check_payload = parse_layout, check_payload
         self._core = core = Core(settings, str(server), ledger)
         self.outboxes, self.mailboxes = core.outboxes, core.mailboxes  # whose channel methods need no lock
+        self.unclaimed: dict[Any, None] = {}  # those of `_calls/unclaimed.py` that `close` must ask
         self._effects = core.effects
         self._is_carrying_out = False
         self._acks_due_at = 0.0
@@ -124,7 +125,11 @@ class Member:
 
     def finalizer(self, action: Callable[[Core, *A], object], *arguments: *A) -> Task:
         """A built-in that has this step taken soon, and before any later call. Needs no lock."""
-        return together(partial(self.before_next_call, partial(self.step_if_running, action, *arguments)), self._nudge)
+        return self.soon(partial(self.step_if_running, action, *arguments))
+
+    def soon(self, task: Task) -> Task:
+        """The same for any work under the lock."""
+        return together(partial(self.before_next_call, task), self._nudge)
 
     def join(self) -> None:
         server, timeout = self._server, self.settings.timeout

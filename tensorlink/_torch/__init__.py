@@ -80,9 +80,12 @@ def in_backward_pass() -> bool:
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # this pass's retain_graph
 
 
-def will_run(node: Any) -> bool:
-    """Whether the current backward pass runs this node, as it may not if its `inputs` were named."""
-    return torch._C._will_engine_execute_node(node)
+def will_run(node: Any) -> bool | None:
+    """Whether the current backward pass runs this node. None for a leaf whose gradient `autograd.grad` wants."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -18,6 +18,7 @@ from .._base import limits
 from .._kinds import KINDS, Name
 from .._memory.payload import Payload
 from .._torch import with_state_dict_metadata
+from .._torch.stand_ins import StandIn
 from .compression import codec_for
 from .skeleton import (
     ArraySpec,
@@ -45,7 +46,7 @@ DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may not hold its data as these do
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, StandIn)  # another subclass may not hold its data as these do
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
@@ -91,6 +92,10 @@ class Layout:
         self.number_format = struct.Struct("<" + "".join("q" if number.is_int else "d" for number in self.numbers))
         for spec in self._on_device:  # CUDA tensors come last, so that they can travel apart
             spec.offset += align(self.host_size)
+
+    @property
+    def has_tensors(self) -> bool:
+        return bool(self._tensors)
 
     def _node(self, node: Any, depth: int) -> Any:
         if type(node) is not tuple:

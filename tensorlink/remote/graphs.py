@@ -1,7 +1,7 @@
 """The owner's half of a call's autograd graph."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._base.errors import GradientError
 from .._torch import backward_from_edges
+from .arithmetic import add
 from .history import Moment
 
 Gradients = Sequence[torch.Tensor | None]
@@ -61,6 +62,18 @@ class Graph:
     def end_at(self, outputs: list[torch.Tensor]) -> None:
         self._outputs = dict(enumerate(map(_Output.of, outputs)))
 
+    def leaves(self) -> Iterator[torch.Tensor]:
+        """The owner's tensors that its backward pass can give a gradient."""
+        nodes: list[Any] = [output.edge.node for output in self._outputs.values()]
+        seen = {None, *nodes}
+        for node in nodes:
+            if not node.next_functions and (leaf := getattr(node, "variable", _CALLER)) is not _CALLER:
+                yield leaf
+            for following, _ in node.next_functions:
+                if following not in seen:
+                    seen.add(following)
+                    nodes.append(following)
+
     def backward(self, gradients: Gradients, accumulates: bool, retains: bool) -> Gradients:
         """The gradients of the inputs. Those of the parameters are computed only if it `accumulates`."""
         outputs = self._outputs
@@ -95,12 +108,6 @@ def on_device(gradient: Any, device: torch.device) -> Any:
     return gradient if gradient is None or gradient.device == device else gradient.to(device)
 
 
-def _sum(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
-    if first is None or second is None:
-        return second if first is None else first
-    return second + first if first.is_sparse else first + second  # torch cannot add a dense one to a sparse one
-
-
 class _Inputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, entry: object, inputs: list[torch.Tensor], edge: torch.Tensor) -> Any:
@@ -112,7 +119,7 @@ class _Inputs(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
         if _pass.graph is not None and _pass.graph.entry is ctx.entry:
             # A reentrant checkpoint's own pass comes here too, if its function uses an argument that it was not given.
-            _pass.gradients = list(map(_sum, _pass.gradients, gradients))
+            _pass.gradients = list(map(add, _pass.gradients, gradients))
         elif any(gradient is not None for gradient in gradients):
             raise GradientError(
                 "a gradient has reached the arguments of a remote call from outside that call's backward pass, and "

@@ -36,6 +36,10 @@ class Moment:
         finally:
             _put(present)
 
+    def is_intact(self) -> bool:
+        """While it is restored, whether the tensors have been left alone."""
+        return all(version_of(tensor) == copy.version for tensor, copy in self.copies.items())
+
 
 class History:
     """All the calls between two changes share one moment, so a change costs one copy at most."""

@@ -18,7 +18,9 @@ from .._base.errors import Aborted, KeyConflict, LinkTimeout, TensorlinkError, l
 from .._base.settings import check_amount
 from .._client import GroupClient
 from .._torch import gpus_of
-from .jobs import Job, Session, read_job
+from .accounts import Session
+from .jobs import Job
+from .reading import read_job
 from .target import Target
 from .turns import Threads
 
@@ -55,7 +57,7 @@ def serve(
         raise TypeError(f"serve() takes a key, a GroupClient and then the target, not {client!r:.80}")
     if operator.index(threads) < 1:
         raise ValueError(f"threads must be 1 or more, not {threads}")
-    return Service(key, client, Target(target, methods, optimizer), threads)
+    return Service(key, client, Target(target, methods, optimizer, threads), threads)
 
 
 class Service:

@@ -1,32 +1,52 @@
 """What a service offers: the target's methods, and the optimizer with each caller's gradients."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from .._base.errors import listed
+from .._base.errors import GradientError, listed
+from .._torch import version_of
+from .._torch.stand_ins import StandIn
 from .history import History, Moment
+from .lending import Lending
 from .modes import ThreadModes, TrainingMode
+from .turns import current_turn
 
-KeptGradients = dict[torch.Tensor, torch.Tensor]  # one caller's, by parameter
+if TYPE_CHECKING:
+    from .accounts import Account
+    from .graphs import Graph
+
+_CHANGED_IN_THE_PAST = (
+    "the weights cannot be changed now, since a call is running at earlier ones, from before a step. "
+    "Change them in a method that the service offers, before that method calls any other service"
+)
 
 
 class Target:
-    def __init__(self, target: Any, methods: Iterable[str], optimizer: torch.optim.Optimizer | None) -> None:
+    def __init__(
+        self, target: Any, methods: Iterable[str], optimizer: torch.optim.Optimizer | None, threads: int
+    ) -> None:
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
         self.optimizer = optimizer
         self.roots = _modules_of(target)
         self.mode = TrainingMode(self.roots)
         self.thread_modes = ThreadModes()
+        self.is_concurrent = threads > 1
+        self.lending = Lending(self.parameters)
+        self.sharers: set[Account] = set()  # without an optimizer, those whose gradients went to `.grad`
+        self.prepared: WeakKeyDictionary[Account, int] = WeakKeyDictionary()  # each with the step that it is ready for
+        self.steps = 0
         self._target = target
+        self._is_module = isinstance(getattr(target, "__self__", target), torch.nn.Module)
+        self._found: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._is_rewound = False
         self._methods = _check_methods(target, methods)
         self._norms = [each for root in self.roots for each in root.modules() if hasattr(each, "running_var")]
         self._weights, self._statistics = History(), History()
-        self._lending = threading.Lock()  # of the parameters' `.grad`
         self._hook: Any = None
 
     def watch_optimizer(self) -> None:
@@ -45,6 +65,40 @@ class Target:
         function: Callable[..., Any] = self._target if is_target else getattr(self._target, name)
         return function
 
+    def parameters(self) -> list[torch.Tensor]:
+        """Those whose gradients are the callers' concern. A stand-in's are at another service."""
+        found: Iterable[torch.Tensor]
+        if self.optimizer is not None:
+            found = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+        else:
+            found = dict.fromkeys([*(each for root in self.roots for each in root.parameters()), *self._found.values()])
+        return [each for each in found if type(each) is not StandIn]
+
+    def find_parameters(self, graph: "Graph") -> None:
+        """Only its graph tells which ones a function uses."""
+        if not self._is_module:
+            self._found.update({id(leaf): leaf for leaf in graph.leaves()})
+
+    def stamp(self) -> object:
+        """It differs from an earlier one if the weights have changed."""
+        tensors = [*self.parameters(), *(each for root in self.roots for each in (*root.parameters(), *root.buffers()))]
+        return self.steps, [(id(each), each.is_inference() or version_of(each)) for each in tensors]
+
+    def weights_now(self) -> Moment | None:
+        return None if self.optimizer is None else self._weights.now()
+
+    @contextlib.contextmanager
+    def rewound(self, moment: Moment, is_checked: bool = False) -> Iterator[None]:
+        """For a job that runs alone. What it changes in those tensors is undone."""
+        was_rewound, self._is_rewound = self._is_rewound, True
+        try:
+            with moment.restored():
+                yield
+                if is_checked and not moment.is_intact():
+                    raise GradientError(_CHANGED_IN_THE_PAST)
+        finally:
+            self._is_rewound = was_rewound
+
     def before_call(self, has_graph: bool) -> list[Moment]:
         """What the call's backward pass will have to restore."""
         moments = [self._weights.now()] if has_graph and self.optimizer is not None else []
@@ -56,29 +110,17 @@ class Target:
                 moments.append(self._statistics.now())
         return moments
 
-    @contextlib.contextmanager
-    def gradients_of(self, kept: KeptGradients) -> Iterator[None]:
-        """Put a caller's gradients in the place of the owner's own, and take back what has become of them."""
-        with self._lending:
-            own = {parameter: parameter.grad for parameter in self._parameters()}
-            try:
-                for parameter in own:
-                    parameter.grad = kept.get(parameter)
-                yield
-            finally:
-                kept.clear()
-                for parameter, gradient in own.items():
-                    if parameter.grad is not None:
-                        kept[parameter] = parameter.grad
-                    parameter.grad = gradient
-
-    def _parameters(self) -> Iterator[torch.Tensor]:
-        assert self.optimizer is not None
-        return (parameter for group in self.optimizer.param_groups for parameter in group["params"])
-
     def _before_step(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_rewound:
+            raise GradientError(_CHANGED_IN_THE_PAST)
+        if self.lending.is_lent and current_turn() is None:
+            raise GradientError(
+                "the optimizer cannot step now, since `.grad` holds a caller's gradients while its call runs. "
+                "Step in a method that the service offers"
+            )
+        self.steps += 1
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # which will make the gradients
-        self._weights.before_change(each for each in self._parameters() if has_closure or each.grad is not None)
+        self._weights.before_change(each for each in self.parameters() if has_closure or each.grad is not None)
 
 
 def _modules_of(target: Any) -> list[torch.nn.Module]:

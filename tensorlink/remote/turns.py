@@ -9,18 +9,27 @@ for. They never wait for a paused job, so services that call each other cannot d
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+
+if TYPE_CHECKING:
+    from .accounts import Account
 
 
 class Runnable(Protocol):
     is_nested: bool
     training: bool | None  # jobs run side by side only if they agree on this
+    account: "Account | None"  # of the caller for whom it works
+
+    @property
+    def is_wanted(self) -> bool: ...
 
     def runs_alone(self) -> bool: ...
+
+    def before_pause(self) -> None: ...
 
     def set_up(self, stack: contextlib.ExitStack) -> None:
         """Put the target in the state that the job needs. The stack undoes that at a pause, and at the end."""
@@ -61,8 +70,13 @@ class Turn:
         _current.turn = None
         self._stack.close()
 
+    def add(self, state: contextlib.AbstractContextManager[Any]) -> None:
+        """Hold this too, until the next pause or the end."""
+        self._stack.enter_context(state)
+
     @contextlib.contextmanager
     def giving_way(self) -> Iterator[None]:
+        self.job.before_pause()
         self.__exit__()
         self._owner.pause(self)
         try:
@@ -80,12 +94,13 @@ class Threads:
         self._limit = limit
         self._read = read
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
+        self._has_work = threading.Condition(self._lock)  # for the idle threads, of which one is enough
+        self._has_room = threading.Condition(self._lock)  # for the jobs that are resuming
         self._threads: list[threading.Thread] = []
         self._waiting: deque[Runnable] = deque()
         self._running: list[Turn] = []
-        self._paused = self._resuming = 0  # a job that is resuming still counts as paused
-        self._idle = 0
+        self._paused: list[Turn] = []  # with those that are resuming
+        self._resuming = self._idle = 0
         self._is_reading = self._is_stopped = False
 
     def start(self) -> None:
@@ -97,7 +112,7 @@ class Threads:
         with self._lock:
             self._is_stopped = True
             self._waiting.clear()
-            self._changed.notify_all()
+            self._has_work.notify_all()
 
     def join(self, timeout: float) -> None:
         deadline = monotonic() + timeout
@@ -108,15 +123,15 @@ class Threads:
     def pause(self, turn: Turn) -> None:
         with self._lock:
             self._running.remove(turn)
-            self._paused += 1
+            self._paused.append(turn)
             self._call_for_help()
 
     def resume(self, turn: Turn) -> None:
         with self._lock:
             self._resuming += 1
-            self._changed.wait_for(lambda: self._fits(turn.job, others=0))
+            self._has_room.wait_for(lambda: self._fits(turn.job))
             self._resuming -= 1
-            self._paused -= 1
+            self._paused.remove(turn)
             self._begin(turn)
 
     def _work(self) -> None:
@@ -127,7 +142,7 @@ class Threads:
             while not self._is_stopped:
                 if not self._run_next() and not self._read_next():
                     self._idle += 1
-                    self._changed.wait()
+                    self._has_work.wait()
                     self._idle -= 1
 
     def _run_next(self) -> bool:
@@ -135,6 +150,8 @@ class Threads:
         if job is None:
             return False
         self._waiting.remove(job)
+        if not job.is_wanted:
+            return True
         turn = Turn(self, job)
         self._begin(turn)
         self._lock.release()
@@ -144,7 +161,7 @@ class Threads:
             self._lock.acquire()
             self._running.remove(turn)
             if self._resuming:
-                self._changed.notify_all()
+                self._has_room.notify_all()
         return True
 
     def _read_next(self) -> bool:
@@ -169,21 +186,23 @@ class Threads:
     def _next_job(self) -> Runnable | None:
         if not self._waiting or self._resuming:
             return None
-        if self._fits(self._waiting[0], others=self._paused):
+        if self._fits(self._waiting[0], self._paused):
             return self._waiting[0]
         nested = next((job for job in self._waiting if job.is_nested), None) if self._paused else None
-        return nested if nested is not None and self._fits(nested, others=0) else None
+        return nested if nested is not None and self._fits(nested) else None
 
-    def _fits(self, job: Runnable, others: int) -> bool:
-        """Whether it may run beside those that are running, and so many paused ones."""
-        count = len(self._running) + others
+    def _fits(self, job: Runnable, paused: Sequence[Turn] = ()) -> bool:
+        """Whether it may run beside those that are running, and these paused ones."""
+        count = len(self._running) + len(paused)
         if not count:
             return True
+        if any(turn.is_alone for turn in paused):  # a step that has reached some services, and not yet others
+            return False
         agrees = all(not turn.is_alone and turn.job.training == job.training for turn in self._running)
         return count < self._limit and agrees and not job.runs_alone()
 
     def _needs_reader(self) -> bool:
-        has_room = len(self._running) < self._limit and (self._paused > 0 or not self._waiting)
+        has_room = len(self._running) < self._limit and (bool(self._paused) or not self._waiting)
         return has_room and not self._is_reading
 
     def _call_for_help(self) -> None:
@@ -193,5 +212,7 @@ class Threads:
             thread.start()
             self._threads.append(thread)
             self._idle += 1
-        if is_needed or self._resuming:
-            self._changed.notify_all()
+        elif is_needed:
+            self._has_work.notify()
+        if self._resuming:
+            self._has_room.notify_all()

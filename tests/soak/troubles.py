@@ -9,7 +9,7 @@ import traceback
 import tensorlink as tl
 from tensorlink._calls.autograd import _Recv, _Send
 from tensorlink._memory.pool import Pool
-from tensorlink.remote.caller import _Remote
+from tensorlink.remote.calls import _Remote
 
 _ALARM_INTERVAL = 0.003
 _SHARE_OF_FAILURES = 0.3

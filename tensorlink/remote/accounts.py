@@ -1,0 +1,152 @@
+"""What a service keeps for its callers. Above all, each one's gradients: here, and at the services that it calls."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import arithmetic
+from .arithmetic import Chain
+from .graphs import Graph
+from .lending import KeptGradients
+from .messages import Forgotten, Refused, TabState
+from .target import Target
+
+if TYPE_CHECKING:
+    from .tabs import Tab, Tabs
+
+_IN_DOUBT = (
+    "a backward pass has failed, and may have left some of its gradients. Call zero_grad() and run all passes again"
+)
+
+
+class Session:
+    """What one client has left with the service, by the numbers that the client has chosen. It goes with the client."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[int, Graph] = {}
+        self.accounts: dict[int, Account] = {}
+        self.pins: dict[int, object] = {}  # for each deep copy, the stamp of the weights that it stands for
+
+    def release(self, number: int) -> None:
+        for kept in (self.graphs, self.accounts, self.pins):
+            kept.pop(number, None)
+
+    def open_account(self, state: TabState, target: Target) -> "Account":
+        if (account := self.accounts.get(state.number)) is None:
+            account = self.accounts[state.number] = Account(target)
+            if state.has_gradients:
+                account.problem = Forgotten("the gradients of earlier backward passes have gone. Run all of them again")
+        return account
+
+
+class Account:
+    """One caller's gradients. Without an optimizer they are in `.grad`, where those of several cannot be told apart."""
+
+    def __init__(self, target: Target) -> None:
+        self.kept: KeptGradients | None = None if target.optimizer is None else {}
+        self.branches: dict[Tabs, list[Tab]] = {}  # for each RemoteModule that the target has called for this caller
+        self.problem: Forgotten | Refused | None = None  # why they are not all the caller's, each once
+        self._target = target
+
+    @property
+    def has_gradients(self) -> bool:
+        is_here = bool(self.kept) or self in self._target.sharers
+        return is_here or any(tab.has_gradients for tabs in self.branches.values() for tab in tabs)
+
+    @property
+    def is_in_grad(self) -> bool:
+        return self in self._target.sharers and self in self._sharers()
+
+    def catch_up(self, state: TabState) -> None:
+        """Act on what has happened at the caller since its last request."""
+        if state.was_cleared:
+            self.clear(must=False)
+        elif state.has_failed and self.is_in_grad:
+            raise Refused(_IN_DOUBT)
+        elif state.has_failed and not state.has_gradients:  # so all that is here comes from that pass
+            self.clear(must=False)
+        elif state.has_failed and self.has_gradients:
+            self.problem = self.problem or Refused(_IN_DOUBT)
+
+    def before_sharing(self) -> None:
+        """Before a backward pass adds to `.grad`."""
+        sharers = self._target.sharers
+        if len(sharers) > (self in sharers):
+            self._sharers()
+        sharers.add(self)
+
+    def check(self) -> None:
+        if self.problem is not None:
+            raise type(self.problem)(*self.problem.args)
+
+    def gradients(self, must: bool = True) -> list[torch.Tensor]:
+        """Those at this service. If they are mixed with other callers', it raises, or else gives none."""
+        if self.kept is not None:
+            return list(self.kept.values())
+        if not self.is_in_grad:
+            return []
+        if len(self._target.sharers) == 1:
+            return self._in_grad()
+        if must:
+            raise Refused(
+                "it has no optimizer, so this caller's gradients have been added to those of others. Give tl.serve "
+                "the optimizer, or clear and clip them at the owner and leave this RemoteModule's parameter out"
+            )
+        return []
+
+    def clear(self, must: bool) -> None:
+        if self.kept is not None:
+            self.kept.clear()
+        elif self.gradients(must):
+            for parameter in self._target.parameters():
+                parameter.grad = None
+            self._target.sharers.clear()
+        self.problem = None
+        for tabs, branches in list(self.branches.items()):
+            tabs.clear(branches, must)
+
+    def measure(self, chain: Chain, reduction: str, order: float) -> float:
+        self.check()
+        parts = arithmetic.measure(self.gradients(), chain, reduction, order)
+        parts += [tabs.measure(branches, chain, reduction, order) for tabs, branches in self.open_branches()]
+        return arithmetic.combine(parts, reduction, order)
+
+    def change(self, chain: Chain) -> None:
+        self.check()
+        if chain:
+            arithmetic.change(self.gradients(), chain)
+            for tabs, branches in self.open_branches():
+                tabs.change(branches, chain)
+
+    def open_branches(self) -> "list[tuple[Tabs, list[Tab]]]":
+        found = [(tabs, [tab for tab in branches if tab.is_open]) for tabs, branches in self.branches.items()]
+        return [each for each in found if each[1]]
+
+    def absorb(self, others: "Sequence[Account]") -> None:
+        sharers = self._target.sharers
+        for other in others:
+            if self.kept is not None and other.kept is not None:
+                add_up(self.kept, other.kept)
+            elif other in sharers:
+                sharers.add(self)
+                sharers.discard(other)
+            for tabs, branches in other.branches.items():
+                self.branches.setdefault(tabs, []).extend(branches)
+            self.problem, other.problem, other.branches = self.problem or other.problem, None, {}
+
+    def _sharers(self) -> "set[Account]":
+        """The owner clears `.grad` without a word."""
+        if arithmetic.are_zero(self._in_grad()):
+            self._target.sharers.clear()
+        return self._target.sharers
+
+    def _in_grad(self) -> list[torch.Tensor]:
+        return [each.grad for each in self._target.parameters() if each.grad is not None]
+
+
+def add_up(total: KeptGradients, part: KeptGradients) -> None:
+    """It empties `part`."""
+    while part:
+        parameter, gradient = part.popitem()
+        total[parameter] = arithmetic.add(total.get(parameter), gradient)  # type: ignore[assignment]
