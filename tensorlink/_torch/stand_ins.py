@@ -20,7 +20,7 @@ from . import outside_graphs
 _WRAPPERS = ("torch.nn.parallel.", "torch.distributed.utils", "torch.distributed.fsdp._", "torch.distributed._compos")
 
 
-class Remainder(Protocol):
+class Original(Protocol):
     """What a stand-in stands for."""
 
     def gradient(self, stand_in: "StandIn") -> torch.Tensor | None: ...
@@ -33,33 +33,33 @@ class Remainder(Protocol):
 
 
 class StandIn(torch.nn.Parameter):
-    """It has no elements, and its `.grad` is its remainder's affair."""
+    """It has no elements, and its `.grad` is its original's affair."""
 
-    remainder: Remainder
+    original: Original
 
     @classmethod
-    def of(cls, remainder: Remainder) -> "StandIn":
+    def of(cls, original: Original) -> "StandIn":
         with torch.inference_mode(False):
             stand_in = torch.Tensor._make_subclass(cls, torch.empty(0, device="cpu"), True)
-        stand_in.remainder = remainder
+        stand_in.original = original
         return stand_in
 
-    @property  # type: ignore[override]
+    @property
     @outside_graphs
     def grad(self) -> torch.Tensor | None:
         if _is_optimizers_step(sys._getframe(1)):
-            self.remainder.on_optimizer_step()
+            self.original.on_optimizer_step()
             return None
-        return self.remainder.gradient(self)
+        return self.original.gradient(self)
 
     @grad.setter
     @outside_graphs
     def grad(self, gradient: torch.Tensor | None) -> None:
-        self.remainder.set_gradient(gradient)
+        self.original.set_gradient(gradient)
 
     @grad.deleter
     def grad(self) -> None:
-        self.remainder.set_gradient(None)
+        self.original.set_gradient(None)
 
     def follow(self, converted: torch.Tensor) -> None:
         """Take that dtype and device, since programs read a model's from its first parameter."""
@@ -67,7 +67,7 @@ class StandIn(torch.nn.Parameter):
             self.data = converted
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
-        twin = memo[id(self)] = StandIn.of(copy.deepcopy(self.remainder, memo))
+        twin = memo[id(self)] = StandIn.of(copy.deepcopy(self.original, memo))
         twin.follow(self.detach().clone())
         twin.requires_grad = self.requires_grad
         return twin
@@ -76,7 +76,7 @@ class StandIn(torch.nn.Parameter):
         return torch.nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Parameter standing for {self.remainder}"
+        return f"Parameter standing for {self.original}"
 
 
 class _Slots(dict[str, Any]):
@@ -90,7 +90,7 @@ class _Slots(dict[str, Any]):
             return super().items()
         for each in self.values():
             if isinstance(each, StandIn):
-                each.remainder.on_replicated()
+                each.original.on_replicated()
         return [(name, each) for name, each in super().items() if not isinstance(each, StandIn)]
 
 

@@ -1,7 +1,6 @@
 """All that is behind one `RemoteModule` and its stand-in parameter."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,7 @@ class Caller:
         self.line = line
         self.tabs = Tabs(line)
         self.scaling = Scaling(line.key)
-        self.pin = Pin(line, original and original.pin)
+        self.pin: Pin = Pin(line, None if original is None else original.pin)
 
     def __deepcopy__(self, memo: object) -> "Caller":
         return Caller(self.line.twin(), self)

@@ -26,7 +26,7 @@ _IN_PLACE = {"__imul__": "mul", "__itruediv__": "div", "__idiv__": "div", "__ipo
 _OTHER_WRITES = {"__iadd__", "__isub__", "__ifloordiv__", "__imod__", "__setitem__"}
 _VIEWS = {"data", "detach", "view", "reshape", "flatten", "ravel", "contiguous"}
 _COPIES = {"clone", "to", "float", "double", "cpu", "cuda"}
-_EXPORTS = {"numpy", "tolist", "array", "dlpack", "iter", "reduce_ex", "deepcopy"}
+_EXPORTS = {"numpy", "tolist", "array", "dlpack", "iter"}
 _NUMBERS = {"clamp": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",), "pow": ("exponent",)}
 _NUMBERS |= {"mul": ("other",), "div": ("other",), "nan_to_num": ("nan", "posinf", "neginf")}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -57,6 +57,13 @@ class RemoteGradient(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self._caller}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a `state_dict()` does, it leaves the owner's part out."""
+        return torch.empty(0, dtype=self.dtype, device=self.device).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.clone()
 
     @classmethod
     @outside_graphs

@@ -140,7 +140,8 @@ class Forward(Job):
         with contextlib.ExitStack() as stack:
             target.thread_modes.enter(stack, head)
             if borrows:
-                stack.enter_context(OnFirstUse(turn, target.lending, self.account and self.account.kept))
+                kept = None if self.account is None else self.account.kept
+                stack.enter_context(OnFirstUse(turn, target.lending, kept))
             return self._function(*self._args, **self._kwargs)
 
     def _finish(self) -> None:

@@ -75,11 +75,8 @@ class OnFirstUse(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _USES_GRAD and not self._has_them:
-            self._borrow()
+            self._turn.add(self._borrowed())
         return function(*args, **(kwargs or {}))
-
-    def _borrow(self) -> None:
-        self._turn.add(self._borrowed())
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ callers, so that each one's step applies only what its own backward passes gave.
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,11 +69,12 @@ class Tabs:
 
     def for_call(self, is_forward: bool) -> tuple[TabState, ...]:
         """Those whose gradients the served method will see."""
-        account = _account()
-        if account is not None:
+        if (account := _account()) is not None:
             tabs = account.branches.get(self, [])
+        elif is_forward:  # which would otherwise add up those of all callers
+            tabs = [self.own]
         else:
-            tabs = [self.own] if is_forward else self.in_view()
+            tabs = self.in_view()
         return tuple([tab.state() for tab in tabs if tab.has_gradients])
 
     def for_backward(self) -> Tab:
@@ -96,7 +97,7 @@ class Tabs:
     def backward(
         self, tab: Tab | None, what: str, graph: int, gradients: Gradients, owner: "Sender", pin: int
     ) -> tuple[Gradients, bool]:
-        """The gradients of a call's inputs, and whether its graph has been freed. Without a tab, the owner gets none."""
+        """The gradients of a call's inputs, and whether its graph is freed. Without a tab, the owner gets none."""
         line, released = self._line, list(self._line.releases.numbers)
         flags: dict[str, Any] = {"retains": keeps_graph(), "accumulates": tab is not None}
         try:
@@ -169,14 +170,8 @@ class Tabs:
 
     def change(self, tabs: Sequence[Tab], chain: Chain) -> None:
         self._check_owner(tabs)
-        try:
+        with _in_doubt_after_failure(tabs):
             self._ask(CHANGE, tabs, "a change of the gradients", chain)
-        except GradientError:
-            raise
-        except BaseException:
-            for tab in tabs:
-                tab.has_failed = True  # since doing it again might do it twice
-            raise
         for tab in tabs:
             tab.changes += 1
 
@@ -187,10 +182,8 @@ class Tabs:
         return result
 
     def _clear(self, action: str, tabs: Sequence[Tab], argument: bool) -> None:
-        head = self._line.head(action, _states(tabs))
-        for tab in tabs:  # in case that the request fails
-            tab.has_failed = tab.is_open
-        self._line.ask(head, "zero_grad()", argument)
+        with _in_doubt_after_failure(tabs):
+            self._line.ask(self._line.head(action, _states(tabs)), "zero_grad()", argument)
         for tab in tabs:
             tab.reset()
 
@@ -218,6 +211,19 @@ class Tabs:
             with contextlib.suppress(PeerLost):
                 self.change([self.own, *orphans], ())
             self.own.has_gradients, self.own.owner = True, orphans[0].owner
+
+
+@contextlib.contextmanager
+def _in_doubt_after_failure(tabs: Sequence[Tab]) -> Iterator[None]:
+    """The owner may have done it or not, unless it has refused."""
+    try:
+        yield
+    except GradientError:
+        raise
+    except BaseException:
+        for tab in tabs:
+            tab.has_failed = tab.is_open
+        raise
 
 
 def _account() -> "Account | None":

@@ -4,15 +4,26 @@ import weakref
 import torch
 from torch import nn
 
+import tensorlink as tl
+
 
 def mlp(width=4):
     return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
 
 
+def sgd(module, lr=0.1):
+    return torch.optim.SGD(module.parameters(), lr=lr)
+
+
+def another(remote, **options):
+    """A second caller of the same service."""
+    return tl.RemoteModule(remote.key, remote.client, **options)
+
+
 def gradients(*things):
-    """Of modules' parameters, and of tensors."""
+    """Of modules' own parameters, and of tensors."""
     tensors = (each for thing in things for each in (thing.parameters() if isinstance(thing, nn.Module) else [thing]))
-    return [tensor.grad for tensor in tensors]
+    return [tensor.grad for tensor in tensors if tensor.numel()]
 
 
 def assert_same_gradients(got, expected):

@@ -49,7 +49,7 @@ def test_forward_is_the_target_itself_with_its_hooks(serve):
 def test_the_module_holds_no_state_and_its_copy_shares_the_client(serve):
     model = nn.Sequential(serve(mlp()), nn.ReLU()).eval()
     twin = copy.deepcopy(model)
-    assert not model.state_dict() and not list(model.parameters())
+    assert not model.state_dict() and not sum(each.numel() for each in model.parameters())
     assert twin[0].client is model[0].client and not twin[0].training
     assert torch.equal(twin(torch.ones(4)), model(torch.ones(4)))
     assert repr(model[0]) == "RemoteModule('model')"

@@ -10,7 +10,7 @@ import tensorlink as tl
 
 from ..docs.pages import blocks, numbered
 from ..support.helpers import eventually, in_background
-from .support import assert_same_gradients, assert_same_weights, mlp
+from .support import assert_same_gradients, assert_same_weights, mlp, sgd
 
 EXAMPLES = blocks("docs/remote.md", "python")
 LIBRARIES = {"torch": torch, "nn": nn, "tl": tl}
@@ -23,10 +23,6 @@ def run_service_and_caller(code, owners_names, callers_names):
     exec(caller, callers_names | LIBRARIES | {"loss_fn": mse_loss})
     eventually(lambda: owners_names.get("service")).close()
     serving.result()
-
-
-def sgd(module):
-    return torch.optim.SGD(module.parameters(), lr=0.1)
 
 
 def test_the_first_example_takes_the_unsplit_step(owner, caller):

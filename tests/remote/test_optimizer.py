@@ -15,11 +15,7 @@ import tensorlink as tl
 from tensorlink.remote import history
 
 from ..support.helpers import eventually, in_background, in_processes
-from .support import assert_same_gradients, assert_same_weights, gradients, mlp
-
-
-def sgd(module, lr=0.1):
-    return torch.optim.SGD(module.parameters(), lr=lr)
+from .support import another, assert_same_gradients, assert_same_weights, gradients, mlp, sgd
 
 
 def test_each_module_steps_and_clears_its_own_gradients(serve):
@@ -61,7 +57,7 @@ def test_steps_between_forward_and_backward_harm_nothing(serve, kind):
     quick = serve(model, optimizer=optimizer)
     calls = []
     for _ in range(2):
-        slow = copy.deepcopy(quick)
+        slow = another(quick)
         calls.append((slow, slow(x).square().sum(), copy.deepcopy(model)))
         quick(x).sum().backward()
         quick.step()
@@ -110,7 +106,7 @@ def test_another_callers_training_does_not_change_the_statistics_of_an_evaluatio
     model, x = nn.BatchNorm1d(4), torch.randn(3, 4, requires_grad=True)
     expected = copy.deepcopy((model, x))
     trainer = serve(model)
-    loss = copy.deepcopy(trainer).eval()(x).square().sum()
+    loss = another(trainer).eval()(x).square().sum()
     trainer(100 * torch.randn(8, 4))
     trained = copy.deepcopy(model)
     loss.backward()
@@ -152,9 +148,9 @@ def test_a_dropped_modules_gradients_are_freed(owner, caller):
         remote = tl.RemoteModule("model", caller)
         remote(torch.ones(4)).sum().backward()
         (session,) = service._sessions.values()
-        assert session.gradients
+        assert session.accounts
         del remote
-        eventually(lambda: not session.gradients)
+        eventually(lambda: not session.accounts)
 
 
 def test_without_an_optimizer_step_says_so_and_zero_grad_clears_the_target(serve):
@@ -190,6 +186,8 @@ def ddp_trainer(rank, store, client):
     model = nn.parallel.DistributedDataParallel(nn.Sequential(tl.RemoteModule("table", client), table_and_head()[1]))
     for _ in range(2):
         model(batch(rank)).square().sum().backward()
+    with pytest.raises(tl.GradientError, match="replicas drift apart"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
     client.barrier("trained", 3)
     dist.destroy_process_group()
     return gradients(model)
