@@ -6,7 +6,7 @@ import pytest
 from tensorlink._channel import OBSTACLE, REACHES_ZMQ
 from tensorlink._core.sends import Outbox
 
-from .lines import Lines
+from .lines import DATA, Lines
 from .parts import Rings
 from .traffic import Sends
 
@@ -41,7 +41,18 @@ def rings():
         yield rings
 
 
+@pytest.fixture(params=[None, b"a link's secret"], ids=["plain", "sealed"])
+def secret(request):
+    return request.param
+
+
 @pytest.fixture
-def lines():
-    with Lines() as lines:
+def lines(secret):
+    with Lines(secret) as lines:
         yield lines
+
+
+@pytest.fixture(params=["dialled", "accepted"])
+def connect(request, lines):
+    """Makes an end of that kind, and its peer."""
+    return lambda data=DATA: lines.connect(data)[:: 1 if request.param == "dialled" else -1]

@@ -5,19 +5,29 @@ import ctypes
 import select
 import struct
 import sys
+import threading
 
 import zmq
 
 from tensorlink import _channel
 from tensorlink._channel import MESSAGE
 from tensorlink._channel.twin import HEADER
+from tensorlink._links.zmq.stream import ACK, PACKET, Stream
+from tensorlink._links.zmq.tether import NO_ROOM
 from tensorlink._memory.payload import Inline
 
-from .parts import End
+from .parts import End, Record
 
+DATA = b"data"
+LARGE = bytes(range(256)) * 400
 SIZES = struct.Struct("<IQ")
 _ADDRESS = "inproc://lines"
 _LENT = []  # kept for good, since a failed test may close its part at any time
+
+
+def owed_for(end, id):
+    end.ledger.owed[owed := Record(id=id, counts=_channel.native.Counts())] = None
+    return owed
 
 
 class Plug:
@@ -56,28 +66,48 @@ class Plug:
 
 
 class LineEnd(End):
-    def __init__(self, plug, identity):
-        super().__init__(_channel.native.Line(plug.direct, identity, -1, 0))
+    def __init__(self, plug, identity, secret):
+        super().__init__()
         self.plug, self.identity = plug, identity
+        self.stream, self.lock = Stream(secret, not identity), threading.Lock()
+        self.gate = self.ledger, self.lock.acquire, self.lock.release
+        self.channel.wire = self.wire = _channel.native.Line(self.stream, *self.gate)
+        self.wire.attach(plug.direct, identity)
 
     def read(self):
-        for identity, (packet, *attachments) in self.plug.read():
+        for identity, [record] in self.plug.read():
             assert identity == self.identity
-            end = SIZES.size + SIZES.unpack_from(packet)[0]
-            self.feed(packet[SIZES.size : end], Inline(b"".join([packet[end:], *attachments])))
+            kind, packet = self.stream.read(record, NO_ROOM)
+            if kind == PACKET:
+                end = SIZES.size + SIZES.unpack_from(packet)[0]
+                self.feed(bytes(packet[SIZES.size : end]), Inline(bytes(packet[end:])))
+
+    def left(self):
+        """The bodies of the records that the channel has left for the link."""
+        messages = self.plug.read()
+        assert {identity for identity, _ in messages} <= {self.identity}
+        return [bytes(self.stream.read(record, NO_ROOM)[1]) for _, [record] in messages]
 
     def replug(self, fd, on_input):
-        socket = self.plug.socket
-        self.plug.direct = _channel.native.Socket(socket.underlying, fd, on_input)
-        self.channel.wire = self.wire = _channel.native.Line(self.plug.direct, self.identity, -1, 0)
+        self.plug.direct = _channel.native.Socket(self.plug.socket.underlying, fd, on_input)
+        self.wire.close()
+        self.wire.attach(self.plug.direct, self.identity)
 
-    def write(self, *parts):
+    def record(self, body, kind=PACKET):
+        """The stream's next one, which is not sent."""
+        return bytes(self.stream.write(kind, [body]))
+
+    def write(self, body, kind=PACKET):
         """Past the channel."""
+        self.write_parts(self.record(body, kind))
+
+    def write_parts(self, *parts):
+        """Past the stream too."""
         self.plug.socket.send_multipart([self.identity, *parts] if self.identity else parts)
 
-    def lend(self, data):
-        """Likewise. The list gets an item when the part is closed. pyzmq would need a thread to say so."""
-        libzmq = ctypes.CDLL(sys.modules[zmq.backend.Socket.__module__].__file__)
+    def lend(self, body):
+        """As `write`. The list gets an item when the part is closed. pyzmq would need a thread to say so."""
+        libzmq, data = ctypes.CDLL(sys.modules[zmq.backend.Socket.__module__].__file__), self.record(body)
         returned, part = [], (ctypes.c_uint64 * 8)()
         on_done = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: returned.append(None))
         _LENT.append((data, on_done))
@@ -95,20 +125,21 @@ class LineEnd(End):
 class Lines(contextlib.ExitStack):
     """One listening socket, and those that dial it."""
 
-    def __init__(self):
+    def __init__(self, secret):
         super().__init__()
-        self._context, self._count = self.enter_context(zmq.Context()), 0
+        self._context, self._count, self._secret = self.enter_context(zmq.Context()), 0, secret
         self.router = self._plug(zmq.ROUTER)
         self.router.socket.router_mandatory = True
         self.router.socket.bind(_ADDRESS)
 
-    def connect(self, data=b"data"):
+    def connect(self, data=DATA):
         """A dialled end and an accepted one, which know each other's key and the layout of such data."""
         dealer, self._count = self._plug(zmq.DEALER), self._count + 1
         dealer.socket.routing_id = identity = b"%d" % self._count
         dealer.socket.connect(_ADDRESS)
-        ends = LineEnd(dealer, b""), LineEnd(self.router, identity)
+        ends = LineEnd(dealer, b"", self._secret), LineEnd(self.router, identity, self._secret)
         for sender, receiver in (ends, ends[::-1]):
+            sender.write(b"", ACK)  # the first record of a key is Python's
             assert sender.send(data)
             receiver.read()
             assert receiver.take() == data

@@ -7,6 +7,7 @@ import pytest
 import tensorlink as tl
 from tensorlink._channel import MESSAGE, REPLY
 from tensorlink._channel.twin import HEADER, TABLE_SIZE, UNNUMBERED
+from tensorlink._links.zmq.stream import CHUNK
 from tensorlink._values.encode import flatten
 
 from ..support.helpers import eventually
@@ -158,15 +159,15 @@ def test_an_endless_packet_breaks_the_link(a, b):
 
 @pytest.mark.parametrize("route", ["zmq"])
 @pytest.mark.parametrize("error", [-1, 1])
-def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, join, error):
+def test_a_chunk_of_the_wrong_size_is_never_handed_out(a, b, join, error):
     size, bystander = numbered(5).nbytes, join("bystander")
     warm_up(bystander, b, "aside")
     warm_up(a, b)
     with locked(a):
         [peer] = peers(a)
-        connection = peer.link._connection
-        connection.send(packet(peer.link, by_number(peer), size=size), memoryview(bytes(size + error)))
-        connection.send(b"\xc1" * 8)
+        raw_writer(peer.link)(packet(peer.link, by_number(peer), size=size))
+        peer.link._tether.write(CHUNK, [bytes(size + error)])
+        raw_writer(peer.link)(b"\xc1" * 8)
     bystander.send("aside", numbered(7))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")

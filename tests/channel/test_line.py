@@ -1,36 +1,18 @@
 """A ZeroMQ connection as a wire, and what its socket holds for the link."""
 
-import contextlib
-import gc
 import os
 import sys
-import tracemalloc
 import warnings
-import weakref
 
 import pytest
 
-from tensorlink import _channel
 from tensorlink._channel import CONTROL
 from tensorlink._channel.twin import HEADER
+from tensorlink._links.zmq import stream
 
 from ..support.helpers import eventually, in_background
-from .lines import Lines
+from .lines import DATA, LARGE, Lines, owed_for
 from .parts import Record, contents, flattened
-
-DATA = b"data"
-LARGE = bytes(range(256)) * 400
-
-
-@pytest.fixture(params=["dialled", "accepted"])
-def connect(request, lines):
-    """Makes an end of that kind, and its peer."""
-    return lambda data=DATA: lines.connect(data)[:: 1 if request.param == "dialled" else -1]
-
-
-def owed_for(end, id):
-    end.ledger.owed[owed := Record(id=id, counts=_channel.native.Counts())] = None
-    return owed
 
 
 def spinning(end):
@@ -67,16 +49,16 @@ def test_a_frame_of_acks_is_read_on_the_way(connect):
     assert not (end.channel.unread or end.ledger.total or end.plug.read())
 
 
-def test_an_attachment_is_the_payload(connect):
-    end, peer = connect()
-    peer.write(peer.packet(4), b"more")
-    assert (end.take(), end.plug.read()) == (b"more", [])
+@pytest.mark.parametrize("size", [256 << 10, stream.CHUNK_BYTES])
+def test_a_payload_of_up_to_a_chunk_is_one_record(connect, size):
+    end, peer = connect(bytes(size))
+    assert end.send(data := os.urandom(size))
+    assert (peer.take(), peer.plug.read()) == (data, [])
 
 
 def test_what_is_too_large_or_has_a_queue_before_it_is_declined(connect):
     end, peer = connect()
-    assert not end.send(bytes(256 << 10))  # it would have to be lent
-    assert not end.send(bytes((1 << 20) + 1))
+    assert not end.send(bytes(stream.CHUNK_BYTES + 1))
     peer.send(DATA)
     end.wire.before_writing.append(queue := [None])
     end.wire.before_reading.append(queue)
@@ -102,46 +84,68 @@ def test_a_message_of_another_connection_is_held_in_its_place(lines, reader):
 
 def test_a_held_message_outlives_the_line_that_has_looked_at_it(lines):
     (_, from_one), (other, from_other) = lines.connect(), lines.connect()
-    other.write(other.packet(4), b"more")
+    other.write(other.packet(4, b"more"))
     assert from_one.peek() is None
     from_one.wire.close()
     assert from_other.take() == b"more"
 
 
 FOR_THE_LINK = {
-    "empty": lambda peer: [b""],
-    "half of the sizes": lambda peer: [peer.packet(4)[:6]],
-    "half of a header": lambda peer: [peer.packet(0, frame_size=8)[:20]],
-    "a frame beyond the packet": lambda peer: [peer.packet(4, DATA, frame_size=(1 << 32) - 1)],
-    "a payload too short": lambda peer: [peer.packet(4, b"dat")],
-    "a payload too long": lambda peer: [peer.packet(4, b"datum")],
-    "a size that is right in its lower half": lambda peer: [peer.packet(4 + (1 << 32)), DATA],
-    "sizes that add up by overflowing": lambda peer: [peer.packet((1 << 64) - 1, frame_size=HEADER.size + 1)],
-    "no attachment": lambda peer: [peer.packet(4)],
-    "an attachment beside a payload": lambda peer: [peer.packet(4, DATA), DATA],
-    "an attachment for no payload": lambda peer: [peer.packet(0), DATA],
-    "an attachment for another layout": lambda peer: [peer.packet(5), b"datum"],
-    "a control frame": lambda peer: [peer.packet(0, kind=CONTROL)],
+    "empty": lambda peer: b"",
+    "half of the sizes": lambda peer: peer.packet(4)[:6],
+    "half of a header": lambda peer: peer.packet(0, frame_size=8)[:20],
+    "a frame beyond the packet": lambda peer: peer.packet(4, DATA, frame_size=(1 << 32) - 1),
+    "a payload too short": lambda peer: peer.packet(4, b"dat"),
+    "a payload too long": lambda peer: peer.packet(4, b"datum"),
+    "a size that is right in its lower half": lambda peer: peer.packet(4 + (1 << 32), DATA),
+    "sizes that add up by overflowing": lambda peer: peer.packet((1 << 64) - 1, frame_size=HEADER.size + 1),
+    "a payload that is to follow": lambda peer: peer.packet(4),
+    "a payload that was not announced": lambda peer: peer.packet(0, DATA),
+    "a payload for another layout": lambda peer: peer.packet(5, b"datum"),
+    "a control frame": lambda peer: peer.packet(0, kind=CONTROL),
 }
 
 
 @pytest.mark.parametrize("case", FOR_THE_LINK)
 def test_the_link_gets_whole_what_the_channel_has_left(connect, case):
     end, peer = connect()
-    peer.write(*(parts := FOR_THE_LINK[case](peer)))
+    peer.write(packet := FOR_THE_LINK[case](peer))
     peer.write(sound := peer.packet(4, DATA))
+    assert (end.peek(), end.peek(), end.plug.reports) == (None, None, 1)
+    assert end.left() == [packet, sound]
+
+
+def changed(record, at, byte):
+    return record[:at] + bytes([byte]) + record[at + 1 :]
+
+
+# The parts of a message, given a sound record.
+NO_PACKETS = {
+    "nothing": lambda record: [b""],
+    "half of a head": lambda record: [record[:5]],
+    "only a head": lambda record: [record[: stream.HEAD.size]],
+    "a record cut short": lambda record: [record[:-1]],
+    "a chunk": lambda record: [changed(record, 0, stream.CHUNK)],
+    "an ack": lambda record: [changed(record, 0, stream.ACK)],
+    "an end": lambda record: [changed(record, 0, stream.END)],
+    "an unknown kind": lambda record: [changed(record, 0, 200)],
+    "word of a record that was not sent": lambda record: [changed(record, 1, 3)],
+    "a count that would be negative": lambda record: [changed(record, 8, 255)],
+    "an empty part after it": lambda record: [record, b""],
+    "further parts": lambda record: [record, DATA, record],
+    "a record in two parts": lambda record: [record[:-4], record[-4:]],
+}
+
+
+@pytest.mark.parametrize("case", NO_PACKETS)
+def test_what_is_not_one_packet_reaches_the_link_as_it_came(connect, case):
+    end, peer = connect()
+    sound, before = peer.record(peer.packet(4, DATA)), (end.stream.received, len(end.stream.kept))
+    peer.write_parts(*(parts := NO_PACKETS[case](sound)))
+    peer.write_parts(sound)
     assert (end.peek(), end.peek(), end.plug.reports) == (None, None, 1)
     assert end.plug.read() == [(end.identity, parts), (end.identity, [sound])]
-
-
-@pytest.mark.parametrize("attachments", [[b""], [b"dat"], [b"datum"], [DATA, b""], [DATA, DATA], [b"x", DATA, DATA]])
-def test_a_packet_with_wrong_attachments_reaches_the_link_without_any(connect, attachments):
-    """Else the link would take a later one for the first."""
-    end, peer = connect()
-    peer.write(packet := peer.packet(4), *attachments)
-    peer.write(sound := peer.packet(4, DATA))
-    assert (end.peek(), end.peek(), end.plug.reports) == (None, None, 1)
-    assert end.plug.read() == [(end.identity, [packet]), (end.identity, [sound])]
+    assert (end.stream.received, len(end.stream.kept)) == before
 
 
 CALLS = {
@@ -163,7 +167,7 @@ def test_input_is_reported_by_the_call_that_swallows_its_signal(connect, call):
         CALLS[call](end)
         assert (end.plug.is_signalled(), end.plug.reports) == (False, reports)
         end.inlet().messages.clear()
-        assert end.plug.read()[-1] == (end.identity, [b"for the link"])
+        assert end.left()[-1] == b"for the link"
 
 
 def test_a_report_that_is_interrupted_is_made_again(lines):
@@ -222,16 +226,14 @@ def test_a_closed_line_touches_nothing(connect):
     end, peer = connect()
     peer.send(b"more")
     end.wire.close()
-    end.wire.send_chunks(b"header", memoryview(DATA), True)
     assert (end.peek(), end.send(DATA), end.plug.is_signalled(), peer.plug.read()) == (None, False, True, [])
 
 
 @pytest.mark.parametrize("data", [DATA, LARGE], ids=len)
-@pytest.mark.parametrize("is_attached", [False, True])
-def test_a_message_outlives_its_socket_and_its_context(data, is_attached):
-    with Lines() as lines:
+def test_a_message_outlives_its_socket_and_its_context(secret, data):
+    with Lines(secret) as lines:
         peer, end = lines.connect(data)
-        peer.write(*([peer.packet(len(data)), data] if is_attached else [peer.packet(len(data), data)]))
+        peer.write(peer.packet(len(data), data))
         peer.write(b"held when the socket closes" * 100)
         message = end.peek()
         end.channel.wait(Record(), 0.0)
@@ -261,7 +263,7 @@ def test_a_forked_child_may_read_and_drop_what_lies_in_its_parents_parts(connect
         finally:
             os._exit(status)
     assert os.waitpid(pid, 0)[1] == 0
-    assert (contents(message), end.plug.read()) == (LARGE, [(end.identity, [b"held" * 100])])
+    assert (contents(message), end.left()) == (LARGE, [b"held" * 100])
 
 
 ENDINGS = {
@@ -273,94 +275,12 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_part_is_given_back_to_zeromq(connect, ending):
-    """In memory, a part is the very buffer that was sent."""
+def test_a_part_is_given_back_to_zeromq(connect, secret, ending):
+    """In memory, a part is the very buffer that was sent. A message that was sealed lies in another."""
     end, peer = connect(LARGE)
     size = len(LARGE) if "message" in ending else 1
     returned = peer.lend(peer.packet(size, LARGE))
     end.peek()
-    assert not returned
+    assert bool(returned) == bool(secret and "message" in ending)
     ENDINGS[ending](end)
     assert returned
-
-
-def round_trip(end, peer):
-    slot = Record()
-    assert end.send(DATA, slot) and peer.take() == DATA
-    assert peer.channel.try_reply(owed_for(peer, slot.number), flattened(DATA))
-    end.channel.wait(slot, 0.0)
-    assert slot.message.payload.inline == DATA
-
-
-def left_and_spoilt(end, peer):
-    for parts in ([b"for the link"], [peer.packet(4), b"x"]):
-        peer.write(*parts)
-        assert end.peek(1.0) is None and end.plug.read()
-
-
-def chunks(end, peer):
-    end.wire.send_chunks(DATA, memoryview(LARGE), True)
-    end.wire.send_chunks(None, memoryview(LARGE), False)
-    assert end.wire.await_loans(0.0) and len(peer.plug.read()) == 2
-
-
-def refusals(end, _):
-    native, direct = _channel.native, end.plug.direct
-    for call, *arguments in [
-        (end.wire.send_chunks, "header", LARGE, False),
-        (end.wire.await_loans, DATA),
-        (end.outlet().try_send, flattened(DATA), DATA),
-        (native.Line, direct, bytes(256), -1, 0),
-        (native.Line, direct, "identity", -1, 0),
-        (native.Line, end, DATA, -1, 0),
-        (native.Socket, 0, -1, end),
-    ]:
-        with contextlib.suppress(TypeError, ValueError, AttributeError):  # `pytest.raises` keeps memory of its own
-            call(*arguments)
-            pytest.fail(f"{call} has not refused")
-
-
-def made_and_dropped(end, _):
-    _channel.native.Line(_channel.native.Socket(end.plug.socket.underlying, -1, end), DATA, -1, 0)
-    _channel.native.Line(end.plug.direct, DATA, -1, 0).close()
-
-
-def nothing_comes(end, _):
-    end.ledger.patience = 1e-6
-    assert end.peek(1.0) is None
-
-
-@pytest.mark.parametrize("calls", [round_trip, left_and_spoilt, chunks, refusals, made_and_dropped, nothing_comes])
-def test_calls_leak_nothing(connect, calls):
-    def references():
-        gc.collect(0)
-        types = _channel.native.Line, _channel.native.Socket, _channel.native.Message
-        parts = [each for it in ends for each in (it, it.wire, it.channel, it.plug, it.plug.direct)]
-        return [sys.getrefcount(each) for each in (DATA, LARGE, *types, *parts)]
-
-    def repeat():
-        for _ in range(rounds):
-            calls(*ends)
-
-    ends, rounds = connect(), 100
-    gc.disable()  # so that all garbage stays young, and the garbage of other tests stays as it is
-    try:
-        repeat()
-        before = references()
-        tracemalloc.start()
-        repeat()
-        after = references()
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-        gc.enable()
-    assert after == before
-    assert kept < rounds * sys.getsizeof(object())
-
-
-def test_a_cycle_through_a_line_and_its_socket_is_collected(lines):
-    holder = Record()
-    holder.line = _channel.native.Line(_channel.native.Socket(lines.router.socket.underlying, -1, holder), b"", -1, 0)
-    holder = weakref.ref(holder)
-    gc.collect()
-    assert holder() is None

@@ -6,6 +6,7 @@ import torch
 import tensorlink as tl
 from tensorlink._calls import replies, send
 from tensorlink._links.zmq.connections import Accepted, Dialled
+from tensorlink._links.zmq.stream import CHUNK, PACKET
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import locked, packet, peers
@@ -32,6 +33,11 @@ def route():
     return "zmq"
 
 
+@pytest.fixture(params=[False, True], ids=["plain", "sealed"])
+def a(request, join):
+    return join("a", transport="zmq", encrypt=request.param)
+
+
 @pytest.fixture(params=[Dialled, Accepted], ids=["b dials", "b listens"])
 def linked(request, a, b):
     """Whoever sends first dials. `a` has defined nothing but the key "k" and the layout of `numbered`."""
@@ -39,7 +45,7 @@ def linked(request, a, b):
         warm_up(b, a, "back")
     warm_up(a, b)
     be_patient(b)
-    assert type(peers(b)[0].link._connection) is request.param
+    assert type(peers(b)[0].link._tether.connection) is request.param
 
 
 pytestmark = pytest.mark.usefixtures("linked")
@@ -97,28 +103,30 @@ def test_peers_that_share_a_socket_each_keep_their_order(a, b, join):
 
 SIZE = len(DATA)
 
-# The size that is announced, what follows the frame in its part, and the attachments.
+# The size that is announced, what follows the frame in its record, and the chunks. A sound packet comes after each.
 FORGERIES = {
-    "no attachment": (SIZE, b"", []),
-    "an empty attachment": (SIZE, b"", [b""]),
-    "a long attachment": (SIZE, b"", [DATA + b"x"]),
-    "a short attachment, and a whole one": (SIZE, b"", [DATA[1:], DATA]),
-    "a long attachment, and a whole one": (SIZE, b"", [DATA + b"x", DATA]),
-    "half of a payload, and the rest attached": (SIZE, DATA[:64], [DATA[64:]]),
+    "no chunk": (SIZE, b"", []),
+    "an empty chunk": (SIZE, b"", [b""]),
+    "a long chunk": (SIZE, b"", [DATA + b"x"]),
+    "a short chunk, and a whole one": (SIZE, b"", [DATA[1:], DATA]),
+    "a long chunk, and a whole one": (SIZE, b"", [DATA + b"x", DATA]),
+    "half of a payload, and the rest in a chunk": (SIZE, DATA[:64], [DATA[64:]]),
     "a payload of another size": (SIZE + 1, b"", [DATA + b"x"]),
     "an endless payload": (SIZE + (1 << 63), b"", [DATA]),
 }
-SURPLUS = {"after a payload": (SIZE, DATA, [b"x"]), "after an attachment": (SIZE, b"", [DATA, b"x"])}
+SURPLUS = {"after a payload": (SIZE, DATA, [b"x"]), "after the last chunk": (SIZE, b"", [DATA, b"x"])}
 
 
-def forge(a, b, size, payload, attachments):
+def forge(a, b, size, payload, chunks):
     """The channel has looked at the packet before the link does."""
     with locked(a), locked(b):
         [peer], [theirs] = peers(a), [each for each in peers(b) if each.info.name == "a"]
-        connection, ledger = peer.link._connection, b._member.ledger
-        parts = [packet(peer.link, by_number(peer), payload, size), *attachments]
-        connection.socket.send_multipart([connection.identity, *parts] if connection.identity else parts)
-        direct = theirs.link._connection.direct
+        tether, ledger = peer.link._tether, b._member.ledger
+        tether.write(PACKET, [packet(peer.link, by_number(peer), payload, size)])
+        for chunk in chunks:
+            tether.write(CHUNK, [chunk])
+        tether.write(PACKET, [packet(peer.link, by_number(peer, skipped=1), DATA)])
+        direct = theirs.link._tether.connection.direct
         ledger.locked = False  # while the lock itself keeps the background thread out
         eventually(lambda: theirs.wait(Record(), 0.0) or direct.held() is not None)
         ledger.locked = True
@@ -131,7 +139,7 @@ def test_a_forged_packet_breaks_only_its_link(a, b, join, case):
     forge(a, b, *(FORGERIES | SURPLUS)[case])
     send_numbers(bystander, "aside", range(3))
     with pytest.raises(tl.PeerLost, match="malformed" if case in FORGERIES else None):
-        for _ in range(2 if case in SURPLUS else 1):  # the frame before a surplus part is sound
+        for _ in range(2 if case in SURPLUS else 1):  # the frame before a surplus chunk is sound
             assert number_of(b.recv("k")) == 5
     assert receive_numbers(b, "aside", 3) == [0, 1, 2]
     eventually(lambda: len(peers(b)) == 1)
