@@ -116,7 +116,6 @@ NONSENSE = {
     "word of a frame that was not sent": lambda peer: (by_number(peer, received=1 << 40), DATA),
     "a payload too short": lambda peer: (by_number(peer), b"x"),
     "a payload too long": lambda peer: (by_number(peer), bytes(1000)),
-    "a payload that never comes": lambda peer: (by_number(peer), b"", len(DATA)),
     "a key that is no text": lambda peer: (spelled_out(peer, key=b"\xff"), DATA),
     "a layout that is none": lambda peer: (spelled_out(peer, layout=b"\xc1"), DATA),
     "no header": lambda peer: (b"\x01",),
@@ -147,6 +146,17 @@ def test_nonsense_breaks_only_its_link(a, b, join, case):
         b.recv("k")
     eventually(lambda: len(peers(b)) == 1)
     warm_up(bystander, b, "aside")
+
+
+def test_a_payload_that_never_comes_breaks_the_link(a, b, route):
+    warm_up(a, b)
+    with locked(a):
+        [peer] = peers(a)
+        raw_writer(peer.link)(packet(peer.link, by_number(peer), size=len(DATA)))
+        if route == "zmq":  # where it might follow in chunks, until the next packet shows that it does not
+            raw_writer(peer.link)(packet(peer.link, by_number(peer), DATA))
+    with pytest.raises(tl.PeerLost, match="malformed"):
+        b.recv("k")
 
 
 @pytest.mark.parametrize("route", ["shm"])

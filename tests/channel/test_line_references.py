@@ -25,7 +25,7 @@ def round_trip(end, peer):
 
 def left_and_spoilt(end, peer):
     record = peer.record(peer.packet(4, b"x"))
-    for parts in ([record, b"x"], [record[:-1] + b"?"], [record]):
+    for parts in ([record, b"x"], [record[:-1]], [record]):
         peer.write_parts(*parts)
         assert end.peek(1.0) is None and (end.left() if parts == [record] else end.plug.read())
     acknowledge(end, peer)
@@ -80,9 +80,8 @@ def test_calls_leak_nothing(connect, calls):
     def references():
         gc.collect(0)
         types = _channel.native.Line, _channel.native.Socket, _channel.native.Message, _channel.native.Record
-        parts = [
-            each for it in ends for each in (it, it.wire, it.channel, it.plug, it.plug.direct, it.stream, *it.gate)
-        ]
+        parts = [each for it in ends for each in (it, it.wire, it.channel, it.plug, it.plug.direct)]
+        parts += [each for it in ends for each in (it.stream, it.stream.kept, *it.gate)]
         return [sys.getrefcount(each) for each in (DATA, LARGE, *types, *parts)]
 
     def repeat():

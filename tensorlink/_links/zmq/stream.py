@@ -12,6 +12,7 @@ from typing import Any
 from cryptography.exceptions import InvalidTag
 
 from tensorlink_server.wire.backlog import Backlog
+from tensorlink_server.wire.protocol import ProtocolError
 
 from ... import _channel
 from .sealing import NONCE_BYTES, TAG_BYTES, cipher
@@ -67,21 +68,27 @@ class Stream(Backlog[Any]):
         return record
 
     def read(self, record: Bytes, unfilled: memoryview) -> tuple[int, Bytes]:
-        """The next record's kind and body. That of a chunk goes to the start of `unfilled`."""
+        """The next record's kind and body. That of a chunk goes to the start of `unfilled`.
+
+        Raises `Garbled` if it does not open, and `ProtocolError` if it breaks the rules, which no replay would mend.
+        """
         size, head = len(record) - self._overhead, record[: HEAD.size]
-        if size < 0 or head[0] > END or (head[0] == CHUNK and not 0 < size <= len(unfilled)):
-            raise Garbled
+        if size < 0:
+            raise Garbled if self.secret else ProtocolError("not a record")
         (kind, count), body = HEAD.unpack(head), memoryview(record)[HEAD.size :]
+        is_chunk = kind == CHUNK and 0 < size <= len(unfilled)
         if self.secret is not None:
             if not self.received % RECORDS_FOR_A_KEY:
                 self.open = cipher(self.secret, self.received.to_bytes(8), self._directions[1]).decrypt_into
-            sealed, body = body, unfilled[:size] if kind == CHUNK else memoryview(bytearray(size))
+            sealed, body = body, unfilled[:size] if is_chunk else memoryview(bytearray(size))
             try:
                 self.open(self.received.to_bytes(NONCE_BYTES, "little"), sealed, head, body)
             except InvalidTag:
                 raise Garbled from None
-        elif kind == CHUNK:
+        elif is_chunk:
             unfilled[:size] = body
+        if not (is_chunk or kind in (PACKET, ACK, END)):
+            raise ProtocolError("an unknown record, or a chunk that does not fit")
         for done in self.on_ack(count) if count != self.sent - len(self.kept) else ():
             if len(done) == CHUNK_BYTES + self._overhead and len(self.spare) < _MOST_SPARE:
                 self.spare.append(done)
