@@ -1,4 +1,4 @@
-"""Over ZeroMQ a large tensor is lent and not copied, unless that could make `send` wait for the network."""
+"""Over ZeroMQ a large tensor is copied into records as it is sent, and `send` never waits for the network."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ import torch
 import tensorlink as tl
 
 from ..support.helpers import in_background
-from ..support.insides import peers
 from .traffic import echo, number_of, numbered, receive_numbers, takes, until, warm_up
 
 MIB = (1 << 20) // numbered(0, 1).nbytes  # in elements
@@ -31,10 +30,6 @@ def reader(request, a, spawn):
     return remote
 
 
-def line_of(client):
-    return peers(client)[0].link.wire
-
-
 def read_numbers(client, count):
     """Each is -1 if the tensor is not the same throughout."""
     tensors = (client.recv("k") for _ in range(count))
@@ -47,19 +42,17 @@ def send_and_overwrite(client, source, numbers):
         source.fill_(-2)
 
 
-def lend_once(client, reader, source):
-    """The system's buffer has to grow first."""
-    line = line_of(client)
-    for number in until(lambda: line.last_loan_end > line.sent - source.nbytes > 0):
-        reader.start(read_numbers, 1)
-        send_and_overwrite(client, source, [number])
-        assert reader.result() == [number]
+def send_once(client, reader, source):
+    """So that its layout is known, and the link has records to fill again."""
+    reader.start(read_numbers, 1)
+    send_and_overwrite(client, source, [7])
+    assert reader.result() == [7]
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_a_lent_tensor_may_be_overwritten_as_soon_as_send_returns(a, reader, size):
+def test_a_tensor_may_be_overwritten_as_soon_as_send_returns(a, reader, size):
     source = numbered(0, SIZES[size])
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
     reader.start(read_numbers, 20)
     send_and_overwrite(a, source, range(20))
     assert reader.result() == list(range(20))
@@ -68,53 +61,50 @@ def test_a_lent_tensor_may_be_overwritten_as_soon_as_send_returns(a, reader, siz
 @pytest.mark.parametrize("size", MOSTLY_ONE_CHUNK)
 def test_send_does_not_wait_for_a_frozen_peer(a, reader, size):
     source = numbered(0, SIZES[size])
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
     count = 80 * MIB // len(source)  # more than the system's buffers hold
     reader.freeze()
     send_and_overwrite(a, source, range(count))
-    assert line_of(a).last_loan_end < line_of(a).sent - source.nbytes
     reader.thaw()
     assert reader.call(read_numbers, count) == list(range(count))
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
 
 
-def test_nothing_is_lent_behind_a_queue_of_small_messages(a, reader):
+def test_nor_behind_a_queue_of_small_messages(a, reader):
     source = numbered(0, MIB)
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
     reader.freeze()
     send_and_overwrite(a, numbered(0, MIB // 8), range(640))
-    before = line_of(a).last_loan_end
     send_and_overwrite(a, source, [640])
-    assert line_of(a).last_loan_end == before
     reader.thaw()
     assert reader.call(read_numbers, 641) == list(range(641))
 
 
-def test_nothing_is_lent_behind_a_long_layout(a, reader):
+def test_nor_behind_a_long_layout(a, reader):
     source, texts = numbered(0, MIB), [f"{number:0200}" for number in range(30_000)]
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
     reader.freeze()
-    before = line_of(a).last_loan_end
-    a.send("k", [source, texts])
-    assert line_of(a).last_loan_end == before
+    a.send("k", [source.fill_(3), texts])
+    source.fill_(-2)
     reader.thaw()
-    assert reader.call("recv", "k")[1] == texts
+    tensor, its_texts = reader.call("recv", "k")
+    assert (number_of(tensor), its_texts) == (3, texts)
 
 
-def test_nothing_is_lent_for_encrypting(join):
-    with tl.GroupServer(secret="secret") as server:
-        a, b = (join(address=server.address, transport="zmq", secret="secret", encrypt=True) for _ in range(2))
-        for number in range(10):
-            for sender, receiver, key in [(a, b, "there"), (b, a, "back")]:
-                sender.send(key, sent := numbered(number, MIB))
-                assert torch.equal(receiver.recv(key), sent)
-        assert [line_of(client).last_loan_end for client in (a, b)] == [0, 0]
+@pytest.mark.parametrize("size", SIZES)
+def test_a_sealed_tensor_may_be_overwritten_too(join, size):
+    a, b = (join(transport="zmq", encrypt=True) for _ in range(2))
+    for number in range(5):
+        for sender, receiver, key in [(a, b, "there"), (b, a, "back")]:
+            sender.send(key, source := numbered(number, SIZES[size]))
+            source.fill_(-2)
+            assert torch.equal(receiver.recv(key), source.fill_(number))
 
 
 @pytest.mark.parametrize("size", MOSTLY_ONE_CHUNK)
-def test_a_peer_that_is_killed_among_the_loans_ends_the_sends(a, reader, size):
+def test_a_peer_that_is_killed_among_the_sends_ends_them(a, reader, size):
     source = numbered(0, SIZES[size])
-    lend_once(a, reader, source)
+    send_once(a, reader, source)
     reader.start(read_numbers, 5)
     sending = in_background(send_and_overwrite, a, source, range(1 << 60))
     reader.result()
