@@ -30,7 +30,7 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > counts.pop("shared messages") > 300
-    assert len(counts) == 7 + (1 if OBSTACLE else 2)  # the kinds of fault, and what the channel does by itself
+    assert len(counts) == 10 + (1 if OBSTACLE else 2)  # the kinds of fault, and what the channel does by itself
     assert min(counts.values()) > 50
 
 
@@ -62,7 +62,12 @@ BUGS = {
     ),
     "queued messages leave newest first": ((Outboxes, "_send_oldest", "box.unsent[0]", "box.unsent[-1]"), "order"),
     "a message stays queued after it is taken": (
-        (Core, "take", "self._watcher.unwatch(receive)", "self._mailboxes.append(receive.box, message)"),
+        (
+            Core,
+            "take",
+            "self._watcher.unwatch(receive)",
+            "receive.kind is SOLE and self._mailboxes.append(receive.box, message)",
+        ),
         "exactly once",
     ),
     "manual answers are handed over as they come": (
@@ -97,6 +102,15 @@ BUGS = {
     "a chunk is skipped after a bypass": (
         (Relay, "on_source", "len(download.chunks)", "len(download.chunks) + 1"),
         "no wait without an end",
+    ),
+    "a link that is being dialled again counts as broken": (
+        (
+            Core,
+            "on_tick",
+            "self._mailboxes.boxes.trim()",
+            "[self.on_link_broken(each, 'died') for each in list(self.peers) if each.link.is_resuming]",
+        ),
+        "no false alarm",
     ),
     "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),
 }

@@ -98,6 +98,10 @@ class Checker:
         expected = letter if letter.gradient == "given" else letter.gradient
         require(answer in (expected, "error"), "one answer", f"{letter} was answered with {answer}")
 
+    def check_that_nothing_is_lost(self):
+        lost = [letter for letter in self.letters if letter.accepted and letter.receiver is None]
+        require(not lost, "no loss in a cut", f"{lost[:3]} never came")
+
     def check_at_the_end(self):
         for letter in self.letters:
             require(letter.accepted or letter.excused or not letter.receiver, "exactly once", f"{letter} was not sent")

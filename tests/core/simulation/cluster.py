@@ -5,23 +5,29 @@ import math
 from collections import Counter
 from unittest import mock
 
+from tensorlink import KeyConflict, PeerLost
 from tensorlink._core import recent
+from tensorlink._core.core import Core
 from tensorlink._core.frames import NO_REPLY
 from tensorlink._core.lookups import ANNOUNCEMENT_SECONDS
 from tensorlink._core.mailboxes import Receive
 
 from .checker import Checker, Violation, require
-from .hosts import PEER_TIMEOUT, Member, Server
-from .network import World
+from .hosts import Member, Server
+from .network import PEER_TIMEOUT, World
 from .program import Program
 
 FAULTS_IN_A_RUN = 50
+LONGEST_CUT = 6.0  # of a harmless run: longer than any of the core's own timers, as a real `peer_timeout` is
 KEYS_REMEMBERED = 6  # so that keys are forgotten all the time
 WORKERS = {"pool/x": "bcd", "pool/y": "ab"}  # the other members send there
 
 
 def simulate(seed, trace=None):
-    """Returns the counts of what happened, or raises `Violation`."""
+    """Returns the counts of what happened, or raises `Violation`.
+
+    Every fifth seed makes a harmless run. That has only resets and cuts, which no program may notice.
+    """
     with mock.patch.multiple(recent, RECENT_KEYS=KEYS_REMEMBERED, _BATCH=2):
         try:
             return Cluster(seed, trace).run()
@@ -45,6 +51,7 @@ class Cluster:
         self._step_keys = {name: [] for name in self._names}  # each for one message, until that has been read
         self._programs = {}
         self._replaces_members = True
+        self._is_harmless = seed % 5 == 0  # so far
         for name in self._names:
             self._start(name)
 
@@ -57,6 +64,8 @@ class Cluster:
             self._rally()
             self._strike()
         self._calm_down()
+        if self._is_harmless:
+            self.checker.check_that_nothing_is_lost()
         self._check_that_state_is_flat()
         self._close_all()
         self.checker.check_at_the_end()
@@ -70,7 +79,10 @@ class Cluster:
     def run_step(self, member, action, arguments):
         if self._trace and action.__name__ != "on_tick":
             self._trace(f"{self.world.now:8.4f} {member.label:6} {action.__name__} {_show(arguments)}")
-        return member.core.step(self.world.now, action, arguments)
+        result = member.core.step(self.world.now, action, arguments)
+        if self._is_harmless and action is Core.collect_error:
+            require(not isinstance(result, PeerLost | KeyConflict), "no false alarm", f"{member.label} got {result!r}")
+        return result
 
     def steady_keys(self, except_of):
         sole = [f"{name}/{suffix}" for name in self._names if name != except_of for suffix in "xy"]
@@ -140,9 +152,11 @@ class Cluster:
 
     def _strike(self):
         """Each fault returns false if there is nothing that it could strike."""
-        faults = [self._cut_link, self._cut_from_server, self._kill, self._close, self._freeze]
-        faults += [self._restart_server, self._freeze_server]
-        while not (fault := self._random.choices(faults, [6, 2, 3, 2, 2, 1, 1])[0])():
+        faults = {self._reset_link: 2, self._reset_session: 1, self._cut_off: 1}
+        if not self._is_harmless:
+            faults |= {self._break_link: 6, self._break_session: 2, self._kill: 3, self._close: 2, self._freeze: 2}
+            faults |= {self._restart_server: 1, self._freeze_server: 1}
+        while not (fault := self._random.choices(list(faults), faults.values())[0])():
             self.world.run_for(0.01)
         self._counts["faults"] += 1
         self._counts[fault.__name__.strip("_")] += 1
@@ -152,14 +166,37 @@ class Cluster:
     def _pick(self, candidates):
         return self._random.choice(candidates) if candidates else None
 
-    def _cut_link(self):
-        if peer := self._pick([peer for each in self._programs.values() for peer in each.member.core.peers]):
-            peer.link.cut()
-        return peer
+    def _pick_link(self):
+        return self._pick([peer.link for each in self._programs.values() for peer in each.member.core.peers])
 
-    def _cut_from_server(self):
+    def _outage(self):
+        """Mostly short, or little would get through."""
+        longest = LONGEST_CUT if self._is_harmless else PEER_TIMEOUT
+        return self._random.random() * (longest if self._random.random() < 0.2 else 0.1)
+
+    def _reset_link(self):
+        if link := self._pick_link():
+            link.reset(self._outage())
+        return link
+
+    def _reset_session(self):
         if end := self._pick(list(self.server.ends)):
-            end.cut()
+            end.reset(self._outage())
+        return end
+
+    def _cut_off(self):
+        host = self._pick([self.server, *(each.member for each in self._programs.values())])
+        host.cut_off(self._outage())
+        return host
+
+    def _break_link(self):
+        if link := self._pick_link():
+            link.break_off()
+        return link
+
+    def _break_session(self):
+        if end := self._pick(list(self.server.ends)):
+            end.break_off()
         return end
 
     def _kill(self):
@@ -177,12 +214,12 @@ class Cluster:
 
     def _freeze(self):
         if program := self._pick(self._running()):
-            program.member.freeze(self._random.random() * 2 * PEER_TIMEOUT, PEER_TIMEOUT)
+            program.member.freeze(self._random.random() * 2 * PEER_TIMEOUT)
         return program
 
     def _freeze_server(self):
         if is_running := self.server.alive and self.server.frozen_at is None:
-            self.server.freeze(self._random.random() * 1.5 * PEER_TIMEOUT, PEER_TIMEOUT)
+            self.server.freeze(self._random.random() * 1.5 * PEER_TIMEOUT)
         return is_running
 
     def _restart_server(self):
@@ -193,7 +230,7 @@ class Cluster:
 
     def _calm_down(self):
         """With no more faults and every key being read, nothing may stay unsent, unread or unanswered."""
-        self.world.run_for(5 * PEER_TIMEOUT)
+        self.world.run_for(LONGEST_CUT)
         for _ in range(400):
             for program in self._running():
                 program.catch_up()
@@ -246,7 +283,7 @@ class Cluster:
 
     def _close_all(self):
         """The last member's receives must end too, once all who could send to it have gone."""
-        self._replaces_members = False
+        self._replaces_members = self._is_harmless = False
         *others, last = self._programs.values()
         heard = [each for each in last.waits if each.box.senders]
         for program in others:

@@ -12,9 +12,8 @@ from tensorlink_server.matching import Matcher
 from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
 
 from .checker import require
-from .network import Host, connect
+from .network import PEER_TIMEOUT, Host, connect
 
-PEER_TIMEOUT = 1.0
 TICK = 0.25
 RETRY = 0.1
 ACK_DELAY = 0.004
@@ -113,6 +112,8 @@ class Member(Host):
                 self._dialling.pop(effect.member, None)
             case effects.CloseLink():
                 effect.link.close()
+            case effects.ReportDeath():
+                effect.link.on_reported_dead()
 
     def _tick(self):
         self.step(Core.on_tick)
@@ -153,7 +154,8 @@ class Member(Host):
     def _retry(self, info, began):
         if self._dialling.get(info.id) != began:
             return
-        if self.world.now - began < PEER_TIMEOUT:
+        # A harmless run has cuts that are longer than this timeout.
+        if self.world.now - max(began, self.cut_until, self._cluster.members[info.id].cut_until) < PEER_TIMEOUT:
             self.after(RETRY, self._dial, info, began)
         else:
             del self._dialling[info.id]
@@ -177,6 +179,6 @@ class Member(Host):
     def _on_link(self, info, end):
         self._dialling.pop(info.id, None)
         peer = self.core.new_peer(info, end)
-        end.on_data = partial(self._on_frame, peer)
+        end.on_data, end.awaits_obituary = partial(self._on_frame, peer), True
         end.on_end = partial(self.step, Core.on_link_broken, peer, "died, or the connection to it broke")
         self.step(Core.on_link, peer)

@@ -1,4 +1,4 @@
-"""The clock, and connections that delay, end and lose their last frames as TCP's do."""
+"""The clock, and links that delay their frames, outlive resets and cuts, and lose their last frames when they break."""
 
 import heapq
 import itertools
@@ -6,6 +6,8 @@ import random
 from collections import deque
 
 from tensorlink._base.stats import Route
+
+PEER_TIMEOUT = 1.0
 
 
 class World:
@@ -37,6 +39,8 @@ class Host:
         self.world = world
         self.alive = True
         self.frozen_at = None
+        self.cut_until = 0.0  # nothing reaches or leaves it before then
+        self.is_behind_nat = world.random.random() < 0.3  # so nobody can ask its host whether it lives
         self.ends = {}  # an ordered set
         self._backlog = deque()
 
@@ -49,13 +53,16 @@ class Host:
         elif self.alive:
             action(*arguments)
 
-    def freeze(self, seconds, patience):
-        """If it lasts beyond `patience`, the other ends hang up."""
+    def freeze(self, seconds):
+        """If it lasts beyond the peers' timeout, the other ends hang up."""
         if self.frozen_at is None:
             self.frozen_at = self.world.now
             self.world.after(seconds, self._thaw)
-            if seconds > patience:
-                self.world.after(patience, self._be_given_up)
+            if seconds > PEER_TIMEOUT:
+                self.world.after(PEER_TIMEOUT, self._be_given_up)
+
+    def cut_off(self, seconds):
+        self.cut_until = max(self.cut_until, self.world.now + seconds)
 
     def kill(self):
         self.alive = False
@@ -64,7 +71,7 @@ class Host:
 
     def _be_given_up(self):
         for end in list(self.ends):
-            end.cut()
+            end.break_off()
 
     def _thaw(self):
         self.frozen_at = None
@@ -73,10 +80,10 @@ class Host:
 
 
 class End:
-    """One end of a connection. Its owner sets `on_data` and `on_end`."""
+    """One end of a link, or of a session with the server. Its owner sets `on_data` and `on_end`."""
 
     wire = None
-    is_resuming = False
+    awaits_obituary = False  # it is a link, whose owner hears of deaths from the server
 
     def __init__(self, host, route):
         self.host = host
@@ -84,7 +91,9 @@ class End:
         self.other = None
         self.closed = False
         self.on_data = self.on_end = None
-        self._is_cut = False  # nothing more will arrive here
+        self._is_broken = False  # nothing more will arrive here
+        self._reset_until = 0.0  # it has no connection before then
+        self._is_reported_dead = False
         self._last_arrival = 0.0
         self._arriving = deque()
         host.ends[self] = None
@@ -92,8 +101,16 @@ class End:
     def __repr__(self):
         return "link"
 
+    @property
+    def is_resuming(self):
+        return self.host.world.now < self._resumes_at
+
+    @property
+    def _resumes_at(self):
+        return max(self._reset_until, self.host.cut_until, self.other.host.cut_until)
+
     def send(self, *data):
-        if not self.closed and not self.other._is_cut:
+        if not self.closed and not self.other._is_broken:
             self.other._expect(data)
 
     def close(self):
@@ -101,15 +118,25 @@ class End:
         if not self.closed:
             self.closed = True
             del self.host.ends[self]
-            self.other._cut_off(loses_data=self.host.world.random.random() < 0.3)
+            self.other._break(loses_data=self.is_resuming or self.host.world.random.random() < 0.3)
 
-    def cut(self):
-        self._cut_off(loses_data=True)
-        self.other._cut_off(loses_data=True)
+    def reset(self, seconds):
+        """The two ends have a new connection after that time, and each sends again what the other lacks."""
+        self._reset_until = self.other._reset_until = max(self._reset_until, self.host.world.now + seconds)
 
-    def _cut_off(self, loses_data):
-        if not self._is_cut:
-            self._is_cut = True
+    def break_off(self):
+        """As after a cut that has outlasted the peers' timeout."""
+        self._break(loses_data=True)
+        self.other._break(loses_data=True)
+
+    def on_reported_dead(self):
+        self._is_reported_dead = True
+        if self.host.world.now < self._reset_until:
+            self.host.after(0, self._end)
+
+    def _break(self, loses_data):
+        if not self._is_broken:
+            self._is_broken = True
             for _ in range(self.host.world.random.randint(0, len(self._arriving)) if loses_data else 0):
                 self._arriving.pop()
             self._expect(None)
@@ -123,12 +150,21 @@ class End:
     def _arrive(self):
         if self.closed or not self._arriving:
             return
-        data = self._arriving.popleft()
-        if data is None:
+        world, other = self.host.world, self.other.host
+        if self.is_resuming:
+            self.host.after(self._resumes_at - world.now + world.latency(), self._arrive)
+        elif (data := self._arriving.popleft()) is not None:
+            self.on_data(*data)
+        elif self.awaits_obituary and other.is_behind_nat and not other.alive and not self._is_reported_dead:
+            self.reset(PEER_TIMEOUT)  # for all that this end knows
+            self.host.after(PEER_TIMEOUT, self._end)
+        else:
+            self._end()
+
+    def _end(self):
+        if not self.closed:
             self.close()
             self.on_end()
-        else:
-            self.on_data(*data)
 
 
 def connect(one, other):
