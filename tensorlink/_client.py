@@ -15,7 +15,7 @@ from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
 
 from ._base.errors import PeerLost
 from ._base.keys import check_label
-from ._base.settings import Settings, check_amount, check_device, check_own_address
+from ._base.settings import Settings, check_amount, check_device, check_encrypt, check_own_address
 from ._base.stats import KeyStats
 from ._calls import autograd
 from ._calls import group as group_calls
@@ -92,7 +92,7 @@ class GroupClient:
             timeout=check_amount("timeout", timeout),
             transports=check_transports(transport),
             device=check_device(device),
-            encrypt=None if encrypt is None else bool(encrypt),
+            encrypt=check_encrypt(encrypt),
             peer_timeout=check_amount("peer_timeout", peer_timeout, positive=True),
             max_pending_bytes=check_amount("max_pending_bytes", max_pending_bytes),
             max_total_pending_bytes=check_amount("max_total_pending_bytes", max_total_pending_bytes),
@@ -101,7 +101,7 @@ class GroupClient:
             bind=check_own_address(bind),
             advertise=check_own_address(advertise),
         )
-        server = find_server(address, job, find_secret(secret), settings.timeout)
+        server = find_server(address, job, find_secret(secret), settings)
         self._scope = server.scope
         self._lifetime = Lifetime(server.release)
         try:

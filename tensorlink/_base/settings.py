@@ -60,6 +60,12 @@ def check_grad_mode(grad: str) -> None:
         raise ValueError(f"grad must be 'auto', 'off' or 'manual', not {grad!r}")
 
 
+def check_encrypt(encrypt: object) -> bool | None:
+    if encrypt not in (None, True, False):  # an empty string must not turn it off
+        raise TypeError(f"encrypt must be None, True or False, not {encrypt!r}")
+    return None if encrypt is None else bool(encrypt)
+
+
 def check_device(device: torch.device | str | int | None) -> torch.device | None:
     if device is None:
         return None

@@ -11,6 +11,7 @@ from tensorlink_server import GroupServer
 from tensorlink_server.wire.addresses import ADDRESS_VARIABLE, Address, parse_address
 from tensorlink_server.wire.auth import Secret
 
+from .._base.settings import Settings
 from .jobs.launchers import Job
 from .jobs.meeting import advice_when_alone, find_job_server
 
@@ -61,17 +62,18 @@ def default_name(job: Job | None) -> str:
     return f"{process}#{number}" if number else process
 
 
-def find_server(address: str | None, job: Job | None, given_secret: bytes | None, timeout: float) -> Rendezvous:
+def find_server(address: str | None, job: Job | None, given_secret: bytes | None, settings: Settings) -> Rendezvous:
     if address is None:
         address = os.environ.get(ADDRESS_VARIABLE, "").strip() or None
     if address is not None:
         parsed = parse_address(address)
         if not parsed.port:
             raise ValueError(f"{address!r} has port 0; use the port that the server reports in its address")
-        return Rendezvous(parsed, Secret(given_secret), scope=None if job is None else job.id)
+        secret = Secret(given_secret, must_encrypt=bool(settings.encrypt))
+        return Rendezvous(parsed, secret, scope=None if job is None else job.id)
     if job is None or (job.id is None and job.size == 1):
         return _embedded.setdefault(os.getpid(), _EmbeddedServer()).acquire(Secret(given_secret))
     secret = Secret(given_secret, str(job))
-    hold = find_job_server(job, secret.value, timeout)
+    hold = find_job_server(job, secret.value, settings.timeout)
     advice = advice_when_alone(job) if job.size > 1 else None
     return Rendezvous(hold.address, secret, hold.release, advice_when_alone=advice)

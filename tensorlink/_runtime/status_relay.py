@@ -1,4 +1,4 @@
-"""Answers `tensorlink status --pid`. The secret that a program was given may not be at hand in a shell."""
+"""Answers `tensorlink status --pid`. The secret of a program or of a launched job may not be at hand in a shell."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ class StatusRelay:
 
     def command(self, client: object, address: Address, security: Secret) -> str:
         """A command that shows the status of this client's server to its user on this host."""
-        if security.is_given and sys.platform == "linux":
+        if not security.is_optional and sys.platform == "linux":
             self._offer(client, address, security)
         return f"tensorlink status {f'--pid {os.getpid()}' if client in self._servers else address}"
 

@@ -64,6 +64,12 @@ def test_a_rank_that_cannot_find_its_job_does_not_go_on_alone(launch, variables,
         tl.GroupClient()
 
 
+def test_a_rank_0_that_was_told_localhost_hears_that_other_hosts_cannot_reach_it(launch):
+    launch(by_hand(0, 2))
+    with tl.GroupClient() as client, pytest.raises(tl.LinkTimeout, match="set MASTER_ADDR, on rank 0 too"):
+        client.recv("k", timeout=0)
+
+
 def test_jobs_on_one_host_have_a_server_each(launch):
     launch(by_srun(0, 2, step=0))
     with tl.GroupClient(name="a") as first:
@@ -99,7 +105,8 @@ def test_split_needs_no_arguments_under_mpiexec(start):
     mpiexec = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)  # Hydra listens on every interface
     if mpiexec is None:
         pytest.skip("MPICH is not installed")
-    output = start(mpiexec, "-n", 2, sys.executable, "-c", SPLIT_SCRIPT).finish()
+    wrapper = ["sh", "-c", '"$@"; exit $?', "sh"]  # so that the ranks have different parents
+    output = start(mpiexec, "-n", 2, *wrapper, sys.executable, "-c", SPLIT_SCRIPT).finish()
     assert all(line in output for line in STAGES)
 
 

@@ -50,7 +50,7 @@ def test_ranks_share_one_private_server_on_loopback(one_node, tmp_path, monkeypa
 
 def test_the_command_in_the_warning_of_a_long_wait_shows_the_job(one_node, tmp_path):
     job = one_node("long_wait")
-    command = eventually(lambda: re.search(r"run on \S+: (tensorlink status .*)\n", job.output), LIMIT)[1]
+    command = eventually(lambda: re.search(r"run on \S+: (tensorlink status --pid .*)\n", job.output), LIMIT)[1]
     status = run(sys.executable, "-m", *command.split())
     assert re.search(r"rank0 .* a message on 'labels'", status)
     assert "rank1" in status

@@ -132,7 +132,7 @@ def test_a_peer_that_is_being_dialled_again_is_unreachable_and_no_deadlock(serve
 
 
 def test_a_peer_without_a_link_yet_is_unreachable(join):
-    a, b = join("a", transport="zmq"), join("b", advertise=f"127.0.0.1:{free_port()}")
+    a, b = (join(name, transport="zmq", advertise=f"127.0.0.1:{free_port()}") for name in "ab")
     b.irecv("back")
     a.send("back", 1)
     a.members()

@@ -48,7 +48,7 @@ def test_a_client_may_start_before_its_server():
         {"name": 1},
         {"max_pending_bytes": -1},
         {"secret": ""},
-        {"encrypt": True},
+        {"encrypt": ""},
         {"device": "cuda:99"},
     ],
     ids=str,

@@ -33,6 +33,17 @@ def test_the_ways_to_listen_beyond_loopback(join, monkeypatch):
         assert_works(client, client)
 
 
+def test_who_insists_on_encryption_joins_an_insecure_server_only_on_loopback(monkeypatch):
+    with tl.GroupServer(insecure=True) as server:
+        tl.GroupClient(server.address, encrypt=True).close()
+        monkeypatch.setattr(Address, "is_loopback", False)
+        with pytest.raises(tl.AuthError, match=r"encrypt=True.* in the clear: set TENSORLINK_SECRET"):
+            tl.GroupClient(server.address, encrypt=True)
+    monkeypatch.setenv("TENSORLINK_SECRET", "word")
+    with tl.GroupServer(insecure=True) as server, tl.GroupClient(server.address, encrypt=True) as client:
+        assert_works(client, client)
+
+
 def test_the_ways_to_give_a_secret_and_to_use_ones_own(server, join, monkeypatch):
     with tl.GroupServer(secret="word") as guarded:
         with pytest.raises(tl.AuthError, match="set TENSORLINK_SECRET or pass secret="):
@@ -48,7 +59,7 @@ def test_the_ways_to_give_a_secret_and_to_use_ones_own(server, join, monkeypatch
 
 @pytest.mark.slow
 def test_a_peer_behind_a_port_forward_is_reached_once_it_advertises_it(join):
-    sender = join(transport="zmq", peer_timeout=1)
+    sender = join(transport="zmq", peer_timeout=1, advertise=f"127.0.0.1:{free_port()}")
     hidden = join("hidden", advertise=f"127.0.0.1:{free_port()}")
     hidden.irecv("k").cancel()
     with pytest.raises(tl.PeerLost, match=r"GroupClient\(bind=\.\.\., advertise=\.\.\.\)"):

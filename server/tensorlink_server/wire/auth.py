@@ -12,6 +12,7 @@ from typing import Protocol
 import zmq
 from zmq.utils import z85
 
+from .addresses import Address
 from .home import user_secret
 
 SECRET_VARIABLE = "TENSORLINK_SECRET"
@@ -79,24 +80,35 @@ class OneTimePassword:
 class Secret(Curve):
     """What a server and its clients prove to each other: the secret that was given, or else this user's own."""
 
-    def __init__(self, given: bytes | None, job: str | None = None) -> None:
+    def __init__(self, given: bytes | None, job: str | None = None, *, must_encrypt: bool = False) -> None:
         """`job` describes the launched job that has started the server, if one has."""
         self.value, self._file = user_secret() if given is None else (given, None)
-        self.is_given, self._job = given is not None, job
+        self._is_given, self._job, self._must_encrypt = given is not None, job, must_encrypt
         # Who has asked for no secret may join an insecure server. But a job never starts one, so that is an impostor.
         self.is_optional = given is None and job is None
         # A recorded handshake lets an eavesdropper test guesses offline. 256 random bits are beyond guessing.
         rounds = 1 if re.fullmatch(rb"[0-9a-f]{64}", self.value) else 100_000
         super().__init__(hashlib.pbkdf2_hmac("sha256", self.value, b"tensorlink", rounds))
 
+    def against_insecure(self, server: Address) -> str | None:
+        """Why this client must not join a server that has no secret, if it must not."""
+        if not self.is_optional:
+            return f"a secret is set here, but the server at {server} runs without one"
+        if self._must_encrypt and not server.is_loopback:
+            return (
+                f"encrypt=True, but the insecure server at {server} would send the links' keys in the clear: "
+                f"set {SECRET_VARIABLE} to the same value for the server and its clients"
+            )
+        return None
+
     def explain_mismatch(self, server: str) -> str:
         if self._job is not None:
-            cause = "" if self.is_given else ", as happens when the nodes share no home folder"
+            cause = "" if self._is_given else ", as happens when the nodes share no home folder"
             return (
                 f"{self._job} has found the job's server at {server}, but that has a different secret{cause}: "
                 f"set {SECRET_VARIABLE} to the same random value on every node"
             )
-        if self.is_given:
+        if self._is_given:
             return f"the server at {server} has a different secret"
         return (
             f"the server at {server} needs a secret other than this user's own, from {self._file or 'this process'}. "

@@ -110,9 +110,8 @@ def _adapt(address: Address, secret: Secret, tried: Curve | None) -> tuple[Curve
     if mechanism == b"CURVE":
         return secret, None if tried is None else secret.explain_mismatch(str(address))
     if mechanism == b"NULL":
-        if secret.is_optional:
-            return None, None
-        return secret, f"a secret is set here, but the server at {address} runs without one"
+        reason = secret.against_insecure(address)
+        return None if reason is None else secret, reason
     return tried, None
 
 

@@ -1,8 +1,10 @@
 """What the launcher of this process has put in its environment."""
 
+import contextlib
 import hashlib
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +75,7 @@ def _from_mpi(step: Job | None) -> Job | None:
     is_on_one_host = size == 1 or local_size == str(size)
     marks = list(filter(None, map(_get, _MPI_IDS))) or _hydra_marks()
     if not marks and (is_on_one_host or not local_size):
-        marks = [_this_host(), str(os.getppid())]
+        marks = [_this_host(), str(_launcher_process(rank_variable))]
     job_id = _digest(marks, is_on_one_host) if marks else None
     return Job("mpiexec", rank, size, job_id, is_on_one_host, _master_beyond_loopback())
 
@@ -90,16 +92,29 @@ def _from_slurm() -> Job | None:
 
 def _hydra_marks() -> list[str]:
     """MPICH names its job in no variable. But its proxy, our ancestor, was told where mpiexec listens."""
-    pid = os.getppid()
-    try:
-        while pid > 1:
+    with contextlib.suppress(OSError, ValueError):
+        for pid in _ancestors():
             words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
             if words[0].endswith("hydra_pmi_proxy"):
                 return [words[words.index(option) + 1] for option in ("--control-port", "--pgid")]
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    except (OSError, ValueError):
-        pass
     return []
+
+
+def _launcher_process(rank_variable: str) -> int:
+    """The nearest ancestor that has no rank. A rank may be a script that has started this process."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        for pid in _ancestors():
+            if f"\0{rank_variable}=".encode() not in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
+                break
+    return pid
+
+
+def _ancestors() -> Iterator[int]:
+    pid = os.getppid()
+    while pid:
+        yield pid
+        pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _place(launcher: str, rank_variable: str, size_variable: str) -> tuple[int, int]:

@@ -47,11 +47,13 @@ def find_job_server(job: Job, secret: bytes, timeout: float) -> Hold:
 
 def advice_when_alone(job: Job) -> str:
     """For a wait that runs out while the client is linked to nobody."""
-    cure = (
-        f"set {HOME_VARIABLE} to a folder that all ranks share"
-        if job.is_on_one_host or job.master is None
-        else "set MASTER_ADDR to a host that all nodes reach, on any port"
-    )
+    cure = f"set {HOME_VARIABLE} to a folder that all ranks share"
+    if job.is_on_one_host:
+        if job.master is not None and job.master.is_loopback and job.launcher != TORCHRUN:
+            cure += ", or on several hosts set MASTER_ADDR, on rank 0 too, to a name that all of them reach"
+    else:
+        cure = cure if job.master is None else "set MASTER_ADDR to a host that all nodes reach"
+        cure += ", and let the nodes reach each other's ports through the firewall"
     return f"This is {job} and it is linked to no other rank. If they run and cannot find each other, {cure}."
 
 
