@@ -13,7 +13,7 @@ def against_receiving(name: str, key: Key, member: MemberRecord, kind: str) -> s
     if key.receivers and key.kind != kind:
         return _refusal(name, key, _ALL_SHARE)
     if key.receivers and kind == SOLE and member not in key.receivers:
-        return _refusal(name, key, "a key has one receiver")
+        return _refusal(name, key, "a key has one receiver" + _cure(next(iter(key.receivers)), member))
     return None
 
 
@@ -24,7 +24,17 @@ def against_sending(name: str, key: Key) -> str | None:
 def against_publishing(name: str, key: Key, member: MemberRecord) -> str | None:
     if key.kind != PUBLISHED:
         return _refusal(name, key, _ONE_KIND)
-    return _refusal(name, key, "a key has one publisher") if key.senders and member not in key.senders else None
+    if key.senders and member not in key.senders:
+        return _refusal(name, key, "a key has one publisher" + _cure(next(iter(key.senders)), member))
+    return None
+
+
+def _cure(holder: MemberRecord, member: MemberRecord) -> str:
+    """For a holder that may be the member's predecessor, which a notebook's output or traceback keeps alive."""
+    is_same_process = (holder.origin.host, holder.origin.pid) == (member.origin.host, member.origin.pid)
+    if not is_same_process and holder.info.name != member.info.name:
+        return ""
+    return f". If that client is left from an earlier run, GroupClient(name={holder.info.name!r}, replace=True) ends it"
 
 
 def _refusal(name: str, key: Key, rule: str) -> str | None:

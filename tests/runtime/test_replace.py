@@ -24,6 +24,15 @@ def test_a_cell_that_runs_again_takes_over_from_a_client_that_is_still_held(join
         old = client
 
 
+def test_the_conflict_with_an_earlier_cells_client_names_the_cure(join):
+    old = join()
+    old.publish("weights", 0)
+    with pytest.raises(tl.KeyConflict, match=rf"GroupClient\(name='{old.name}', replace=True\)"):
+        join().publish("weights", 1)
+    join(old.name, replace=True).publish("weights", 1)
+    assert join().latest("weights") == 1
+
+
 def test_the_old_clients_waits_end_and_those_without_a_partner_go_on(join, transport):
     old, peer = join("node", transport=transport), join("peer", transport=transport)
     peer.send("in", 0)

@@ -198,15 +198,15 @@ def test_a_handler_that_raises_during_a_large_zeromq_send_spares_the_link(join, 
     a, b = join("a", transport="zmq"), join("b")
     a.send("k", 0)
     b.recv("k")
-    messages = zmq.ZmqLink._messages
+    records = zmq.ZmqLink._records
 
     def signalled(*arguments):
-        for index, more in enumerate(messages(*arguments)):
+        for index, more in enumerate(records(*arguments)):
             if index == chunk:
                 signal.pthread_kill(threading.main_thread().ident, number)
             yield more
 
-    monkeypatch.setattr(zmq.ZmqLink, "_messages", signalled)
+    monkeypatch.setattr(zmq.ZmqLink, "_records", signalled)
     monkeypatch.setattr(zmq, "_SLICE_BYTES", zmq.CHUNK_BYTES)
     install(number, raise_alarm)
     large = torch.ones(24 * zmq.CHUNK_BYTES, dtype=torch.uint8)

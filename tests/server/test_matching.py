@@ -24,7 +24,7 @@ class Core:
             self.join(name)
 
     def join(self, name, group="g"):
-        return self.say(name, "join", VERSION, group, info(name), 15.0, Origin("host", 1))
+        return self.say(name, "join", VERSION, group, info(name), 15.0, Origin(f"host of {name}", 1))
 
     def say(self, name, *message):
         return [(to.decode(), *said) for to, said in self.matcher.handle(name.encode(), unpack(pack(message)))]
