@@ -22,6 +22,7 @@ from tensorlink.pipeline import Stage
 
 BATCH, MICRO_BATCH, WIDTH, TEST_IMAGES = 64, 16, 128, 360
 TIMEOUT, SECONDS_TO_LEAVE = 120, 5
+LOCAL_RANKS = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
 
 
 def load_data(device):
@@ -111,7 +112,8 @@ def main():
     torch.set_num_threads(1)
     options.device = "cpu"
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        local_rank = next((os.environ[name] for name in LOCAL_RANKS if name in os.environ), 0)
+        torch.cuda.set_device(int(local_rank) % torch.cuda.device_count())
         options.device = "cuda"
     signal.signal(signal.SIGTERM, leave)
     await_secret_file()

@@ -182,6 +182,18 @@ def test_nodes_that_share_no_folder_are_told_the_cure(launch, monkeypatch, tmp_p
             assert len(second.members()) == 2
 
 
+def test_a_rank_that_waits_long_for_rank_0_says_so_once(launch, monkeypatch, caplog):
+    monkeypatch.setattr(meeting, "WARN_AFTER", 0)
+    launch(by_srun(1, 2, nodes=2))
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(tl.GroupClient, timeout=20)
+        eventually(lambda: caplog.records)
+        launch(by_srun(0, 2, nodes=2))
+        with tl.GroupClient() as first, joining.result():
+            assert len(first.members()) == 2
+    assert caplog.text.count("for rank 0 to make its first client") == 1
+
+
 def test_only_the_last_post_of_recent_jobs_is_kept(launch, tmp_path):
     launch(by_hand(0, 2))
     (tmp_path / "jobs").mkdir()

@@ -99,6 +99,12 @@ def test_jobs_that_share_a_server_meet_only_under_a_name(launch, join, launcher)
     assert clients[2, 0].recv("plain") == 4
 
 
+def test_a_stage_whose_neighbour_is_in_another_job_is_told_the_cure(launch, join):
+    launch(by_torchrun(0, 1))
+    with pytest.raises(tl.LinkTimeout, match="pass each of them the same name="):
+        Stage(nn.Identity(), join(timeout=0), 1, 2).forward()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(2 * LIMIT)
 def test_split_needs_no_arguments_under_mpiexec(start):

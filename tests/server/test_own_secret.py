@@ -137,6 +137,13 @@ def test_a_chosen_folder_that_cannot_be_made_is_named(machine, monkeypatch):
         tl.GroupServer()
 
 
+def test_a_chosen_folder_that_others_use_stays_open_to_them(machine, monkeypatch):
+    monkeypatch.setenv("TENSORLINK_HOME", str(machine))
+    _, path = home.user_secret()
+    assert path == machine / f"tensorlink-{os.geteuid()}-0/secret"
+    assert (mode(machine), mode(path.parent)) == (0o1777, 0o700)
+
+
 def test_a_copy_of_the_secret_admits_from_another_home(machine, monkeypatch):
     with tl.GroupServer() as server:
         secret, _ = home.user_secret()

@@ -6,7 +6,7 @@ import os
 import secrets
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 HOME_VARIABLE = "TENSORLINK_HOME"
@@ -49,16 +49,22 @@ def create_secret(path: Path) -> None:
 def private_folders(*, on_this_host: bool = False) -> Iterator[Path]:
     """The folders that will do, best first. Each is made when it is asked for."""
     if chosen := os.environ.get(HOME_VARIABLE):
-        folder = Path(os.path.abspath(os.path.expanduser(chosen)))
-        with contextlib.suppress(OSError):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-        if not _claim(folder, follow_link=True):
-            raise PermissionError(f"cannot make {folder} a private folder: set {HOME_VARIABLE} to one of your own")
-        yield folder
+        yield _chosen_folder(Path(os.path.abspath(os.path.expanduser(chosen))))
     elif on_this_host:
-        yield from itertools.chain(_temporary_folders(), _home_folder())
+        yield from itertools.chain(_folders_in(_TEMPORARY_FOLDERS), _home_folder())
     else:
-        yield from itertools.chain(_home_folder(), _temporary_folders())
+        yield from itertools.chain(_home_folder(), _folders_in(_TEMPORARY_FOLDERS))
+
+
+def _chosen_folder(folder: Path) -> Path:
+    """One that others can use, such as /scratch, stays as it is, and gets a private one inside."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True)
+    if _is_own_folder(folder, follow_link=True) and not folder.stat().st_mode & _OTHERS:
+        return folder
+    for inner in _folders_in([folder]):
+        return inner
+    raise PermissionError(f"cannot make a private folder at {folder}: set {HOME_VARIABLE} to one of your own")
 
 
 def _home_folder() -> Iterator[Path]:
@@ -73,9 +79,9 @@ def _home_folder() -> Iterator[Path]:
         yield home / ".tensorlink"
 
 
-def _temporary_folders() -> Iterator[Path]:
+def _folders_in(parents: Iterable[str | Path]) -> Iterator[Path]:
     """Another user may have taken a name first, so there is always a next one."""
-    for parent in map(Path, _TEMPORARY_FOLDERS):
+    for parent in map(Path, parents):
         prefix = f"tensorlink-{os.geteuid()}-"
         # One that exists comes first, even if an earlier name has become free since.
         existing = [path for path in sorted(parent.glob(f"{prefix}*")) if _is_own_folder(path, follow_link=False)]

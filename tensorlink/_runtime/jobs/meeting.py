@@ -15,6 +15,7 @@ from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.home import HOME_VARIABLE
 
 from ..._base.errors import LinkTimeout, TensorlinkError, log
+from ..waits import WARN_AFTER
 from .boards import NotYet, open_board
 from .launchers import TORCHRUN, Job
 
@@ -35,13 +36,16 @@ def find_job_server(job: Job, secret: bytes, timeout: float) -> Hold:
         with contextlib.suppress(OSError):
             if hold := hold_sidecar(_parse(job, _posts[job]), _ANSWER_SECONDS):
                 return hold
-    deadline = time.monotonic() + timeout
+    began, has_warned = time.monotonic(), False
     while True:
         try:
             return _agree_on_server(job, secret)
         except NotYet as missing:
-            if time.monotonic() >= deadline:
+            if (waited := time.monotonic() - began) >= timeout:
                 raise LinkTimeout(f"{job} timed out after {timeout:g} s waiting for {missing}") from None
+            if waited >= WARN_AFTER and not has_warned:
+                log.warning("%s has waited %g s for %s", job, WARN_AFTER, missing)
+                has_warned = True
         time.sleep(_RETRY_SECONDS)
 
 

@@ -17,6 +17,10 @@ from .neighbour import Deaths, FailureNotice, Neighbour, NeighbourFailed, fold
 
 _ECHO_SECONDS = 1.0
 _LOOKUP_SECONDS = 0.05  # for a notice that is the first message on its key to find the receiver
+_ONLY_ITS_JOB = (
+    "A pipeline without name= meets only the stages of its own launched job. If they are in several jobs, or were "
+    "given different values of MASTER_ADDR, pass each of them the same name="
+)
 
 
 class Chain:
@@ -35,6 +39,7 @@ class Chain:
         self.before = links[index - 1] if index > 0 else None
         self.after = links[index + 1] if index < length - 1 else None
         self._label = f"stage {index} of {name!r} on {client.name!r}"
+        self._is_kept_to_job = client._scope is not None and name.endswith(client._scope)
         self._is_closed = False
         self._own_name = client.name
         self._failure: FailureNotice | None = None
@@ -69,6 +74,8 @@ class Chain:
         except BaseException as error:
             if isinstance(error, LinkTimeout) and self._deaths.earlier:
                 error.add_note(f"Before this stage was made, these members had died: {self._deaths.earlier}")
+            if isinstance(error, LinkTimeout) and self._is_kept_to_job and not self._has_met_all():
+                error.add_note(_ONLY_ITS_JOB)
             culprit = error.peer if isinstance(error, PeerLost) else self._own_name
             text = f"{self._label} failed with {type(error).__name__}: {error}".removesuffix(": ")
             may_linger = isinstance(error, Exception) and not isinstance(error, LinkTimeout)
@@ -111,6 +118,9 @@ class Chain:
             source.recv(call)
         if onward:
             onward.send(call, None)
+
+    def _has_met_all(self) -> bool:
+        return all(neighbour.has_spoken for neighbour in self._links.values())
 
     def _stop(self, failure: FailureNotice, seconds: float) -> None:
         """Tell the neighbours, which tell theirs. All are told before any is waited for, or a ring would stall."""

@@ -53,7 +53,7 @@ class Neighbour:
         self._read_ahead: list[tuple[str, str, Any]] = []  # each with its call and its lane
         self._stopped = False  # it has failed or gone
         self._name: str | None = None  # of its client
-        self._has_spoken = False  # from then on, the client tells its loss from that of others
+        self.has_spoken = False  # from then on, the client tells its loss from that of others
         self._deaths = deaths
         self._listened_at = -math.inf
         self._notice: SendHandle | None = None
@@ -136,7 +136,7 @@ class Neighbour:
 
     def _rule_out_its_death(self) -> None:
         """After a death, a neighbour that has not spoken yet has a moment to show that it is alive."""
-        if self._has_spoken:
+        if self.has_spoken:
             return
         deadline = monotonic() + _GRACE_SECONDS
         while self._name is None and monotonic() < deadline:
@@ -144,7 +144,7 @@ class Neighbour:
             with contextlib.suppress(LinkTimeout):
                 self._read(0 if self._name else _POLL_SECONDS)
         for loss in self._deaths.since:
-            if not self._has_spoken and self._name in (None, loss.peer):
+            if not self.has_spoken and self._name in (None, loss.peer):
                 self._stopped = True
                 raise loss
 
@@ -160,7 +160,7 @@ class Neighbour:
 
     def _read(self, timeout: float | None = None, handle: RecvHandle | None = None) -> None:
         try:
-            if handle is None and self._has_spoken:
+            if handle is None and self.has_spoken:
                 call, lane, content = self._client.recv(self._inward, timeout=timeout)
             else:
                 call, lane, content = self._take(handle or self._client.irecv(self._inward), timeout)
@@ -178,7 +178,7 @@ class Neighbour:
             message = handle.wait(timeout)
         finally:
             handle.cancel()
-        self._name, self._has_spoken = handle.sender, True
+        self._name, self.has_spoken = handle.sender, True
         return message
 
 
