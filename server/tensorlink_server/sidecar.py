@@ -21,6 +21,9 @@ from .lifetime import POLL_INTERVAL, WatchedServer
 from .wire.addresses import Address, parse_address
 from .wire.sockets import Port
 
+# Terminals and launchers send these to a whole job. Ranks that catch one, to save their work, still need their server.
+_FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
 
 class Whereabouts(NamedTuple):
     host: str
@@ -126,9 +129,10 @@ def _greet(door: socket.socket, token: bytes) -> socket.socket | None:
     return holder
 
 
-# The fork leaves the starter no child to reap. The process group stays, so a launcher's signals still arrive.
+# The fork leaves the starter no child to reap. The process group stays, so a launcher's SIGKILL still arrives.
 if __name__ == "__main__" and os.fork() == 0:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in _FOR_THE_RANKS:
+        signal.signal(number, signal.SIG_IGN)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each client costs two descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -114,7 +114,7 @@ def host_finishes_first():
 
 
 def restarts():
-    """First rank 1 fails, and torchrun ends the host with its server. Then the host fails, which spares it."""
+    """First rank 1 fails, and torchrun ends the rank that started the server. Then that rank fails."""
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     client = join_after(0, f"joined{attempt}")
     for _ in range(2):

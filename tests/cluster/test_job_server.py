@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,6 +129,17 @@ def test_a_server_that_was_killed_is_replaced(board, monkeypatch, tmp_path):
         eventually(lambda: not is_listening(port))
     with tl.GroupClient(name="next") as client:
         assert client.members() == ["next"]
+
+
+def test_the_signals_that_warn_a_whole_job_spare_its_server(launch, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    launch(by_srun(0, 2))
+    with tl.GroupClient(name="saving", timeout=5) as client:
+        (server,) = servers(tmp_path)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            server.send_signal(number)
+        assert client.members() == ["saving"]
+    eventually(lambda: not servers(tmp_path))
 
 
 def test_a_post_whose_ports_have_passed_to_another_job_is_replaced(launch):
