@@ -7,6 +7,7 @@ import pytest
 import tensorlink as tl
 from tensorlink._channel import MESSAGE, REPLY
 from tensorlink._channel.twin import HEADER, TABLE_SIZE, UNNUMBERED
+from tensorlink._links.zmq.stream import CHUNK
 from tensorlink._values.encode import flatten
 
 from ..support.helpers import eventually
@@ -115,7 +116,6 @@ NONSENSE = {
     "word of a frame that was not sent": lambda peer: (by_number(peer, received=1 << 40), DATA),
     "a payload too short": lambda peer: (by_number(peer), b"x"),
     "a payload too long": lambda peer: (by_number(peer), bytes(1000)),
-    "a payload that never comes": lambda peer: (by_number(peer), b"", len(DATA)),
     "a key that is no text": lambda peer: (spelled_out(peer, key=b"\xff"), DATA),
     "a layout that is none": lambda peer: (spelled_out(peer, layout=b"\xc1"), DATA),
     "no header": lambda peer: (b"\x01",),
@@ -148,6 +148,17 @@ def test_nonsense_breaks_only_its_link(a, b, join, case):
     warm_up(bystander, b, "aside")
 
 
+def test_a_payload_that_never_comes_breaks_the_link(a, b, route):
+    warm_up(a, b)
+    with locked(a):
+        [peer] = peers(a)
+        raw_writer(peer.link)(packet(peer.link, by_number(peer), size=len(DATA)))
+        if route == "zmq":  # where it might follow in chunks, until the next packet shows that it does not
+            raw_writer(peer.link)(packet(peer.link, by_number(peer), DATA))
+    with pytest.raises(tl.PeerLost, match="malformed"):
+        b.recv("k")
+
+
 @pytest.mark.parametrize("route", ["shm"])
 def test_an_endless_packet_breaks_the_link(a, b):
     warm_up(a, b)
@@ -158,15 +169,15 @@ def test_an_endless_packet_breaks_the_link(a, b):
 
 @pytest.mark.parametrize("route", ["zmq"])
 @pytest.mark.parametrize("error", [-1, 1])
-def test_an_attachment_of_the_wrong_size_is_never_handed_out(a, b, join, error):
+def test_a_chunk_of_the_wrong_size_is_never_handed_out(a, b, join, error):
     size, bystander = numbered(5).nbytes, join("bystander")
     warm_up(bystander, b, "aside")
     warm_up(a, b)
     with locked(a):
         [peer] = peers(a)
-        connection = peer.link._connection
-        connection.send(packet(peer.link, by_number(peer), size=size), memoryview(bytes(size + error)))
-        connection.send(b"\xc1" * 8)
+        raw_writer(peer.link)(packet(peer.link, by_number(peer), size=size))
+        peer.link._tether.write(CHUNK, [bytes(size + error)])
+        raw_writer(peer.link)(b"\xc1" * 8)
     bystander.send("aside", numbered(7))
     with pytest.raises(tl.PeerLost, match="malformed"):
         b.recv("k")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,6 +131,17 @@ def test_a_server_that_was_killed_is_replaced(board, monkeypatch, tmp_path):
         assert client.members() == ["next"]
 
 
+def test_the_signals_that_warn_a_whole_job_spare_its_server(launch, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    launch(by_srun(0, 2))
+    with tl.GroupClient(name="saving", timeout=5) as client:
+        (server,) = servers(tmp_path)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            server.send_signal(number)
+        assert client.members() == ["saving"]
+    eventually(lambda: not servers(tmp_path))
+
+
 def test_a_post_whose_ports_have_passed_to_another_job_is_replaced(launch):
     launch(by_hand(0, 2, port=1))
     with tl.GroupClient() as other:
@@ -180,6 +192,18 @@ def test_nodes_that_share_no_folder_are_told_the_cure(launch, monkeypatch, tmp_p
         monkeypatch.setenv("TENSORLINK_HOME", str(tmp_path))
         with tl.GroupClient() as second:
             assert len(second.members()) == 2
+
+
+def test_a_rank_that_waits_long_for_rank_0_says_so_once(launch, monkeypatch, caplog):
+    monkeypatch.setattr(meeting, "WARN_AFTER", 0)
+    launch(by_srun(1, 2, nodes=2))
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(tl.GroupClient, timeout=20)
+        eventually(lambda: caplog.records)
+        launch(by_srun(0, 2, nodes=2))
+        with tl.GroupClient() as first, joining.result():
+            assert len(first.members()) == 2
+    assert caplog.text.count("for rank 0 to make its first client") == 1
 
 
 def test_only_the_last_post_of_recent_jobs_is_kept(launch, tmp_path):

@@ -64,6 +64,12 @@ def test_a_rank_that_cannot_find_its_job_does_not_go_on_alone(launch, variables,
         tl.GroupClient()
 
 
+def test_a_rank_0_that_was_told_localhost_hears_that_other_hosts_cannot_reach_it(launch):
+    launch(by_hand(0, 2))
+    with tl.GroupClient() as client, pytest.raises(tl.LinkTimeout, match="set MASTER_ADDR, on rank 0 too"):
+        client.recv("k", timeout=0)
+
+
 def test_jobs_on_one_host_have_a_server_each(launch):
     launch(by_srun(0, 2, step=0))
     with tl.GroupClient(name="a") as first:
@@ -93,13 +99,20 @@ def test_jobs_that_share_a_server_meet_only_under_a_name(launch, join, launcher)
     assert clients[2, 0].recv("plain") == 4
 
 
+def test_a_stage_whose_neighbour_is_in_another_job_is_told_the_cure(launch, join):
+    launch(by_torchrun(0, 1))
+    with pytest.raises(tl.LinkTimeout, match="pass each of them the same name="):
+        Stage(nn.Identity(), join(timeout=0), 1, 2).forward()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(2 * LIMIT)
 def test_split_needs_no_arguments_under_mpiexec(start):
     mpiexec = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)  # Hydra listens on every interface
     if mpiexec is None:
         pytest.skip("MPICH is not installed")
-    output = start(mpiexec, "-n", 2, sys.executable, "-c", SPLIT_SCRIPT).finish()
+    wrapper = ["sh", "-c", '"$@"; exit $?', "sh"]  # so that the ranks have different parents
+    output = start(mpiexec, "-n", 2, *wrapper, sys.executable, "-c", SPLIT_SCRIPT).finish()
     assert all(line in output for line in STAGES)
 
 

@@ -15,6 +15,7 @@ from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.home import HOME_VARIABLE
 
 from ..._base.errors import LinkTimeout, TensorlinkError, log
+from ..waits import WARN_AFTER
 from .boards import NotYet, open_board
 from .launchers import TORCHRUN, Job
 
@@ -35,23 +36,28 @@ def find_job_server(job: Job, secret: bytes, timeout: float) -> Hold:
         with contextlib.suppress(OSError):
             if hold := hold_sidecar(_parse(job, _posts[job]), _ANSWER_SECONDS):
                 return hold
-    deadline = time.monotonic() + timeout
+    began, has_warned = time.monotonic(), False
     while True:
         try:
             return _agree_on_server(job, secret)
         except NotYet as missing:
-            if time.monotonic() >= deadline:
+            if (waited := time.monotonic() - began) >= timeout:
                 raise LinkTimeout(f"{job} timed out after {timeout:g} s waiting for {missing}") from None
+            if waited >= WARN_AFTER and not has_warned:
+                log.warning("%s has waited %g s for %s", job, WARN_AFTER, missing)
+                has_warned = True
         time.sleep(_RETRY_SECONDS)
 
 
 def advice_when_alone(job: Job) -> str:
     """For a wait that runs out while the client is linked to nobody."""
-    cure = (
-        f"set {HOME_VARIABLE} to a folder that all ranks share"
-        if job.is_on_one_host or job.master is None
-        else "set MASTER_ADDR to a host that all nodes reach, on any port"
-    )
+    cure = f"set {HOME_VARIABLE} to a folder that all ranks share"
+    if job.is_on_one_host:
+        if job.master is not None and job.master.is_loopback and job.launcher != TORCHRUN:
+            cure += ", or on several hosts set MASTER_ADDR, on rank 0 too, to a name that all of them reach"
+    else:
+        cure = cure if job.master is None else "set MASTER_ADDR to a host that all nodes reach"
+        cure += ", and let the nodes reach each other's ports through the firewall"
     return f"This is {job} and it is linked to no other rank. If they run and cannot find each other, {cure}."
 
 
