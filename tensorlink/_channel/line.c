@@ -68,6 +68,10 @@ static Socket *socket_of(Wire *wire) {
     return (Socket *)wire->owner;
 }
 
+static size_t overhead(const Line *line) {
+    return HEAD_BYTES + (line->is_sealed ? TAG_BYTES : 0);
+}
+
 static bool set_number(PyObject *object, PyObject *name, long long number) {
     PyObject *value = PyLong_FromLongLong(number);
     bool has_worked = set(object, name, value);
@@ -117,8 +121,7 @@ static bool next_number(Line *line, PyObject *count, long long *number) {
 static bool reserve(Wire *wire, Draft *draft) {
     Line *line = (Line *)wire;
     size_t size = SIZES_BYTES + draft->frame_size + draft->payload_size;
-    if (!next_number(line, name_sent, &draft->number) ||
-        !(draft->record = new_record(HEAD_BYTES + size + (line->is_sealed ? TAG_BYTES : 0)))) {
+    if (!next_number(line, name_sent, &draft->number) || !(draft->record = new_record(size + overhead(line)))) {
         return false;
     }
     draft->cursor = (Cursor){zmq.msg_data(&((Record *)draft->record)->part), UINT64_MAX, HEAD_BYTES};
@@ -204,7 +207,7 @@ static Sighting peek(Wire *wire, Packet *packet, Cursor *cursor) {
     if (sighting != WHOLE) {
         return sighting;
     }
-    size_t overhead = HEAD_BYTES + (line->is_sealed ? TAG_BYTES : 0), size = zmq.msg_size(&socket->body) - overhead;
+    size_t size = zmq.msg_size(&socket->body) - overhead(line); /* which is huge if the record is too short */
     char *head = zmq.msg_data(&socket->body);
     long long number, sent;
     if (size < SIZES_BYTES || size > 2 * CHUNK_BYTES || zmq.msg_more(&socket->body) || head[0] != PACKET ||
@@ -242,7 +245,7 @@ static bool count_record(Line *line, size_t size) {
 static bool hand_over(Wire *wire, Message *message) {
     Line *line = (Line *)wire;
     Socket *socket = socket_of(wire);
-    if (!count_record(line, zmq.msg_size(&socket->body))) {
+    if (!count_record(line, zmq.msg_size(&socket->body) - overhead(line))) {
         return false;
     }
     zmq.msg_init(&message->part);

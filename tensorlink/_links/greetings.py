@@ -23,6 +23,8 @@ from tensorlink_server.wire.protocol import (
 from .zmq.connections import Connection
 from .zmq.sealing import open_greeting, seal_greeting
 
+_LONGEST_HELLO = 64 << 10  # it is unpacked before it is known to be a member's, which can take 70 times its size
+
 
 class Hello(NamedTuple):
     info: MemberInfo
@@ -62,8 +64,9 @@ def say_hello(connection: Connection, ticket: bytes, hello: Hello) -> bytes:
 
 def read_hello(connection: Connection, ticket: bytes) -> tuple[Hello, bytes] | None:
     """With its challenge. The server has seen to it that the versions are the same."""
+    data = connection.read()
     try:
-        envelope = unpack(connection.read())
+        envelope = unpack(data) if len(data) <= _LONGEST_HELLO else ()
     except ProtocolError:
         return None
     hello = open_greeting(ticket, envelope[2], b"hello", envelope[3]) if _is_envelope(envelope) else ()

@@ -93,10 +93,10 @@ class Network(list):
 
 
 @contextlib.contextmanager
-def behind_proxies(join, budget=lambda: float("inf"), transport="zmq", **options):
+def behind_proxies(join, budget=lambda: float("inf"), transport="zmq", kind=Proxy, **options):
     """A sender and a receiver, each of which the other can reach only through a proxy."""
     ports = {"sender": free_port(), "receiver": free_port()}
-    with Proxy(ports["sender"], budget) as first, Proxy(ports["receiver"], budget) as second:
+    with kind(ports["sender"], budget) as first, kind(ports["receiver"], budget) as second:
         clients = [
             join(name, transport=transport, bind=f"127.0.0.1:{ports[name]}", advertise=proxy.address, **options)
             for name, proxy in zip(ports, (first, second), strict=True)

@@ -90,7 +90,8 @@ class Stream(Backlog[Any]):
         if not (is_chunk or kind in (PACKET, ACK, END)):
             raise ProtocolError("an unknown record, or a chunk that does not fit")
         for done in self.on_ack(count) if count != self.sent - len(self.kept) else ():
-            if len(done) == CHUNK_BYTES + self._overhead and len(self.spare) < _MOST_SPARE:
+            is_whole_chunk = len(done) == CHUNK_BYTES + self._overhead and memoryview(done)[0] == CHUNK
+            if is_whole_chunk and len(self.spare) < _MOST_SPARE:
                 self.spare.append(done)
         self.received += 1
         self.owed += size

@@ -3,7 +3,8 @@
     connected ──silent or stuck──> still connected, and both ends dial ──hello──> connected anew, and both replay
         └──────────ended─────────> not connected, and both ends dial ─────┘
 
-It ends when the other end says so, is known to have died, or has been silent for too long.
+It ends when the other end says so, is known to have died, or has been silent for too long. It also ends if for that
+long connections are made and none of them gets a record through.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from .stream import ACK, CHUNK_BYTES, END, Bytes, Garbled, Stream
 
 _ACK_BYTES = 2 * CHUNK_BYTES  # less than this waits for another record, or for the next look
 _STUCK_SECONDS = 3.0  # without an answer to what was sent, on a connection whose heartbeats go on
+_FUTILE_CONNECTIONS = 5  # one or two may bring nothing only because the other end is busy
 _OBITUARY_SECONDS = 2.0  # a member whose connection outlasts the news of its death by this is alive after all
 NO_ROOM = memoryview(bytearray())
 
@@ -55,6 +57,7 @@ class Tether:
         self._answered_at = monotonic()
         self._records_seen = 0
         self._reported_dead_at = -_OBITUARY_SECONDS
+        self._replayed = -1, 0, 0.0  # the first record of the last replay: its number, how often, and since when
 
     @property
     def is_resuming(self) -> bool:
@@ -82,6 +85,8 @@ class Tether:
             self._loop.post(partial(self.on_failure, error))
             self.detach()
             return
+        if self._is_futile(their_count):
+            self._loop.post(self.on_end)
         connection.after_sending()
         if self.line is not None:
             self.line.attach(connection.direct, connection.identity)
@@ -132,6 +137,14 @@ class Tether:
             self.stream.spare.clear()
             self.unfilled = NO_ROOM
             self._operator.on_change(self)
+
+    def _is_futile(self, their_count: int) -> bool:
+        """A network may let greetings through and never some record, say for its size."""
+        number, times, since = self._replayed
+        if number != their_count:
+            times, since = 0, monotonic()
+        self._replayed = their_count if self.stream.kept else -1, times + 1, since
+        return times >= _FUTILE_CONNECTIONS and monotonic() > since + self._patience
 
     def _let_go(self) -> Connection | None:
         connection, self.connection = self.connection, None
