@@ -65,9 +65,6 @@ typedef struct {
 } Match;
 
 static bool is_equal(PyObject *first, PyObject *second) {
-    if (PyFloat_CheckExact(first) && PyFloat_CheckExact(second)) { /* by their bits, or 0.0 would pass for -0.0 */
-        return !memcmp(&(double){PyFloat_AsDouble(first)}, &(double){PyFloat_AsDouble(second)}, sizeof(double));
-    }
     return Py_TYPE(first) == Py_TYPE(second) && PyObject_RichCompareBool(first, second, Py_EQ) > 0;
 }
 
@@ -144,7 +141,7 @@ static bool match_node(Match *match, PyObject *node, PyObject *value) {
     if (is_a(node, DenseSpecType) || is_a(node, NumberSpecType)) {
         return (is_a(node, DenseSpecType) ? match_tensor : match_number)(match, node, value);
     }
-    if (Py_TYPE(node) != Py_TYPE(value)) {
+    if (Py_TYPE(node) != Py_TYPE(value) || PyFloat_CheckExact(node)) { /* 0.0 would pass for -0.0 */
         return false;
     }
     bool is_dict = PyDict_CheckExact(node), is_list = PyList_CheckExact(node);

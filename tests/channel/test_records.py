@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tensorlink._links.zmq.stream import PACKET, RECORDS_FOR_A_KEY, Garbled
+from tensorlink._links.zmq.stream import ACK, PACKET, RECORDS_FOR_A_KEY, Garbled
 from tensorlink._links.zmq.tether import NO_ROOM
 
 from ..links.test_stream import mutated
