@@ -1,9 +1,10 @@
 """What the handles of `isend` and `irecv` share, and waiting for any of several."""
 
+import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,8 @@ _turns_of_keys: WeakKeyDictionary[Member, OrderedDict[object, int]] = WeakKeyDic
 
 
 class Handle(ABC, Generic[T]):
+    _awaits: dict[object, Generator[Any, None, T]] = {}  # noqa: RUF012  # by task, and replaced to add one
+
     def __init__(self, member: Member, key: str, operation: Operation, timeout: float) -> None:
         self._member = member
         self._hold = member.hold()  # until the call is over
@@ -45,8 +48,28 @@ class Handle(ABC, Generic[T]):
         """As `wait()`, without blocking the event loop. If it times out or is cancelled, so is the call."""
         return self._wait_async().__await__()
 
+    # These three make it a coroutine to asyncio, which then tells it of a task that is cancelled before its start.
+
+    def send(self, value: None) -> Any:
+        return self._resume(lambda steps: steps.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        if asyncio.current_task() not in self._awaits:
+            self.cancel()
+        return self._resume(lambda steps: steps.throw(*error))
+
+    def close(self) -> None:
+        """A task that could not be made has never awaited it."""
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self._key!r}, {'done' if self._operation.done else 'pending'}>"
+
+    def _resume(self, resume: Callable[[Generator[Any, None, T]], Any]) -> Any:
+        task = asyncio.current_task()
+        steps = self._awaits.pop(task, None) or self.__await__()
+        awaited = resume(steps)
+        self._awaits = {**self._awaits, task: steps}
+        return awaited
 
     def _poll(self) -> bool:
         if self._member.is_running:

@@ -43,7 +43,12 @@ def combine(parts: Sequence[float], reduction: str, order: float) -> float:
 
 def are_finite(gradients: Iterable[torch.Tensor]) -> bool:
     """A sum takes no memory, and is finite only if its terms are. It may overflow by itself, though."""
-    return all(each.sum().isfinite() or each.isfinite().all() for each in map(_values, gradients))
+    tensors = list(map(_values, gradients))
+    sums: dict[torch.device, list[torch.Tensor]] = {}  # so that each GPU is waited for once
+    for each in tensors:
+        sums.setdefault(each.device, []).append(each.sum())
+    is_sure = all(torch.stack(each).isfinite().all() for each in sums.values())
+    return is_sure or all(each.isfinite().all() for each in tensors)
 
 
 def are_zero(gradients: Iterable[torch.Tensor]) -> bool:

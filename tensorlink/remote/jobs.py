@@ -192,6 +192,8 @@ class Backward(Job):
 
     def _share(self, account: Account) -> None:
         self._target.find_parameters(self._graph)
+        if self._target.sharers == {account} and not self._head.pin:
+            return
         if any(each.requires_grad for each in self._target.parameters()):
             if self._head.pin:
                 raise Refused(

@@ -55,9 +55,8 @@ class Scaling:
 
     def has_overflowed(self, tabs: Sequence[Tab], scaler: GradScaler | None) -> bool:
         """Whether the scaler has skipped the step of an optimizer that holds the stand-in, of which this is a part."""
-        return scaler is not None and any(
-            tab.overflow is not None and overflow_beside(scaler, tab.overflow) for tab in tabs
-        )
+        flags = [tab.overflow for tab in tabs if tab.overflow is not None]
+        return any(flag if scaler is None else overflow_beside(scaler, flag) for flag in flags)
 
     def after_step(self, scaler: GradScaler | None, is_finite: bool, was_counted: bool) -> None:
         """It `was_counted` if the scaler has seen these gradients with an optimizer's."""

@@ -227,6 +227,25 @@ def test_an_awaited_send_that_times_out_is_taken_back(join, transport, limit):
     asyncio.run(main())
 
 
+def test_a_task_that_is_cancelled_before_its_start_takes_its_call_back(join):
+    a, b, ran = join(), join(), []
+
+    async def main():
+        handles = [a.isend("k", "late"), b.irecv("j"), tl.RemoteModule("f", a).icall("forward", "late")]
+        for handle in handles:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(handle, 0)
+        for key in "kj":
+            a.send(key, "again")
+            shared = b.irecv(key)
+            assert await asyncio.gather(asyncio.ensure_future(shared), shared) == ["again"] * 2
+        with tl.serve("f", b, ran.append):
+            await tl.RemoteModule("f", a).icall("forward", "again")
+
+    asyncio.run(main())
+    assert ran == ["again"]
+
+
 def test_an_awaited_call_that_times_out_never_runs(join):
     a, b, ran = join(), join(), []
 
