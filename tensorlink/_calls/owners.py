@@ -6,6 +6,8 @@ import weakref
 from asyncio import _get_running_loop  # exported, and unlike its twin it raises nothing, which would be slow
 from collections.abc import Hashable
 
+from .handles import Handle
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -36,4 +38,6 @@ def current_owner(poster: "weakref.ref[asyncio.Task[object]] | None" = None) -> 
 
 def _is_asyncios_own(task: "asyncio.Task[object]") -> bool:
     """`gather` and `wait_for` make a task only to await a handle, on behalf of the one that called them."""
+    if isinstance(task.get_coro(), Handle):
+        return True
     return any(frame.f_globals.get("__name__", "").startswith("asyncio.") for frame in task.get_stack(limit=1))

@@ -56,7 +56,9 @@ class Account:
 
     @property
     def is_in_grad(self) -> bool:
-        return self in self._target.sharers and self in self._sharers()
+        if self in (sharers := self._target.sharers):
+            sharers.refresh()
+        return self in sharers
 
     def catch_up(self, state: TabState) -> None:
         """Act on what has happened at the caller since its last request."""
@@ -69,13 +71,6 @@ class Account:
         elif state.has_failed and self.has_gradients:
             self.problem = self.problem or Refused(_IN_DOUBT)
 
-    def before_sharing(self) -> None:
-        """Before a backward pass adds to `.grad`."""
-        sharers = self._target.sharers
-        if len(sharers) > (self in sharers):
-            self._sharers()
-        sharers.add(self)
-
     def check(self) -> None:
         if self.problem is not None:
             raise type(self.problem)(*self.problem.args)
@@ -86,8 +81,8 @@ class Account:
             return list(self.kept.values())
         if not self.is_in_grad:
             return []
-        if len(self._target.sharers) == 1:
-            return self._in_grad()
+        if self._target.sharers.is_alone(self):
+            return self._target.sharers.gradients()
         if must:
             raise Refused(
                 "it has no optimizer, so this caller's gradients have been added to those of others. Give tl.serve "
@@ -99,9 +94,7 @@ class Account:
         if self.kept is not None:
             self.kept.clear()
         elif self.gradients(must):
-            for parameter in self._target.parameters():
-                parameter.grad = None
-            self._target.sharers.clear()
+            self._target.sharers.zero_grad()
         self.problem = None
         for tabs, branches in list(self.branches.items()):
             tabs.clear(branches, must)
@@ -124,25 +117,13 @@ class Account:
         return [each for each in found if each[1]]
 
     def absorb(self, others: "Sequence[Account]") -> None:
-        sharers = self._target.sharers
         for other in others:
             if self.kept is not None and other.kept is not None:
                 add_up(self.kept, other.kept)
-            elif other in sharers:
-                sharers.add(self)
-                sharers.discard(other)
+            self._target.sharers.merge(self, other)
             for tabs, branches in other.branches.items():
                 self.branches.setdefault(tabs, []).extend(branches)
             self.problem, other.problem, other.branches = self.problem or other.problem, None, {}
-
-    def _sharers(self) -> "set[Account]":
-        """The owner clears `.grad` without a word."""
-        if arithmetic.are_zero(self._in_grad()):
-            self._target.sharers.clear()
-        return self._target.sharers
-
-    def _in_grad(self) -> list[torch.Tensor]:
-        return [each.grad for each in self._target.parameters() if each.grad is not None]
 
 
 def add_up(total: KeptGradients, part: KeptGradients) -> None:

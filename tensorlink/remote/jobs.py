@@ -182,24 +182,29 @@ class Backward(Job):
             self._is_caught_up = True
             if account.kept is not None:
                 turn.add(target.lending.of(account.kept))
-        if account is not None and account.kept is None:
-            self._share(account)
-        gradients = self._graph.backward(self._gradients, head.accumulates, head.retains)
+        shares = account is not None and account.kept is None and self._shares(account)
+        try:
+            gradients = self._graph.backward(self._gradients, head.accumulates, head.retains)
+        finally:
+            if shares:
+                target.sharers.add(account)
         if is_freed := self._graph.is_freed:
             self._session.graphs.pop(self._number, None)
         fills = account is not None and (account.has_gradients or self._has_filled(account))
         return messages.write_gradients(head, gradients, is_freed, fills)
 
-    def _share(self, account: Account) -> None:
-        self._target.find_parameters(self._graph)
-        if self._target.sharers == {account} and not self._head.pin:
-            return
-        if any(each.requires_grad for each in self._target.parameters()):
-            if self._head.pin:
-                raise Refused(
-                    f"it has no optimizer, so a copy's gradients would be added to the original's. {_COPYING}"
-                )
-            account.before_sharing()
+    def _shares(self, account: Account) -> bool:
+        """Whether it may add to a `.grad` that all callers share."""
+        target = self._target
+        target.find_parameters(self._graph)
+        if target.sharers.is_alone(account) and not self._head.pin:
+            return True
+        if not any(each.requires_grad for each in target.parameters()):
+            return False
+        if self._head.pin:
+            raise Refused(f"it has no optimizer, so a copy's gradients would be added to the original's. {_COPYING}")
+        target.sharers.refresh()
+        return True
 
     def _has_filled(self, account: Account) -> bool:
         """While they are lent, the gradients are in `.grad`."""

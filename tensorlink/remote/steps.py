@@ -70,11 +70,8 @@ class ZeroGrad(OnAccounts):
     _catches_up = False
 
     def _do(self, account: Account, *args: Any) -> None:
-        target, (set_to_none,) = self._target, args
         if account.kept is None:
-            for parameter in target.parameters():
-                parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
-            target.sharers.clear()
+            self._target.sharers.zero_grad(*args)
         account.clear(must=True)
 
 

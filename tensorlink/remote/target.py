@@ -13,6 +13,7 @@ from .._torch.stand_ins import StandIn
 from .history import History, Moment
 from .lending import Lending
 from .modes import ThreadModes, TrainingMode
+from .sharers import Sharers
 from .turns import current_turn
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Target:
         self.thread_modes = ThreadModes()
         self.is_concurrent = threads > 1
         self.lending = Lending(self.parameters)
-        self.sharers: set[Account] = set()  # without an optimizer, those whose gradients went to `.grad`
+        self.sharers = Sharers(self.parameters)
         self.prepared: WeakKeyDictionary[Account, int] = WeakKeyDictionary()  # each with the step that it is ready for
         self.steps = 0
         self._target = target
