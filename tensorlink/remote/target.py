@@ -77,8 +77,8 @@ class Target:
 
     def find_parameters(self, graph: "Graph") -> None:
         """Only its graph tells which ones a function uses."""
-        if not self._is_module:
-            self._found.update({id(leaf): leaf for leaf in graph.leaves()})
+        for leaf in () if self._is_module else graph.leaves():
+            self._found[id(leaf)] = leaf
 
     def stamp(self) -> object:
         """It differs from an earlier one if the weights have changed."""
