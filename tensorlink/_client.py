@@ -23,7 +23,7 @@ from ._calls import send as sending
 from ._calls.expectations import ANYTHING, Device, Expectations, Tokens
 from ._calls.listener import Listener
 from ._calls.publish import publish
-from ._calls.receive import Receiving, RecvHandle
+from ._calls.receive import Receiving, RecvHandle, acknowledge
 from ._calls.requests import RequestHandle, Track, request
 from ._calls.send import SendHandle
 from ._core.core import Core
@@ -56,7 +56,7 @@ class GroupClient:
         peer_timeout: how long a frozen or unreachable peer may be silent, in seconds.
         max_pending_bytes: `send` blocks while more than this is unread on its key.
         max_total_pending_bytes: the same for all keys together.
-        elastic: a member's death raises `PeerLost` only on the keys that it was known to use.
+        elastic: a member's death, or a job that is lost with it, raises `PeerLost` only on the keys that it used.
         bind: where to listen for peers. By default, the interface by which the server was reached.
         advertise: the address that peers should dial, if it is not that one.
     """
@@ -113,7 +113,7 @@ class GroupClient:
         except BaseException as error:
             # A signal may have come just before or after the join.
             if hasattr(self, "_hold") or (hasattr(self, "_member") and self._member.is_running):
-                self._lifetime.close(0, at_exit.failure_cause(error))
+                self._lifetime.close(0, at_exit.failure_cause(error), error)
             if not self._lifetime.is_closed:
                 server.release()
             raise
@@ -173,6 +173,7 @@ class GroupClient:
         grad: str = "auto",
         plain: bool = False,
         shared: bool = False,
+        ack: bool = False,
         timeout: float | None = None,
     ) -> Any:
         """Receive the next value on `key`. A receive that fails consumes nothing.
@@ -181,12 +182,13 @@ class GroupClient:
         value to the tokens of earlier sends, so that one backward pass drives the round trip. `grad="off"`
         declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`. `plain=True` gives
         objects as dicts and tuples, so that their classes are not needed. With `shared=True` several clients
-        may receive on the key, and each message goes to one of them.
+        may receive on the key, and each message goes to one of them. With `ack=True` as well, it stays with its
+        sender until `ack(key)`, and goes to another if this client dies or closes first.
         """
         is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
         expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)
         member, limit = self._member, self._settings.timeout if timeout is None else self._settings.limit(timeout)
-        receiving = Receiving(member, key, expected, grad, SHARED if shared else SOLE)
+        receiving = Receiving(member, key, expected, grad, SHARED if shared else SOLE, ack)
         try:
             with span("recv", key):
                 return receiving.run(limit)
@@ -213,13 +215,19 @@ class GroupClient:
         grad: str = "auto",
         plain: bool = False,
         shared: bool = False,
+        ack: bool = False,
         timeout: float | None = None,
     ) -> RecvHandle:
         """A `recv` that never blocks. The handle's `wait()` returns the value."""
         is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
         expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)
-        receiving = Receiving(self._member, key, expected, grad, SHARED if shared else SOLE)
+        receiving = Receiving(self._member, key, expected, grad, SHARED if shared else SOLE, ack)
         return RecvHandle(receiving, self._settings.limit(timeout))
+
+    @outside_graphs
+    def ack(self, key: str) -> int:
+        """Acknowledge the jobs that this thread or task has taken on `key` with `ack=True`, and count them."""
+        return self._member.call(acknowledge, self._member, key)
 
     @outside_graphs
     def discard(self, key: str) -> int:
@@ -311,14 +319,15 @@ class GroupClient:
     def close(self, *, timeout: float | None = None) -> None:
         """Wait until the receivers hold all that was sent, and leave. Raises if something was not delivered.
 
-        Called while a failure is being handled, it tells the peers the cause and, unless given a `timeout`,
-        waits a second at most and logs what it could not deliver.
+        Called while a failure is being handled, it tells the peers the cause and, unless given a `timeout`, waits a
+        second at most. It does not replace a `KeyboardInterrupt` or a `SystemExit`, but adds a note to it.
         """
         handled = sys.exc_info()[1]
         is_end_of_stream = isinstance(handled, StopIteration) or (isinstance(handled, PeerLost) and handled.clean)
         cause = None if is_end_of_stream else at_exit.failure_cause(handled)
         default = self._settings.round_trip_timeout if cause is None else HASTY_FLUSH
-        self._lifetime.close(self._settings.limit(timeout, default), cause, insist=timeout is not None)
+        ending = handled if isinstance(handled, KeyboardInterrupt | SystemExit) else None
+        self._lifetime.close(self._settings.limit(timeout, default), cause, ending)
 
     def __enter__(self) -> Self:
         return self
@@ -326,7 +335,8 @@ class GroupClient:
     @outside_graphs
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         cause = at_exit.failure_cause(error)
-        self._lifetime.close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause)
+        ending = None if isinstance(error, GeneratorExit) else error  # which nobody sees
+        self._lifetime.close(self._settings.round_trip_timeout if cause is None else HASTY_FLUSH, cause, ending)
 
     def __repr__(self) -> str:
         address = str(self._member.server_address)

@@ -62,10 +62,11 @@ class RemoteRecv(_Endpoint):
         grad: str = "auto",
         plain: bool = False,
         shared: bool = False,
+        ack: bool = False,
         timeout: float | None = None,
     ) -> None:
         super().__init__(key, client, grad, shape=shape, dtype=dtype, device=device, out=out, timeout=timeout)
-        self._options |= {"plain": plain, "shared": shared}
+        self._options |= {"plain": plain, "shared": shared, "ack": ack}
 
     def forward(self, after: Tokens = None) -> Any:
         return self.client.recv(self.key, after=after, **self._options)

@@ -17,6 +17,7 @@ from .wire.protocol import (
     ProtocolError,
     Wait,
     is_count,
+    is_flag,
     is_key,
     is_member_info,
     is_origin,
@@ -35,6 +36,7 @@ from .wire.protocol import (
 Outgoing = list[tuple[bytes, Message]]
 
 _DEATHS_REMEMBERED = 64
+_ORPHANS_REMEMBERED = 1024
 _SHORTEST_IMPOSED_TIMEOUT = 1.5  # three of the slowest heartbeats
 _TOO_BUSY = "The server has too many waits to explain, so it skipped this one."
 _NEWS_OF_A_RECEIVER = {SOLE: "route", SHARED: "worker", PUBLISHED: "reader"}
@@ -46,6 +48,7 @@ _SIGNATURES = {
     "share": record(is_key),
     "read": record(is_key),
     "publish": record(is_key),
+    "serve": record(is_key, is_flag),
     "meet": record(is_key, is_token),
     "release": record(many(is_key)),
     "want": record(is_key),
@@ -136,6 +139,8 @@ class Matcher:
         self._connected[connection] = group.members[info.id] = member
         for name in group.published:
             self._tell(member, "reserved", name)
+        for name, owner in group.served.items():
+            self._tell(member, "served", name, owner.info.name)
         if origin.stamp is None:
             self._tell(member, "admitted", stamp)
         else:
@@ -175,6 +180,8 @@ class Matcher:
             self._reserve(member.group, name)
         key.matched |= bool(key.senders)
         key.receivers[member] = member.claims[name] = None
+        if death := member.group.orphaned.pop(name, None):
+            self._tell(member, "died", name, *death)
         self._tell(member, "claimed", name, tuple(sender.info for sender in key.senders))
 
     def _share(self, member: MemberRecord, name: str) -> None:
@@ -199,6 +206,15 @@ class Matcher:
             self._reserve(member.group, name)
             self._add_sender(member, name, key)
             self._tell(member, "published", name)
+
+    def _serve(self, member: MemberRecord, name: str, is_served: bool) -> None:
+        group, key = member.group, member.group.keys.get(name)
+        if not is_served and group.served.get(name) is member:
+            del group.served[name]
+            self._tell_all(group, "served", name, None)
+        elif is_served and (key is None or not conflicts.against_receiving(name, key, member, SOLE)):
+            group.served[name] = member
+            self._tell_all(group, "served", name, member.info.name)
 
     def _refuse(self, member: MemberRecord, name: str, operation: str, reason: str) -> None:
         self._tell(member, "conflict", name, operation, reason)
@@ -331,6 +347,11 @@ class Matcher:
             concerned += [receiver for name in member.wants for receiver in group.keys[name].receivers]
         else:
             concerned = list(group.members.values())
+            unmatched = [
+                name for name in member.wants if not group.keys[name].receivers and name not in group.published
+            ]
+            orphaned = group.orphaned | dict.fromkeys(unmatched, (info.id, info.name, cause))
+            group.orphaned = dict(list(orphaned.items())[-_ORPHANS_REMEMBERED:])
         self._remove(member)
         for other in dict.fromkeys(concerned):
             if other is not member:
@@ -344,6 +365,8 @@ class Matcher:
     def _remove(self, member: MemberRecord) -> None:
         group = member.group
         del self._connected[member.connection], group.members[member.info.id]
+        for name in list(group.served):
+            self._serve(member, name, False)
         self._unwant(member, tuple(member.wants))
         for name in list(member.claims):
             self._unclaim(member, name)

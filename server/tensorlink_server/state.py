@@ -45,6 +45,8 @@ class Group:
     members: dict[bytes, MemberRecord] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
     published: dict[str, None] = field(default_factory=dict)  # which every member is told of
+    served: dict[str, MemberRecord] = field(default_factory=dict)  # likewise
+    orphaned: dict[str, tuple[bytes, str, str]] = field(default_factory=dict)  # a dead sender of each unmatched key
     barriers: dict[str, Barrier] = field(default_factory=dict)
     deaths: dict[str, str] = field(default_factory=dict)  # recent ones not yet replaced: name to cause
 

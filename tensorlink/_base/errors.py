@@ -2,9 +2,11 @@
 
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tensorlink_server.wire.protocol import MAX_TEXT_LENGTH
+
+from .ranges import Ranges
 
 log = logging.getLogger("tensorlink")
 
@@ -24,9 +26,14 @@ class LinkTimeout(TensorlinkError, TimeoutError):
 
 
 class PeerLost(TensorlinkError, ConnectionError):
-    """A peer that the call depends on has gone. `peer` is its name; `clean` is true if it left by `close()`."""
+    """A peer that the call depends on has gone.
+
+    `peer` is its name. `clean` is true if it left by `close()`, and no other sender of the key died unreported.
+    `messages` has the numbers of the messages that may be lost, counting this client's sends on the key from 1.
+    """
 
     __module__ = "tensorlink"
+    messages: Sequence[int] = Ranges()
 
     def __init__(self, message: str = "", peer: str = "", clean: bool = False) -> None:
         super().__init__(message)

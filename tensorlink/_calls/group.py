@@ -25,6 +25,13 @@ def ask(member: Member, topic: str, timeout: float) -> Any:
     return question.answer
 
 
+def catch_up(member: Member) -> None:
+    """Exchange all news with the server, which answers in order. It gives up soon if there is no server."""
+    question = member.step(Core.ask, ("members",), False)
+    member.wait_briefly(question, _REPLY_SECONDS)
+    member.step(Core.forget, question)
+
+
 def barrier(member: Member, name: str, size: int, timeout: float) -> None:
     name, size = check_label("a barrier's name", name), operator.index(size)
     if not 1 <= size < 1 << 32:

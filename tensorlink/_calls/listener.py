@@ -3,7 +3,7 @@
 from weakref import WeakValueDictionary
 
 from .._base.errors import KeyConflict, PeerLost, log
-from .._base.finalizers import NOTHING, Finalizer
+from .._base.finalizers import NOTHING, Finalizer, Task, together
 from .._base.keys import check_data_key
 from .._channel import Message
 from .._core.core import Core
@@ -22,6 +22,7 @@ class Listener(Finalizer):
     """`GroupClient.listen` makes it. One thread at a time may call `next`."""
 
     _receive: Receive | None = None  # while it is in line
+    _stop_serving: Task = NOTHING  # for its finalizer
 
     def __init__(self, member: Member, key: str) -> None:
         self._member = member
@@ -41,7 +42,7 @@ class Listener(Finalizer):
             if (message := box.peek(receive, timeout)) is not None and message.wants == FOR_REQUEST:
                 request = Request(member, message, owed := Owed(box, message, None))
                 if box.try_take(receive, message, owed):
-                    self._receive, self.__del__ = None, NOTHING
+                    self._receive, self.__del__ = None, self._stop_serving
                     return request
         return member.call(self._next, timeout)
 
@@ -59,14 +60,18 @@ class Listener(Finalizer):
             earlier._step_out()
         _listeners[place] = self
         try:
+            member.step(Core.serve, self._key, True)
             receive = self._line_up()
             group.ask(member, "members", member.settings.round_trip_timeout)  # the server answers in order
             if receive.error is not None:
                 raise receive.error
         except BaseException:
             self._step_out()
+            member.step_if_running(Core.serve, self._key, False)
             del _listeners[place]
             raise
+        self._stop_serving = member.finalizer(Core.serve, self._key, False)
+        self.__del__ = together(self.__del__, self._stop_serving)
 
     def _next(self, timeout: float) -> Request | None:
         member = self._member
@@ -81,25 +86,26 @@ class Listener(Finalizer):
             member.check()
         if self._is_closed or not receive.done:
             return None
-        self._receive, self.__del__, message = None, NOTHING, receive.peek()
+        self._receive, self.__del__, message = None, self._stop_serving, receive.peek()
         if not isinstance(message, Message):
             if isinstance(error := member.step(Core.collect_error, receive), PeerLost):
                 return None  # a link has broken, which its requests' sender has heard of too
             raise error
-        owed = Owed(receive.box, message, None) if message.wants else None
-        member.step(Core.take, receive, message, owed)
-        if owed is not None and message.wants == FOR_REQUEST:
-            return Request(member, message, owed)
-        log.warning("dropped a message from %r on %r, which takes only calls", message.peer.info.name, self._key)
-        if owed is not None:
-            member.step(Core.decline, owed)
-        return None
+        if message.wants != FOR_REQUEST:
+            member.step(Core.refuse, receive, message)
+            log.warning("refused a message from %r on %r, which takes only calls", message.peer.info.name, self._key)
+            return None
+        member.step(Core.take, receive, message, owed := Owed(receive.box, message, None))
+        return Request(member, message, owed)
 
     def _close(self) -> None:
         if not self._is_closed and self._member.is_running:
             self._is_closed, self._hold = True, None  # from now on, the member itself refers to this listener
+            self.__del__ = self._stop_serving = NOTHING
             self._step_out()
             self._refuse()
+            self._member.step(Core.serve, self._key, False)
+            group.catch_up(self._member)  # so that a send which follows is not refused
 
     def _refuse(self, _: object = None) -> None:
         """A callback, so that it needs no thread. It ends when an ordinary message shows that the key has a new use."""
@@ -118,7 +124,8 @@ class Listener(Finalizer):
     def _line_up(self) -> Receive:
         receive = Receive(self._key)
         self._member.step(Core.receive, receive)
-        self._receive, self.__del__ = receive, self._member.finalizer(_leave_line, receive)
+        self.__del__ = together(self._member.finalizer(_leave_line, receive), self._stop_serving)
+        self._receive = receive
         return receive
 
     def _step_out(self) -> None:

@@ -50,7 +50,13 @@ class Receiving(Receive):
     guess: Layout | None = None  # what its message is expected to be like
     _blanks: list[Blank] | None = None  # for a message with that layout
 
-    def __init__(self, member: Member, key: str, expected: Expectations, grad: str, kind: str) -> None:
+    def __init__(
+        self, member: Member, key: str, expected: Expectations, grad: str, kind: str, ack: bool = False
+    ) -> None:
+        if ack:
+            if kind is not SHARED:
+                raise ValueError("ack=True needs shared=True, since only a shared key's job can go to another worker")
+            self.will_ack = True
         if type(key) is not str or kind is not SOLE or key not in member.mailboxes:
             key = _checked(key, kind)
             self.kind = kind
@@ -120,8 +126,6 @@ class Receiving(Receive):
         if self.in_line or self.done:
             member.check()
         else:
-            if self.kind is SHARED:
-                self.worker = current_owner()
             self._post()
         while not self.done:
             try:
@@ -136,8 +140,8 @@ class Receiving(Receive):
             error = member.step(Core.collect_error, self)
             self.has_raised = True
             raise copy.copy(error)
-        if self.kind is SHARED:
-            self.worker = current_owner(self.poster)
+        if self.will_ack:
+            self.owner = current_owner(self.poster)
         member.step(Core.take, self, message, self._check(self.box, message))
         return message
 
@@ -168,6 +172,11 @@ class Receiving(Receive):
             )
         except MismatchError as error:
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
+
+
+def acknowledge(member: Member, key: str) -> int:
+    member.check()
+    return member.step(Core.ack, current_owner(), check_data_key(key, "ack()"))
 
 
 def _checked(key: str, kind: str) -> str:

@@ -16,6 +16,7 @@ from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs
 from .._values.capture import Flattened
 from .._values.encode import flatten
+from . import group
 from .autograd import attach_send, plain_token, refuse_replay
 from .handles import Handle
 from .replies import reply_by_hand
@@ -94,6 +95,8 @@ def start(
             return None, plain_token()
         if dropped:
             await_handover(member, key)
+    if key in member.served:
+        member.call(_refuse_if_served, member, key)
     if backward_pass_id() >= 0:
         refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
@@ -111,6 +114,12 @@ def start(
         return None if has_left else member.call(submit, member, key, flat, NO_REPLY)[0], plain_token()
     send, slot = send_for_reply(member, key, flat, FOR_AUTOGRAD)
     return send, attach_send(member, slot, flat.trainable, timeout)
+
+
+def _refuse_if_served(member: Member, key: str) -> None:
+    member.check()
+    group.catch_up(member)  # its service may just have ended
+    member.step(Core.check_unserved, key)
 
 
 def send_for_reply(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Slot]:

@@ -151,7 +151,7 @@ typedef struct {
     Ledger *ledger;
     PyObject *key, *peer, *failure, *blocked;
     Counts *counts;
-    long long unread, unread_bytes, used;
+    long long admitted, unread, unread_bytes, used;
 } Outlet;
 
 typedef struct {

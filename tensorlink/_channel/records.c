@@ -312,6 +312,7 @@ static PyMemberDef outlet_members[] = {
     MEMBER(Outlet, ledger, T_OBJECT, READONLY),   MEMBER(Outlet, key, T_OBJECT, READONLY),
     MEMBER(Outlet, peer, T_OBJECT, 0),            MEMBER(Outlet, failure, T_OBJECT, 0),
     MEMBER(Outlet, blocked, T_OBJECT, READONLY),  MEMBER(Outlet, counts, T_OBJECT, READONLY),
+    MEMBER(Outlet, admitted, T_LONGLONG, 0),
     MEMBER(Outlet, unread, T_LONGLONG, READONLY), MEMBER(Outlet, unread_bytes, T_LONGLONG, READONLY),
     MEMBER(Outlet, used, T_LONGLONG, 0),          {0},
 };

@@ -183,11 +183,12 @@ static bool finish(Channel *channel, Outgoing *out) {
 }
 
 /* Note a message as unread, and its reply as awaited. */
-static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost, PyObject *reply) {
+static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long position, long long cost, PyObject *reply) {
     long long wants = 0;
     PyObject *id = PyLong_FromUnsignedLongLong(out->header.id);
     PyObject *price = PyLong_FromLongLong(cost), *sequence = PyLong_FromUnsignedLongLong(channel->sent + 1);
-    PyObject *entry = id && price && sequence ? PyTuple_Pack(3, outlet, price, sequence) : NULL;
+    PyObject *place = PyLong_FromLongLong(position);
+    PyObject *entry = id && price && sequence && place ? PyTuple_Pack(4, outlet, price, sequence, place) : NULL;
     bool has_worked = entry &&
                       (reply == Py_None ||
                        (number_of(reply, name_wants, &wants) && set(reply, name_number, id) &&
@@ -196,6 +197,7 @@ static bool book(Channel *channel, Outlet *outlet, Outgoing *out, long long cost
                       PyDict_SetItem(channel->unread, id, entry) == 0;
     out->header.wants = (uint8_t)wants;
     Py_XDECREF(entry);
+    Py_XDECREF(place);
     Py_XDECREF(sequence);
     Py_XDECREF(price);
     Py_XDECREF(id);
@@ -215,9 +217,10 @@ static bool send_message(Outlet *outlet, Outgoing *out, PyObject *reply) {
     long long cost = out->wire_size + PyBytes_Size(out->body) + OVERHEAD_BYTES;
     outlet->used = ++ledger->number;
     out->header.id = (uint64_t)outlet->used;
-    if (!book(channel, outlet, out, cost, reply)) {
+    if (!book(channel, outlet, out, outlet->admitted + 1, cost, reply)) {
         return false;
     }
+    outlet->admitted++;
     charge(outlet, 1, cost);
     count(outlet->counts, outlet->used, out->has_device ? channel->device_route : channel->route, 1, out->nbytes,
           out->wire_size);
@@ -269,17 +272,18 @@ FAST(Outlet_try_send) {
     return has_left ? finished(((Channel *)((Outlet *)self)->peer)->wire, result) : result;
 }
 
-/* transmit(outlet, id, cost, layout, payload, reply) */
+/* transmit(outlet, id, position, cost, layout, payload, reply) */
 FAST(Channel_transmit) {
-    Outlet *outlet = takes(given, 6) ? as_type(arguments[0], OutletType) : NULL;
+    Outlet *outlet = takes(given, 7) ? as_type(arguments[0], OutletType) : NULL;
     if (!outlet) {
         return NULL;
     }
     Outgoing out = {{.kind = MESSAGE, .id = PyLong_AsUnsignedLongLongMask(arguments[1])}, .key = outlet->key,
-                    .body = arguments[3], .payload = arguments[4]};
-    long long cost = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[2]);
+                    .body = arguments[4], .payload = arguments[5]};
+    long long position = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[2]);
+    long long cost = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[3]);
     bool has_left = !PyErr_Occurred() && begin((Channel *)self, &out) &&
-                    book((Channel *)self, outlet, &out, cost, arguments[5]) && finish((Channel *)self, &out);
+                    book((Channel *)self, outlet, &out, position, cost, arguments[6]) && finish((Channel *)self, &out);
     return as_none(release(&out, has_left));
 }
 

@@ -116,6 +116,7 @@ class Outlet:
 
     peer: Any = None  # the channel to its receiver
     failure: Any = None  # for the next send to raise
+    admitted = 0  # how many messages have had credit
     unread = unread_bytes = 0
     used = 0
 
@@ -135,9 +136,10 @@ class Outlet:
         size = payload.size + (payload.device.size if payload.device else 0)
         cost = size + len(layout) + OVERHEAD_BYTES
         self.used = number = ledger.next_number()
+        self.admitted += 1
         self.charge(1, cost)
         self.counts.add(number, peer.device_route if payload.device else peer.route, 1, nbytes, size)
-        peer.transmit(self, number, cost, layout, payload, reply)
+        peer.transmit(self, number, self.admitted, cost, layout, payload, reply)
         return True
 
     def try_send(self, value: Any, reply: Any) -> bool:
@@ -215,7 +217,7 @@ class Channel:
         self.link = link
         self.route, self.device_route = link.route, link.device_route
         self.acks: list[int] = []  # the ids of the messages that the program has taken since the last frame
-        self.unread: dict[int, tuple[Any, int, int]] = {}  # by id: the outlet, cost and sequence of each of ours
+        self.unread: dict[int, tuple[Any, int, int, int]] = {}  # ours, by id: outlet, cost, sequence and position
         self.awaited: dict[int, Any] = {}  # by id: the slots for their replies
         self.inlets: list[Any] = [None] * TABLE_SIZE  # by key number: those that have had a message from here
         self._key_numbers: dict[Any, int] = {}
@@ -223,10 +225,10 @@ class Channel:
         self._keys: list[Any] = [None] * TABLE_SIZE
         self._layouts: list[Any] = [None] * TABLE_SIZE
 
-    def transmit(self, outlet: Any, id: int, cost: int, layout: bytes, payload: Any, reply: Any) -> None:
-        """Send a message that has been charged for."""
+    def transmit(self, outlet: Any, id: int, position: int, cost: int, layout: bytes, payload: Any, reply: Any) -> None:
+        """Send a message that has been charged for. Its position is among its outlet's messages, from 1."""
         self.last_data = self.sent + 1
-        self.unread[id] = outlet, cost, self.last_data
+        self.unread[id] = outlet, cost, self.last_data, position
         if reply is not None:
             reply.number, reply.peer = id, self
             self.awaited[id] = reply
@@ -324,7 +326,7 @@ class Channel:
         if not all(map(self.unread.__contains__, ids)):
             raise ProtocolError("an ack for a message that was not sent")
         for id in dict.fromkeys(ids):
-            outlet, cost, _ = self.unread.pop(id)
+            outlet, cost, _, _ = self.unread.pop(id)
             outlet.charge(-1, -cost)
             if outlet.blocked:
                 self.ledger.repaid[outlet] = None

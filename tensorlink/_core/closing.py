@@ -1,17 +1,23 @@
 """The two halves of closing: delivering what was sent, and saying goodbye."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import chain
+from operator import or_
 
 from tensorlink_server.wire.protocol import MemberInfo
 
-from .._base.errors import TensorlinkError, listed
+from .._base.errors import KeyConflict, TensorlinkError, listed
+from .._base.ranges import Ranges
 from .effects import Log
+from .losses import Loss
 from .many import OneToMany
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
 from .peer import Peer
-from .sends import Outbox, WastedGradient
+from .sends import Outbox
 from .server import Question
 from .step import Step
 
@@ -33,10 +39,12 @@ class Flush(Operation):
         self._peers = peers
 
     @property
-    def waits_for_readers(self) -> bool:
-        """And for nothing else, so that running out of time loses no message."""
+    def has_delivered(self) -> bool:
+        """All that has hope. It may still wait for readers that follow us in a chain, which can do without."""
         is_behind = any(peer.is_behind for peer in self._peers) or any(self._many.dispatch.unread())
-        return not is_behind and not any(map(self._is_hopeful, self._outboxes.unrouted))
+        return (
+            not is_behind and not any(self._own_readers()) and not any(map(self._is_hopeful, self._outboxes.unrouted))
+        )
 
     def advance(self, step: Step) -> None:
         """After every step. So it looks at no key while one thing is known to be in the way."""
@@ -50,7 +58,7 @@ class Flush(Operation):
 
     def review(self, step: Step) -> None:
         """Look at every key, and complete if there is nothing more to wait for."""
-        readers = self._many.readers_behind(self._began)
+        readers = self._many.readers_behind()
         for _, reader in readers:
             self._many.hurry(reader)
         hopeful = list(filter(self._is_hopeful, self._outboxes.unrouted))
@@ -59,21 +67,30 @@ class Flush(Operation):
         if hopeful:
             self._is_held_up = partial(self._is_hopeful, hopeful[-1])
         elif readers:
-            self._is_held_up = partial(self._many.is_reader_behind, *readers[-1], self._began)
-        elif self.waits_for_readers:
-            self.complete(step, self.loss())
+            self._is_held_up = partial(self._many.is_reader_behind, *readers[-1])
+        elif self.has_delivered:
+            self.complete(step, self.final_error())
         else:
             self._is_held_up = lambda: any(self._many.dispatch.unread())
 
-    def undelivered_keys(self) -> list[str]:
-        keys = [failure.key for failure in self._outboxes.failures() if not failure.delivered]
-        keys += [box.key for box in self._outboxes.unrouted]
-        return list(dict.fromkeys(keys + [key for key, _ in self._in_transit()]))
+    def undelivered(self) -> Counter[str]:
+        """How many messages, on each key. A published key counts as one."""
+        counts = Counter(key for key, _ in self._in_transit())
+        for loss in self._losses():
+            counts[loss.key] += loss.count
+        counts.update({box.key: len(box.unsent) for box in self._outboxes.unrouted})
+        counts.update({key: 1 for key, _ in self._own_readers()})
+        return counts
 
     def describe(self) -> Blocked:
         for box in self._outboxes.unrouted:
             return box.unsent[0].describe("close")
-        for key, member in [*self._in_transit(), *self._many.readers_behind(self._began)]:
+        for send, worker in self._many.dispatch.unread():
+            if self._many.dispatch.awaits_ack(send, worker):
+                return Blocked(
+                    "close", send.box.key, [worker.info], ["That worker has a job, and has not called ack()."]
+                )
+        for key, member in chain(self._in_transit(), self._many.readers_behind()):
             return Blocked("close", key, [member])
         return Blocked("close", "gradients", [peer.info for peer in self._peers if peer.is_behind])
 
@@ -94,23 +111,34 @@ class Flush(Operation):
                 )
             )
 
-    def loss(self) -> TensorlinkError | None:
+    def final_error(self) -> TensorlinkError | None:
         """The error for what has been lost on the way, if anything has."""
-        departures = [failure.departure for failure in self._outboxes.failures() if not failure.delivered]
-        departures += filter(None, (self._outboxes.stranded_by(box.unsent[0]) for box in self._outboxes.unrouted))
-        if not departures:
-            wasted = (each for each in self._outboxes.failures() if isinstance(each, WastedGradient))
-            return next((each.error() for each in wasted), None)
-        keys = listed(map(repr, self.undelivered_keys()))
-        return departures[0].error(f"messages sent on {keys} may never have been read")
+        losses = self._losses()
+        for box in self._outboxes.unrouted:
+            if departure := self._outboxes.stranded_by(box.unsent[0]):
+                losses.append(Loss(box.key, departure, Ranges(send.position for send in box.unsent)))
+        if losses:
+            first, counts = min(losses, key=lambda each: each.departure.clean), self.undelivered()
+            numbers = reduce(or_, (each.numbers for each in losses if each.key == first.key))
+            keys = listed(map(repr, dict.fromkeys([first.key, *counts])))
+            text = f"{counts.total()} message(s) sent on {keys} may never have been read"
+            return replace(first, numbers=numbers).error(text)
+        wasted = (each.error() for each in self._outboxes.losses if each.concerns_close)
+        return next(chain(wasted, map(KeyConflict, self._many.publications.withdrawn.values())), None)
+
+    def _losses(self) -> list[Loss]:
+        return [each for each in self._outboxes.losses if not each.delivered]
+
+    def _own_readers(self) -> Iterator[tuple[str, MemberInfo]]:
+        return self._many.publications.behind(self._many.publications.by_key)
 
     def _is_hopeful(self, box: Outbox) -> bool:
         return bool(box.unsent) and not self._outboxes.stranded_by(box.unsent[0])
 
     def _in_transit(self) -> Iterator[tuple[str, MemberInfo]]:
-        for peer in self._peers:
-            yield from ((box.key, peer.info) for box, _, position in peer.unread.values() if position > peer.held)
-        yield from ((key, worker.info) for key, worker in self._many.dispatch.unread())
+        outboxes = {(peer, number): peer.unread[number][0] for peer in self._peers for number in peer.in_transit()}
+        outboxes |= {(worker, send.number): send.box for send, worker in self._many.dispatch.unread()}
+        return ((box.key, peer.info) for (peer, _), box in outboxes.items())
 
 
 class Farewell(Operation):

@@ -17,13 +17,13 @@ from .._channel import MESSAGE, REPLY, Ledger, Message
 from .closing import Farewell, Flush
 from .credit import Credit
 from .departures import Departure, Departures
-from .effects import CloseLink
 from .endings import Endings
-from .frames import ABORT, CLAIM, DROPPED, FAILED, FOR_HAND, GOODBYE, NO_REPLY, PUT_OUT, SYNC, parse_control
+from .frames import FOR_HAND, FOR_REQUEST, NO_REPLY, REFUSED, parse_control
 from .links import Links
 from .lookups import Lookups
 from .mailboxes import Mailboxes, Receive
 from .many import OneToMany
+from .news import News
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
 from .peer import Peer
@@ -32,6 +32,7 @@ from .replies import Owed, Replies
 from .reporting import Reporting
 from .sends import Send, Slot
 from .server import Question, Server
+from .services import Services
 from .step import Step
 from .watcher import Watcher
 
@@ -59,10 +60,14 @@ class Core:
         boxes = self._outboxes, self._mailboxes
         self._replies = Replies(step, *boxes)
         self._watcher = Watcher(step, self._server, *boxes, self._replies)
-        self._many = OneToMany(step, self._server, self._lookups, *boxes)
+        self._many = OneToMany(step, self._server, self._lookups, *boxes, self._replies)
+        self._services = Services(step, self._server, self._outboxes, self._replies)
+        self.served = self._services.served
         self._links = Links(step, settings.name, self._departures, *boxes, self._replies, self._many, self._watcher)
         self.peers, self.outboxes, self.mailboxes = self._links.peers, self._outboxes.boxes, self._mailboxes.boxes
-        self._endings = Endings(step, settings.group, settings.name, self._links)
+        self._endings = Endings(step, settings.group, settings.name, self._links, self._new_flush)
+        keys = *boxes, self._replies, self._many, self._services, self._lookups
+        self._news = News(step, self._server, self._departures, self._links, self._endings, self._watcher, *keys)
         self._reporting = Reporting(self._server, *boxes, self._many, self.peers)
 
     def step(self, now: float, action: Callable[..., R], arguments: tuple[Any, ...] = ()) -> R:
@@ -77,6 +82,8 @@ class Core:
 
     def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send | None, Slot | None]:
         """The send, unless the message has left at once, and the slot for its reply."""
+        if self.served and wants != FOR_REQUEST:
+            self._services.check(key)
         box = self.outboxes.get(key)
         if box is None or box.peer is None:
             if self._many.is_published(key):
@@ -90,7 +97,7 @@ class Core:
         return send, slot
 
     def cancel_send(self, send: Send) -> None:
-        if self._outboxes.cancel(send):
+        if not send.outlived and self._outboxes.cancel(send):
             self._replies.stop_expecting(send)
 
     def discard(self, key: str) -> int:
@@ -122,6 +129,8 @@ class Core:
     def take(self, receive: Receive, message: Message, owed: Owed | None) -> None:
         """Consume the message that `receive.peek()` shows."""
         peer = message.peer
+        if receive.will_ack:
+            self._many.acks.hold(receive, message, owed)
         receive.box.take(receive, message, owed)
         # A large message's ack does not wait for a batch, because the frame that carries it also returns lent blocks.
         if peer.acks and (peer.is_hurried or not message.is_inline):
@@ -136,6 +145,8 @@ class Core:
         message, owed, receive.owed = receive.taken, receive.owed, None
         if message is None:
             return
+        if receive.will_ack:
+            self._many.acks.put_back(receive, message)
         self._mailboxes.put_back(receive, message)
         if receive.kind is not SOLE:
             self._many.taker(receive.box).on_given_up(receive)
@@ -147,6 +158,21 @@ class Core:
     def put_back_error(self, receive: Receive) -> None:
         """Leave to the key's next receive a `PeerLost` that was collected, but did not reach the program."""
         self._mailboxes.put_back_error(receive)
+
+    def ack(self, owner: Hashable, key: str) -> int:
+        return self._many.acks.ack(owner, key)
+
+    def serve(self, key: str, is_served: bool) -> None:
+        self._services.serve(key, is_served)
+
+    def check_unserved(self, key: str) -> None:
+        self._services.check(key)
+
+    def refuse(self, receive: Receive, message: Message) -> None:
+        """Drop a message that came to a served key, and is no request. The refusal stands for its reply."""
+        if message.peer.is_open:
+            message.peer.say(REFUSED, message.id)  # ahead of its ack
+        self.take(receive, message, None)
 
     def reply(self, owed: Owed, layout: bytes | None, payload: Any, nbytes: int) -> bool:
         """False if there has been a reply before."""
@@ -227,9 +253,9 @@ class Core:
             _, slot, message = rest
             self._replies.settle(slot, message, None)
             if message.layout is not None:  # "no gradient" may be said before the work has begun
-                self._many.dispatch.on_finished(peer, message.id)
+                self._many.dispatch.on_answered(peer, slot)
         else:
-            self._on_control(peer, *parse_control(rest[1]), payload)
+            self._news.on_control(peer, *parse_control(rest[1]), payload)
 
     def on_link_broken(self, peer: Peer, cause: str) -> None:
         if peer.departure is None:
@@ -241,6 +267,7 @@ class Core:
     def on_server_found(self, own: MemberInfo) -> None:
         """Join, and tell a server that may be a new one everything that it must know."""
         self._server.join(own, self._settings)
+        self._services.on_server_found()
         self._mailboxes.claim_again()
         self._many.on_server_found()
         for key, box in self._outboxes.boxes.items():
@@ -258,34 +285,12 @@ class Core:
     def on_notice(self, notice: Notice) -> None:
         """Raises `ProtocolError` for one that makes no sense."""
         try:
-            self._on_notice(notice)
+            self._news.on_notice(notice)
         except (TypeError, ValueError, LookupError) as error:
             raise ProtocolError(repr(error)) from error
 
-    def _on_notice(self, notice: Notice) -> None:
-        match notice:
-            case "conflict", key, "want", reason:
-                self._links.on_refused(key, reason)
-            case "conflict", key, kind, reason if kind != "publish":
-                self._mailboxes.on_conflict(key, kind, reason)
-            case "parked", number:
-                self._server.on_parked(number)
-                self._watcher.judge_all()
-            case "reply", number, answer:
-                self._server.on_reply(number, answer)
-            case "replaced", name:
-                self._departures.on_replaced(name)
-            case "admitted", stamp:
-                self._server.stamp = stamp
-            case "put_out", member, _ if member == self._server.own_id:
-                self.on_put_out()
-            case "aborted", name, reason:
-                self._endings.on_abort(name, reason)
-            case _:
-                self._links.on_notice(notice)
-
     def on_put_out(self) -> None:
-        self._endings.on_put_out(self._new_flush())
+        self._endings.on_put_out()
 
     def on_timer(self, action: Callable[[], None]) -> None:
         action()
@@ -365,31 +370,3 @@ class Core:
 
     def _new_flush(self) -> Flush:
         return Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)
-
-    def _on_control(self, peer: Peer, kind: int, fields: tuple[Any, ...], payload: Any) -> None:
-        if kind == GOODBYE:
-            self._step.emit(CloseLink(peer.link))
-            departure = Departure(peer.info.id, peer.info.name, fields[0], self._step.next_number(), final=True)
-            self._links.on_lost(peer, departure)
-        elif not peer.is_open:
-            pass
-        elif kind == SYNC:
-            peer.on_sync()
-        elif kind == CLAIM:
-            self._on_announcement(peer, *fields)
-        elif kind == FAILED:
-            self._replies.on_no_reply(peer, *fields)
-            self._many.dispatch.on_finished(peer, fields[0])
-        elif kind == DROPPED:
-            self._replies.on_no_reply(peer, fields[0], None)
-        elif kind == PUT_OUT:
-            self.on_put_out()
-        elif kind == ABORT:
-            self._endings.on_abort(*fields)
-        else:
-            self._many.on_frame(peer, kind, fields, payload)
-
-    def _on_announcement(self, peer: Peer, key: str, granted: bool) -> None:
-        if granted:
-            self._outboxes.on_route(key, peer.info, peer)
-        self._lookups.on_announcement(peer, key, granted, in_use=key in self._outboxes.boxes)

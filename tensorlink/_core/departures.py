@@ -44,7 +44,7 @@ class Departure:
 
 
 class Refusal(Departure):
-    """The server has turned a sender away from a published key. Its messages fail as if their receiver had gone."""
+    """The server has turned a sender away, or the key is served. Its messages fail as if their receiver had gone."""
 
     def __str__(self) -> str:
         return printable(self.cause or "")
@@ -67,10 +67,14 @@ class Replacement(Departure):
         super().__init__(member, name, "was replaced by a newer client of that name", -math.inf, True, -math.inf)
 
 
+class EarlyDeath(Departure):
+    """A sender died before its key had a receiver. That ends no wait, but the key's end is then not a clean one."""
+
+
 class Departures:
     def __init__(self, step: Step, elastic: bool) -> None:
         self._step = step
-        self._elastic = elastic
+        self.elastic = elastic
         self._by_member: dict[bytes, Departure] = {}
         self._deaths: dict[bytes, Departure] = {}  # those that may explain a key without a partner
 
@@ -81,7 +85,7 @@ class Departures:
         if len(self._by_member) >= _REMEMBERED:
             self.forget(next(iter(self._by_member)))
         self._by_member[departure.member] = departure
-        if not departure.clean and not self._elastic and not isinstance(departure, Replacement):
+        if not departure.clean and not self.elastic and not isinstance(departure, Replacement):
             self._deaths[departure.member] = departure
         return departure
 

@@ -60,9 +60,10 @@ class ReportDeath:
 
 @dataclass(slots=True)
 class Abort:
-    """End every current and later call, because a member has aborted the group."""
+    """End every current and later call, because a member has aborted the group or replaced us."""
 
     text: str
+    loss: str | None = None  # for `close` to raise
 
 
 @dataclass(slots=True)

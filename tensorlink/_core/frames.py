@@ -14,12 +14,11 @@ from tensorlink_server.wire.protocol import (
     unpack,
 )
 
-SYNC, FAILED, DROPPED, ABORT, GOODBYE, CLAIM = range(1, 7)
-NEWS, NOTHING, CLOSING = range(7, 10)  # on shared and on published keys
-ASK, RETURN, FINISHED = range(10, 13)  # from a worker
-FETCH, GOT, BYPASS, PULL, WAITING = range(13, 18)  # from a reader
-VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(18, 24)  # to a reader
-PUT_OUT = 24
+SYNC, FAILED, DROPPED, ABORT, GOODBYE, CLAIM, PUT_OUT, REFUSED = range(1, 9)
+NEWS, NOTHING, CLOSING = range(9, 12)  # on shared and on published keys
+ASK, RETURN, HOLD, RELEASE, DONE, FINISHED = range(12, 18)  # from a worker
+FETCH, GOT, BYPASS, PULL, WAITING = range(18, 23)  # from a reader
+VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(23, 29)  # to a reader
 
 POLL_SECONDS = 0.25  # how long a poll waits for the answer to an ask or a fetch
 
@@ -38,13 +37,17 @@ _FIELDS = {
     ABORT: record(is_text, is_text),  # name, reason
     GOODBYE: record(optional(is_text)),  # the cause
     PUT_OUT: record(),  # the member that reads this has been replaced
+    REFUSED: record(is_count),  # the id of a message that came to a served key, and is no request
     CLAIM: record(is_key, is_flag),  # key, granted
     NEWS: record(is_key),
     NOTHING: record(is_key),
     CLOSING: record(),
-    ASK: record(is_key),
-    RETURN: record(is_count),  # a message's id
-    FINISHED: record(is_count),  # likewise
+    ASK: record(is_key, is_flag),  # key, whether the program will acknowledge the job
+    RETURN: record(is_count),  # a job's id, as in the next four
+    HOLD: record(is_count),  # it will be acknowledged, whatever the ask said
+    RELEASE: record(is_count),  # it will not
+    DONE: record(is_count),  # it is acknowledged
+    FINISHED: record(is_count),  # and its results are delivered
     FETCH: record(is_key, optional(is_token)),  # key, the version that the reader has
     GOT: record(is_key, is_token),  # key, version
     BYPASS: record(is_key, is_token, is_token, is_flag),  # key, version, the source that failed, only from you

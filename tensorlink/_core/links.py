@@ -5,7 +5,7 @@ import math
 from tensorlink_server.wire.protocol import MemberInfo
 from tensorlink_server.wire.protocol import Message as Notice
 
-from .departures import Departure, Departures, Refusal, Replacement
+from .departures import Departure, Departures, EarlyDeath, Refusal, Replacement
 from .effects import CloseLink, Connect, Log, ReportDeath, StopConnecting
 from .frames import PUT_OUT
 from .mailboxes import Mailboxes
@@ -46,6 +46,7 @@ class Links:
 
     def leave(self, cause: str | None) -> None:
         self._many.workers.leave()
+        self._many.acks.leave()
         for peer in self.peers:
             peer.say_goodbye(cause)
         self.leaving = True
@@ -94,6 +95,8 @@ class Links:
                 self.on_meeting(key, MemberInfo(*other), we_pull)
             case "left", member, name, cause:
                 self.on_left(Departure(member, name, cause, self._step.next_number()))
+            case "died", key, member, name, cause:
+                self._mailboxes.on_early_death(key, EarlyDeath(member, name, cause, -math.inf))
             case "put_out", member, name:
                 self.on_put_out(Replacement(member, name))
             case _:
@@ -174,9 +177,8 @@ class Links:
             step.emit(Log(f"{self._name!r} lost a peer: {departure}"))
         self._departures.record(departure)
         self._many.on_lost(peer, departure)
-        unread = set(peer.unread)
         failed = self._outboxes.on_link_lost(peer, departure)
-        self._replies.on_departure(departure, failed, peer.awaited.values(), unread)
+        self._replies.on_departure(departure, failed, peer.awaited.values())
         peer.awaited.clear()
         self._mailboxes.on_departure(departure)
         self._watcher.judge_all()

@@ -8,21 +8,22 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE, MemberInfo, printable
 
-from .._base.errors import KeyConflict, TensorlinkError
+from .._base.errors import KeyConflict, PeerLost, TensorlinkError
 from .._base.keys import GRAD_SUFFIX
 from .._channel import Counts, Inlet, Ledger, Message
-from .departures import Departure, Departures
+from .departures import Departure, Departures, EarlyDeath
 from .frames import CLAIM, FOR_REQUEST
 from .lookups import ANNOUNCEMENT_SECONDS
 from .operation import Blocked, Operation
 from .peer import Peer
 from .recent import RecentKeys
 from .server import Server
-from .step import Step, dequeue, enqueue, position, put_recent
+from .step import Step, dequeue, enqueue, position
 
 _LOST_SENDERS_KEPT = 256
 _MATCHING_SECONDS = 1.0
@@ -45,6 +46,7 @@ class Mailbox(Inlet):
     asked_at = 0.0
     announced_to: Peer | None = None  # until that peer has sent on the key
     lost_reported_at = math.inf
+    joined_at = 0  # the moment at which its newest sender did
     is_pinned = False  # it must not be forgotten
     hint: Any = None  # a receive's guess at the next message, which the core ignores
 
@@ -66,7 +68,8 @@ class Receive(Operation):
     """A place in a mailbox's line. It completes when a message is there for it, or none will come."""
 
     kind = SOLE  # of key that it expects
-    worker: Hashable = None  # on a shared key, the thread or task that is waiting for it or has taken its message
+    will_ack = False  # its job is to stay with the sender until the program says so
+    owner: Hashable = None  # the thread or task that is to say that
     number = 0  # its place in line, and the moment at which it took that
     box: Mailbox  # once it has been posted
     in_line = False
@@ -174,11 +177,8 @@ class Mailboxes:
         box = receive.box
         if box.senders:
             return
-        if box.lost and box.lost_reported_at >= receive.number:
-            *earlier, last = sorted(box.lost.values(), key=lambda departure: departure.happened_at)
-            deaths = "".join(f": {each}; then" for each in [each for each in earlier if not each.clean][-3:])
-            role = "publisher" if box.kind == PUBLISHED else "sender"
-            self.fail(receive, last.error(f"no {role} of {box.key!r} is left{deaths}"), last)
+        if box.lost_reported_at >= receive.number and any(type(each) is not EarlyDeath for each in box.lost.values()):
+            self.fail(receive, *_end_of(box))
         elif (box.claimed or not self._server.online) and (death := self._departures.unreported_death(receive.number)):
             self.blame_unmatched(receive, death)
 
@@ -266,9 +266,14 @@ class Mailboxes:
         step = self._step
         if box.lost_reported_at < math.inf:
             box.lost, box.lost_reported_at = {}, math.inf
-        elif (departure := box.lost.pop(sender.id, None)) and box.kind is SOLE:  # back after an unreported break
-            self.append(box, Gap(step.next_number(), departure))
-        box.senders[sender.id], box.peer = sender, None
+        elif (departure := box.lost.pop(sender.id, None)) and box.kind is SOLE and type(departure) is not EarlyDeath:
+            self.append(box, Gap(step.next_number(), departure))  # it is back after a break that went unreported
+        box.senders[sender.id], box.peer, box.joined_at = sender, None, step.next_number()
+
+    def on_early_death(self, key: str, death: EarlyDeath) -> None:
+        box, known = self.boxes.get(key), self._departures.of(death.member)
+        if box is not None and death.member not in box.senders and (known is None or known.reported_at == math.inf):
+            box.lost.setdefault(death.member, death)
 
     def on_departure(self, departure: Departure) -> None:
         member = departure.member
@@ -276,7 +281,9 @@ class Mailboxes:
             del box.senders[member]
             box.peer = None
             box.unheard.pop(member, None)
-            put_recent(box.lost, member, departure, _LOST_SENDERS_KEPT)
+            box.lost[member] = departure
+            if len(box.lost) > _LOST_SENDERS_KEPT:  # the oldest that closed, since a death must still be reported
+                del box.lost[max(list(box.lost.values())[:-1], key=attrgetter("clean")).member]
 
     def _open(self, key: str, kind: str = SOLE) -> Mailbox:
         box = self.boxes.get(key) or self.boxes.add(Mailbox(self._step.ledger, key, kind))
@@ -303,3 +310,14 @@ class Mailboxes:
         for box in boxes:
             box.is_open = False  # channels, and threads without the lock, may still have the box
         self._server.tell("release", tuple(box.key for box in boxes if not box.is_gradient))
+
+
+def _end_of(box: Mailbox) -> tuple[PeerLost, Departure]:
+    """The error for a key whose senders have all gone, and the last departure that it reports."""
+    losses = sorted(box.lost.values(), key=attrgetter("happened_at"))
+    deaths = [each for each in losses if not each.clean]
+    # After a death a program waits for a replacement. If that has come and closed, the next receive says so.
+    last = deaths[-1] if deaths and box.joined_at > deaths[-1].happened_at else losses[-1]
+    story = "; then: ".join(map(str, [*[each for each in deaths if each is not last][-3:], last]))
+    role = "publisher" if box.kind == PUBLISHED else "sender"
+    return PeerLost(f"no {role} of {box.key!r} is left: {story}", (deaths or losses)[-1].name, not deaths), last

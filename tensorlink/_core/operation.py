@@ -9,6 +9,7 @@ from tensorlink_server.wire.protocol import MemberInfo, Wait, describe_wait
 from .._base.errors import TensorlinkError
 from .departures import Departure
 from .effects import Notify
+from .losses import Loss
 from .step import Step
 
 PEERS_NAMED = 8
@@ -49,18 +50,23 @@ class Operation:
     done = False  # a wait would end at once
     error: TensorlinkError | None = None
     cause: Departure | None = None  # behind the error
+    loss: Loss | None = None  # that the error reports
 
     def __init__(self) -> None:
         self.callbacks: list[Callable[[Any], object]] = []
 
     def complete(self, step: Step, error: TensorlinkError | None = None, cause: Departure | None = None) -> None:
-        self.done, self.error, self.cause = True, error, cause
+        self.done, self.error, self.cause, self.loss = True, error, cause, None
         if self.callbacks:
             step.emit(Notify(self, self.callbacks))
 
     def blame(self, step: Step, departure: Departure, context: str) -> None:
         self.complete(step, departure.error(context), departure)
 
+    def report(self, step: Step, loss: Loss) -> None:
+        self.complete(step, loss.error(), loss.departure)
+        self.loss = loss
+
     def reopen(self, step: Step) -> None:
         """After an error that only ended a wait. The next wait may succeed."""
-        self.done, self.error, self.cause = False, None, None
+        self.done, self.error, self.cause, self.loss = False, None, None, None

@@ -5,25 +5,29 @@ which it has credit until its ack comes.
 """
 
 import math
-from collections import deque
+from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo
 
 from .._base.errors import TensorlinkError, listed
+from .._base.keys import RECENT_KEYS
+from .._base.ranges import Ranges
 from .credit import Credit
 from .departures import Departure, Departures
 from .effects import Log
-from .frames import NEWS
+from .frames import FOR_REQUEST, NEWS
 from .lookups import Lookups
+from .losses import Loss, Losses
 from .peer import Peer
 from .recent import RecentKeys
-from .sends import Failure, Outbox, Send, Slot, WastedGradient, size_on_wire
+from .sends import Outbox, Send, Slot, size_on_wire
 from .step import Step, dequeue, enqueue, put_recent
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
-_OLD_FAILURES_KEPT = 16
 
 
 class Outboxes:
@@ -31,7 +35,9 @@ class Outboxes:
         self.boxes: RecentKeys[Outbox] = RecentKeys(Outbox.is_idle, self._on_forgotten)
         self.unrouted: dict[Outbox, None] = {}  # those that hold unsent messages
         self.starved = step.ledger.starved
-        self._old_failures: dict[str, Failure] = {}  # of forgotten keys, for `close` to raise
+        self.losses = Losses(self.boxes, departures.elastic)
+        # The sends on forgotten keys. Keys with one send are kept apart, so that those of steps push out no others.
+        self._sent_before: tuple[dict[str, int], dict[str, int]] = {}, {}
         self._step = step
         self.credit = credit
         self._departures = departures
@@ -41,6 +47,8 @@ class Outboxes:
         box = self.boxes.get(key)
         if box is None:
             box = self.boxes.add(Outbox(self._step.ledger, key))
+            box.admitted = sum(counts.pop(key, 0) for counts in self._sent_before)
+            box.failure = self.losses.first_on(key)
             if peer := self._lookups.begin(key):
                 box.receiver, box.peer = peer.info, peer
         return box
@@ -61,20 +69,19 @@ class Outboxes:
             self._look_up(box)
         return send
 
-    def raise_next(self, failure: Failure) -> None:
-        """Have the key's next send raise it, or else `close`."""
-        if (box := self.boxes.get(failure.key)) is None:
-            put_recent(self._old_failures, failure.key, failure, _OLD_FAILURES_KEPT)
-        elif box.failure is None:
-            box.failure = failure
-
     def has_credit(self, box: Outbox) -> bool:
         return not box.blocked and self.credit.allows(box)
+
+    def has_waiting(self, numbers: range) -> bool:
+        """Whether a message with one of these ids has yet to leave."""
+        lines = [*(box.unsent for box in self.unrouted), *(box.blocked for box in self.starved)]
+        places = ((line, bisect_left(line, numbers.start, key=attrgetter("number"))) for line in lines)
+        return any(place < len(line) and line[place].number in numbers for line, place in places)
 
     def cancel(self, send: Send, verb: str = "cancelled") -> bool:
         """Take back a message that has not left."""
         step, box = self._step, send.box
-        if send.peer is not None or send.failure is not None or send.cancelled:
+        if send.peer is not None or send.has_failed or send.cancelled:
             return False
         dequeue(box.unsent if send.admitted else box.blocked, send)
         send.complete(step, TensorlinkError(f"the send on {box.key!r} was {verb}"))
@@ -104,9 +111,13 @@ class Outboxes:
         return send
 
     def take_back(self, send: Send, worker: Peer) -> None:
-        """Undo `hand_out`, for a message that the worker has not read."""
-        worker.unread.pop(send.number, None)
+        """Undo `hand_out`, so that the job goes to the next worker that asks."""
+        if worker.unread.pop(send.number, None) is None:
+            send.box.charge(1, send.cost)
         send.peer, send.slot = None, worker.awaited.pop(send.number, None)
+        if send.slot is None and send.wants:  # the next worker will run a backward pass all the same
+            send.slot = Slot(send.box, send.wants)
+            send.slot.is_spare, send.slot.send = True, send
         if send.slot is not None:
             send.slot.peer = None
         enqueue(send.box.unsent, send)
@@ -117,16 +128,12 @@ class Outboxes:
         if worker.unread.pop(send.number, None):
             send.box.charge(-1, -send.cost)
             self._advance(send.box)
+            self.feed_starved()
 
     def judge(self, send: Send, waiting_since: int) -> None:
         if departure := self.orphaned_by(send, waiting_since):
             context = f"nobody receives on {send.box.key!r}, and a member of the group has gone"
             send.blame(self._step, departure, context)
-
-    def on_reported(self, box: Outbox, send: Send | None, departure: Departure) -> None:
-        """The program has heard of this departure from a call on the key, so the next need not raise."""
-        if box.failure is not None and box.failure.is_told_by(send, departure):
-            box.failure = None
 
     def orphaned_by(self, send: Send | None, waiting_since: float) -> Departure | None:
         """The unreported departure that may explain why a message has found no receiver."""
@@ -140,17 +147,12 @@ class Outboxes:
 
     def stranded_by(self, send: Send) -> Departure | None:
         """The same for `close`, which loses the message by giving up, and so needs a death that concerns it."""
-        if send.box.receivers():
+        if send.box.receivers() or send.box.is_acknowledged:  # whose workers are expected to be replaced
             return None
         departure = self.orphaned_by(send, math.inf)
         if departure is not None and departure is send.box.last_departure and not departure.clean:
             return departure
         return self._departures.death_since(send.number)
-
-    def failures(self) -> Iterator[Failure]:
-        """Those that no call has raised yet."""
-        yield from self._old_failures.values()
-        yield from filter(None, (box.failure for box in self.boxes.values()))
 
     def backlogs(self) -> Iterator[tuple[str, int, int]]:
         return ((box.key, box.unread, box.unread_bytes) for box in self.boxes.values() if box.unread)
@@ -194,9 +196,17 @@ class Outboxes:
         for box in self._routed_to(peer.info.id):
             if box.peer is peer:
                 box.peer, box.receiver, box.needs_lookup, box.last_departure = None, None, True, departure
+        lost: defaultdict[Outbox, Ranges] = defaultdict(Ranges)
+        in_transit = {peer.unread[number][0] for number in peer.in_transit()}
+        for number, (box, cost, _, position) in peer.unread.items():
+            box.charge(-1, -cost)
+            numbers, slot = lost[box], peer.awaited.get(number)
+            if slot is None or slot.wants != FOR_REQUEST:  # which reports its own loss
+                numbers.add(position)
         refused = []
-        for box, cost, position in peer.unread.values():
-            refused += self._lose(box, cost, departure, was_held=position <= peer.held)
+        for box, numbers in lost.items():
+            delivered = departure.clean and box not in in_transit and not box.blocked
+            refused += self._lose(box, Loss(box.key, departure, numbers, delivered))
         peer.unread.clear()
         self.feed_starved()
         return refused
@@ -207,14 +217,26 @@ class Outboxes:
 
     def fail_unsent(self, box: Outbox, departure: Departure) -> list[Send]:
         """Returns those messages, and the sends that were blocked behind them."""
-        failed = []
+        unsent, box.unsent, box.receiver, box.needs_lookup = list(box.unsent), deque(), None, True
         self.unrouted.pop(box, None)
-        unsent, box.unsent, box.receiver, box.needs_lookup = box.unsent, deque(), None, True
-        for send in unsent:
-            failed += [send, *self._lose(box, send.cost, departure, was_held=False)]
-            send.failure, send.payload = box.failure, None
+        loss = self._drop(box, unsent, departure)
+        failed = [*unsent, *self._lose(box, loss)] if unsent else []
         self.feed_starved()
         return failed
+
+    def refuse_messages(self, box: Outbox, refusal: Departure) -> list[Send]:
+        """Fail all that has not left, except requests. Returns those sends."""
+        unsent, blocked = ([each for each in line if each.wants != FOR_REQUEST] for line in (box.unsent, box.blocked))
+        for send in (*unsent, *blocked):
+            dequeue(box.unsent if send.admitted else box.blocked, send)
+        loss = self._drop(box, unsent, refusal)
+        if loss.numbers:
+            loss = self.losses.add(loss)
+        for send in blocked:
+            self._refuse(send, loss)
+        self._advance(box)
+        self.feed_starved()
+        return [*unsent, *blocked]
 
     def on_left(self, member: bytes) -> None:
         """It left before we had a link, so nothing is lost: the messages go to the key's next receiver."""
@@ -272,34 +294,39 @@ class Outboxes:
         self._transmit(send, peer)
 
     def _transmit(self, send: Send, peer: Peer) -> None:
-        peer.transmit(send.box, send.number, send.cost, send.layout, send.payload, send.slot)
+        peer.transmit(send.box, send.number, send.position, send.cost, send.layout, send.payload, send.slot)
         send.peer, send.layout, send.payload, send.slot = peer, b"", None, None
 
-    def _lose(self, box: Outbox, cost: int, departure: Departure, was_held: bool) -> list[Send]:
-        """An unread message has gone down with its receiver. Returns the sends that were blocked behind it."""
-        box.charge(-1, -cost)
-        earlier = None if isinstance(box.failure, WastedGradient) else box.failure
-        box.failure = failure = earlier or Failure(box.key, departure)
-        failure.unread += 1
-        failure.delivered &= departure.clean and was_held and not box.blocked
+    def _drop(self, box: Outbox, sends: list[Send], departure: Departure) -> Loss:
+        """For unsent messages that have been taken out of their line."""
+        for send in sends:
+            box.charge(-1, -send.cost)
+            send.has_failed, send.payload = True, None
+        return Loss(box.key, departure, Ranges(send.position for send in sends if send.wants != FOR_REQUEST))
+
+    def _lose(self, box: Outbox, loss: Loss) -> list[Send]:
+        """Returns the sends that were blocked behind the lost messages."""
+        if loss.numbers:
+            loss = self.losses.add(loss)
         blocked = list(box.blocked)
         box.blocked.clear()
         self.starved.pop(box, None)
         for send in blocked:
-            self._refuse(send, failure)
+            self._refuse(send, loss)
         return blocked
 
-    def _refuse(self, send: Send, failure: Failure) -> None:
-        send.complete(self._step, failure.error(), failure.departure)
-        send.failure, send.payload = failure, None
+    def _refuse(self, send: Send, loss: Loss) -> None:
+        send.report(self._step, loss)
+        send.has_failed, send.payload = True, None
 
     def _on_forgotten(self, boxes: list[Outbox]) -> None:
         self._lookups.forget([box.key for box in boxes])
-        # No call may ever come on these keys again, so what they have lost is logged now and raised by `close`.
+        lost = []
         for box in boxes:
             box.peer = None  # a thread without the lock may still have the box
-            if box.failure is not None and (not box.failure.delivered or isinstance(box.failure, WastedGradient)):
-                self.raise_next(box.failure)
-        if failures := [box.failure for box in boxes if box.failure is not None and not box.failure.delivered]:
-            keys = listed(repr(failure.key) for failure in failures)
-            self._step.emit(Log(f"messages sent on {keys} may never have been read: {failures[0].departure}"))
+            put_recent(self._sent_before[box.admitted > 1], box.key, box.admitted, RECENT_KEYS)
+            if box.failure is not None:
+                lost += [each for each in self.losses.on_forgotten(box.key) if not each.delivered]
+        if lost:  # no call may ever come on these keys again
+            keys = listed(dict.fromkeys(repr(each.key) for each in lost))
+            self._step.emit(Log(f"messages sent on {keys} may never have been read: {lost[0].departure}"))

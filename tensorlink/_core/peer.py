@@ -1,5 +1,6 @@
 """Another member, for as long as one link to it lasts: the link's channel, and how far their closing has come."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo, pack
@@ -27,6 +28,13 @@ class Peer(Channel):
     def is_behind(self) -> bool:
         """Whether a message or a reply may not have reached it yet."""
         return self.held < self.last_data
+
+    def in_transit(self) -> Iterator[int]:
+        """The ids of the messages that may not have reached it yet, newest first."""
+        for number, (_, _, sequence, _) in reversed(self.unread.items()):
+            if sequence <= self.held:
+                return
+            yield number
 
     def route_of(self, on_device: object) -> Route:
         route: Route = self.device_route if on_device else self.route

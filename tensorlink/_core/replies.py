@@ -1,7 +1,7 @@
 """The replies that this member awaits, and those that it owes. A message that wants one gets exactly one."""
 
 from collections import deque
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ from tensorlink_server.wire.protocol import ProtocolError
 from .._base.keys import GRAD_SUFFIX
 from .._channel import Message
 from .departures import Departure, Neglect
-from .frames import DROPPED, FAILED, FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST, NO_REPLY
+from .frames import DROPPED, FAILED, FOR_AUTOGRAD, FOR_REQUEST, NO_REPLY
+from .losses import WastedGradient
 from .mailboxes import Gap, Mailbox, Mailboxes
 from .outboxes import Outboxes
 from .peer import Peer
-from .sends import Outbox, Send, Slot, WastedGradient
+from .sends import Send, Slot
 from .step import Step
 
 # An exception drops values as it unwinds. This pause lets its text reach the sender first.
@@ -25,6 +26,7 @@ class Owed:
     """The reply that we owe for a message that we have taken. It is in the ledger until it has been given."""
 
     is_dropped = False  # the value has gone without a backward pass
+    awaits_ack = False  # its job may yet go to another worker, which would give the reply
     received: dict[Any, Any] | None = None  # a manual receive's tensors, if any is there twice
 
     def __init__(self, box: Mailbox, message: Message, owner: Hashable) -> None:
@@ -53,7 +55,7 @@ class Replies:
     def stop_expecting(self, send: Send) -> None:
         """For a send that had no effect."""
         slot, send.slot = send.slot, None
-        if slot is not None and slot.wants == FOR_HAND:
+        if slot is not None and slot.goes_to_recv:
             self._by_hand[send.box.key].remove(slot)
             self._hand_over(send.box.key)
         elif slot is not None and slot.wants == FOR_REQUEST:  # its sender waits for the reply alone
@@ -71,30 +73,28 @@ class Replies:
         line = self._by_hand.get(gradient_key.removesuffix(GRAD_SUFFIX))
         return line[0] if line else None
 
-    def on_no_reply(self, peer: Peer, message_id: int, cause: str | None) -> None:
+    def on_no_reply(self, peer: Peer, message_id: int, cause: str | None) -> Slot:
         """The receiver's backward pass has failed with this cause, or without one it has dropped the value."""
-        if (slot := peer.awaited.pop(message_id, None)) is None:
+        slot: Slot | None = peer.awaited.pop(message_id, None)
+        if slot is None:
             raise ProtocolError("a reply that nobody expects")
         name, now = peer.info.name, self._step.next_number()
         if cause is not None:
             self.settle(slot, None, Departure(peer.info.id, name, cause, now))
-            return
+            return slot
         neglect = (
             f"{name!r} dropped the value without a backward pass. If that is meant, it should receive under "
             "torch.no_grad() or with grad='off', or keep the value until client.backward(loss) has ended the step"
         )
         self.settle(slot, None, Neglect(peer.info.id, name, neglect, now))
+        return slot
 
-    def on_departure(
-        self, departure: Departure, failed: list[Send], awaited: Iterable[Slot] = (), unread: Container[int] = ()
-    ) -> None:
+    def on_departure(self, departure: Departure, failed: list[Send], awaited: Iterable[Slot] = ()) -> None:
         for send in failed:
             if not send.admitted:
                 self.stop_expecting(send)
         for slot in [*awaited, *(send.slot for send in failed if send.slot)]:
             self.settle(slot, None, departure)
-            if slot.wants == FOR_REQUEST and (slot.peer is None or slot.number in unread):
-                _discount_request(slot.box)
 
     def settle(self, slot: Slot, message: Message | None, failure: Departure | None) -> None:
         slot.is_settled, slot.message = True, message
@@ -104,7 +104,7 @@ class Replies:
             slot.complete(self._step)
         else:
             slot.blame(self._step, failure, slot.hopeless)
-        if slot.wants == FOR_HAND:
+        if slot.goes_to_recv:
             self._hand_over(slot.box.key)
         elif slot.is_dropped:
             self.on_token_dropped(slot)
@@ -119,7 +119,7 @@ class Replies:
                 "Call token.backward(), pass it as recv(after=token), or send with grad='off'"
             )
             cause = Neglect(info.id, info.name, neglect, self._step.next_number())
-            self._outboxes.raise_next(WastedGradient(slot.box.key, cause))
+            self._outboxes.losses.add(WastedGradient(slot.box.key, cause, delivered=True))
 
     # What we owe.
 
@@ -131,7 +131,7 @@ class Replies:
         """Reply that there is nothing to give, or with an error, unless there has been a reply."""
         if failure is None and not owed.is_dropped:
             owed.peer.reply(owed, None, None, 0)
-        elif owed in self._owed:
+        elif owed in self._owed and (failure is not None or not owed.awaits_ack):
             del self._owed[owed]
             if owed.peer.is_open:
                 owed.peer.say(*((DROPPED, owed.id) if failure is None else (FAILED, owed.id, failure)))
@@ -140,6 +140,11 @@ class Replies:
         if owed in self._owed:
             owed.is_dropped = True
             self._step.later(_DROP_DELAY, partial(self.decline, owed))
+
+    def on_acknowledged(self, owed: Owed) -> None:
+        owed.awaits_ack = False
+        if owed.is_dropped:
+            self.decline(owed)
 
     def decline_dropped(self) -> None:
         for owed in [each for each in self._owed if each.is_dropped]:
@@ -159,10 +164,3 @@ class Replies:
                 self._mailboxes.deliver_gradient(key, message)
         if not line:
             del self._by_hand[key]
-
-
-def _discount_request(box: Outbox) -> None:
-    """A request reports its own loss, so a later call need only report that of the key's other messages."""
-    if (failure := box.failure) is not None:
-        failure.unread -= 1
-        box.failure = failure if failure.unread else None

@@ -1,15 +1,14 @@
-"""The records of the sending side: a message, the outbox that it waits in, and what has been lost from there."""
+"""The records of the sending side: a message, the outbox that it waits in, and the slot for its reply."""
 
 from collections import deque
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorlink_server.wire.protocol import MemberInfo
 
-from .._base.errors import TensorlinkError
 from .._channel import OVERHEAD_BYTES, Counts, Ledger, Outlet
 from .departures import Departure
-from .frames import FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST
+from .frames import FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST, NO_REPLY
+from .losses import Loss
 from .operation import Blocked, Operation
 from .peer import Peer
 from .step import Step
@@ -22,41 +21,17 @@ def size_on_wire(payload: Any) -> int:
     return int(payload.size + (payload.device.size if payload.device else 0))
 
 
-@dataclass(eq=False)
-class Failure:
-    """Messages of one key that went down with their receiver."""
-
-    key: str
-    departure: Departure
-    unread: int = 0
-    delivered: bool = True  # all of them reached a receiver that then closed, and was warned
-
-    def error(self) -> TensorlinkError:
-        return self.departure.error(f"{self.unread} message(s) sent on {self.key!r} may never have been read")
-
-    def is_told_by(self, send: "Send | None", departure: Departure) -> bool:
-        """Whether nothing is left to report, now that a call for `send` has raised because of `departure`."""
-        return departure is self.departure
-
-
-class WastedGradient(Failure):
-    """A gradient has come for a token that was dropped."""
-
-    def error(self) -> TensorlinkError:
-        return self.departure.error(f"a gradient for {self.key!r} is lost")
-
-
 class Outbox(Outlet):
     peer: Peer | None
-    failure: Failure | None
+    failure: Loss | None
     blocked: deque["Send"]
     needs_lookup = False  # it has lost its receiver, so the next send asks for another
     receiver: MemberInfo | None = None
     last_departure: Departure | None = None  # of its receiver, until it has another
     is_refused = False  # the server has said that the key is a published one
     hint: Any = None  # a token's guess at the next gradient, which the core ignores
-    admitted = 0  # the messages that have waited here, which on a shared key is all
-    in_hand = 0  # messages that workers have, and have not finished with
+    is_acknowledged = False  # a worker has asked for a job with `ack=True`
+    kept = 0  # jobs that no longer count as unread, and may yet have to be done again
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         super().__init__(ledger, key)
@@ -68,7 +43,7 @@ class Outbox(Outlet):
         self.idle_workers: dict[Peer, None] = {}  # to be told when there is a message again
 
     def is_idle(self) -> bool:
-        return not self.unread and not self.blocked and not self.in_hand
+        return not self.unread and not self.blocked and not self.kept
 
     def receivers(self) -> list[MemberInfo]:
         return [self.receiver] if self.receiver else list(self.workers.values())
@@ -79,9 +54,10 @@ class Send(Operation):
 
     admitted = False  # it has credit
     cancelled = False
-    position = 0  # among this client's messages on a shared key, from 1
+    position = 0  # among this client's messages on its key, from 1
     peer: Peer | None = None  # set once it has left
-    failure: Failure | None = None
+    has_failed = False
+    outlived = 0  # how many workers
 
     def __init__(self, step: Step, box: Outbox, layout: bytes, payload: Any, nbytes: int, slot: "Slot | None") -> None:
         self.callbacks = []
@@ -89,10 +65,14 @@ class Send(Operation):
         self.began = step.now
         self.box = box
         self.slot = slot  # until it has left, when its channel takes that over
+        self.wants = NO_REPLY if slot is None else slot.wants
         self.layout = layout
         self.payload = payload
         self.nbytes = nbytes
         self.cost: int = size_on_wire(payload) + len(layout) + OVERHEAD_BYTES
+
+    def drop_payload(self) -> None:
+        self.layout, self.payload = b"", None
 
     def describe(self, kind: str) -> Blocked:
         box = self.box
@@ -112,6 +92,7 @@ class Slot(Operation):
     message: "Message | None" = None  # the reply
     is_settled = False  # the reply has come, or never will
     is_dropped = False  # its token has gone without a backward pass
+    is_spare = False  # it is for a job that is done again, and whose first reply stands
 
     def __init__(self, box: Outbox, wants: int) -> None:
         self.callbacks = []
@@ -120,6 +101,15 @@ class Slot(Operation):
         # A gradient for `recv` is handed on to a mailbox, and is counted there.
         self.is_plain = wants != FOR_HAND  # its channel can settle it without the core
         self.counts = box.gradients if wants == FOR_AUTOGRAD else box.replies if wants == FOR_REQUEST else None
+
+    @property
+    def position(self) -> int:
+        """That of its message, if it has had to wait, as all on a shared key do. Else 0."""
+        return 0 if self.send is None else self.send.position
+
+    @property
+    def goes_to_recv(self) -> bool:
+        return self.wants == FOR_HAND and not self.is_spare
 
     @property
     def hopeless(self) -> str:

@@ -8,6 +8,7 @@ from .._base.errors import TensorlinkError
 from .._base.keys import GRAD_SUFFIX
 from .closing import Flush
 from .frames import FOR_REQUEST
+from .losses import Loss
 from .mailboxes import Gap, Mailboxes, Receive
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
@@ -22,6 +23,7 @@ class Watcher:
         self._step = step
         self._server = server
         self._outboxes = outboxes
+        self._losses = outboxes.losses
         self._mailboxes = mailboxes
         self._replies = replies
         self._watched: dict[Operation, int] = {}  # each with the moment at which its wait began
@@ -48,19 +50,22 @@ class Watcher:
         if isinstance(operation, Receive) and isinstance(gap := operation.peek(), Gap):
             self._mailboxes.take_gap(operation, gap)
             is_ahead_of_mail = bool(operation.box.messages)  # so it does not tell of losses behind that mail
-        error, cause = operation.error, operation.cause
+        error, cause, loss = operation.error, operation.cause, operation.loss
         assert error is not None
-        if cause is not None:
-            cause.mark_reported(self._step)
-            match operation:
-                case Receive() if not is_ahead_of_mail:
-                    self._mailboxes.on_reported(operation, cause)
-                case Send(failure=None) | Slot(is_settled=False):  # the key may yet find another receiver
-                    operation.reopen(self._step)
-                    if operation.callbacks:  # another thread is waiting too
-                        self.watch(operation)
-                case (Send(box=box) as send) | Slot(box=box, send=send):
-                    self._outboxes.on_reported(box, send, cause)
+        if cause is None:
+            return error
+        cause.mark_reported(self._step)
+        match operation:
+            case Receive() if not is_ahead_of_mail:
+                self._mailboxes.on_reported(operation, cause)
+            case Send(has_failed=False) | Slot(is_settled=False):  # the next wait may succeed
+                operation.reopen(self._step)
+            case Slot(box=box) if loss := self._losses.for_token(box.key, operation.position, cause):
+                error = operation.error = loss.error(f"{loss.summary()}, and {operation.hopeless}")
+        if loss is not None:
+            self._losses.on_reported(loss)
+        if operation.callbacks:  # another thread is waiting too
+            self.watch(operation)
         return error
 
     def describe(self, operation: Operation) -> Blocked:
@@ -81,7 +86,13 @@ class Watcher:
         return Blocked("server", self._server.address, notes=["Is tensorlink-server running there?"])
 
     def _judge(self, operation: Operation) -> None:
-        if isinstance(operation, Receive):
+        if loss := self._lost_jobs_for(operation):
+            if isinstance(operation, Receive):
+                self._mailboxes.fail(operation, loss.error(), loss.departure)
+                operation.loss = loss
+            else:
+                operation.report(self._step, loss)
+        elif isinstance(operation, Receive):
             self._judge_receive(operation)
         elif isinstance(operation, Slot):
             if departure := self._outboxes.orphaned_by(operation.send, self._watched[operation]):
@@ -91,6 +102,12 @@ class Watcher:
             self._outboxes.judge(operation, self._watched[operation])
         elif isinstance(operation, Question):
             self._server.judge(operation, self._watched[operation])
+
+    def _lost_jobs_for(self, operation: Operation) -> Loss | None:
+        """A request is left alone, since its reply does not depend on our workers."""
+        if isinstance(operation, Receive | Send) or (isinstance(operation, Slot) and operation.wants != FOR_REQUEST):
+            return self._losses.ending_waits_on(operation.box.key.removesuffix(GRAD_SUFFIX))
+        return None
 
     def _judge_receive(self, receive: Receive) -> None:
         if not receive.box.is_gradient:

@@ -13,6 +13,7 @@ from tensorlink_server.wire.threads import on_service_thread
 from .._base.errors import describe_failure, log
 from .._core.core import Core
 from .._torch import outside_graphs
+from . import exit_code
 from .leaving import HASTY_FLUSH, flush
 from .member import Member
 
@@ -28,6 +29,7 @@ _MONITORING_TOOL = 4  # one of the two that are set aside for no kind of tool
 def register(member: Member, close: Closer) -> None:
     global _child_hook
     _open[member] = close
+    exit_code.watch()
     # The forked children of multiprocessing end without running atexit.
     if _child_hook is None or not _child_hook.still_active():
         _child_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
@@ -102,8 +104,11 @@ def _close_all() -> None:
             close(remaining(member), cause)
         except KeyboardInterrupt as interruption:
             cause = describe_failure(interruption)
+            exit_code.on_loss()  # only a close that has something to deliver lasts long enough for that
         except Exception as error:
             log.error("at exit, %r: %s", member.settings.name, error)
+            exit_code.on_loss()
+    exit_code.settle()
 
 
 def _disown_in_child() -> None:

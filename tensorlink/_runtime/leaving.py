@@ -17,22 +17,22 @@ _FAREWELL = 1.0
 def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Wait until the receivers hold all that was sent. Returns the error that `close` should raise."""
     if not member.is_running:
-        return member.failure
+        return member.failure or member.loss
     delivery = member.step(Core.flush, cause is not None)
     try:
         member.poll()  # so that a message that has come, and that the program has not read, is counted
         began = monotonic()
         while cause is None and not delivery.done:
             member.wait([delivery], timeout, began)
-            if delivery.error is None and delivery.undelivered_keys():  # another thread has sent while this one woke
+            if delivery.error is None and delivery.undelivered():  # another thread has sent while this one woke
                 delivery = member.step(Core.flush, False)
-        if not member.wait_briefly(delivery, timeout) and member.is_running:
-            return _out_of_time(delivery, "")
+        if not member.wait_briefly(delivery, timeout):
+            return _out_of_time(delivery, "") if member.is_running else member.failure or member.loss
     except LinkTimeout as error:
         return _out_of_time(delivery, f": {error}")
     except BaseException as error:
         if isinstance(error, TensorlinkError) and not member.is_running:
-            return member.failure  # None if it was aborted
+            return member.failure or member.loss  # None if it was aborted
         log.error("closing was interrupted; undelivered keys: %s", _undelivered(delivery) or "none")
         raise
     return delivery.error
@@ -60,10 +60,12 @@ def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
 
 
 def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:
-    if delivery.waits_for_readers:
-        return delivery.loss()
-    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}{detail}")
+    if delivery.has_delivered:
+        return delivery.final_error()
+    if not (count := delivery.undelivered().total()):
+        return LinkTimeout(f"could not deliver the last gradients or replies{detail}")
+    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}, {count} in all{detail}")
 
 
 def _undelivered(delivery: Flush) -> str:
-    return listed(map(repr, delivery.undelivered_keys()))
+    return listed(map(repr, delivery.undelivered()))

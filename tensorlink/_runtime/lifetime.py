@@ -15,6 +15,7 @@ from .._base.errors import TensorlinkError, log
 from .._base.finalizers import NOTHING, Finalizer, janitor, together
 from .._core.core import Core
 from . import exit as at_exit
+from . import exit_code
 from .leaving import HASTY_FLUSH, flush, leave
 from .member import Member
 
@@ -41,7 +42,8 @@ class Lifetime:
         hold.__del__ = together(partial(dropped.setdefault, self), partial(janitor().put, self._on_dropped))
         return hold
 
-    def close(self, timeout: float, cause: str | None, insist: bool = False) -> None:
+    def close(self, timeout: float, cause: str | None, ending: BaseException | None = None) -> None:
+        """Raises what it could not deliver. That becomes a note on `ending` instead, so as not to bury that."""
         if self.member.is_inherited:
             return
         if at_exit.is_inside_a_call():  # closing here would wait for the very work that it has interrupted
@@ -49,10 +51,14 @@ class Lifetime:
             return
         with self._closing:  # a second caller waits for the first
             problem = self.member.call(self._leave, timeout, cause)
-        if problem is not None:
-            if cause is None or insist:
-                raise problem
-            self._log(problem)  # raising would bury the exception that matters
+        if problem is None:
+            return
+        if ending is None:
+            raise problem
+        ending.add_note(f"While {self.member.settings.name!r} was closing: {type(problem).__name__}: {problem}")
+        self._log(problem)  # Python prints no note of a SystemExit, or of an exception that is caught
+        if isinstance(ending, SystemExit) and not ending.code:
+            ending.code = 1
 
     def await_handover(self, successor: Member, key: str) -> None:
         member = self.member
@@ -66,7 +72,11 @@ class Lifetime:
         try:
             self.close(timeout, cause)
         except TensorlinkError as error:
-            self._log(error)
+            self._on_unheard(error)
+
+    def _on_unheard(self, problem: TensorlinkError) -> None:
+        exit_code.on_loss()
+        self._log(problem)
 
     def _log(self, problem: TensorlinkError) -> None:
         log.error("%r: %s", self.member.settings.name, problem)
@@ -103,9 +113,9 @@ class Lifetime:
         if (problem := self.member.call(self._deliver, timeout, cause)) is None:
             self._close_and_log(0, cause)
             return
-        self._log(problem)
+        self._on_unheard(problem)
         with contextlib.suppress(TensorlinkError):  # the same again
-            self.close(0, cause, insist=True)
+            self.close(0, cause)
 
     def _deliver(self, timeout: float, cause: str | None) -> TensorlinkError | None:
         """Needs the lock. The core advances only its newest flush, so this must not displace that of a close."""

@@ -40,6 +40,7 @@ class Member:
     """Unless it says otherwise, a method here must be run through `call`, which takes the lock."""
 
     failure: TensorlinkError | None = None  # what has ended it, if it has crashed
+    loss: TensorlinkError | None = None  # what it had not delivered when it was replaced
     hold: Callable[[], object] = object  # gives what keeps it open for as long as anything refers to that
 
     def __init__(self, settings: Settings, server: Address, security: Secret) -> None:
@@ -51,6 +52,7 @@ class Member:
         ledger.parse_layout, ledger.check_payload = parse_layout, check_payload
         self._core = core = Core(settings, str(server), ledger)
         self.outboxes, self.mailboxes = core.outboxes, core.mailboxes  # whose channel methods need no lock
+        self.served = core.served
         self._effects = core.effects
         self._is_carrying_out = False
         self._acks_due_at = 0.0
@@ -258,7 +260,8 @@ class Member:
                 effect.link.close()
             case effects.ReportDeath():
                 effect.link.on_reported_dead()
-            case effects.Abort(text):
+            case effects.Abort(text, loss):
+                self.loss = None if loss is None else Aborted(loss)
                 self._server.stop_rejoining()
                 self._loop.halt(lambda: Aborted(text))
             case effects.Log():

@@ -16,8 +16,10 @@ from ..lookups import Lookups
 from ..mailboxes import Mailbox, Mailboxes
 from ..outboxes import Outboxes
 from ..peer import Peer
+from ..replies import Replies
 from ..server import Server
 from ..step import Step
+from .acks import Acks
 from .dispatch import Dispatch
 from .publications import Publications
 from .subscriptions import Subscriptions
@@ -34,10 +36,12 @@ class OneToMany:
         lookups: Lookups,
         outboxes: Outboxes,
         mailboxes: Mailboxes,
+        replies: Replies,
     ) -> None:
         self.peer_of: dict[bytes, Peer] = {}  # `Links` keeps it
         self.dispatch = Dispatch(step, outboxes, lookups, self.peer_of)
         self.workers = Workers(step, mailboxes)
+        self.acks = Acks(step, outboxes, replies, self.peer_of)
         self.publications = Publications(step, server, self.peer_of)
         self.subscriptions = Subscriptions(step, mailboxes, server, self.peer_of)
         self._step = step
@@ -49,12 +53,15 @@ class OneToMany:
             frames.CLOSING: self._on_closing,
             frames.ASK: self.dispatch.on_ask,
             frames.RETURN: self.dispatch.on_return,
+            frames.HOLD: self.dispatch.on_hold,
+            frames.RELEASE: self.dispatch.on_released,
+            frames.DONE: self.dispatch.on_done,
             frames.FINISHED: self.dispatch.on_finished,
             frames.FETCH: self.publications.on_fetch,
             frames.GOT: self.publications.on_got,
             frames.BYPASS: self.publications.on_bypass,
             frames.PULL: self._on_pull,
-            frames.WAITING: self._on_waiting,
+            frames.WAITING: self.subscriptions.on_waiting,
             frames.VERSION: self.subscriptions.on_version,
             frames.OFFER: self.subscriptions.on_offer,
             frames.SOURCE: self.subscriptions.on_source,
@@ -70,15 +77,13 @@ class OneToMany:
     def is_published(self, key: str) -> bool:
         return key in self._reserved or key in self.publications.by_key
 
-    def readers_behind(self, since: float) -> list[tuple[str, MemberInfo]]:
-        """The keys and readers that closing, which began at this time, would like to serve first."""
-        return [
-            *self.publications.behind(self.publications.by_key, since),
-            *self.subscriptions.behind(self.subscriptions.by_key),
-        ]
+    def readers_behind(self) -> list[tuple[str, MemberInfo]]:
+        """The keys and readers that closing serves first: our own readers, and those that follow us in a chain."""
+        publications, subscriptions = self.publications, self.subscriptions
+        return [*publications.behind(publications.by_key), *subscriptions.behind(subscriptions.by_key)]
 
-    def is_reader_behind(self, key: str, reader: MemberInfo, since: float) -> bool:
-        return (key, reader) in [*self.publications.behind([key], since), *self.subscriptions.behind([key])]
+    def is_reader_behind(self, key: str, reader: MemberInfo) -> bool:
+        return (key, reader) in [*self.publications.behind([key]), *self.subscriptions.behind([key])]
 
     def hurry(self, member: MemberInfo) -> None:
         if peer := self.peer_of.get(member.id):
@@ -126,9 +131,11 @@ class OneToMany:
     def on_tick(self) -> None:
         self.dispatch.on_tick()
         self.workers.on_tick()
+        self.acks.on_tick()
         self.subscriptions.on_tick()
 
     def release(self) -> None:
+        self.dispatch.release()
         self.publications.by_key.clear()
         self.subscriptions.by_key.clear()
 
@@ -154,7 +161,3 @@ class OneToMany:
     def _on_pull(self, peer: Peer, key: str, name: bytes, index: int) -> None:
         if not self.publications.on_pull(peer, key, name, index):
             self.subscriptions.on_pull(peer, key, name, index)
-
-    def _on_waiting(self, peer: Peer, key: str) -> None:
-        self.publications.on_waiting(peer, key)
-        self.subscriptions.on_waiting(peer, key)

@@ -1,62 +1,72 @@
-"""The sender's side of a shared key. A message leaves only when a worker asks for one.
+"""The sender's side of a shared key. A message, or *job*, leaves only when a worker asks for one.
 
-Until its ack comes, the worker may hand it back. From then on it is in the worker's hands, until the worker says
-that it has finished with it. A message that a dead worker may have had is never sent again, but reported.
+A worker may hand back a job that its program has not taken. A plain job that a dead worker may have taken is never sent
+again, but reported. One that the worker is to acknowledge stays here until it has, and else goes to another.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
-from ..._base.errors import TensorlinkError, listed
+from ..._base.errors import listed
+from ..._base.keys import RECENT_KEYS
+from ..._base.ranges import Ranges
 from ..departures import Departure
 from ..effects import Log
 from ..frames import NEWS, NOTHING
 from ..lookups import Lookups
+from ..losses import LostJobs
 from ..outboxes import Outboxes
 from ..peer import Peer
-from ..sends import Failure, Outbox, Send
+from ..sends import Outbox, Send, Slot
 from ..step import Step
+
+_WORKERS_OUTLIVED = 3  # then a job is reported, so that it cannot kill them all
 
 
 @dataclass(eq=False)
-class _LostWork(Failure):
-    """Messages that may have died with their workers. `departure` is the latest of those deaths."""
+class _Hands:
+    """What one worker has had from us. Jobs are listed by their ids."""
 
-    sends: dict[Send, Departure] = field(default_factory=dict)
+    offered: dict[int, Send] = field(default_factory=dict)  # plain ones that may yet come back
+    held: dict[int, Send] = field(default_factory=dict)  # those that await its program's `ack`
+    done: dict[int, Send] = field(default_factory=dict)  # acknowledged, but their results are still on their way
+    taken: dict[str, Ranges] = field(default_factory=dict)  # the numbers that its death would lose, on recent keys
+    taken_earlier: int = 0
 
-    def error(self) -> TensorlinkError:
-        positions = listed(str(position) for position in sorted(send.position for send in self.sends))
-        earlier = [each for each in dict.fromkeys(self.sends.values()) if each is not self.departure]
-        return self.departure.error(
-            f"{len(self.sends)} message(s) sent on {self.key!r} may have died with a worker (no. {positions}, counting "
-            f"from 1){''.join(f': {each}; then' for each in earlier[-3:])}"
-        )
-
-    def is_told_by(self, send: Send | None, departure: Departure) -> bool:
-        if send is None:
-            return False
-        self.sends.pop(send, None)  # its token has raised
-        return send.failure is self or not self.sends
+    def note_taken(self, send: Send) -> None:
+        key = send.box.key
+        numbers = self.taken[key] = self.taken.pop(key, Ranges())  # the newest key goes last
+        numbers.add(send.position)
+        send.drop_payload()
+        if len(self.taken) > RECENT_KEYS:
+            self.taken_earlier += len(self.taken.pop(next(iter(self.taken))))
 
 
 class Dispatch:
+    _done_bytes = 0  # of the jobs that are kept without counting as unread
+
     def __init__(self, step: Step, outboxes: Outboxes, lookups: Lookups, peer_of: dict[bytes, Peer]) -> None:
         self._step = step
         self._outboxes = outboxes
         self._lookups = lookups
         self._peer_of = peer_of
-        self._handed: dict[Peer, dict[int, Send]] = {}
+        self._hands: defaultdict[Peer, _Hands] = defaultdict(_Hands)
 
-    def unread(self) -> Iterator[tuple[str, Peer]]:
-        """The key and the worker of each message that may yet come back."""
-        for worker, sends in self._handed.items():
-            yield from ((send.box.key, worker) for send in sends.values() if send.number in worker.unread)
+    def unread(self) -> Iterator[tuple[Send, Peer]]:
+        """The jobs that may yet come back."""
+        for worker, hands in self._hands.items():
+            for jobs in (hands.held, hands.offered):
+                yield from ((send, worker) for number, send in jobs.items() if number in worker.unread)
+
+    def awaits_ack(self, send: Send, worker: Peer) -> bool:
+        return send.number in self._hands[worker].held
 
     def workers(self) -> list[Peer]:
-        """Those that have been handed a message, and have not finished with it."""
-        return list(self._handed)
+        """Those that have been handed a job which their program may not have taken."""
+        return [worker for worker, hands in self._hands.items() if hands.offered]
 
     def shared_with(self, member: bytes) -> list[Outbox]:
         return [box for box in self._outboxes.boxes.values() if member in box.workers]
@@ -71,45 +81,63 @@ class Dispatch:
         for box in self.shared_with(peer.info.id):
             self._greet(box, peer)
 
-    def on_ask(self, worker: Peer, key: str) -> None:
-        box = self._outboxes.boxes.get(key)
-        if box is None or not box.unsent:
-            worker.say(NOTHING, key)
-            if box is not None:
-                box.idle_workers[worker] = None
+    def on_ask(self, worker: Peer, key: str, will_ack: bool) -> None:
+        hands, box = self._catch_up(worker), self._outboxes.boxes.get(key)
+        if box is not None:
+            box.is_acknowledged |= will_ack
+        if box is not None and box.unsent:
+            send = self._outboxes.hand_out(box, worker)
+            (hands.held if will_ack else hands.offered)[send.number] = send
             return
-        send = self._outboxes.hand_out(box, worker)
-        box.in_hand += 1
-        if worker not in self._handed:
-            self._handed[worker] = {}
-        self._handed[worker][send.number] = send
+        worker.say(NOTHING, key)
+        if box is not None:
+            box.idle_workers[worker] = None
 
     def on_return(self, worker: Peer, message_id: int) -> None:
-        if message_id not in worker.unread or (send := self._forget(worker, message_id)) is None:
+        hands = self._hands[worker]
+        send = hands.offered.pop(message_id, None) or hands.held.pop(message_id, None)
+        if send is None or message_id not in worker.unread:
             raise ProtocolError("it handed back a message that it does not hold")
         self._outboxes.take_back(send, worker)
 
+    def on_hold(self, worker: Peer, message_id: int) -> None:
+        hands = self._catch_up(worker)
+        if send := hands.offered.pop(message_id, None):
+            hands.held[message_id] = send
+
+    def on_released(self, worker: Peer, message_id: int) -> None:
+        hands = self._hands[worker]
+        if send := hands.held.pop(message_id, None):
+            hands.offered[message_id] = send
+
+    def on_done(self, worker: Peer, message_id: int) -> None:
+        """Its credit returns, or a program that takes results only after it has sent every job would never do so."""
+        hands = self._hands[worker]
+        if send := hands.held.pop(message_id, None):
+            hands.done[message_id] = send
+            send.box.kept += 1
+            self._done_bytes += send.cost
+            if self._done_bytes > self._step.ledger.limit:
+                send.drop_payload()  # it can still be reported
+            self._outboxes.write_off(send, worker)
+
     def on_finished(self, worker: Peer, message_id: int) -> None:
-        if send := self._forget(worker, message_id):
-            self._drop_payload(send)
+        hands = self._hands[worker]
+        if send := hands.held.pop(message_id, None) or self._pop_done(hands, message_id):
+            send.drop_payload()
+            self._outboxes.write_off(send, worker)
+
+    def on_answered(self, worker: Peer, slot: Slot) -> None:
+        """Its token has the gradient, or the worker's own error."""
+        if worker in self._hands and (numbers := self._catch_up(worker).taken.get(slot.box.key)):
+            numbers.discard(slot.position)
 
     def on_lost(self, worker: Peer, departure: Departure) -> None:
         """Before `Outboxes` hears of it, so that no message of a shared key is left for that to fail."""
-        lost: dict[Outbox, list[Send]] = {}
-        for send in list(self._handed.get(worker, {}).values()):
-            self._forget(worker, send.number)
-            is_unread = send.number in worker.unread
-            if is_unread and departure.said_goodbye:  # a goodbye comes with all the acks
-                self._outboxes.take_back(send, worker)
-                continue
-            self._outboxes.write_off(send, worker)
-            self._drop_payload(send)
-            if not departure.clean:
-                lost.setdefault(send.box, []).append(send)
-        for box, sends in lost.items():
-            self._report(box, sends, departure)
         for box in self._outboxes.boxes.values():
             box.idle_workers.pop(worker, None)
+        if worker in self._hands:
+            self._empty_hands(worker, departure)
         for box in [] if departure.final else self.shared_with(departure.member):
             self._lookups.ask(box.key)  # if the worker is alive, the answer makes a new link
 
@@ -119,34 +147,63 @@ class Dispatch:
             box.last_departure = departure
 
     def on_tick(self) -> None:
-        for worker, sends in self._handed.items():
-            for send in sends.values():
-                if send.number not in worker.unread:
-                    self._drop_payload(send)
+        for worker in self._hands:
+            self._catch_up(worker)
         # A worker may have ignored the last lookup, while it still had a dying link to us.
         for box in self._outboxes.unrouted:
             if box.workers.keys() - self._peer_of.keys():
                 self._lookups.ask(box.key)
 
+    def release(self) -> None:
+        self._hands.clear()
+
     def _greet(self, box: Outbox, worker: Peer) -> None:
         box.last_departure = None
         worker.say(NEWS, box.key)
 
-    def _forget(self, worker: Peer, message_id: int) -> Send | None:
-        sends = self._handed.get(worker, {})
-        if send := sends.pop(message_id, None):
-            send.box.in_hand -= 1
-            if not sends:
-                self._handed.pop(worker, None)
+    def _catch_up(self, worker: Peer) -> _Hands:
+        """The channel takes acks without a word to us."""
+        hands = self._hands[worker]
+        for number in [each for each in hands.offered if each not in worker.unread]:
+            hands.note_taken(hands.offered.pop(number))
+        return hands
+
+    def _pop_done(self, hands: _Hands, message_id: int) -> Send | None:
+        if send := hands.done.pop(message_id, None):
+            send.box.kept -= 1
+            self._done_bytes -= send.cost
         return send
 
-    def _drop_payload(self, send: Send) -> None:
-        if send.payload is not None:
-            send.layout, send.payload = b"", None
+    def _empty_hands(self, worker: Peer, departure: Departure) -> None:
+        hands = self._catch_up(worker)
+        del self._hands[worker]
+        if departure.clean:
+            hands.taken, hands.taken_earlier = {}, 0
+        lost = []
+        for send in hands.offered.values():
+            if departure.said_goodbye:  # which comes with all the acks
+                self._outboxes.take_back(send, worker)
+            else:
+                lost.append(send)
+        for send in [*hands.held.values(), *filter(None, (self._pop_done(hands, each) for each in list(hands.done)))]:
+            # A worker that says goodbye has handed back what it had not taken, except what had yet to reach it.
+            entry = worker.unread.get(send.number)
+            send.outlived += not (departure.said_goodbye and entry is not None and entry[2] > worker.held)
+            if send.outlived < _WORKERS_OUTLIVED and send.payload is not None:
+                self._outboxes.take_back(send, worker)
+            else:
+                lost.append(send)
+        for send in lost:
+            hands.note_taken(send)
+        self._report(hands, departure)
+        for send in lost:
+            self._outboxes.write_off(send, worker)
 
-    def _report(self, box: Outbox, sends: list[Send], departure: Departure) -> None:
-        news = _LostWork(box.key, departure, delivered=False, sends=dict.fromkeys(sends, departure))
-        self._step.emit(Log(str(news.error())))  # at once, because no call on the key may ever come
-        if isinstance(box.failure, _LostWork):
-            news.sends = box.failure.sends | news.sends
-        box.failure = news
+    def _report(self, hands: _Hands, departure: Departure) -> None:
+        news: list[LostJobs] = []
+        for key, numbers in hands.taken.items():
+            if numbers or (hands.taken_earlier and not news):
+                news.append(LostJobs(key, departure, numbers, unnamed=0 if news else hands.taken_earlier))
+                self._outboxes.losses.add(news[-1])
+        if news:  # at once, because no call on the key may ever come
+            self._step.emit(Log(f"{listed(each.summary() for each in news)}: {departure}"))

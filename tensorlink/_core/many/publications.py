@@ -21,8 +21,6 @@ from ..server import Server
 from ..step import Step
 from . import relay
 
-_PATIENCE_SECONDS = 2.0  # for a silent reader, at close
-
 
 @dataclass(eq=False)
 class _Version:
@@ -35,7 +33,6 @@ class _Version:
 @dataclass(eq=False)
 class _Reader:
     info: MemberInfo
-    heard_at: float
     has: bytes | None = None
     in_transit: _Version | None = None  # the one older version that a reader can cost us
     is_told: bool = True  # it will fetch before it needs more news
@@ -53,6 +50,7 @@ class _Publication:
 class Publications:
     def __init__(self, step: Step, server: Server, peer_of: dict[bytes, Peer]) -> None:
         self.by_key: dict[str, _Publication] = {}
+        self.withdrawn: dict[str, str] = {}  # why, until `publish` or `close` can raise it
         self._step = step
         self._server = server
         self._peer_of = peer_of
@@ -66,6 +64,7 @@ class Publications:
         publication = self.by_key.setdefault(key, _Publication(key, version))
         publication.counts.add(step.next_number(), None, 1, nbytes, 0)
         if is_first:
+            self.withdrawn.pop(key, None)
             self._server.tell("publish", key)
             return publication.claim
         publication.newest = version
@@ -74,13 +73,11 @@ class Publications:
                 self._tell(key, reader)
         return None
 
-    def behind(self, keys: Iterable[str], since: float) -> Iterator[tuple[str, MemberInfo]]:
-        """The readers that lack a newest version, and that have not been silent for long since the given time."""
+    def behind(self, keys: Iterable[str]) -> Iterator[tuple[str, MemberInfo]]:
+        """The readers that lack a newest version."""
         for publication in filter(None, map(self.by_key.get, keys)):
-            for reader in publication.readers.values():
-                is_silent = self._step.now - max(reader.heard_at, since) > _PATIENCE_SECONDS
-                if reader.has != publication.newest.name and not is_silent:
-                    yield publication.key, reader.info
+            readers = publication.readers.values()
+            yield from ((publication.key, each.info) for each in readers if each.has != publication.newest.name)
 
     def claim_again(self) -> None:
         for key in self.by_key:
@@ -92,8 +89,9 @@ class Publications:
 
     def on_conflict(self, key: str, reason: str) -> None:
         if publication := self.by_key.pop(key, None):
-            if not publication.claim.callbacks:  # the next `publish` will ask again, and raise
-                self._step.emit(Log(f"the value published on {key!r} is withdrawn: {printable(reason)}"))
+            if publication.claim.done:  # another has been quicker to tell a restarted server
+                self.withdrawn[key] = f"the value published on {key!r} is withdrawn: {printable(reason)}"
+                self._step.emit(Log(self.withdrawn[key]))
             publication.claim.complete(self._step, KeyConflict(printable(reason)))
             for peer in filter(None, map(self._peer_of.get, publication.readers)):
                 peer.say(RESIGN, key)
@@ -130,13 +128,13 @@ class Publications:
             peer.say(OFFER, key, version.name, version.layout, payload.size, self._source(version, reader))
 
     def on_bypass(self, peer: Peer, key: str, name: bytes, failed: bytes, only_from_us: bool) -> None:
-        if (reader := self._heard_from(peer, key)) and (version := reader.in_transit) and version.name == name:
+        if (reader := self._known_reader(peer, key)) and (version := reader.in_transit) and version.name == name:
             version.chain = self._chain(self.by_key[key], version, without=failed)
             peer.say(SOURCE, key, name, self._server.own_id if only_from_us else self._source(version, reader))
 
     def on_pull(self, peer: Peer, key: str, name: bytes, index: int) -> bool:
         """False if the version is not ours."""
-        reader = self._heard_from(peer, key)
+        reader = self._known_reader(peer, key)
         if reader is None or reader.in_transit is None or reader.in_transit.name != name:
             return False
         payload = reader.in_transit.payload
@@ -146,22 +144,15 @@ class Publications:
         return True
 
     def on_got(self, peer: Peer, key: str, name: bytes) -> None:
-        if reader := self._heard_from(peer, key):
+        if reader := self._known_reader(peer, key):
             reader.has, reader.in_transit = name, None
 
-    def on_waiting(self, peer: Peer, key: str) -> None:
-        self._heard_from(peer, key)
-
     def _reader(self, publication: _Publication, info: MemberInfo) -> _Reader:
-        step = self._step
-        if (reader := publication.readers.get(info.id)) is None:
-            publication.readers[info.id] = reader = _Reader(info, step.now)
-        reader.heard_at = step.now
-        return reader
+        return publication.readers.setdefault(info.id, _Reader(info))
 
-    def _heard_from(self, peer: Peer, key: str) -> _Reader | None:
+    def _known_reader(self, peer: Peer, key: str) -> _Reader | None:
         publication = self.by_key.get(key)
-        return self._reader(publication, peer.info) if publication and peer.info.id in publication.readers else None
+        return publication.readers.get(peer.info.id) if publication else None
 
     def _tell(self, key: str, reader: _Reader) -> None:
         if peer := self._peer_of.get(reader.info.id):

@@ -11,7 +11,7 @@ from typing import Any
 from tensorlink_server.wire.protocol import PUBLISHED, MemberInfo
 
 from ..._channel import Message
-from ..frames import FETCH, GOT, NO_REPLY, POLL_SECONDS, WAITING
+from ..frames import FETCH, GOT, NO_REPLY, POLL_SECONDS
 from ..mailboxes import Mailbox, Mailboxes, Receive
 from ..peer import Peer
 from ..server import Server
@@ -162,9 +162,7 @@ class Subscriptions:
                 self.by_key.pop(key, None)
                 continue
             subscription.relay.on_tick(newest=subscription.has if publisher and not subscription.has_news else None)
-            if publisher and subscription.fetching:
-                publisher.say(WAITING, key)  # so that it does not close without us
-            elif box.receives and box.senders and not publisher:
+            if box.receives and box.senders and not publisher:
                 self._server.tell(PUBLISHED, key)  # it may have ignored the last, while it had a dying link to us
 
     def _advance(self, subscription: Subscription, is_final: bool = False) -> None:

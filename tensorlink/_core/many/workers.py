@@ -1,16 +1,15 @@
 """A worker's side of a shared key. It asks one sender for each receive that waits, and hands back what is left over."""
 
-from collections.abc import Hashable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from ..._channel import Message
-from ..frames import ASK, FINISHED, POLL_SECONDS, RETURN
+from ..frames import ASK, HOLD, POLL_SECONDS, RELEASE, RETURN
 from ..mailboxes import Mailbox, Mailboxes, Receive
 from ..peer import Peer
 from ..step import Step, position
 
-_HANDS_KEPT = 256  # a thread, a task or a key may be for one job only
 _SPARE_SECONDS = 0.1  # the least time for which a spare message waits for another receive
 
 
@@ -19,6 +18,7 @@ class _Share:
     box: Mailbox
     offers: dict[Peer, None] = field(default_factory=dict)  # senders that may have a message, in the order of turns
     asks: dict[Peer, float] = field(default_factory=dict)  # those that owe an answer, and since when
+    modes: set[bool] = field(default_factory=set)  # the `will_ack` of its receives so far
     transfer_seconds: float = 0.0
     has_timer: bool = False
 
@@ -28,29 +28,23 @@ class Workers:
         self._step = step
         self._mailboxes = mailboxes
         self._shares: dict[str, _Share] = {}
-        self._in_hand: dict[Hashable, tuple[Peer, int]] = {}  # the last message that each worker took on each key
 
     def is_asking(self, box: Mailbox, now: float) -> bool:
         share = self._shares.get(box.key)
         return share is not None and any(now - since < POLL_SECONDS for since in share.asks.values())
 
     def on_receive(self, receive: Receive) -> None:
-        if receive.worker is not None:  # else it is a handle, which may be for the job after this one
-            self._finish((receive.worker, receive.key))
-        self._advance(self._share(receive.box))
+        share = self._share(receive.box)
+        share.modes.add(receive.will_ack)
+        self._advance(share)
 
     def on_taken(self, receive: Receive, message: Message) -> None:
-        hand = receive.worker, receive.key
-        self._finish(hand)
-        if len(self._in_hand) >= _HANDS_KEPT:
-            self._finish(next(iter(self._in_hand)))
-        self._in_hand[hand] = (message.peer, message.id)
-        self._advance(self._share(receive.box))
+        share = self._share(receive.box)
+        if len(share.modes) > 1 and message.peer.is_open:  # it may have been asked for by a receive of the other kind
+            message.peer.say(HOLD if receive.will_ack else RELEASE, message.id)
+        self._advance(share)
 
     def on_given_up(self, receive: Receive) -> None:
-        hand = receive.worker, receive.key
-        if self._in_hand.get(hand) in [(message.peer, message.id) for message in receive.box.mail()]:  # put back
-            self._in_hand.pop(hand, None)
         self._advance(self._share(receive.box))
 
     def on_news(self, sender: Peer, box: Mailbox) -> None:
@@ -88,15 +82,8 @@ class Workers:
                 self._advance(share)
 
     def leave(self) -> None:
-        """Our goodbye tells the senders that we have not read these, so they go to other workers."""
         for share in self._shares.values():
-            for message in filter(_can_go_back, share.box.mail()):
-                self._mailboxes.withdraw(share.box, message)
-
-    def _finish(self, hand: Hashable) -> None:
-        """A worker that asks for more has finished with what it had."""
-        if (held := self._in_hand.pop(hand, None)) and held[0].departure is None:
-            held[0].say(FINISHED, held[1])
+            self._hand_back(share.box, share.box.mail())
 
     def _share(self, box: Mailbox) -> _Share:
         share = self._shares.get(box.key)
@@ -107,7 +94,8 @@ class Workers:
     def _advance(self, share: _Share) -> None:
         step, box = self._step, share.box
         for message in filter(_can_go_back, box.mail()):
-            if message.peer.is_closing and position(box.messages, message) < len(box.receives):
+            place = position(box.messages, message)
+            if message.peer.is_closing and place < len(box.receives) and not box.receives[place].will_ack:
                 self._keep(message)
         coming = sum(step.now - since < POLL_SECONDS for since in share.asks.values())
         wanted = len(box.receives) - len(box.messages) - coming
@@ -115,7 +103,7 @@ class Workers:
             share.offers.pop(sender, None)
             share.offers[sender] = None
             share.asks[sender] = step.now
-            sender.say(ASK, box.key)
+            sender.say(ASK, box.key, box.receives[-1].will_ack)
         if len(box.messages) > len(box.receives) and not share.has_timer:
             share.has_timer = True
             # For as long as it took to come, or a program that polls over a slow link would never get one.
@@ -125,7 +113,10 @@ class Workers:
     def _hand_back_spares(self, share: _Share) -> None:
         box = share.box
         share.has_timer = False
-        for message in list(box.messages)[len(box.receives) :]:
+        self._hand_back(box, list(box.messages)[len(box.receives) :])
+
+    def _hand_back(self, box: Mailbox, messages: Iterable[object]) -> None:
+        for message in messages:
             if isinstance(message, Message) and _can_go_back(message):
                 self._mailboxes.withdraw(box, message)
                 message.peer.say(RETURN, message.id)
@@ -133,7 +124,7 @@ class Workers:
     def _keep(self, message: Message) -> None:
         """Promise a sender that is closing that its message will not come back."""
         message.peer.ack(message)
-        message.peer.flush_acks()
+        message.peer.say(RELEASE, message.id)
 
 
 def _can_go_back(message: Message) -> bool:
