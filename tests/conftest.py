@@ -11,6 +11,7 @@ import hypothesis
 import pytest
 
 import tensorlink as tl
+from tensorlink._runtime import exit_code
 from tensorlink.testing import run_peers
 
 from .support.helpers import BETWEEN_PROCESSES, TRANSPORTS, in_processes
@@ -35,6 +36,10 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
     os.environ["TENSORLINK_HOME"] = home.name
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
+
+
+def pytest_unconfigure():
+    exit_code.has_lost = False  # tests lose messages on purpose
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -122,7 +122,7 @@ class Flush(Operation):
             numbers = reduce(or_, (each.numbers for each in losses if each.key == first.key))
             keys = listed(map(repr, dict.fromkeys([first.key, *counts])))
             text = f"{counts.total()} message(s) sent on {keys} may never have been read"
-            return replace(first, numbers=numbers).error(text)
+            return replace(first, numbers=numbers).error(None if counts.total() == first.count else text)
         wasted = (each.error() for each in self._outboxes.losses if each.concerns_close)
         return next(chain(wasted, map(KeyConflict, self._many.publications.withdrawn.values())), None)
 

@@ -83,8 +83,9 @@ class Replies:
             self.settle(slot, None, Departure(peer.info.id, name, cause, now))
             return slot
         neglect = (
-            f"{name!r} dropped the value without a backward pass. If that is meant, it should receive under "
-            "torch.no_grad() or with grad='off', or keep the value until client.backward(loss) has ended the step"
+            f"{name!r} dropped the value without a backward pass through it, which a pass with inputs= skips unless "
+            "it lists the value. If that is meant, it should receive under torch.no_grad() or with grad='off', or keep "
+            "the value until client.backward(loss) has ended the step"
         )
         self.settle(slot, None, Neglect(peer.info.id, name, neglect, now))
         return slot

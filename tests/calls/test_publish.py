@@ -11,7 +11,7 @@ from torch import nn
 
 import tensorlink as tl
 from tensorlink._cli.status import render_status
-from tensorlink._core.many import publications, relay
+from tensorlink._core.many import relay
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import core, locked
@@ -211,8 +211,7 @@ def test_a_published_key_survives_a_restart_of_the_server(join):
         assert "w (published)" in render_status(late.status())
 
 
-def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join, monkeypatch):
-    monkeypatch.setattr(publications, "_PATIENCE_SECONDS", 0.2)
+def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join):
     trainer, stuck, *readers = (join(transport="shm") for _ in range(5))
     trainer.publish("w", version(0))
     assert is_version(stuck, 0)
@@ -226,18 +225,23 @@ def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join,
     assert torch.equal(waiting.wait(), version(11))
 
 
-@pytest.mark.parametrize("timeout", [0, 50])
-def test_a_frozen_reader_neither_fails_closing_nor_holds_it_up(join, spawn, monkeypatch, timeout):
-    monkeypatch.setattr(publications, "_PATIENCE_SECONDS", 0.2)
-    trainer, reader = join(), spawn("reader", peer_timeout=60)
+@pytest.mark.parametrize("then", ["thaws", "dies", "stays frozen"])
+def test_closing_gives_each_living_reader_the_last_value_or_raises(join, spawn, then):
+    trainer, reader = join(peer_timeout=60), spawn("reader", peer_timeout=60)
     trainer.publish("w", 1)
     reader.call("latest", "w")
     reader.freeze()
     trainer.publish("w", 2)
-    trainer.close(timeout=timeout)
-    reader.thaw()
-    with pytest.raises(tl.PeerLost):
-        reader.call("latest", "w")
+    if then == "stays frozen":
+        with pytest.raises(tl.LinkTimeout, match="'w'.*'reader'"):
+            trainer.close(timeout=0.2)
+        return
+    closing = in_background(trainer.close)
+    with pytest.raises(TimeoutError):
+        closing.result(2.5 if then == "thaws" else 0.1)
+    reader.thaw() if then == "thaws" else reader.kill()
+    closing.result()
+    assert then == "dies" or reader.call("latest", "w") == 2
 
 
 def test_readers_across_a_network_pass_a_version_on(join):

@@ -6,6 +6,7 @@ import torch
 import tensorlink as tl
 
 from ..support.helpers import eventually
+from ..support.insides import core
 
 
 def test_each_reply_finds_its_request_in_any_order(pair):
@@ -85,14 +86,53 @@ def test_a_request_fails_if_no_transport_reaches_its_listener(join):
 
 def test_lost_requests_do_not_hide_a_message_that_was_lost_with_them(join):
     a, b = join("a"), join("b")
-    listener = b.listen("k")
     a.request("k", "read")
-    request = listener.next(10)
+    b.recv("k")
     a.send("k", "lost")
     last = a.request("k", "unread")
     with pytest.warns(tl.TensorlinkWarning, match="unread"):
         eventually(lambda: b._member.call(b._member.read, lambda core: list(core._mailboxes.unread())))
         b.close()
     eventually(last.done)
-    with pytest.raises(tl.PeerLost, match=r"1 message\(s\) sent on 'k'"):
-        a.send("k", request.number)
+    with pytest.raises(tl.PeerLost, match=r"1 message\(s\) sent on 'k'") as lost:
+        a.send("k", 0)
+    assert lost.value.messages == [2]
+
+
+def test_a_send_on_a_served_key_raises_until_the_service_has_ended(join):
+    early, owner = join(), join("owner")
+    listener = owner.listen("k")
+    early.members()
+    for client in (early, join(), owner):
+        with pytest.raises(tl.KeyConflict, match="'owner' serves 'k'"):
+            client.send("k", 1)
+    listener.close()
+    early.send("k", 2)
+    assert owner.recv("k") == 2
+    early.close()
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_message_that_was_sent_before_its_key_was_served_fails_too(join, has_left):
+    a, b = join("a"), join("b")
+    if has_left:
+        a.send("k", 0), b.recv("k")
+    token, handle = a.send("k", torch.ones(1, requires_grad=True)), a.request("k", "call")
+    a.send("k", "plain")
+    listener = b.listen("k")
+    eventually(lambda: listener.next(1)).reply("result")
+    assert handle.wait().open() == "result"
+    with pytest.raises(tl.KeyConflict, match=r"2 message\(s\) .*'b' serves 'k'"):
+        a.close() if has_left else token.backward()
+
+
+@pytest.mark.parametrize("end", ["dropped", "closed"])
+def test_a_key_is_free_when_its_listener_or_its_client_has_gone(join, end):
+    a, b = join(), join()
+    listener = b.listen("k")
+    if end == "closed":
+        b.close()
+    del listener
+    eventually(lambda: not core(a).served)
+    a.send("k", 1)
+    assert (b if end == "dropped" else a).recv("k") == 1

@@ -1,5 +1,6 @@
 """`recv(shared=True)`."""
 
+import asyncio
 import contextlib
 import gc
 import itertools
@@ -116,7 +117,7 @@ def test_a_message_that_a_worker_did_not_read_goes_to_another(join, transport, e
     sender.close()
 
 
-def test_the_job_that_a_worker_dies_on_is_reported_and_the_others_go_on(join, spawn, route, caplog):
+def test_the_jobs_that_a_dead_worker_took_are_reported_and_the_others_go_on(join, spawn, route, caplog):
     sender, survivor, doomed = join(transport=route), join(transport=route), spawn("doomed", transport=route)
     for number in range(1, 6):
         sender.send("jobs", job(number))
@@ -124,46 +125,106 @@ def test_the_job_that_a_worker_dies_on_is_reported_and_the_others_go_on(join, sp
     doomed.kill()
     assert [take(survivor), take(survivor)] == [4, 5]
     eventually(lambda: "may have died with a worker" in caplog.text)
-    with pytest.raises(
-        tl.PeerLost, match=r"1 message\(s\) sent on 'jobs' .* \(no. 3, counting from 1\): 'doomed' died"
-    ):
+    report = r"2 message\(s\) sent on 'jobs' .* \(no. 1, 3, counting from 1\): 'doomed' died"
+    with pytest.raises(tl.PeerLost, match=report) as lost:
         sender.send("jobs", job(6))
+    assert lost.value.messages == [1, 3]
     sender.send("jobs", job(7))
     assert take(survivor) == 7
     sender.close()
 
 
-@pytest.mark.parametrize("then", ["prefetch", "other thread", "other key"])
-def test_a_job_stays_in_hand_until_its_own_thread_asks_for_the_next(join, then):
-    sender = join()
-    sender.send("jobs", job(1).requires_grad_())
-    with pytest.raises(ZeroDivisionError), join() as worker, torch.no_grad():
-        take(worker)
-        if then == "prefetch":
-            assert not worker.irecv("jobs", shared=True).done()
-        elif then == "other thread":
-            assert isinstance(in_background(worker.recv, "jobs", shared=True, timeout=0).exception(), tl.LinkTimeout)
-        else:
-            worker.send("tools", 1)
-            worker.recv("tools", shared=True)
+def fail_after(worker, work):
+    with pytest.raises(ZeroDivisionError), worker:
+        work()
         raise ZeroDivisionError
-    with pytest.raises(tl.PeerLost, match="'jobs'"):
+
+
+def test_every_job_of_many_tasks_is_reported(join):
+    sender, worker = join(), join()
+    for number in range(400):
+        sender.send("jobs", number)
+
+    async def take_one():
+        await worker.irecv("jobs", shared=True)
+
+    async def take_all():
+        await asyncio.gather(*(take_one() for _ in range(400)))
+
+    fail_after(worker, lambda: asyncio.run(take_all()))
+    eventually(lambda: not core(sender).peers)
+    with pytest.raises(tl.PeerLost, match=r"400 message\(s\) sent on 'jobs' .*no. 1 to 400") as lost:
+        sender.close()
+    assert lost.value.messages == range(1, 401) and not lost.value.clean
+
+
+def test_a_gradient_answers_a_job_and_each_other_token_reports_its_own(join):
+    sender, worker = join(), join()
+    tokens = [sender.send("jobs", job(number).requires_grad_()) for number in range(3)]
+    sender.send("jobs", job(3))
+    values = [worker.recv("jobs", shared=True) for _ in range(4)]
+    fail_after(worker, values[1].sum().backward)
+    tokens[1].backward()
+    for place in (2, 0):
+        with pytest.raises(tl.PeerLost, match="no gradient will come") as lost:
+            tokens[place].backward()
+        assert lost.value.messages == [place + 1]
+    with pytest.raises(tl.PeerLost) as lost:
+        sender.send("jobs", 0)
+    assert lost.value.messages == [4]
+    sender.close()
+
+
+@pytest.mark.parametrize("wait", ["recv", "await", "latest", "token", "send"])
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_lost_job_ends_the_waits_on_other_keys_once(join, wait, elastic):
+    sender, worker, other = join(elastic=elastic, max_pending_bytes=0, timeout=0.5), join(), join()
+    other.send("results", 0), other.publish("weights", 0), sender.recv("results"), sender.latest("weights")
+    token, value = sender.send("h", torch.ones(1, requires_grad=True)), other.recv("h")
+    sender.send("h", "unread"), sender.send("jobs", job(1))
+    fail_after(worker, lambda: take(worker))
+    eventually(lambda: len(core(sender).peers) == 1)
+
+    async def awaited():
+        await sender.irecv("results")
+
+    call = {
+        "recv": lambda: sender.recv("results"),
+        "await": lambda: asyncio.run(awaited()),
+        "latest": lambda: sender.latest("weights"),
+        "token": token.backward,
+        "send": lambda: sender.send("h", "blocked"),
+    }[wait]
+    if not elastic:
+        with pytest.raises(tl.PeerLost, match="'jobs' may have died") as lost:
+            call()
+        assert lost.value.messages == [1] and not lost.value.clean
+    with pytest.raises(tl.LinkTimeout):
+        call()
+    value.backward(), token.backward()
+    with pytest.raises(tl.PeerLost) if elastic else contextlib.nullcontext():
         sender.close()
 
 
 def test_a_shared_key_for_each_step_leaves_no_more_and_more_behind(join, monkeypatch):
-    monkeypatch.setattr("tensorlink._core.many.workers._HANDS_KEPT", 4)
+    monkeypatch.setattr("tensorlink._core.many.dispatch.RECENT_KEYS", 4)
     sender, worker = join(), join()
     for step in range(30):
         sender.send(f"jobs/{step}", step)
         assert worker.recv(f"jobs/{step}", shared=True) == step
-    eventually(lambda: sum(not box.is_idle() for box in list(core(sender)._outboxes.boxes.values())) == 4)
+    (hands,) = core(sender)._many.dispatch._hands.values()
+    eventually(lambda: not hands.offered and all(box.is_idle() for box in list(core(sender).outboxes.values())))
+    assert len(hands.taken) == 4
+    fail_after(worker, bool)
+    eventually(lambda: not core(sender).peers)
+    with pytest.raises(tl.PeerLost, match=r"30 message\(s\)"):
+        sender.close()
 
 
-def test_a_worker_that_dies_idle_costs_nothing(join, spawn):
+def test_a_worker_that_dies_before_it_has_had_a_job_costs_nothing(join, spawn):
     sender, survivor, doomed = join(), join(), spawn("doomed")
     sender.send("jobs", job(1))
-    assert doomed.call(take) == 1
+    assert take(survivor) == 1
     doomed.start(take)
     eventually(lambda: core(sender)._outboxes.boxes["jobs"].idle_workers)
     doomed.freeze()

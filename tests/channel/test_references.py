@@ -60,7 +60,7 @@ def try_send(it, reply=None, **changes):
 
 
 def transmit(it, outlet, id):
-    return it.channel.transmit(outlet, id, it.number, it.layout, it.payload, Record())
+    return it.channel.transmit(outlet, id, it.number, it.number, it.layout, it.payload, Record())
 
 
 def awaited(it, **fields):

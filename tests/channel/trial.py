@@ -175,7 +175,7 @@ class Trial:
         def transmit(end):
             end.outlet(key).charge(1, cost)
             number = end.ledger.next_number()
-            return end.channel.transmit(end.outlet(key), number, cost, layout, captured(value), slot(end, choice))
+            return end.channel.transmit(end.outlet(key), number, 7, cost, layout, captured(value), slot(end, choice))
 
         key, value, cost, choice = self.key(rng), self.value(rng), rng.randrange(1000), rng.randrange(12)
         layout = value.layout if rng.random() < 0.95 else b""

@@ -10,6 +10,7 @@ import pytest
 from tensorlink._channel import OBSTACLE
 from tensorlink._core.core import Core
 from tensorlink._core.mailboxes import Mailboxes
+from tensorlink._core.many.acks import Acks
 from tensorlink._core.many.dispatch import Dispatch
 from tensorlink._core.many.relay import Relay
 from tensorlink._core.many.subscriptions import Subscriptions
@@ -30,7 +31,9 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > counts.pop("shared messages") > 300
-    assert len(counts) == 10 + (1 if OBSTACLE else 2)  # the kinds of fault, and what the channel does by itself
+    assert len(counts) == 12 + (
+        1 if OBSTACLE else 2
+    )  # the kinds of fault and of job, and what the channel does by itself
     assert min(counts.values()) > 50
 
 
@@ -53,7 +56,7 @@ def plant(monkeypatch, owner, name, right, wrong):
 
 BUGS = {
     "messages that die unread are not reported": (
-        (Outboxes, "_lose", "box.failure = failure =", "failure ="),
+        (Outboxes, "_lose", "loss = self.losses.add(loss)", "pass"),
         "no loss without an error: .* has vanished",
     ),
     "a broken link leaves no gap in the mailbox": (
@@ -84,12 +87,17 @@ BUGS = {
         "no wait without an end",
     ),
     "a dead worker's message is sent again": (
-        (Dispatch, "on_lost", "is_unread and departure.said_goodbye", "is_unread"),
+        (Dispatch, "_empty_hands", "if departure.said_goodbye:", "if True:"),
         "exactly once",
     ),
     "the job that a worker died on is not reported": (
-        (Dispatch, "on_lost", "if not departure.clean:", "if is_unread:"),
+        (Dispatch, "_empty_hands", "if departure.clean:", "if True:"),
         "no loss without an error",
+    ),
+    "a job is given up after its first worker": ((Dispatch, "_empty_hands", "_WORKERS_OUTLIVED", "1"), "at least once"),
+    "a job is forgotten before its result has left": (
+        (Acks, "ack", "self._is_delivered(job)", "True"),
+        "at least once",
     ),
     "a version is handed out without asking for a newer": (
         (Subscriptions, "_advance", "subscription.checked > first.number", "True"),

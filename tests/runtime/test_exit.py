@@ -132,6 +132,46 @@ def test_exit_with_an_unmatched_send_and_a_dead_server(server, script):
     assert code == 7 and "'orphan'" in errors
 
 
+ENDINGS = {
+    "the end": "",
+    "exit": "sys.exit(0)",
+    "exit inside a block": "with client: sys.exit()",
+    "exit before finally": "try: raise SystemExit\nfinally: client.close()",
+    "dropped long before": "del client; time.sleep(1)",
+}
+
+
+@pytest.mark.parametrize(
+    "ending", ["the end", *(pytest.param(each, marks=pytest.mark.slow) for each in [*ENDINGS][1:])]
+)
+def test_a_process_that_ends_with_undelivered_messages_fails(script, tmp_path, ending):
+    start = f"""
+import atexit, time
+atexit.unregister(tl._runtime.exit._close_all), atexit.register(print, "last", file=sys.stderr)
+atexit.register(tl._runtime.exit._close_all)
+file = open({str(tmp_path / "log")!r}, "w")
+file.write("buffered")
+client = tl.GroupClient(sys.argv[1], timeout=0.1)
+client.send("orphan", 1)
+"""
+    code, errors = script(start + ENDINGS[ending]).finish()
+    assert code == 1 and "'orphan'" in errors and errors.endswith("last\n")
+    assert (tmp_path / "log").read_text() == "buffered"
+
+
+def send_to_nobody(address):
+    tl.GroupClient(address, timeout=0.1).send("orphan", 1)
+
+
+@pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_so_does_a_multiprocessing_child(server, method):
+    child = multiprocessing.get_context(method).Process(target=send_to_nobody, args=(server.address,))
+    child.start()
+    child.join()
+    assert child.exitcode == 1
+    child.close()
+
+
 def test_clients_of_one_process_deliver_to_each_other_at_exit(script):
     code, errors = script("a, b = tl.GroupClient(), tl.GroupClient(); h = a.irecv('k'); b.send('k', 1)").finish()
     assert code == 0 and "unread messages: 1 on 'k'" in errors and "deliver" not in errors

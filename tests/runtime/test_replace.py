@@ -103,10 +103,12 @@ def test_it_concerns_only_that_name_in_that_group(join):
     assert [each.members() for each in others] == [["node"], ["neighbour", "node"]]
 
 
-def test_what_the_old_client_had_not_delivered_is_logged(join, caplog):
-    join("node").send("unheard", 1)
+def test_the_old_clients_close_raises_what_it_had_not_delivered(join):
+    old = join("node")
+    old.send("unheard", 1)
     join("node", replace=True)
-    assert "before it had delivered its messages on 'unheard'" in caplog.text
+    with pytest.raises(tl.Aborted, match="before it had delivered its messages on 'unheard'"):
+        old.close()
 
 
 def test_it_needs_a_name(join):

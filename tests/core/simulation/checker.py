@@ -1,7 +1,7 @@
 """The promises, checked from what the programs saw and nothing else."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Violation(AssertionError):
@@ -11,6 +11,9 @@ class Violation(AssertionError):
 def require(condition, rule, detail):
     if not condition:
         raise Violation(f"{rule}: {detail}")
+
+
+ACKNOWLEDGED, MIXED = "pool/acked", "pool/mixed"  # whose workers always, and sometimes, take jobs with `ack=True`
 
 
 def is_shared(key):
@@ -25,13 +28,17 @@ class Letter:
     key: str
     number: int  # among its sender's on its key
     accepted: bool = False  # the send has succeeded
-    excused: bool = False  # its sender has had an error on its key since, or has been killed
+    excused: bool = False  # an error has named it, or its sender has been killed
     arrived: bool = False
     link: object = None  # the end that it left by
     receiver: str | None = None
-    gradient: str | None = None  # as its receiver answered
+    gradients: set = field(default_factory=set)  # as its receivers answered
     answers: int = 0
-    is_spoilt: bool = False  # its worker was killed before it had finished with it
+    is_spoilt: bool = False  # its worker was killed, and had not answered it
+    may_come_again: bool = False  # its last worker took it with `ack=True`
+    results: list = field(default_factory=list)  # for each ack, the letter that was sent before it, or None
+    hand_outs: int = 0
+    has_failed: bool = False  # its send has, or it was taken back
 
     def __repr__(self):
         return f"<{self.sender} to {self.key!r} no. {self.number}>"
@@ -49,10 +56,12 @@ class Checker:
         self.letters.append(stream[-1])
         return stream[-1]
 
-    def on_received(self, receiver, key, letter):
+    def on_received(self, receiver, key, letter, will_ack=False, is_harmless=False):
         require(letter.key == key, "order", f"{letter} came out of {key!r}")
-        require(letter.receiver is None, "exactly once", f"{receiver} got {letter} after {letter.receiver} had")
-        letter.receiver = receiver
+        # On a mixed key, the word that a job was taken plainly after all can be lost with its link.
+        may_repeat = (letter.may_come_again or key == MIXED) and not is_harmless
+        require(may_repeat or not letter.receiver, "exactly once", f"{receiver} got {letter} after {letter.receiver}")
+        letter.receiver, letter.may_come_again, letter.is_spoilt = receiver, will_ack, False
         if is_shared(key):  # one that was handed back comes after later ones
             return
         senders = self._last_read.setdefault((receiver, key), {})
@@ -69,7 +78,7 @@ class Checker:
         for sender, (letter, _) in senders.items():
             senders[sender] = letter, True
 
-    def on_send_error(self, sender, key):
+    def on_failed_close(self, sender, key):
         for letter in self._streams[sender, key]:
             letter.excused = True
 
@@ -80,11 +89,17 @@ class Checker:
     def on_closed(self, sender):
         """Closing has succeeded, which promises that the receivers hold the letters, as far as the sender knows."""
         for letter in self.letters:
-            letter.excused |= letter.sender == sender and letter.arrived and not letter.link.closed
+            is_held = letter.arrived and not letter.link.closed and (letter.key != ACKNOWLEDGED or bool(letter.results))
+            letter.excused |= letter.sender == sender and is_held
+
+    def on_reported(self, letter, is_job):
+        is_early = letter.key == ACKNOWLEDGED and letter.hand_outs < 3 and not letter.results and is_job
+        require(not is_early, "at least once", f"{letter} was given up after {letter.hand_outs} workers")
+        letter.excused = True
 
     def on_worker_killed(self, letters):
         for letter in letters:
-            letter.is_spoilt = letter.gradient != "given"
+            letter.is_spoilt = "given" not in letter.gradients
 
     def on_left_unread(self, letters):
         """A receiver has closed, and was warned of these."""
@@ -95,8 +110,8 @@ class Checker:
         """`answer` is the letter that the gradient was computed for, "none" or "error"."""
         letter.answers += 1
         require(letter.answers == 1, "one answer", f"{letter} was answered twice")
-        expected = letter if letter.gradient == "given" else letter.gradient
-        require(answer in (expected, "error"), "one answer", f"{letter} was answered with {answer}")
+        expected = [letter if each == "given" else each for each in letter.gradients]
+        require(answer in (*expected, "error"), "one answer", f"{letter} was answered with {answer}")
 
     def check_that_nothing_is_lost(self):
         lost = [letter for letter in self.letters if letter.accepted and letter.receiver is None]
@@ -107,3 +122,9 @@ class Checker:
             require(letter.accepted or letter.excused or not letter.receiver, "exactly once", f"{letter} was not sent")
             is_lost = letter.accepted and (letter.receiver is None or letter.is_spoilt)
             require(not is_lost or letter.excused, "no loss without an error", f"{letter} has vanished")
+            if letter.accepted and letter.may_come_again and not letter.excused:
+                require(any(map(_has_left, letter.results)), "at least once", f"{letter} was never done")
+
+
+def _has_left(result):
+    return result is None or result.hand_outs or result.has_failed

@@ -12,7 +12,7 @@ from tensorlink._core.frames import NO_REPLY
 from tensorlink._core.lookups import ANNOUNCEMENT_SECONDS
 from tensorlink._core.mailboxes import Receive
 
-from .checker import Checker, Violation, require
+from .checker import ACKNOWLEDGED, MIXED, Checker, Violation, require
 from .hosts import Member, Server
 from .network import PEER_TIMEOUT, World
 from .program import Program
@@ -20,7 +20,7 @@ from .program import Program
 FAULTS_IN_A_RUN = 50
 LONGEST_CUT = 6.0  # of a harmless run: longer than any of the core's own timers, as a real `peer_timeout` is
 KEYS_REMEMBERED = 6  # so that keys are forgotten all the time
-WORKERS = {"pool/x": "bcd", "pool/y": "ab"}  # the other members send there
+WORKERS = {"pool/x": "bcd", "pool/y": "ab", ACKNOWLEDGED: "bcd", MIXED: "bc"}  # the other members send there
 
 
 def simulate(seed, trace=None):
@@ -51,7 +51,7 @@ class Cluster:
         self._step_keys = {name: [] for name in self._names}  # each for one message, until that has been read
         self._programs = {}
         self._replaces_members = True
-        self._is_harmless = seed % 5 == 0  # so far
+        self.is_harmless = seed % 5 == 0  # so far
         for name in self._names:
             self._start(name)
 
@@ -64,7 +64,7 @@ class Cluster:
             self._rally()
             self._strike()
         self._calm_down()
-        if self._is_harmless:
+        if self.is_harmless:
             self.checker.check_that_nothing_is_lost()
         self._check_that_state_is_flat()
         self._close_all()
@@ -80,7 +80,7 @@ class Cluster:
         if self._trace and action.__name__ != "on_tick":
             self._trace(f"{self.world.now:8.4f} {member.label:6} {action.__name__} {_show(arguments)}")
         result = member.core.step(self.world.now, action, arguments)
-        if self._is_harmless and action is Core.collect_error:
+        if self.is_harmless and action is Core.collect_error:
             require(not isinstance(result, PeerLost | KeyConflict), "no false alarm", f"{member.label} got {result!r}")
         return result
 
@@ -102,6 +102,7 @@ class Cluster:
             keys.remove(key)
 
     def on_gone(self, program):
+        program.note_sends()
         del self._programs[program.name]
         if self._replaces_members:
             self.world.after(self._random.random() * 0.6, self._start, program.name)
@@ -153,7 +154,7 @@ class Cluster:
     def _strike(self):
         """Each fault returns false if there is nothing that it could strike."""
         faults = {self._reset_link: 2, self._reset_session: 1, self._cut_off: 1}
-        if not self._is_harmless:
+        if not self.is_harmless:
             faults |= {self._break_link: 6, self._break_session: 2, self._kill: 3, self._close: 2, self._freeze: 2}
             faults |= {self._restart_server: 1, self._freeze_server: 1}
         while not (fault := self._random.choices(list(faults), faults.values())[0])():
@@ -171,7 +172,7 @@ class Cluster:
 
     def _outage(self):
         """Mostly short, or little would get through."""
-        longest = LONGEST_CUT if self._is_harmless else PEER_TIMEOUT
+        longest = LONGEST_CUT if self.is_harmless else PEER_TIMEOUT
         return self._random.random() * (longest if self._random.random() < 0.2 else 0.1)
 
     def _reset_link(self):
@@ -203,7 +204,7 @@ class Cluster:
         if program := self._pick(list(self._programs.values())):
             program.member.kill()
             self.checker.excuse_sender(program.label)
-            self.checker.on_worker_killed(program.in_hand.values())
+            self.checker.on_worker_killed(program.taken)
             self.on_gone(program)
         return program
 
@@ -246,17 +247,17 @@ class Cluster:
                 if not isinstance(operation, Receive) or operation.key.endswith(":grad"):
                     yield f"{program.label} waits for {core.describe(operation)}"
             yield from (f"{program.label} owes the answer to {letter}" for _, letter in program.owed)
+            yield from (f"{program.label} has not acknowledged {jobs}" for jobs in program.in_hand.values())
             yield from (f"{program.label} lacks {version}" for version in program.versions.missing())
             yield from (f"{program.label} has unread {backlog}" for backlog in core._outboxes.backlogs())
 
     def _check_that_state_is_flat(self):
         self.world.run_for(2 * ANNOUNCEMENT_SECONDS + 1)
-        in_hand = sum(len(each.in_hand) for each in self._programs.values())
         for program in self._programs.values():
             core, ledger = program.member.core, program.member.ledger
             awaited = sum(map(bool, program.receives.values())) + len(self.published_keys(except_of=program.name))
             sizes = {
-                "outboxes": sum(not box.in_hand for box in core._outboxes.boxes.values()) - KEYS_REMEMBERED,
+                "outboxes": len(core._outboxes.boxes) - KEYS_REMEMBERED,
                 "mailboxes": len(core._mailboxes.boxes) - KEYS_REMEMBERED - awaited,
                 "watched operations": len(core._watcher._watched) - len(program.waits),
                 "unrouted keys": len(core._outboxes.unrouted),
@@ -265,7 +266,10 @@ class Cluster:
                 "messages in flight": sum(len(peer.unread) + len(peer.awaited) for peer in core.peers),
                 "bytes of credit in use": abs(ledger.total),
                 "blocked keys": len(core._outboxes.starved),
-                "messages in workers' hands": sum(map(len, core._many.dispatch._handed.values())) - in_hand,
+                "messages in workers' hands": sum(
+                    len({*hands.offered, *hands.held, *hands.done}) for hands in core._many.dispatch._hands.values()
+                ),
+                "jobs in hand": len(core._many.acks._held) + len(core._many.acks._done),
                 "versions in transit": sum(
                     reader.in_transit is not None
                     for publication in core._many.publications.by_key.values()
@@ -283,7 +287,7 @@ class Cluster:
 
     def _close_all(self):
         """The last member's receives must end too, once all who could send to it have gone."""
-        self._replaces_members = self._is_harmless = False
+        self._replaces_members = self.is_harmless = False
         *others, last = self._programs.values()
         heard = [each for each in last.waits if each.box.senders]
         for program in others:

@@ -6,6 +6,7 @@ import random
 from collections import deque
 
 from tensorlink._base.stats import Route
+from tensorlink._channel import MESSAGE
 
 PEER_TIMEOUT = 1.0
 
@@ -110,6 +111,8 @@ class End:
         return max(self._reset_until, self.host.cut_until, self.other.host.cut_until)
 
     def send(self, *data):
+        if len(data) == 2 and data[0][0] == MESSAGE:  # else it is no frame, or another kind
+            data[1].content.hand_outs += 1
         if not self.closed and not self.other._is_broken:
             self.other._expect(data)
 

@@ -2,15 +2,16 @@
 
 from collections import defaultdict, deque
 
-from tensorlink import KeyConflict
+from tensorlink import KeyConflict, PeerLost
 from tensorlink._channel import Message
 from tensorlink._core.core import Core
 from tensorlink._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_REPLY
+from tensorlink._core.losses import LostJobs
 from tensorlink._core.mailboxes import Receive
 from tensorlink._core.replies import Owed
 from tensorlink_server.wire.protocol import SHARED
 
-from .checker import is_shared, require
+from .checker import ACKNOWLEDGED, MIXED, is_shared, require
 from .hosts import RETRY, Payload
 from .versions import Versions
 
@@ -31,20 +32,25 @@ class Program:
         self._sends = {}  # with their letters, until they have succeeded or failed
         self._by_hand = defaultdict(deque)  # the letters whose answers are due on each "<key>:grad"
         self.owed = []
-        self.in_hand = {}  # the job that each thread is busy with on each shared key
+        self.taken = []  # the jobs that it took without `ack`
+        self.in_hand = defaultdict(list)  # and those that each thread has yet to acknowledge on each key
+        self._numbered = {}  # its letters, by key and position
+        self._unnumbered = {}  # and by their sends, those that had to wait
         self.versions = Versions(cluster, self)
         self._boxes = {}
 
     def act(self):
         """Do one random thing."""
         actions = [self._send_somewhere, self._receive_somewhere, self._answer_one, self._cancel_one]
-        actions += [self._discard, self.versions.publish, self.versions.read_somewhere]
-        self._random.choices(actions, [7, 6, 3, 1, 0.2, 1, 2.5])[0]()
+        actions += [self._discard, self.versions.publish, self.versions.read_somewhere, self._acknowledge]
+        self._random.choices(actions, [7, 6, 3, 1, 0.2, 1, 2.5, 1.5])[0]()
 
     def catch_up(self):
         """Answer everything, and wait on every key."""
         while self.owed:
             self._answer_one()
+        while self.in_hand:
+            self._acknowledge(may_send=False)
         for key in [*self._cluster.keys_of(self.name), f"{self.name}/z"]:
             if not self.receives[key]:
                 self.receive(key)
@@ -59,21 +65,37 @@ class Program:
             self._by_hand[key + ":grad"].append(letter)
         if send is None:
             self._cluster.count("sent at once")
+            self._numbered[key, self.member.core.outboxes[key].admitted] = letter
             self._on_accepted(letter, slot)
-            return
-        self._sends[send] = letter, slot
+            return letter
+        self._sends[send], self._unnumbered[send] = (letter, slot), letter
         if send.done:
             self._on_sent(send)
         else:
             self.wait(send, self._on_sent)
+        return letter
+
+    def collect_error(self, operation):
+        """It excuses the letters that it names, and no others."""
+        loss = operation.loss
+        error = self.member.step(Core.collect_error, operation)
+        self.note_sends()
+        for number in error.messages if isinstance(error, PeerLost) else ():
+            letter = self._numbered[(loss or operation.box).key, number]
+            self._checker.on_reported(letter, is_job="died with a worker" in str(error))
+        return error
+
+    def note_sends(self):
+        for send, letter in self._unnumbered.items():
+            self._numbered[send.box.key, send.position] = letter
+            letter.has_failed = send.has_failed or send.cancelled
 
     def receive(self, key):
         receive = Receive(key)
         if is_shared(key):
             receive.kind = SHARED
-            if self._random.random() < 0.5:  # a blocking call
-                receive.worker = self._random.choice(THREADS)
-                self.in_hand.pop((receive.worker, key), None)
+            receive.will_ack = key == ACKNOWLEDGED or (key == MIXED and self._random.random() < 0.5)
+            receive.owner = self._random.choice(THREADS)
         box = self.member.core.mailboxes.get(key) if self._random.random() < 0.7 else None
         if box is not None and not self.receives[key] and self._take_without_the_core(box, receive):
             return
@@ -93,7 +115,7 @@ class Program:
             require(box.messages[0] is message, "order", f"{self.label} did not get back what it had put back")
             return True
         self._note_mailbox(box)
-        self._on_taken(receive.key, message, owed)
+        self._on_taken(receive, message, owed)
         return True
 
     def close(self):
@@ -101,7 +123,7 @@ class Program:
         self.is_closing = True
         self.waits.clear()
         for send, (letter, _) in self._sends.items():
-            letter.accepted = send.failure is None and not send.cancelled  # closing lifts the limit, and these go too
+            letter.accepted = not send.has_failed and not send.cancelled  # closing lifts the limit, and these go too
         flush = self.member.step(Core.flush)
         self.wait(flush, self._on_flushed)
         flush.callbacks.append(lambda _: self._checker.on_closed(self.label))
@@ -160,13 +182,25 @@ class Program:
             letters = [send.payload.content for send in queued]
             require(self.member.step(Core.discard, key) == len(letters), "exactly once", f"{letters} were miscounted")
             for letter in letters:
-                letter.accepted, letter.gradient = False, "none"
+                letter.accepted, letter.excused = False, letter.hand_outs > 0  # a job that had come back
+                letter.gradients.add("none")
+
+    def _acknowledge(self, may_send=True):
+        if self.in_hand:
+            thread, key = self._random.choice(list(self.in_hand))
+            jobs, result = self.in_hand.pop((thread, key)), None
+            if may_send and self._random.random() < 0.7:
+                result = self.send(self._random.choice(self._cluster.steady_keys(except_of=self.name)), NO_REPLY)
+            require(self.member.step(Core.ack, thread, key) == len(jobs), "at least once", f"{jobs} were miscounted")
+            for job in jobs:
+                job.results.append(result)
+            self._cluster.count("acknowledged")
 
     def _answer_one(self):
         if self.owed:
             owed, letter = self.owed.pop(self._random.randrange(len(self.owed)))
-            letter.gradient = self._random.choice(["given", "given", "none"])
-            if letter.gradient == "given":
+            letter.gradients.add(answer := self._random.choice(["given", "given", "none"]))
+            if answer == "given":
                 self.member.step(Core.reply, owed, b"layout", Payload(letter), 100)
             else:
                 self.member.step(Core.decline, owed)
@@ -175,12 +209,10 @@ class Program:
         letter, slot = self._sends[send]
         key = letter.key
         if send.error is not None:
-            self.member.step(Core.collect_error, send)
-            if send.failure is None and not send.cancelled:  # no receiver yet; wait for a replacement
+            self.collect_error(send)
+            if not send.has_failed and not send.cancelled:  # no receiver yet; wait for a replacement
                 self.wait(send, self._on_sent)
                 return
-            if not send.cancelled:
-                self._checker.on_send_error(self.label, key)
             if letter in self._by_hand[key + ":grad"]:
                 self._by_hand[key + ":grad"].remove(letter)
         else:
@@ -202,9 +234,8 @@ class Program:
         if slot.error is None:
             self._checker.on_answer(letter, _content_of(slot.message))
             return
-        self.member.step(Core.collect_error, slot)
+        self.collect_error(slot)
         if slot.is_settled:
-            self._checker.on_send_error(self.label, letter.key)
             self._checker.on_answer(letter, "error")
         else:
             self._await_gradient(slot, letter)
@@ -225,27 +256,32 @@ class Program:
         key, entry = receive.key, receive.peek()
         self._note_mailbox(receive.box)
         if not isinstance(entry, Message):
-            self._on_receive_error(key, self.member.step(Core.collect_error, receive), is_gap=entry is not None)
+            error = self.collect_error(receive)
+            if key.endswith(":grad") or not isinstance(receive.loss, LostJobs):  # which says nothing of this key
+                self._on_receive_error(key, error, is_gap=entry is not None)
             return
-        if is_shared(key):
-            receive.worker = receive.worker or self._random.choice(THREADS)
-            self.in_hand[receive.worker, key] = entry.payload.content
         if self._random.random() < 0.1:  # an interrupt, and another try
             self.member.step(Core.take, receive, entry, Owed(receive.box, entry, "thread") if entry.wants else None)
             self.member.step(Core.put_back, receive)
             require(receive.peek() is entry, "order", f"{self.label} did not get back what it had put back")
         owed = Owed(receive.box, entry, "thread") if entry.wants else None
         self.member.step(Core.take, receive, entry, owed)
-        self._on_taken(key, entry, owed)
+        self._on_taken(receive, entry, owed)
 
-    def _on_taken(self, key, entry, owed):
+    def _on_taken(self, receive, entry, owed):
+        key = receive.key
         if key.endswith(":grad"):
             self._checker.on_answer(self._next_by_hand(key), _content_of(entry))
             return
-        self._checker.on_received(self.label, key, entry.payload.content)
+        letter = entry.payload.content
+        if letter.receiver:
+            self._cluster.count("done again")
+        self._checker.on_received(self.label, key, letter, receive.will_ack, self._cluster.is_harmless)
+        if is_shared(key):
+            (self.in_hand[receive.owner, key] if receive.will_ack else self.taken).append(letter)
         self._cluster.on_read(key)
         if owed is not None:
-            self.owed.append((owed, entry.payload.content))
+            self.owed.append((owed, letter))
 
     def _note_mailbox(self, box):
         if self._boxes.setdefault(box.key, box) is not box:  # it has forgotten the key's past
@@ -273,10 +309,10 @@ class Program:
     def _on_flushed(self, flush):
         core = self.member.core
         if flush.error is not None or not flush.done:
-            for key in flush.undelivered_keys():
-                self._checker.on_send_error(self.label, key)
+            for key in flush.undelivered():
+                self._checker.on_failed_close(self.label, key)
             self._checker.on_closed(self.label)  # the rest may have found a receiver since the flush gave up
-        self.in_hand.clear()  # a worker that says goodbye has finished
+        self.taken.clear()  # a worker that says goodbye has finished
         farewell = self.member.step(Core.leave, None)
         boxes = [core._mailboxes.boxes[key] for key, _ in core.unread() if not key.endswith(":grad")]
         self._checker.on_left_unread(each.payload.content for box in boxes for each in box.mail())

@@ -68,7 +68,7 @@ class Versions:
     def _on_ready(self, call):
         message = call.peek()
         if not isinstance(message, Message):
-            self._member.step(Core.collect_error, call)
+            self._program.collect_error(call)
             del self.calls[call]
             return
         self._member.step(Core.take, call, message, None)
