@@ -164,12 +164,9 @@ class Receiving(Receive):
             attach = partial(attach_recv, self, expected.after)
         elif owed is not None and self._grad == "manual" and owed.layout.has_repeats:
             attach = partial(_note_received, owed)
+        is_shared = self.kind is PUBLISHED or self.will_ack  # its sender may give that very memory to another
         try:
-            return (
-                None
-                if message.layout is None
-                else build(self.member, message, expected, attach, blanks, is_shared=self.kind is PUBLISHED)
-            )
+            return None if message.layout is None else build(self.member, message, expected, attach, blanks, is_shared)
         except MismatchError as error:
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
 

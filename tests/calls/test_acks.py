@@ -70,10 +70,11 @@ def test_a_job_that_has_outlived_three_workers_is_reported(join):
     survivor = join(elastic=True)
     assert take(survivor) == "fine" and survivor.ack("jobs")
     for end in (fail, fail, tl.GroupClient.close):
-        assert take(worker := join(elastic=True)) == "poison"
+        worker = join(elastic=True)
+        assert take(worker) == "poison"
         end(worker)
     assert_no_job_for(survivor)
-    with pytest.raises(tl.PeerLost, match="no. 2,") as lost:
+    with pytest.raises(tl.PeerLost, match=r"no\. 2,") as lost:
         sender.send("jobs", "next")
     assert lost.value.messages == [2] and not lost.value.clean
     sender.close()

@@ -233,7 +233,7 @@ def test_closing_gives_each_living_reader_the_last_value_or_raises(join, spawn, 
     reader.freeze()
     trainer.publish("w", 2)
     if then == "stays frozen":
-        with pytest.raises(tl.LinkTimeout, match="'w'.*'reader'"):
+        with pytest.raises(tl.LinkTimeout, match=r"'w'.*'reader'"):
             trainer.close(timeout=0.2)
         return
     closing = in_background(trainer.close)

@@ -23,7 +23,7 @@ SIZES = [(4,)] * 12 + [(), (1, 70, 3), (1, 70, 3), (3000,), (MAX_RING_BYTES,), (
 FIELDS = {
     "Ledger": "total starved repaid owing owed",
     "Channel": "sent received held last_data acks unread awaited inlets _keys _layouts _key_numbers _layout_numbers",
-    "Outlet": "unread unread_bytes used counts",
+    "Outlet": "admitted unread unread_bytes used counts",
     "Inlet": "used messages receives counts",
     "Record": "number box in_line done taken owed peer message is_settled counts",
     "Counts": "route messages bytes wire_bytes used",

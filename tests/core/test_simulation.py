@@ -30,7 +30,7 @@ def test_every_promise_holds_under_faults(part):
     counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
-    assert counts.pop("versions") > counts.pop("shared messages") > 300
+    assert counts.pop("versions") > 1000 and counts.pop("shared messages") > 1000
     assert len(counts) == 12 + (
         1 if OBSTACLE else 2
     )  # the kinds of fault and of job, and what the channel does by itself

@@ -21,18 +21,12 @@ def fail(client):
         raise ZeroDivisionError
 
 
-@pytest.mark.parametrize("block", ["except", "finally"])
-def test_close_raises_while_an_exception_is_being_handled(join, block):
+def test_close_raises_while_an_exception_is_being_handled(join):
     client = join()
     client.send("orphan", 1)
-    with pytest.raises(tl.LinkTimeout, match="'orphan'") as caught:
-        try:
-            raise KeyError
-        except KeyError if block == "except" else ():
-            client.close()
-        finally:
-            client.close()
-    assert isinstance(caught.value.__context__, KeyError | TimeoutError)
+    with pytest.raises(tl.LinkTimeout, match="'orphan'") as caught, contextlib.closing(client):
+        raise KeyError
+    assert isinstance(caught.value.__context__, KeyError)
 
 
 @pytest.mark.parametrize(("error", "in_with"), [(KeyError, True), (KeyboardInterrupt, False), (SystemExit, False)])
@@ -88,9 +82,10 @@ def test_losses_and_numbers_outlast_a_forgotten_key(join, monkeypatch):
     for key in range(40):
         sender.send(str(key), 0), receiver.recv(str(key))
     eventually(lambda: "0" not in core(sender).outboxes)
+    handles = [receiver.irecv(str(key)) for key in range(40)]
     for key in range(40):
         sender.send(str(key), 1)
-    eventually(lambda: not core(sender)._outboxes.unrouted)
+    eventually(lambda: all(handle.done() for handle in handles))
     fail(receiver)
     eventually(lambda: not core(sender).peers and len(core(sender).outboxes) == 2)
     with pytest.raises(tl.PeerLost) as lost:

@@ -6,7 +6,6 @@ from tensorlink import KeyConflict, PeerLost
 from tensorlink._channel import Message
 from tensorlink._core.core import Core
 from tensorlink._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_REPLY
-from tensorlink._core.losses import LostJobs
 from tensorlink._core.mailboxes import Receive
 from tensorlink._core.replies import Owed
 from tensorlink_server.wire.protocol import SHARED
@@ -86,9 +85,11 @@ class Program:
         return error
 
     def note_sends(self):
-        for send, letter in self._unnumbered.items():
+        for send, letter in list(self._unnumbered.items()):
             self._numbered[send.box.key, send.position] = letter
             letter.has_failed = send.has_failed or send.cancelled
+            if letter.has_failed or letter.hand_outs:
+                del self._unnumbered[send]
 
     def receive(self, key):
         receive = Receive(key)
@@ -256,9 +257,7 @@ class Program:
         key, entry = receive.key, receive.peek()
         self._note_mailbox(receive.box)
         if not isinstance(entry, Message):
-            error = self.collect_error(receive)
-            if key.endswith(":grad") or not isinstance(receive.loss, LostJobs):  # which says nothing of this key
-                self._on_receive_error(key, error, is_gap=entry is not None)
+            self._on_receive_error(key, self.collect_error(receive), is_gap=entry is not None)
             return
         if self._random.random() < 0.1:  # an interrupt, and another try
             self.member.step(Core.take, receive, entry, Owed(receive.box, entry, "thread") if entry.wants else None)
