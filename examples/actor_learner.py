@@ -1,6 +1,6 @@
 """A learner publishes its weights and hands out prompts. Actors take them, play, and send trajectories back.
 
-Halfway through, one actor is killed and replaced, while the others carry on.
+Halfway through, one actor is killed and replaced, while the others carry on. Its prompt goes to one of them.
 """
 
 import collections
@@ -45,19 +45,15 @@ def actor(address, name):
     with tl.GroupClient(address, name=name, elastic=True) as client, contextlib.suppress(tl.Aborted):
         client.latest("weights", out=policy.state_dict())
         while True:
-            prompt = client.recv("prompts", shared=True)
+            prompt = client.recv("prompts", shared=True, ack=True)
             with contextlib.suppress(tl.LinkTimeout):  # there are no newer weights
                 client.latest("weights", out=policy.state_dict(), timeout=0)
             client.send("trajectories", play(policy, prompt))
+            client.ack("prompts")
 
 
 def send_prompt(client):
-    while True:
-        try:
-            return client.send("prompts", torch.randn(GAMES, CHOICES))
-        except tl.PeerLost as lost:  # this send had no effect, and an earlier prompt may have died with the actor
-            print(f"{lost.peer} has died, perhaps with a prompt")
-            send_prompt(client)
+    client.send("prompts", torch.randn(GAMES, CHOICES))
 
 
 def learn(client, policy, optimizer, actors):

@@ -155,7 +155,7 @@ class GroupClient:
     def isend(
         self, key: str, value: Any, *, grad: str = "auto", compress: str | None = None, timeout: float | None = None
     ) -> SendHandle:
-        """A `send` that never blocks. Leave the value alone until the handle's `wait()` returns the token."""
+        """A `send` that never blocks. The handle's `wait()` returns the token."""
         with span("send", key):
             member, limit = self._member, self._settings.limit(timeout)
             return SendHandle(member, key, *sending.start(member, key, value, grad, limit, compress), limit)
