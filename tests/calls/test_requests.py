@@ -122,6 +122,7 @@ def test_a_message_that_was_sent_before_its_key_was_served_fails_too(join, has_l
     listener = b.listen("k")
     eventually(lambda: listener.next(1)).reply("result")
     assert handle.wait().open() == "result"
+    eventually(lambda: listener.next(0.01) is None and not core(a).outboxes["k"].unread)
     with pytest.raises(tl.KeyConflict, match=r"2 message\(s\) .*'b' serves 'k'"):
         a.close() if has_left else token.backward()
 
