@@ -17,22 +17,22 @@ _FAREWELL = 1.0
 def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Wait until the receivers hold all that was sent. Returns the error that `close` should raise."""
     if not member.is_running:
-        return member.failure
+        return member.failure or member.loss
     delivery = member.step(Core.flush, cause is not None)
     try:
         member.poll()  # so that a message that has come, and that the program has not read, is counted
         began = monotonic()
         while cause is None and not delivery.done:
             member.wait([delivery], timeout, began)
-            if delivery.error is None and delivery.undelivered_keys():  # another thread has sent while this one woke
+            if delivery.error is None and delivery.undelivered():  # another thread has sent while this one woke
                 delivery = member.step(Core.flush, False)
-        if not member.wait_briefly(delivery, timeout) and member.is_running:
-            return _out_of_time(delivery, "")
+        if not member.wait_briefly(delivery, timeout):
+            return _out_of_time(delivery, "") if member.is_running else member.failure or member.loss
     except LinkTimeout as error:
         return _out_of_time(delivery, f": {error}")
     except BaseException as error:
         if isinstance(error, TensorlinkError) and not member.is_running:
-            return member.failure  # None if it was aborted
+            return member.failure or member.loss  # None if it was aborted
         log.error("closing was interrupted; undelivered keys: %s", _undelivered(delivery) or "none")
         raise
     return delivery.error
@@ -41,7 +41,8 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
 def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
     """Flush and shut down. `cause` is the failure that makes the client leave, if any."""
     try:
-        problem = flush(member, timeout, cause) or _unclaimed_failure(member, timeout, cause)
+        began = monotonic()
+        problem = flush(member, timeout, cause) or _unclaimed_failure(member, timeout, began)
     except BaseException as interruption:
         cause = describe_failure(interruption)
         raise
@@ -59,12 +60,11 @@ def leave(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
     return problem
 
 
-def _unclaimed_failure(member: Member, timeout: float, cause: str | None) -> TensorlinkError | None:
+def _unclaimed_failure(member: Member, timeout: float, began: float) -> TensorlinkError | None:
     """Wait for the calls whose handles were dropped, since nobody else is left to hear that one has failed."""
-    began = monotonic()
     for unclaimed in list(member.unclaimed) if member.is_running else ():
         try:
-            for slot in unclaimed.pending() if cause is None else ():
+            for slot in unclaimed.pending():
                 while not slot.done:
                     member.wait([slot], timeout, began)
         except LinkTimeout as error:
@@ -72,7 +72,7 @@ def _unclaimed_failure(member: Member, timeout: float, cause: str | None) -> Ten
                 f"an icall() whose handle was dropped has not ended: {error}"
             )
         except TensorlinkError:
-            return member.failure  # None if it was aborted
+            return member.failure or member.loss  # None if it was aborted
         failure: TensorlinkError | None = unclaimed.take_failure()
         if failure is not None:
             return failure
@@ -80,10 +80,12 @@ def _unclaimed_failure(member: Member, timeout: float, cause: str | None) -> Ten
 
 
 def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:
-    if delivery.waits_for_readers:
-        return delivery.loss()
-    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}{detail}")
+    if delivery.has_delivered:
+        return delivery.final_error()
+    if not (count := delivery.undelivered().total()):
+        return LinkTimeout(f"could not deliver the last gradients or replies{detail}")
+    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}, {count} in all{detail}")
 
 
 def _undelivered(delivery: Flush) -> str:
-    return listed(map(repr, delivery.undelivered_keys()))
+    return listed(map(repr, delivery.undelivered()))

@@ -23,7 +23,7 @@ SIZES = [(4,)] * 12 + [(), (1, 70, 3), (1, 70, 3), (3000,), (MAX_RING_BYTES,), (
 FIELDS = {
     "Ledger": "total starved repaid owing owed",
     "Channel": "sent received held last_data acks unread awaited inlets _keys _layouts _key_numbers _layout_numbers",
-    "Outlet": "unread unread_bytes used counts",
+    "Outlet": "admitted unread unread_bytes used counts",
     "Inlet": "used messages receives counts",
     "Record": "number box in_line done taken owed peer message is_settled counts",
     "Counts": "route messages bytes wire_bytes used",
@@ -175,7 +175,7 @@ class Trial:
         def transmit(end):
             end.outlet(key).charge(1, cost)
             number = end.ledger.next_number()
-            return end.channel.transmit(end.outlet(key), number, cost, layout, captured(value), slot(end, choice))
+            return end.channel.transmit(end.outlet(key), number, 7, cost, layout, captured(value), slot(end, choice))
 
         key, value, cost, choice = self.key(rng), self.value(rng), rng.randrange(1000), rng.randrange(12)
         layout = value.layout if rng.random() < 0.95 else b""
