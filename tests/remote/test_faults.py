@@ -44,10 +44,10 @@ def test_an_exception_reaches_its_caller_and_the_service_goes_on(serve):
     assert torch.equal(remote(leaf()), leaf())
 
 
-def test_other_traffic_on_the_key_does_not_block_it(serve, caller, caplog):
+def test_other_traffic_on_the_key_does_not_block_it(serve, caller):
     remote = serve(abs)
-    caller.send("model", leaf()).backward()
-    assert "dropped a message from 'caller' on 'model'" in caplog.text
+    with pytest.raises(tl.KeyConflict, match="takes only calls"):
+        caller.send("model", leaf()).backward()
     assert "TypeError" in str(caller.request("model", 3).wait().open())
     assert remote(-1) == 1
 
