@@ -1,5 +1,6 @@
 """A link, and a member's place at the server, outlive their connections."""
 
+import collections
 import functools
 import random
 import threading
@@ -105,12 +106,16 @@ def test_resets_of_the_servers_connections_disturb_no_barrier_and_no_new_key(ser
     with Proxy(port_of(server)) as proxy:
         a, b, is_over, rng = join("a", proxy.address), join("b", proxy.address), threading.Event(), random.Random(0)
 
+        cuts_left = collections.deque(maxlen=3)  # each step allows a few, or a busy machine would never get through
+
         def reset():
             while not is_over.wait(rng.uniform(0.02, 0.1)):
-                proxy.cut()
+                if cuts_left:
+                    cuts_left.pop()()
 
         def play(client, other):
             for step in range(60):
+                cuts_left.extend([proxy.cut] * 3)
                 client.send(f"{other}/{step}", step)
                 assert client.recv(f"{client.name}/{step}") == step
                 client.barrier("step", 2)

@@ -26,17 +26,22 @@ class Progress:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
         self._partial = 0.0  # what has arrived of the next record
         self._records = 0
+        self._gone = 0.0  # what has been delivered of the records that have no ack yet
+        self._acknowledged = 0
 
-    def sample(self, traffic: Traffic | None, records: int) -> bool:
-        """Whether more than heartbeats has arrived since the last sample. `records` have been read by now."""
+    def sample(self, traffic: Traffic | None, records: int, acknowledged: int) -> bool:
+        """Whether more than heartbeats has arrived since the last sample. The counts are of records, by now."""
         if traffic is None:
             return False
         now = monotonic()
         then, old = self._samples[-1] if self._samples else (now, traffic)
         self._samples.append((now, traffic))
-        arrived = traffic.received - old.received - _HEARTBEAT_RATE * (now - then)
+        heartbeats = _HEARTBEAT_RATE * (now - then)
+        arrived = traffic.received - old.received - heartbeats
+        delivered = traffic.delivered - old.delivered - heartbeats
         self._partial = max(self._partial + arrived, 0) if records == self._records else 0
-        self._records = records
+        self._gone = max(self._gone + delivered, 0) if acknowledged == self._acknowledged else 0
+        self._records, self._acknowledged = records, acknowledged
         return arrived > 0
 
     def transfer(self, records: int, unfilled: int, unacknowledged: int) -> Transfer | None:
@@ -49,4 +54,5 @@ class Progress:
             left = max(unfilled - partial, 1) if unfilled else None
             return Transfer(True, left, (last.received - first.received) / (ended - began))
         rate = (last.delivered - first.delivered) / (ended - began)
-        return Transfer(False, unacknowledged, rate) if min(unacknowledged, rate) > _HEARTBEAT_RATE else None
+        left = max(unacknowledged - int(self._gone), 1)
+        return Transfer(False, left, rate) if min(unacknowledged, rate) > _HEARTBEAT_RATE else None
