@@ -26,7 +26,7 @@ class Progress:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
         self._partial = 0.0  # what has arrived of the next record
         self._records = 0
-        self._gone = 0.0  # what has been delivered of the records that have no ack yet
+        self._gone = 0.0  # what has been delivered of the records that have no ack yet, to within a sample
         self._acknowledged = 0
 
     def sample(self, traffic: Traffic | None, records: int, acknowledged: int) -> bool:
@@ -34,13 +34,13 @@ class Progress:
         if traffic is None:
             return False
         now = monotonic()
-        then, old = self._samples[-1] if self._samples else (now, traffic)
+        then, old = self._samples[-1] if self._samples else (now, traffic._replace(delivered=0))
         self._samples.append((now, traffic))
         heartbeats = _HEARTBEAT_RATE * (now - then)
         arrived = traffic.received - old.received - heartbeats
-        delivered = traffic.delivered - old.delivered - heartbeats
         self._partial = max(self._partial + arrived, 0) if records == self._records else 0
-        self._gone = max(self._gone + delivered, 0) if acknowledged == self._acknowledged else 0
+        before = self._gone if acknowledged == self._acknowledged else 0
+        self._gone = max(before + traffic.delivered - old.delivered - heartbeats, 0)
         self._records, self._acknowledged = records, acknowledged
         return arrived > 0
 
