@@ -64,9 +64,10 @@ def say_hello(connection: Connection, ticket: bytes, hello: Hello) -> bytes:
 
 def read_hello(connection: Connection, ticket: bytes) -> tuple[Hello, bytes] | None:
     """With its challenge. The server has seen to it that the versions are the same."""
-    data = connection.read()
+    if len(data := connection.read()) > _LONGEST_HELLO:
+        return None
     try:
-        envelope = unpack(data) if len(data) <= _LONGEST_HELLO else ()
+        envelope = unpack(data)
     except ProtocolError:
         return None
     hello = open_greeting(ticket, envelope[2], b"hello", envelope[3]) if _is_envelope(envelope) else ()

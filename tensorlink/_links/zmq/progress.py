@@ -4,12 +4,15 @@ ZeroMQ shows neither what it has yet to send nor a record that has partly arrive
 """
 
 from collections import deque
+from itertools import islice
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorlink_server.wire.backlog import Backlog
 from tensorlink_server.wire.descriptors import Traffic
 
 _SAMPLES_KEPT = 13  # three seconds
+_SIZES_KEPT = 16  # where more records than this cross between two samples, part of one hardly counts
 _HEARTBEAT_RATE = 1024  # more bytes a second than heartbeats and acks take
 
 
@@ -26,22 +29,25 @@ class Progress:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
         self._partial = 0.0  # what has arrived of the next record
         self._records = 0
-        self._gone = 0.0  # what has been delivered of the records that have no ack yet, to within a sample
+        self._gone = 0.0  # what has been delivered of the records that have no ack yet
         self._acknowledged = 0
+        self._sizes: list[int] = []  # of the first of those
 
-    def sample(self, traffic: Traffic | None, records: int, acknowledged: int) -> bool:
-        """Whether more than heartbeats has arrived since the last sample. The counts are of records, by now."""
+    def sample(self, traffic: Traffic | None, stream: Backlog[Any]) -> bool:
+        """Whether more than heartbeats has arrived since the last sample."""
         if traffic is None:
             return False
-        now = monotonic()
+        now, records, acknowledged = monotonic(), stream.received, stream.sent - len(stream.kept)
         then, old = self._samples[-1] if self._samples else (now, traffic._replace(delivered=0))
         self._samples.append((now, traffic))
         heartbeats = _HEARTBEAT_RATE * (now - then)
         arrived = traffic.received - old.received - heartbeats
         self._partial = max(self._partial + arrived, 0) if records == self._records else 0
-        before = self._gone if acknowledged == self._acknowledged else 0
+        done = acknowledged - self._acknowledged
+        before = self._gone - sum(self._sizes[:done]) if done <= len(self._sizes) else 0
         self._gone = max(before + traffic.delivered - old.delivered - heartbeats, 0)
         self._records, self._acknowledged = records, acknowledged
+        self._sizes = [*map(len, islice(stream.kept, _SIZES_KEPT))]
         return arrived > 0
 
     def transfer(self, records: int, unfilled: int, unacknowledged: int) -> Transfer | None:

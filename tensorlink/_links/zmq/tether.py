@@ -118,7 +118,7 @@ class Tether:
             self.detach()
             self.on_end()
         elif connection is not None:
-            is_arriving = self.progress.sample(traffic, stream.received, stream.sent - len(stream.kept))
+            is_arriving = self.progress.sample(traffic, stream)
             if is_arriving or stream.received != self._records_seen or not stream.awaits_ack:
                 self._answered_at, self._records_seen = monotonic(), stream.received
             if stream.owed or is_arriving:  # even part of a record, so that a slow link is not taken for a stuck one
