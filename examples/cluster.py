@@ -6,6 +6,7 @@ python examples/cluster.py --stage 0              one stage, which joins the ser
 """
 
 import argparse
+import atexit
 import os
 import signal
 import sys
@@ -80,6 +81,7 @@ def leave(number, frame):
     # Python drops the exception if it strikes inside a finalizer, so an alarm makes sure.
     signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + number))
     signal.alarm(SECONDS_TO_LEAVE)
+    atexit.register(os._exit, 128 + number)  # unloading torch takes seconds, and no handler would catch the alarm there
     sys.exit(128 + number)
 
 
