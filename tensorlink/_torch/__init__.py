@@ -275,6 +275,20 @@ def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch
     return results if isinstance(results, tuple) else (results,)
 
 
+def has_hooks(node: Any) -> bool:
+    """Whether Python code has called an autograd node's `register_hook`. Only a handle shows the others."""
+    with node.register_hook(slice) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+def saved_in(node: Any, name: str) -> Any:
+    """What a built-in autograd node has saved under that name. None too if a checkpoint would have to compute it."""
+    unpack = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
 def backward_from_edges(
     edges: Sequence[Any], gradients: Sequence[torch.Tensor], *, retain_graph: bool = False, inputs: tuple[Any, ...] = ()
 ) -> None:

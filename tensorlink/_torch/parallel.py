@@ -51,6 +51,21 @@ def finish_fsdp_backward(modules: Sequence[Any]) -> None:
             state._root_post_backward_final_callback()
 
 
+def fsdp_process_groups(module: Any) -> list[Any]:
+    """Those over which it averages its gradients, which leaves out the ranks of tensor parallelism."""
+    meshes = (group.mesh_info.mesh for group in _fsdp_groups(module._get_fsdp_state()))
+    return [each for mesh in meshes for each in mesh.get_all_groups()]
+
+
+def takes_cpu_tensors(group: Any) -> bool:
+    return torch.device("cpu") in group._device_types
+
+
+def store_of(group: Any) -> Any:
+    """The store of a process group, whose keys are that group's own."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def _fsdp_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)

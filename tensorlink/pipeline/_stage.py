@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from .. import GroupClient
+from .. import GradientError, GroupClient
 from ._checks import (
     MicroBatches,
     check_chunks,
@@ -99,16 +99,16 @@ class Stage:
         self._schedule = schedule
         self._name = name
         seed = None if seed is None else check_int("seed", seed)
-        self._randomness = Randomness(seed, self._position, self._share.devices)
         self._recompute = bool(recompute)
         self._compress = check_compress(compress)
         self._has_scaler = scaler is not None and scaler.is_enabled()
         self._replicas = Replicas(self._share.modules())
+        self._randomness = Randomness(seed, self._position, self._replicas.ranks, self._share.devices)
         self._ties = Ties(self._share.parameters)
         self._ties.declare({} if tied is None else tied)
         self._gpus = Gpus(self._share.parameters, self._replicas.has_collectives)
         self._chain = Chain(client, name, self._position, self._gpus)  # after the checks, since it claims keys
-        self._reductions = Reductions(self._chain, self._ties)
+        self._reductions = Reductions(self._chain, self._ties, scaler if self._has_scaler else None)
         self._tracer = Tracer(self._chain)
         # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
         self._hooks: list[StepHook] = [self._replicas, self._ties, self._reductions]
@@ -118,10 +118,11 @@ class Stage:
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
     ) -> torch.Tensor | None:
-        """Add the gradient of the mean micro-batch loss to `.grad`. Returns that mean on the last stage.
+        """Add the whole batch's gradient to `.grad`. Returns its loss on the last stage.
 
-        The first stage passes a list of micro-batches as `inputs`. The first or the last passes their `targets`,
-        and may pass `weights` for the mean. Under `no_grad` or `inference_mode`, it only computes the loss.
+        The first stage passes a list of micro-batches as `inputs`, and the first or the last passes their `targets`.
+        A micro-batch counts by the number of things that its loss has averaged, or by `weights` if either passes
+        those. Under `no_grad` or `inference_mode`, it only computes the loss.
         """
         check_data(self.index, self.num_stages, inputs, targets)
         weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
@@ -131,13 +132,12 @@ class Stage:
         self.losses = None
         # Inference mode would mark what a scaler, FSDP or the module keeps, and spoil it for training.
         with self._chain.call(), torch.inference_mode(False), torch.set_grad_enabled(is_training):
-            plan, losses = self._step(inputs, targets, weights)
-        if not losses:
+            runner = self._step(inputs, targets, weights)
+        if not runner.results:
             return None
-        self.losses = losses
-        if plan.weights is None:
-            return torch.stack(losses).mean()
-        return torch.stack([loss * share for loss, share in zip(losses, plan.shares(), strict=True) if share]).sum()
+        self.losses = runner.results
+        loss: torch.Tensor = runner.weighing.mean(runner.results)
+        return loss
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of their outputs on the last stage."""
@@ -148,7 +148,7 @@ class Stage:
             plan = self._receive_plan("forward", inputs)
             self._pass_on("forward", plan)
             runner = Runner(self._context("forward"), inputs)
-            with self._replicas.around_passes(self._gpus, "forward"):
+            with self._replicas.around_passes(self._gpus, "forward"), self._randomness.apart():
                 runner.run(forward_only(self._position, plan.count))
             with self._tracer.span("wait", "wait for the end of the call"):
                 self._chain.confirm("forward", self._chain.after, self._chain.before)
@@ -166,10 +166,7 @@ class Stage:
             return self._chain.broadcast("broadcast", value, source % self.num_stages)
 
     def all_reduce(self, tensor: torch.Tensor | None) -> torch.Tensor:
-        """The sum of the stages' tensors, as a new tensor with the same bits on each. `None` adds nothing.
-
-        After `weight.grad = stage.all_reduce(weight.grad)`, `clip_grad_norm_` counts that weight once.
-        """
+        """The sum of the stages' tensors, as a new tensor with the same bits on each. `None` adds nothing."""
         if tensor is not None:
             check_type("all_reduce()'s argument", tensor, torch.Tensor)
         with self._chain.call(), self._tracer.span("transfer", "all_reduce"), torch.no_grad():
@@ -181,7 +178,10 @@ class Stage:
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm}")
         with self._chain.call(), self._tracer.span("transfer", "clip_grad_norm_"), torch.no_grad():
-            return self._reductions.clip(float(max_norm), self._share.parameters())
+            norm = self._reductions.clip(float(max_norm), self._share.parameters())
+        if isinstance(norm, GradientError):  # all stages have it, so the pipeline can go on
+            raise norm
+        return norm
 
     def state_dict(self) -> dict[str, Any]:
         """What a seeded run needs to go on exactly, apart from the weights, the optimizer and the scaler."""
@@ -201,14 +201,14 @@ class Stage:
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> Share:
         return Share(chunks, loss_fn)
 
-    def _step(
-        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
-    ) -> tuple[Plan, list[torch.Tensor]]:
+    def _step(self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None) -> StepRunner:
         callers_graph = CallersGraph((inputs, targets))
         inputs, targets = callers_graph.value
         has_late_gradients = bool(callers_graph.cuts) or self._schedule == "zero-bubble"
         plan = self._receive_plan("step", inputs)
         plan.add_data(targets, weights)
+        if inputs is not None:
+            plan.add_inputs(inputs, self._share.shifts_labels, self._share.passes_inputs_on)
         if not self._chain.after and not plan.has_targets:
             raise ValueError("neither the first stage nor the last passed targets to step()")
         plan.has_epilogue |= has_late_gradients
@@ -220,9 +220,10 @@ class Stage:
         final = None if has_late_gradients or self._chain.is_ring or self._gpus.take_turns else actions[-1]
         watchers = [hook for hook in self._hooks if hook.watches_passes]
         context = self._context("step", is_replayed=self._recompute and torch.is_grad_enabled())
-        runner = StepRunner(context, inputs, targets, plan, watchers, final)
+        replicas = self._replicas if self._replicas.has_collectives and torch.is_grad_enabled() else None
+        runner = StepRunner(context, inputs, targets, plan, replicas, watchers, final)
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
-        with self._replicas.around_passes(self._gpus, "step"):
+        with self._replicas.around_passes(self._gpus, "step"), self._randomness.apart():
             runner.run(actions)
             if callers_graph.cuts:
                 callers_graph.backward(watchers)
@@ -232,7 +233,7 @@ class Stage:
                 hook.end(plan, self._chain)
             if not (plan.has_epilogue or self._has_scaler):  # either has made all stages wait for each other
                 self._chain.confirm("step", self._chain.before, self._chain.after)
-        return plan, runner.results
+        return runner
 
     def _receive_plan(self, call: str, inputs: MicroBatches) -> Plan:
         earlier_calls = None if self._randomness.seed is None else self._randomness.calls[call]
@@ -247,15 +248,16 @@ class Stage:
         if not self._chain.before:
             return Plan(settings, len(inputs or ()))
         with self._tracer.span("wait", "wait for the first stage"):
-            plan = Plan(**self._chain.before.recv(call))
+            plan = Plan.unpack(self._chain.before.recv(call))
         plan.check(settings)
         return plan
 
     def _pass_on(self, call: str, plan: Plan) -> None:
         asker = self._chain.before if plan.agrees_on_gpus else None
         plan.agrees_on_gpus |= self._gpus.want_to_agree
+        plan.seeds += self._randomness.compare(plan.seeds)
         if self._chain.after:
-            self._chain.after.send(call, vars(plan))
+            self._chain.after.send(call, plan.pack())
         if plan.agrees_on_gpus:
             self._gpus.agree(call, asker, self._chain.after)
         self._chain.close_ring(call)

@@ -16,6 +16,7 @@ from ._holdings import Holdings
 from ._placeholders import current
 from ._replay.effects import Effects
 from ._replay.passes import Pass
+from ._transformers import shifts_labels
 from ._transformers.caches import Caches
 
 _MARK = "_is_split_by_tensorlink"
@@ -26,9 +27,12 @@ def is_split(module: nn.Module) -> bool:
 
 
 class ModelShare(Share):
+    passes_inputs_on = True
+
     def __init__(self, model: nn.Module, partition: Partition, holdings: Holdings, index: int, loss_fn: Any) -> None:
         super().__init__([model] * ((len(partition.cuts) + 1) // partition.num_stages), loss_fn or _own_loss)
         self.model = model
+        self.shifts_labels = shifts_labels(model)
         self.on_call: Callable[[Place, Any, Any, Any], Any] | None = None  # takes the calls outside of a pass
         self._partition = partition
         self._holdings = holdings

@@ -13,9 +13,6 @@ from torch import nn
 from .. import GradientError, GroupClient, MismatchError
 from .._torch import state_dict_metadata, with_state_dict_metadata
 from ..pipeline._checks import MicroBatches, check_data, check_weights
-from ..pipeline._hooks.randomness import RandomStream, derive_seed
-from ..pipeline._hooks.ties import identity_of
-from ..pipeline._passes.runner import Context
 from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
@@ -38,7 +35,6 @@ class SplitStage(Stage):
     ) -> None:
         self.plan = parts.plan
         self._holdings = holdings
-        self._has_twin = False  # an earlier stage in another process, with the same torch.manual_seed
         self._model = ModelShare(model, parts, holdings, index, options.get("loss_fn"))
         module = self._model.chunks if options.get("schedule") == "interleaved" else model
         super().__init__(module, client, index, parts.num_stages, **options)
@@ -76,8 +72,11 @@ class SplitStage(Stage):
         """Run the model's `generate`, with the first stage's arguments. Returns the same tokens on every stage."""
         if not callable(getattr(self.module, "generate", None)):
             raise TypeError(f"{type(self.module).__name__} has no generate() method")
-        with self._running("generate"), self._chain.call(), torch.no_grad():
-            return Generation(self._model, self._context("forward")._replace(call="generate")).run(args, kwargs)
+        with self._running("generate", self._randomness.compare([])) as seeds, self._chain.call(), torch.no_grad():
+            self._randomness.compare([each for stage in seeds[: self.index] for each in stage])
+            generation = Generation(self._model, self._context("forward")._replace(call="generate"))
+            with self._randomness.apart():
+                return generation.run(args, kwargs)
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
@@ -109,16 +108,6 @@ class SplitStage(Stage):
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
 
-    def _context(self, call: str, is_replayed: bool = False) -> Context:
-        """One script seeds every process alike, and layers on different stages would then be dropped together."""
-        context = super()._context(call, is_replayed)
-        if self._randomness.seed is not None or not (self._has_twin and self._model.model.training):
-            return context
-        place, devices = (torch.initial_seed(), call, self._randomness.calls[call], self.index), self._share.devices()
-        return context._replace(
-            stream_for=lambda action: RandomStream(derive_seed(*place, action.chunk, action.micro_batch), devices)
-        )
-
     @contextlib.contextmanager
     def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
         """Yields every stage's `note`."""
@@ -127,9 +116,7 @@ class SplitStage(Stage):
         with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
             with self._chain.call():
                 self._model.check()
-                own = identity_of(torch.default_generator), str(torch.initial_seed())  # type: ignore[arg-type]
-                cuts, seeds, notes = zip(*self._chain.gather(call, (self.plan.at, own, note)), strict=True)
-                self._has_twin = any(each[0] != own[0] and each[1] == own[1] for each in seeds[: self.index])
+                cuts, notes = zip(*self._chain.gather(call, (self.plan.at, note)), strict=True)
                 if cuts[0] != self.plan.at:
                     raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
             try:

@@ -10,7 +10,10 @@ from torch import nn
 
 from .. import GroupClient
 from ..pipeline import split
+from ..pipeline._exchange.plan import Plan
+from ..pipeline._passes.weighing import Weighing
 from ..pipeline._tensors.trees import map_tensors
+from ..split._transformers import shifts_labels
 from ._compare import TOLERANCES, Outcome, compare, named
 from ._peers import run_peers
 
@@ -63,17 +66,19 @@ def assert_model_splits(
 def _run_unsplit(model: nn.Module, inputs: Any, targets: Any, options: dict[str, Any]) -> dict[str, Outcome]:
     runs = {}
     for step in range(1, _STEPS + 1):
-        losses = []
-        for batch, target in zip(inputs, targets or [None] * len(inputs), strict=True):
+        plan = Plan({}, len(inputs))
+        plan.add_data(targets, None)
+        plan.add_inputs(inputs, shifts_labels(model), are_public=True)
+        losses, weighing = [], Weighing(plan)
+        for number, (batch, target) in enumerate(zip(inputs, targets or [None] * len(inputs), strict=True)):
             loss = _loss(_call(model, batch), target, options.get("loss_fn"))
-            if loss.requires_grad:
-                (loss / len(inputs)).backward()
+            weighing.note(number, loss)
+            if loss.requires_grad and (share := weighing.share(number)) is not None:
+                (loss * share).backward()
             losses.append(loss.detach().reshape(()))
-        if not torch.stack(losses).isfinite().all():
+        if not weighing.mean(losses).isfinite():
             raise ValueError("the unsplit model's loss is not finite, so a match would prove nothing")
-        runs[f"step {step}"] = Outcome(
-            {"the loss": torch.stack(losses).mean()}, _gradients(dict(model.named_parameters()))
-        )
+        runs[f"step {step}"] = Outcome({"the loss": weighing.mean(losses)}, _gradients(dict(model.named_parameters())))
     with torch.no_grad():
         runs["forward()"] = Outcome(_tensors("output", [_call(model, batch) for batch in inputs]), {})
     return runs | {"the state": Outcome(_tensors("state_dict", dict(model.state_dict())), {})}

@@ -32,7 +32,10 @@ def chained(modules, value):
 
 
 def unsplit_step(modules, inputs, targets, loss_fn=mse_loss):
-    loss = torch.stack([loss_fn(chained(modules, x), y) for x, y in zip(inputs, targets, strict=True)]).mean()
+    """The losses are means over the elements of the targets, where those are tensors."""
+    losses = [loss_fn(chained(modules, x), y) for x, y in zip(inputs, targets, strict=True)]
+    sizes = [y.numel() if isinstance(y, torch.Tensor) else 1 for y in targets]
+    loss = sum(each * size for each, size in zip(losses, sizes, strict=True)) / sum(sizes)
     loss.backward()
     return loss.detach()
 

@@ -1,8 +1,13 @@
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
+
+import tensorlink as tl
+from tensorlink.pipeline import Stage
+from tensorlink.testing import run_peers
 
 from ..support.helpers import assert_same_bits
 from .support import WIDTH, batches, gradients, layers, on_stages, step, unsplit_step
@@ -58,40 +63,64 @@ def copy_into(stage, weight):
     weight.grad.copy_(stage.all_reduce(weight.grad.detach()))
 
 
-def assign_from_a_copy(stage, weight):
-    weight.grad = stage.all_reduce(weight.grad.clone())
+def copy_a_mean(stage, weight):
+    weight.grad.copy_(stage.all_reduce(weight.grad / 2))
 
 
-def copy_from_a_cast(stage, weight):
-    weight.grad.copy_(stage.all_reduce(weight.grad.double()))
+def copy_through_data(stage, weight):
+    weight.grad.data.copy_(stage.all_reduce(weight.grad.double()))
 
 
-@pytest.mark.parametrize("tie", [assign, copy_into, assign_from_a_copy, copy_from_a_cast])
-def test_tied_weights_stay_equal_and_count_once_in_the_norm(tie):
-    whole, data = nn.ModuleList(layers(3)), [batches(3, seed) for seed in range(3)]
-    whole[2][0].weight = whole[0][0].weight
-    modules = [copy.deepcopy(module) for module in whole]
+def assign_flattened(stage, weight):
+    weight.grad = stage.all_reduce(weight.grad.flatten()).view_as(weight)
 
-    def train(module, backward, clip):
-        optimizer, norms = torch.optim.SGD(module.parameters(), lr=5.0), []
-        for batch in data:
-            optimizer.zero_grad()
-            backward(*batch)
-            norms.append(clip(0.05))
-            optimizer.step()
-        return norms
 
+def assign_the_first_stages(stage, weight):
+    total = stage.all_reduce(None if stage.index else weight.grad)
+    weight.grad = total if stage.index else weight.grad
+
+
+SUMS = [assign, copy_into, copy_a_mean, copy_through_data, assign_flattened]
+
+
+@pytest.mark.parametrize("tie", [*SUMS, assign_the_first_stages])
+def test_clipping_after_a_gradient_was_summed_by_hand_is_refused_on_every_stage(tie):
     def work(stage):
-        def backward(*batch):
-            step(stage, *batch)
-            stage.all_reduce(None) if stage.index == 1 else tie(stage, stage.module[0].weight)
+        step(stage, *batches(2))
+        stage.all_reduce(None) if stage.index == 1 else tie(stage, stage.module[0].weight)
+        before = copy.deepcopy(gradients(stage.module))
+        with pytest.raises(tl.GradientError, match=r"Stage\(tied=\.\.\.\)"):
+            stage.clip_grad_norm_(0.01)
+        torch.testing.assert_close(gradients(stage.module), before)
+        step(stage, *batches(2))
+        return stage.clip_grad_norm_(0.01).item()
 
-        return train(stage.module, backward, stage.clip_grad_norm_)
+    assert len(set(on_stages(layers(3), work))) == 1
 
-    norms = train(whole, lambda *b: unsplit_step(whole, *b), lambda n: nn.utils.clip_grad_norm_(whole.parameters(), n))
-    torch.testing.assert_close(on_stages(modules, work), [norms] * 3)
-    torch.testing.assert_close(nn.ModuleList(modules).state_dict(), whole.state_dict())
-    assert_same_bits(modules[0][0].weight, modules[2][0].weight)
+
+def test_writing_back_a_mean_of_equal_gradients_is_a_write_too():
+    def work(stage):
+        stage.module.weight.grad = torch.ones(1, 1)
+        copy_a_mean(stage, stage.module.weight)
+        stage.clip_grad_norm_(9)
+
+    with pytest.raises(tl.GradientError, match="tied="):
+        on_stages([nn.Linear(1, 1, bias=False) for _ in range(2)], work)
+
+
+def test_unscaling_and_clipping_are_no_writes_of_a_sum():
+    def work(index, client):
+        scaler, module = torch.amp.GradScaler("cpu", init_scale=8), copy.deepcopy(whole[index])
+        stage = Stage(module, client, index, 2, loss_fn=nn.functional.mse_loss, scaler=scaler)
+        step(stage, *batches(2))
+        stage.all_reduce(module[0].weight.grad)
+        scaler.unscale_(torch.optim.SGD(module.parameters()))
+        return [stage.clip_grad_norm_(0.01) for _ in range(2)]
+
+    whole = nn.ModuleList(layers(2))
+    norms = run_peers(*(functools.partial(work, index) for index in range(2)))
+    unsplit_step(whole, *batches(2))
+    torch.testing.assert_close(norms, [[nn.utils.clip_grad_norm_(whole.parameters(), 0.01) for _ in range(2)]] * 2)
 
 
 def test_summing_gradients_without_keeping_the_sum_ties_nothing():

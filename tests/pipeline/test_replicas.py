@@ -111,11 +111,11 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(("schedule", "variant"), CASES)
 def test_replicated_stages_train_as_one_process(results, schedule, variant):
     whole = nn.ModuleList(model(variant))
-    weight = 1.0 if variant in ("no_sync", "tied") else 0.5
+    steps = 2 if variant in ("no_sync", "tied") else 1
 
     def backward(number):
-        for replica in range(2):
-            unsplit_step(whole, *data(number, replica), lambda x, y: weight * mse_loss(x, y))
+        (x0, y0), (x1, y1) = data(number, 0), data(number, 1)
+        unsplit_step(whole, x0 + x1, y0 + y1, lambda x, y: steps * mse_loss(x, y))
 
     expected = train(whole, backward)
     for by_case in results.values():

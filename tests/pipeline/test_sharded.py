@@ -22,12 +22,12 @@ from .support import SCHEDULES, batches, chained, layers, step
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
-FSDP = ["fsdp", "fsdp, recompute", "fsdp, checkpoint", "fsdp, all_reduce", "fsdp, no sync"]
-TENSOR_PARALLEL = ["tp", "tp, recompute", "tp, all_reduce", "tp, replicated output", "tp, sharded output"]
+FSDP = ["fsdp", "fsdp, recompute", "fsdp, checkpoint", "fsdp, no weights", "fsdp, no sync"]
+TENSOR_PARALLEL = ["tp", "tp, recompute", "tp, no weights", "tp, replicated output", "tp, sharded output"]
 CASES = [
     *itertools.product(SCHEDULES, ["fsdp", "tp"]),
     *itertools.product(["zero-bubble"], ["fsdp, recompute", "fsdp, checkpoint", "tp, recompute", "tp, sharded output"]),
-    *itertools.product(["1f1b"], ["fsdp, all_reduce", "fsdp, no sync", "tp, all_reduce", "tp, replicated output"]),
+    *itertools.product(["1f1b"], ["fsdp, no weights", "fsdp, no sync", "tp, no weights", "tp, replicated output"]),
 ]
 STEPS = 2
 REDUCE = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
@@ -55,7 +55,7 @@ def model():
 def data(number, rank, variant):
     """Under FSDP, the ranks have different numbers of micro-batches, and only one of them skips its last."""
     rank *= variant in FSDP
-    return *batches(3 + rank, seed=2 * number + rank), [1, 2, 3, 0][: 3 + rank]
+    return *batches(3 + rank, seed=2 * number + rank), [1, 2, 7, 0] if rank else [1, 2, 3]
 
 
 def shard(blocks, numbers, mesh, variant):
@@ -81,14 +81,15 @@ def run_case(client, index, rank, mesh, schedule, variant):
     shard(blocks, numbers, mesh, variant)
     weight = blocks[1].down.weight if index else blocks[0].up.weight
     options = {"schedule": schedule, "name": f"{schedule}/{variant}/{rank}", "recompute": "recompute" in variant}
-    options |= {"tied": {} if "all_reduce" in variant else {"weight": weight}}
+    options |= {"tied": {"weight": weight}}
     stage = Stage(
         blocks if schedule == "interleaved" else nn.Sequential(*blocks), client, index, 2, loss_fn=mse_loss, **options
     )
     optimizer, history = torch.optim.SGD(stage.parameters(), lr=5.0), []
 
     def take_step(number):
-        return stage.step() if index else stage.step(*data(number, rank, variant))
+        inputs, targets, weights = data(number, rank, variant)
+        return stage.step() if index else stage.step(inputs, targets, None if "no weights" in variant else weights)
 
     with torch.inference_mode():
         stage.forward(None if index else data(0, rank, variant)[0][:1])
@@ -102,8 +103,7 @@ def run_case(client, index, rank, mesh, schedule, variant):
                 take_step(number)
         with mock.patch(REDUCE, wraps=pkgutil.resolve_name(REDUCE)) as reduce:
             take_step(number)
-        if "all_reduce" in variant:
-            weight.grad = stage.all_reduce(weight.grad)
+        torch.testing.assert_close(stage.all_reduce(weight.detach()).full_tensor(), 2 * weight.full_tensor())
         norm = stage.clip_grad_norm_(0.05)
         found = {
             f"{n}.{name}": each.grad.full_tensor()
@@ -159,9 +159,10 @@ def test_gradients_clipping_and_ties_equal_those_of_one_process(results, schedul
     optimizer = torch.optim.SGD(whole.parameters(), lr=5.0)
     for number in range(STEPS):
         optimizer.zero_grad()
-        for rank in [0, 1] * (2 if "no sync" in variant else 1):
-            for x, y, weight in zip(*data(number, rank, variant), strict=True):
-                (mse_loss(chained(whole, x), y) * weight / 12).backward()
+        inputs, targets, weights = map(list.__add__, data(number, 0, variant), data(number, 1, variant))
+        weights = list(map(len, inputs)) if "no weights" in variant else weights
+        for x, y, weight in zip(inputs, targets, weights, strict=True):
+            (mse_loss(chained(whole, x), y) * weight / sum(weights) * (2 if "no sync" in variant else 1)).backward()
         expected_norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.05)
         for by_case in results:
             norm, found, reductions = by_case[schedule, variant][number]

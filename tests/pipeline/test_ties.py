@@ -144,9 +144,13 @@ def test_summing_a_gradient_that_is_the_sum_already_is_refused(variant, form):
 
     def work(stage):
         step(stage, *batches(2))
-        stage.all_reduce(form(weights[stage.index].grad) if stage.index in weights else None)
+        weight = weights.get(stage.index)
+        total = stage.all_reduce(None if weight is None else form(weight.grad))
+        if stage.index == 0:
+            weight.grad.copy_(total)
+            torch.optim.SGD([weight]).step()
 
-    with pytest.raises(tl.GradientError, match=r"all_reduce\(\) was given the gradient of .* already"):
+    with pytest.raises(tl.GradientError, match=r"all_reduce\(\) .* already"):
         with_ties(parts, tied, work)
 
 
@@ -158,7 +162,10 @@ def test_other_tensors_may_be_summed_beside_a_tie():
         stage.all_reduce(stage.module[0].bias.grad)
         stage.module.zero_grad(set_to_none=False)
         stage.all_reduce(torch.zeros(WIDTH, WIDTH))
-        return stage.all_reduce(torch.eye(WIDTH))
+        total = stage.all_reduce(torch.eye(WIDTH))
+        stage.clip_grad_norm_(1)
+        torch.optim.SGD(stage.parameters()).step()
+        return total
 
     totals = with_ties(parts, [{"w": part[0].weight} for part in parts], work)
     torch.testing.assert_close(totals, [2 * torch.eye(WIDTH)] * 2)

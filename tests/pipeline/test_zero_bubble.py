@@ -31,6 +31,28 @@ def hooked(m, x):
     return hidden.tanh()
 
 
+def hooked_in_place(m, x):
+    hidden = x.tanh()
+    hidden.register_hook(lambda gradient: gradient.mul_(3))
+    return (hidden + m.linear.bias).tanh()
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(3)
+
+
+def with_a_hook_on_a_node(m, x):
+    hidden = m.linear(x)
+    hidden.grad_fn.register_hook(lambda results, _: tuple(each if each is None else 2 * each for each in results))
+    return hidden
+
+
 def in_place_on_a_view(m, x):
     hidden = m.linear(x)
     hidden[:, :3].mul_(m.linear.bias[:3])
@@ -60,6 +82,8 @@ GRAPHS = {
     "convolution and batch norm": lambda m, x: m.convolution(x[..., None])[..., 0],
     "a sparse embedding": lambda m, x: x * m.table(torch.arange(len(x))),
     "a concatenation": lambda m, x: torch.cat([x[:, :2], m.linear.weight[:1, :4].expand(len(x), 4)], 1),
+    "a function that changes its gradient": lambda m, x: (Tripled.apply(x) + m.linear.bias).tanh(),
+    **{each.__name__: each for each in (hooked_in_place, with_a_hook_on_a_node)},
     **{each.__name__: each for each in (hooked, in_place_on_a_view, with_a_derived_weight, with_a_gradient_penalty)},
 }
 

@@ -54,6 +54,14 @@ def in_turn(net, x):
     return x
 
 
+def size_of(model, batch):
+    """What the model's loss has averaged over."""
+    if not isinstance(batch, dict):
+        return len(batch)
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    return (batch["labels"][..., int(is_causal) :] != -100).sum().item()
+
+
 def assert_trains_as_unsplit(model, batches, count, context=torch.enable_grad, tolerance=1e-5, **options):
     """Three steps with clipping: the losses, the norms and the final weights."""
 
@@ -75,13 +83,13 @@ def assert_trains_as_unsplit(model, batches, count, context=torch.enable_grad, t
         return history, stage.full_state_dict()
 
     def unsplit_step():
-        losses = []
-        for batch in batches:
+        losses, sizes = [], [size_of(model, batch) for batch in batches]
+        for batch, size in zip(batches, sizes, strict=True):
             with context():
                 output = whole(**batch) if isinstance(batch, dict) else whole(batch)
-            losses.append(getattr(output, "loss", output))
-            (losses[-1] / len(batches)).backward()
-        return torch.stack(losses).mean().detach()
+            losses.append(getattr(output, "loss", output) * size / sum(sizes))
+            losses[-1].backward()
+        return sum(losses).detach()
 
     (history, state), *_ = on_stages(model, count, work, **options)
     whole = copy.deepcopy(model)

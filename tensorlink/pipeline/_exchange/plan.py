@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgpack
+import torch
+
 from ... import MismatchError
 from .._checks import MicroBatches, check_one_each
+from .._tensors.sizes import Column, classes_in, columns_of, have_equal_shapes, labels_in, rows_of
 
 
 @dataclass
@@ -15,8 +19,33 @@ class Plan:
     weights: list[float] | None = None
     scale: float | None = None
     tied: dict[str, list[str]] = field(default_factory=dict)  # for each name, the identities of its copies
+    seeds: list[Any] = field(default_factory=list)  # of the stages so far that draw from their process's generators
     has_epilogue: bool = False  # whether a stage so far has work after its last gradient has left
+    is_replicated: bool = False  # whether a stage so far is under DDP or FSDP
     agrees_on_gpus: bool = False  # whether a stage so far is on a GPU for the first time
+
+    # The sizes of the micro-batches, for a step without weights.
+    targets: list[Column] = field(default_factory=list)
+    labels: Column | None = None  # among the inputs
+    labels_are_shifted: bool = False
+    classes: list[Column] = field(default_factory=list)  # other integers among the inputs
+    rows: list[int] | None = None
+    has_equal_shapes: bool = False  # known only where the rows are not
+
+    def pack(self) -> tuple[Any, ...]:
+        """As bytes it crosses at once, where each of its many small containers would be walked at both ends."""
+        tensors: list[torch.Tensor] = []
+
+        def set_aside(tensor: torch.Tensor) -> msgpack.ExtType:
+            tensors.append(tensor)
+            return msgpack.ExtType(0, b"")
+
+        return msgpack.packb(vars(self), default=set_aside, unicode_errors="surrogatepass"), *tensors
+
+    @classmethod
+    def unpack(cls, packed: tuple[Any, ...]) -> "Plan":
+        tensors = iter(packed[1:])
+        return cls(**msgpack.unpackb(packed[0], ext_hook=lambda *_: next(tensors), unicode_errors="surrogatepass"))
 
     def check(self, settings: dict[str, Any]) -> None:
         for setting, own in settings.items():
@@ -32,9 +61,14 @@ class Plan:
                 check_one_each(self.count, what, own)
         self.has_targets |= targets is not None
         self.weights = self.weights or weights
+        if targets is not None and self.weights is None:
+            self.targets = columns_of(targets)
 
-    def shares(self) -> list[float]:
-        """How much each micro-batch counts in the loss."""
-        weights = self.weights or [1.0] * self.count
-        total = sum(weights)
-        return [weight / total for weight in weights]
+    def add_inputs(self, inputs: Any, shifts_labels: bool, are_public: bool) -> None:
+        """Of the inputs' values it takes only the labels, unless the later stages get them anyway."""
+        if self.weights is None:
+            self.labels, self.labels_are_shifted = labels_in(inputs, shifts_labels)
+            has_labels = self.labels is not None and isinstance(self.labels[0], torch.Tensor)
+            self.classes = classes_in(inputs) if are_public and not has_labels else []
+            self.rows = rows_of(inputs)
+            self.has_equal_shapes = self.rows is None and have_equal_shapes(inputs)

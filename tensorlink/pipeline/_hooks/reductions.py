@@ -1,66 +1,84 @@
-"""Sums and norms over all stages."""
+"""Sums and norms over all stages.
 
+Only `tied=` makes two copies one weight. A gradient that the program sums by hand would count once for each copy in the
+norm, and twice over if the weight is tied. So where `all_reduce` has summed a tensor of a parameter's shape and that
+parameter's gradient is then written, clipping refuses. If the weight is tied, an optimizer's step does too.
+"""
+
+import functools
 import math
+import weakref
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import GradientError
+from ..._torch import version_of
 from .._exchange.chain import Chain
 from .._exchange.plan import Plan
+from .._tensors.fingerprints import are_alike, fingerprint
 from .._tensors.sharded import local, norms, spread_like, whole
 from . import StepHook
 from .ties import Ties, add, identity_of
 
-_Term = tuple[torch.Tensor | None, list[str]]  # a sum so far, and the parameters whose gradients are in it
-
-
-class _Sum(NamedTuple):
-    number: int
-    norm_before: float
-    norm_after: float
+# A sum so far, the identities of the parameters of its shape, and of those whose `.grad` itself is in it.
+_Term = tuple[torch.Tensor | None, list[str], list[str]]
+_guarded: "list[weakref.ref[Reductions]]" = []  # those that watch a tied weight
 
 
 class Reductions(StepHook):
-    def __init__(self, chain: Chain, ties: Ties) -> None:
+    def __init__(self, chain: Chain, ties: Ties, scaler: GradScaler | None) -> None:
         self._chain = chain
         self._ties = ties
-        self._sums = 0
-        self._results = WeakTensorKeyDictionary()  # the number of the sum that each is the result of
-        self._summed = WeakTensorKeyDictionary()  # the sum that each parameter's gradient went into
+        self._scaler = scaler
+        self._watched: dict[torch.Tensor, _Gradient] = {}  # the parameters in whose shape a tensor has been summed
+        self._tied: set[torch.Tensor] = set()  # those among them whose gradient is a sum already
 
     def begin(self, plan: Plan) -> None:
         """A sum says nothing about the gradients of a later step."""
-        if torch.is_grad_enabled():
-            self._results.clear()
-            self._summed.clear()
+        if self._watched and torch.is_grad_enabled():
+            self._watched, self._tied = {}, set()
 
     def sum(self, tensor: torch.Tensor | None, parameters: Sequence[torch.Tensor]) -> Any:
-        self._sums += 1
-        term: _Term = None, []
+        term: _Term = None, [], []
         with self._chain.gpus.collectives("all_reduce"):
             if tensor is not None:
-                own, owners = whole(tensor.detach()), _owners(tensor, parameters)
-                term = own, self._summands(tensor, owners)
-        total, _ = self._chain.fold("all_reduce", term, _add_once)
+                alike = _shaped_like(tensor, parameters)
+                owners = [each for each in alike if each.grad is tensor]
+                if name := next(filter(None, map(self._ties.name_of, owners)), None):
+                    raise GradientError(
+                        f"all_reduce() was given the gradient of the tied weight {name!r}, which step() has summed "
+                        "already. Leave out this call, since tied= and split() do its work"
+                    )
+                term = whole(tensor.detach()), list(map(identity_of, alike)), list(map(identity_of, owners))
+        total, identities, _ = self._chain.fold("all_reduce", term, _add_once)
         if tensor is not None:
-            for owner in owners:
-                self._summed[owner] = _Sum(self._sums, *norms([own, total]))
-            total = spread_like(own.clone() if total is own else total, tensor)
+            total = spread_like(total.clone() if total is term[0] else total, tensor)
         if total is not None:
-            self._results[total] = self._sums
+            self._watch(_shaped_like(total, parameters), Counter(identities))
         return total
 
-    def clip(self, max_norm: float, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    def clip(self, max_norm: float, parameters: Sequence[torch.Tensor]) -> torch.Tensor | GradientError:
+        """A refusal is returned, on every stage."""
         gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
         own = [
-            (identity_of(parameter), self._ties.name_of(parameter), self._sum_held_by(parameter, norm), norm)
+            (identity_of(parameter), self._ties.name_of(parameter), norm)
             for parameter, norm in zip(gradients, norms(list(gradients.values())), strict=True)
         ]
         is_double = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients.values())
-        stages, are_double = zip(*self._chain.gather("clip_grad_norm_", (own, is_double)), strict=True)
+        written = [tuple(each.shape) for each in self._watched if self._was_written(each)]
+        reports = self._chain.gather("clip_grad_norm_", (own, is_double, written))
+        stages, are_double, shapes = zip(*reports, strict=True)
+        for index in (index for index, each in enumerate(shapes) if each):
+            return GradientError(
+                f"since the last step, all_reduce() has summed a tensor of shape {shapes[index][0]}, and stage {index} "
+                "has then written the gradient of such a parameter. If that is a weight of which several stages have "
+                "copies, the norm would count it once for each. Declare it with Stage(tied=...) in place of that sum"
+            )
         squares = sum(norm * norm for norm in _without_copies(stages))
         total = torch.tensor(
             math.sqrt(squares), dtype=torch.float64 if any(are_double) else torch.float32, device="cpu"
@@ -73,70 +91,85 @@ class Reductions(StepHook):
                 local(gradient).mul_(factor)
         if len({entry[0] for stage in stages for entry in stage}) < sum(map(len, stages)):
             self._chain.gather("clip_grad_norm_", None)
+        self._watched = {each: _Gradient(each) for each in self._watched}  # that write was not the program's
         return total
 
-    def _summands(self, tensor: torch.Tensor, owners: list[torch.Tensor]) -> list[str]:
-        """The identities of the parameters whose gradient is being summed. Zeros may be anybody's."""
-        if not owners or (owners[0].grad is not tensor and not norms([tensor])[0]):
-            return []
-        names = [self._ties.name_of(owner) for owner in owners]
-        if None not in names:
+    def check_before(self, optimizer: torch.optim.Optimizer) -> None:
+        stepped = (each for group in optimizer.param_groups for each in group["params"]) if self._tied else ()
+        for parameter in (each for each in stepped if each in self._tied and self._was_written(each)):
             raise GradientError(
-                f"all_reduce() was given the gradient of the tied weight {names[0]!r}, which step() has summed "
-                "already. Leave out either this call or tied="
+                f"since the last step, all_reduce() has summed a tensor of shape {tuple(parameter.shape)}, and the "
+                "gradient of a tied weight of that shape has then been written. step() has summed that gradient "
+                "already, so leave out the sum: tied= and split() do its work"
             )
-        return [identity_of(owners[0])] if len(owners) == 1 else []
 
-    def _sum_held_by(self, parameter: torch.Tensor, norm: float) -> int | None:
-        """Which `all_reduce` has given the parameter its gradient, if any has."""
-        number: int | None = self._results.get(parameter.grad) if self._results else None
-        if number is None and self._summed and (went_into := self._summed.get(parameter)):
-            if _are_close(norm, went_into.norm_before) and not _are_close(norm, went_into.norm_after):
-                del self._summed[parameter]  # the sum was not kept
-            else:
-                number = went_into.number
-        return number
+    def _watch(self, parameters: Sequence[torch.Tensor], holders: Counter[str]) -> None:
+        for parameter in parameters:
+            if parameter not in self._watched:
+                self._watched[parameter] = _Gradient(parameter)
+            if self._ties.name_of(parameter) or holders[identity_of(parameter)] > 1:
+                self._tied.add(parameter)
+        if self._tied and weakref.ref(self) not in _guarded:
+            _guard_optimizers()
+            _guarded.append(weakref.ref(self, _guarded.remove))
+
+    def _was_written(self, parameter: torch.Tensor) -> bool:
+        scale = self._scaler.get_scale() if self._scaler else None
+        return parameter.grad is not None and not self._watched[parameter].is_still(parameter.grad, scale)
+
+
+class _Gradient:
+    """A gradient as it was. Its version misses a write through `.data`, and its elements one of equal values."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        gradient = parameter.grad
+        self._was = None if gradient is None else (weakref.ref(gradient), version_of(gradient), fingerprint(gradient))
+
+    def is_still(self, gradient: torch.Tensor, scale: float | None) -> bool:
+        """A scaler may have unscaled it."""
+        if self._was is None:
+            return False
+        (reference, version, before), now = self._was, fingerprint(gradient)
+        if scale not in (None, 1) and (not before.isfinite().all() or are_alike(before / scale, now, 1e-3)):
+            return True
+        return reference() is gradient and version == version_of(gradient) and are_alike(before, now, 0)
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    """For good, since another thread may be going through the hooks."""
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for reference in list(_guarded):
+            if reductions := reference():
+                reductions.check_before(optimizer)
+
+    register_optimizer_step_pre_hook(check)
+
+
+def _shaped_like(tensor: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A flattened gradient counts too."""
+    return [
+        each for each in parameters if tensor.shape == each.shape or (each.ndim and tensor.shape == (each.numel(),))
+    ]
 
 
 def _add_once(earlier: _Term, own: _Term) -> _Term:
-    if set(earlier[1]) & set(own[1]):
+    if set(earlier[2]) & set(own[2]):
         raise GradientError(
             "all_reduce() was given the gradient of a parameter that an earlier stage holds as the same object, so it "
-            "is the sum already. Leave out this call, or give each stage a copy of the parameter"
+            "is the sum already. Leave out this call"
         )
-    return add(earlier[0], own[0]), earlier[1] + own[1]
-
-
-def _owners(tensor: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The parameters whose gradient `tensor` is, or else is a copy of."""
-    gradients = {each: each.grad for each in parameters if each.grad is not None and each.shape == tensor.shape}
-    owners = [each for each, gradient in gradients.items() if gradient is tensor]
-    return owners or [each for each, gradient in gradients.items() if _is_copy(local(gradient), local(tensor))]
-
-
-def _is_copy(gradient: torch.Tensor, tensor: torch.Tensor) -> bool:
-    is_dense = not (gradient.is_sparse or tensor.is_sparse)
-    is_alike = is_dense and (
-        tensor.dtype == gradient.dtype or (tensor.is_floating_point() and gradient.is_floating_point())
-    )
-    return is_alike and torch.equal(gradient.to(tensor), tensor)
+    return add(earlier[0], own[0]), earlier[1] + own[1], earlier[2] + own[2]
 
 
 def _without_copies(stages: Sequence[Sequence[Any]]) -> list[float]:
     """One norm for each weight of the unsplit model."""
     objects, names, parts = set(), set(), []
-    sums: list[tuple[int, float]] = []
-    for stage in stages:
-        for identity, name, held, norm in stage:
-            holds_an_earlier_sum = any(held == number and _are_close(norm, other) for number, other in sums)
-            if not (identity in objects or name in names or holds_an_earlier_sum):
-                parts.append(norm)
-            objects.add(identity)
-            if name is not None:
-                names.add(name)
-        sums += [(held, norm) for _, _, held, norm in stage if held is not None]
+    for identity, name, norm in (entry for stage in stages for entry in stage):
+        if not (identity in objects or name in names):
+            parts.append(norm)
+        objects.add(identity)
+        if name is not None:
+            names.add(name)
     return parts
-
-
-def _are_close(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=1e-4)  # devices round differently

@@ -5,6 +5,9 @@ another micro-batch's. So every forward pass runs under `no_sync`, and the reduc
 
 FSDP gathers its parameters once and keeps them until the call ends. Its collectives then do not depend on how many
 micro-batches a replica has or skips, and a weight gradient that has been put off still finds its weights.
+
+Both give every replica the same weight. So a replica's gradients are scaled, on their way back, by how its
+micro-batches weigh beside those of the others. The first replicated stage that they reach does that.
 """
 
 import contextlib
@@ -15,7 +18,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._torch.parallel import finish_fsdp_backward, fsdp_held_back, prepare_ddp_forward
+from ..._torch.parallel import (
+    finish_fsdp_backward,
+    fsdp_held_back,
+    fsdp_process_groups,
+    prepare_ddp_forward,
+    store_of,
+    takes_cpu_tensors,
+)
 from .._exchange.gpus import Gpus
 from .._exchange.plan import Plan
 from .._tensors.backward import is_custom, nodes_below, run_backward
@@ -27,10 +37,12 @@ _NEVER_REENTRANT = ("_EnterBackward", "_DDPSinkBackward", "CompiledFunctionBackw
 
 class Replicas(StepHook):
     def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
-        everything = list(dict.fromkeys(each for module in modules for each in module.modules()))
-        fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-        self.sharded: list[Any] = [each for each in everything if isinstance(each, fsdp_module)]
-        self._wrappers: list[Any] = [each for each in everything if isinstance(each, DistributedDataParallel)]
+        self._everything = list(dict.fromkeys(each for module in modules for each in module.modules()))
+        self.sharded = self._find_sharded()
+        self._wrappers: list[Any] = [each for each in self._everything if isinstance(each, DistributedDataParallel)]
+        groups = [each.process_group for each in self._wrappers]
+        self._groups = list(dict.fromkeys(groups + [each for one in self.sharded for each in fsdp_process_groups(one)]))
+        self.ranks = [group.rank() for group in self._groups]  # which replica this is
         self._due: list[Any] = []  # the wrappers that are still to reduce in this call
         self.has_collectives = bool(self._wrappers or self.sharded)
         self.watches_passes = bool(self._wrappers)
@@ -38,8 +50,19 @@ class Replicas(StepHook):
             raise ValueError("DistributedDataParallel cannot accumulate micro-batches with static_graph=True")
 
     def begin(self, plan: Plan) -> None:
-        self._reshard()  # the caller may have run the module since
-        plan.has_epilogue |= self.has_collectives
+        if len(self._find_sharded()) != len(self.sharded):
+            raise ValueError("this stage's module was sharded after Stage() was made. Call fully_shard() before that")
+        if self.has_collectives:
+            self._reshard()  # the caller may have run the module since
+            plan.has_epilogue = True
+            plan.is_replicated |= torch.is_grad_enabled()
+
+    def factor_for(self, total: float) -> float:
+        """For the gradients of a replica whose weights add up to `total`. All replicas ask, once in a step."""
+        mean = total
+        for group in self._groups:
+            mean = _sum_over(group, mean) / group.size()
+        return total / mean if mean else 1.0
 
     def around_passes(self, gpus: Gpus, call: str) -> contextlib.AbstractContextManager[None]:
         """A stage without collectives must take its turns too, if another has any."""
@@ -53,6 +76,10 @@ class Replicas(StepHook):
             return []
         due, self._due = self._due, []
         return [_arm(wrapper) for wrapper in due]
+
+    def _find_sharded(self) -> list[Any]:
+        kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+        return [each for each in self._everything if isinstance(each, kind)] if kind else []
 
     def _reshard(self) -> None:
         """Make FSDP's modules show the parameters that an optimizer holds, and not gathered ones."""
@@ -82,6 +109,24 @@ class Replicas(StepHook):
                     run_backward([root], [torch.ones_like(root)])
                 if is_training:
                     finish_fsdp_backward(self.sharded)
+
+
+def _sum_over(group: Any, own: float) -> float:
+    """Transfers are under way, beside which NCCL could deadlock. So it is summed on the CPU."""
+    if not takes_cpu_tensors(group):
+        return sum_in_store(store_of(group), group.rank(), group.size(), own)
+    total = torch.tensor(own, dtype=torch.float64, device="cpu")
+    torch.distributed.all_reduce(total, group=group)
+    return float(total)
+
+
+def sum_in_store(store: Any, rank: int, size: int, own: float) -> float:
+    number = store.add(f"tensorlink/sums/{rank}", 1)
+    store.set(f"tensorlink/sum{number}/{rank}", repr(own))
+    total = sum(float(store.get(f"tensorlink/sum{number}/{each}")) for each in range(size))
+    if number > 1:  # all have begun this sum, so they are done with the one before
+        store.delete_key(f"tensorlink/sum{number - 1}/{rank}")
+    return total
 
 
 def _arm(wrapper: Any) -> torch.Tensor:

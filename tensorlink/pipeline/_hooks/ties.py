@@ -23,7 +23,7 @@ _TOKEN = secrets.token_hex(6)
 _TOLERANCE = 1e-3  # devices round differently
 
 
-def identity_of(parameter: torch.Tensor) -> str:
+def identity_of(parameter: object) -> str:
     """The same on two stages only if they hold one object. A forked process has the token, but another id."""
     return f"{_TOKEN}.{os.getpid()}.{id(parameter)}"
 

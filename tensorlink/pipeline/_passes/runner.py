@@ -16,6 +16,7 @@ from .._exchange.plan import Plan
 from .._exchange.trace import Tracer
 from .._hooks import StepHook
 from .._hooks.randomness import StreamFor
+from .._hooks.replicas import Replicas
 from .._schedules import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Action, Position
 from .._tensors.backward import SplitBackward, run_backward
 from .._tensors.sharded import local
@@ -23,6 +24,7 @@ from .._tensors.trees import copy_of
 from .micro_batch import MicroBatch
 from .replay import Replay
 from .share import Share
+from .weighing import Weighing
 
 _NOTHING = contextlib.nullcontext()
 
@@ -83,9 +85,7 @@ class Runner:
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
         output = self._context.share.run(chunk, value)
-        if not self._ends_model[chunk]:
-            return output, target
-        return self._context.share.loss(output, target) if self._context.call == "step" else output
+        return output if self._ends_model[chunk] else (output, target)
 
     def _send(self, destination: Neighbour, lane: str, action: Action, content: Any, compress: str | None) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
@@ -101,6 +101,7 @@ class StepRunner(Runner):
 
     Args:
         plan: its `has_epilogue` is known at first of the stages so far. The later ones add their word to gradients.
+        replicas: if this stage has any.
         hooks: those that watch the passes.
         final: the action that is final for them, if any is.
     """
@@ -111,13 +112,16 @@ class StepRunner(Runner):
         inputs: MicroBatches,
         targets: MicroBatches,
         plan: Plan,
+        replicas: Replicas | None,
         hooks: Sequence[StepHook],
         final: Action | None,
     ) -> None:
         super().__init__(context, inputs)
         self._targets = targets
         self._plan = plan
-        self._shares = plan.shares()
+        self.weighing: Any = Weighing(plan) if self._ends_model[-1] else None
+        self._replicas = replicas
+        self._factor: float | None = None  # for this replica's gradients
         self._hooks = hooks
         self._final = final
         self._held: dict[tuple[int, int], MicroBatch] = {}
@@ -145,19 +149,31 @@ class StepRunner(Runner):
             target = copy_of(self._targets[number])
         self._held[chunk, number] = self._forward(action, source._replace(pair=(value, target)))
         if self._ends_model[chunk]:
+            if self.weighing.wants_losses:
+                self.weighing.note(number, self.results[-1])
             self.results[-1] = local(self.results[-1].detach())
+
+    def _compute(self, chunk: int, value: Any, target: Any) -> Any:
+        share = self._context.share
+        if not self._ends_model[chunk]:
+            return share.run(chunk, value), target
+        with self.weighing.watcher or _NOTHING:
+            return share.loss(share.run(chunk, value), target)
 
     def _take_backward(self, action: Action) -> None:
         _, chunk, number = action
         batch = self._held.pop((chunk, number))
         if self._ends_model[chunk]:
             gradients = [self._loss_gradient(number)]
+            total = self.weighing.total if self._plan.is_replicated else None
         else:
             with self._span("wait", "wait for gradients", chunk, number):
-                has_epilogue, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
+                has_epilogue, total, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
             self._plan.has_epilogue |= has_epilogue
         with self._span("pass", *action):
             roots, seeds = batch.roots_and_seeds(gradients)
+            if self._replicas and total is not None:
+                seeds, total = self._among_replicas(self._replicas, seeds, total), None
             more: list[torch.Tensor] = []
             for hook in self._hooks:
                 more += hook.before_backward(roots, action is self._final)
@@ -169,7 +185,7 @@ class StepRunner(Runner):
                 else:
                     run_backward(roots + more, [*seeds, *map(torch.ones_like, more)])
         if not self._begins_model[chunk]:
-            message = self._plan.has_epilogue, *map(pack_gradient, batch.gradients)
+            message = self._plan.has_epilogue, total, *map(pack_gradient, batch.gradients)
             self._send(self._chain.upstream, "gradients", action, message, batch.compress)
 
     def _take_weight_gradient(self, action: Action) -> None:
@@ -177,12 +193,18 @@ class StepRunner(Runner):
         with self._span("pass", *action), batch.stream.in_backward() if batch.stream else _NOTHING:
             split.weight_gradient()
 
+    def _among_replicas(self, replicas: Replicas, seeds: list[torch.Tensor], total: float) -> list[torch.Tensor]:
+        """`total` is that of this replica's weights. It goes back with the gradients until a stage has done this."""
+        if self._factor is None:
+            self._factor = replicas.factor_for(total)
+        return seeds if self._factor == 1 else [seed * self._factor for seed in seeds]
+
     def _loss_gradient(self, number: int) -> torch.Tensor | None:
-        """The gradient of the mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""
-        if not self._shares[number]:
+        """The gradient of the mean with respect to one loss."""
+        if (share := self.weighing.share(number)) is None:
             return None
         loss = self.results[number]
-        gradient = torch.full_like(loss, self._shares[number], dtype=torch.promote_types(loss.dtype, torch.float32))
+        gradient = torch.full_like(loss, share, dtype=torch.promote_types(loss.dtype, torch.float32))
         for hook in self._hooks:
             gradient = hook.scale(gradient)
         return gradient

@@ -14,6 +14,9 @@ from .._tensors.sharded import is_sharded
 
 
 class Share:
+    shifts_labels = False  # whether the model leaves out the first of each row of `labels`, where it does not show
+    passes_inputs_on = False  # whether the later stages get the inputs
+
     def __init__(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> None:
         self.chunks = chunks
         self.loss_fn = loss_fn

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..._torch import backward_from_edges, run_node, run_toward
+from ..._torch import backward_from_edges, has_hooks, run_node, run_toward
 
 # A reentrant checkpoint refuses a pass that stops at chosen inputs, and compiled code one that keeps its graph.
 _INDIVISIBLE = ("Checkpoint", "CompiledFunction")
@@ -64,21 +64,27 @@ class SplitBackward:
 
     def input_gradient(self) -> None:
         nodes = nodes_below(self._roots)
-        if any(is_custom(node) and any(word in node.name() for word in _INDIVISIBLE) for node in nodes):
-            run_backward(self._roots, self._seeds)
-            self._roots, self._seeds = [], []
-            return
         early = _leading_to(get_gradient_edge(self._anchor).node, nodes)
+        for node in filter(early.__contains__, nodes):
+            edges = enumerate(node.next_functions)
+            if late := {i: GradientEdge(*edge) for i, edge in edges if edge[0] is not None and edge[0] not in early}:
+                self._forks[node] = late
+        is_whole = any(is_custom(node) and any(word in node.name() for word in _INDIVISIBLE) for node in nodes)
+        # A hook on a fork's results would see only half of them.
+        if is_whole or any(not is_custom(node) and has_hooks(node) for node in self._forks):
+            run_backward(self._roots, self._seeds)
+            self._roots, self._seeds, self._forks = [], [], {}
+            return
         roots, seeds = [], []
         for root, seed in zip(self._roots, self._seeds, strict=True):
             if (edge := get_gradient_edge(root)).node in early:
                 roots.append(root)
                 seeds.append(seed)
             else:
-                self._starts.append((edge, seed))
+                self._starts.append((edge, seed.clone()))
         with contextlib.ExitStack() as stack:
-            for node in filter(early.__contains__, nodes):
-                self._watch_if_fork(node, early, stack)
+            for node in self._forks:
+                self._watch(node, stack)
             if roots:
                 grad = functools.partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
                 _without_autocast(roots, grad, roots, self._anchor, seeds)
@@ -90,17 +96,16 @@ class SplitBackward:
         if self._starts:
             _without_autocast(self._roots, backward_from_edges, *zip(*self._starts, strict=True))
 
-    def _watch_if_fork(self, node: Any, early: set[Any], stack: contextlib.ExitStack) -> None:
-        edges = enumerate(node.next_functions)
-        late = {i: GradientEdge(*edge) for i, edge in edges if edge[0] is not None and edge[0] not in early}
-        if not late:
-            return
-        self._forks[node] = late
+    def _watch(self, node: Any, stack: contextlib.ExitStack) -> None:
         if is_custom(node):  # it computes all its results at once, and may not bear a second call
-            hook = node.register_hook(lambda results, _: self._keep(node, results))
+            hook = node.register_hook(lambda results, _: self._keep(node, results, is_copied=True))
         else:
-            hook = node.register_prehook(functools.partial(self._entering.__setitem__, node))
+            hook = node.register_prehook(functools.partial(self._note, node))
         stack.callback(hook.remove)
+
+    def _note(self, node: Any, gradients: Sequence[torch.Tensor | None]) -> None:
+        """Copies, since a fork may pass its gradient on as it is, to a hook or a function that changes it in place."""
+        self._entering[node] = [each if each is None else each.clone() for each in gradients]
 
     def _run_forks(self) -> None:
         """Directly, since the engine would run their hooks again, and all that lies between two uses of a weight."""
@@ -109,8 +114,10 @@ class SplitBackward:
             if any(gradient is not None for gradient in gradients):
                 self._keep(node, run_node(node, gradients))
 
-    def _keep(self, node: Any, results: Sequence[Any]) -> None:
-        self._starts += [(edge, results[i]) for i, edge in self._forks[node].items() if results[i] is not None]
+    def _keep(self, node: Any, results: Sequence[Any], is_copied: bool = False) -> None:
+        for i, edge in self._forks[node].items():
+            if results[i] is not None:
+                self._starts.append((edge, results[i].clone() if is_copied else results[i]))
 
 
 def _leading_to(goal: Any, nodes: list[Any]) -> set[Any]:

@@ -20,6 +20,12 @@ def is_read_only(argument: Any) -> bool:
     return type(argument).__name__.endswith(("Config", "BlockMask"))
 
 
+def shifts_labels(model: Any) -> bool:
+    """Whether it is a causal language model, which predicts each label from the position before it."""
+    config = getattr(model, "config", None)
+    return hasattr(model, "can_generate") and model.can_generate() and not getattr(config, "is_encoder_decoder", True)
+
+
 def check_generation(model: Any, kwargs: dict[str, Any]) -> None:
     config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
     for option in _UNSPLITTABLE_OPTIONS:
