@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import tensorlink
 from tensorlink import _torch
@@ -261,6 +262,16 @@ def test_a_node_can_be_run_by_hand_and_the_pass_taken_up_below_it():
     assert _torch.run_node((-bias).grad_fn, [torch.ones(())]) == (-1,)
 
 
+def test_a_node_shows_its_hooks_and_what_it_has_saved_outside_a_checkpoint():
+    x = torch.ones((), requires_grad=True)
+    node = (x / 3).grad_fn
+    assert (_torch.saved_in(node, "other"), _torch.saved_in(node, "target")) == (3, None)
+    assert _torch.saved_in(checkpoint(torch.exp, x, use_reentrant=False).grad_fn, "result") is None
+    assert [_torch.has_hooks(node), _torch.has_hooks(node)] == [False, False]
+    node.register_hook(print)
+    assert _torch.has_hooks(node)
+
+
 def collectives_of_one_rank(client):
     from torch.distributed import _functional_collectives as collectives
     from torch.distributed.fsdp import fully_shard
@@ -272,6 +283,9 @@ def collectives_of_one_rank(client):
     assert type(parallel.awaited(pending)) is torch.Tensor
 
     module = fully_shard(nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    assert parallel.fsdp_process_groups(module) == [dist.group.WORLD]
+    assert parallel.takes_cpu_tensors(dist.group.WORLD)
+    assert parallel.store_of(dist.group.WORLD).add("count", 2) == 2
     sharded = module.bias
     with parallel.fsdp_held_back([module]):
         for _ in range(2):

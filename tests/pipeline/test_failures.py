@@ -272,7 +272,7 @@ def test_an_output_that_cannot_be_sent(join):
         ({"tied": [1]}, TypeError, "tied must be a Mapping"),
         ({"tied": {"w": torch.ones(1)}}, ValueError, "not a parameter of this stage"),
         ({"seed": "7"}, TypeError, "seed must be an int"),
-        ({"name": None}, TypeError, "name must be a str"),
+        ({"name": 7}, TypeError, "name must be a str"),
         ({"loss_fn": "mse"}, TypeError, "loss_fn must be a function"),
         ({"scaler": True}, TypeError, "scaler must be a GradScaler"),
     ],

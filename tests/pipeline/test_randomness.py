@@ -124,6 +124,35 @@ def test_unseeded_recomputation_draws_what_a_plain_step_draws(runs):
         assert torch.equal(stage["unseeded"]["state"], stage["unseeded recompute"]["state"])
 
 
+def run_seeded_alike(index, client):
+    """For each setting, the masks of two steps, and whether a step without dropout has left the generator alone."""
+    results, stop = {}, threading.Event()
+    for name in ("plain", "again", "recompute", "beside a thread", "beside a thread, recompute"):
+        if "thread" in name:
+            threading.Thread(target=stop.wait, args=[60]).start()
+        module = Masking()
+        stage = Stage(module, client, index, STAGES, loss_fn=total, name=name, recompute="recompute" in name)
+        torch.manual_seed(index << 32)  # of which the generator uses only the zeros
+        for _ in range(STEPS):
+            step(stage, [torch.ones(100)] * COUNT, [None] * COUNT)
+        stage.forward(None if index else [torch.ones(100)])
+        masks, before = list(dict.fromkeys(module.masks)), torch.get_rng_state()
+        module.eval()
+        step(stage, [torch.ones(100)], [None])
+        results[name] = masks, torch.equal(before, torch.get_rng_state())
+    stop.set()
+    return results
+
+
+def test_stages_whose_processes_are_seeded_alike_draw_different_masks():
+    stages = in_processes(*(functools.partial(run_seeded_alike, index) for index in range(STAGES)))
+    for name in stages[0]:
+        masks = [mask for stage in stages for mask in stage[name][0]]
+        assert len(masks) == len(set(masks)) == STAGES * (STEPS * COUNT + 1) * CALLS, name
+        assert all(stage[name][1] for stage in stages), name
+    assert all(stage["plain"] == stage["again"] == stage["recompute"] for stage in stages)
+
+
 def test_evaluation_is_seeded_and_does_not_shift_the_training_masks(join):
     def masks(evaluate):
         stage = Stage(Masking(), join(), 0, 1, loss_fn=total, seed=1)

@@ -50,8 +50,7 @@ def train_whole(whole, overflow_on, clip=False):
     scaler = new_scaler()
 
     def backward(inputs, targets):
-        losses = [mse_loss(chained(whole, x), y) for x, y in zip(inputs, targets, strict=True)]
-        scaler.scale(torch.stack(losses).mean()).backward()
+        scaler.scale(mse_loss(chained(whole, torch.cat(inputs)), torch.cat(targets))).backward()
 
     clip = clip and functools.partial(nn.utils.clip_grad_norm_, list(whole.parameters()))
     return train(whole, scaler, backward, clip, whole[overflow_on][0].bias)

@@ -1,5 +1,6 @@
 """Declared ties, and one parameter that stages on threads share."""
 
+import contextlib
 import copy
 import functools
 
@@ -88,6 +89,18 @@ def test_one_parameter_on_two_threads_is_summed_counted_and_clipped_once(variant
     torch.testing.assert_close(with_ties(parts, tied, work, schedule=schedule), expected, rtol=1e-4, atol=1e-8)
 
 
+@pytest.mark.parametrize("updaters", [[1], [1, 3]])
+def test_only_the_first_thread_that_holds_a_parameter_may_update_it(updaters):
+    def work(stage):
+        step(stage, *batches(2))
+        if stage.index in updaters:
+            torch.optim.SGD(stage.parameters()).step()
+
+    refusal = pytest.raises(tl.GradientError, match="first holder's optimizer")
+    with refusal if 3 in updaters else contextlib.nullcontext():
+        on_stages(list(tied_model((1, 3))), work)
+
+
 def test_a_sparse_embedding_may_be_tied_to_a_head():
     whole = nn.ModuleList([nn.Embedding(WIDTH, WIDTH, sparse=True), nn.Linear(WIDTH, WIDTH)])
     whole[1].weight = whole[0].weight
@@ -160,7 +173,6 @@ def test_other_tensors_may_be_summed_beside_a_tie():
     def work(stage):
         step(stage, *batches(2))
         stage.all_reduce(stage.module[0].bias.grad)
-        stage.module.zero_grad(set_to_none=False)
         stage.all_reduce(torch.zeros(WIDTH, WIDTH))
         total = stage.all_reduce(torch.eye(WIDTH))
         stage.clip_grad_norm_(1)

@@ -72,7 +72,7 @@ MEANS = {
 SUMS = {
     "sum": (lambda o, t: (o - t).square().sum(), Y),
     "reduction": (functools.partial(mse_loss, reduction="sum"), Y),
-    "negated and cast": (lambda o, t: -(o * t).sum().double(), Y),
+    "negated and cast": (lambda o, t: -(o * t).double().sum().float(), Y),
     "halved": (lambda o, t: 0.5 * (o - t).square().sum(), Y),
     "two": (lambda o, t: functional.l1_loss(o, t, reduction="sum") - 0.5 * o.sum(), Y),
     "added to zero": (from_zero, Y),

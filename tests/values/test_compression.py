@@ -57,6 +57,32 @@ def test_a_tensor_is_smaller_and_arrives_close_in_its_own_dtype(method, dtype, s
         assert torch.equal(got, sent if dtype.itemsize == 2 else sent.bfloat16().to(dtype))
 
 
+def at_every_size(dtype):
+    """Rows of one block each, from the dtype's smallest numbers to its largest: some spread out, and some close."""
+    info = torch.finfo(dtype)
+    sizes = torch.logspace(math.log2(info.tiny * info.eps), math.log2(info.max) - 1, 600, 2, dtype=torch.float64)
+    spread = 2 * torch.rand(600, 64, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) - 1
+    close = torch.linspace(1, 1.25, 64, dtype=torch.float64).expand(600, 64)
+    return torch.cat([close[:1], spread * sizes[:, None], spread**9 * sizes[:, None], close * sizes[:, None]]).to(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "parts"), list(zip(FLOATS, [220, 125, 250, 250], strict=True)), ids=str)
+def test_the_manuals_bounds_for_int8(dtype, parts):
+    sent = at_every_size(dtype)
+    errors, largest = (squeezed(sent, "int8").double() - sent.double()).abs().amax(1), sent.double().abs().amax(1)
+    assert (errors <= largest.clamp(min=torch.finfo(dtype).tiny) / parts).all()
+
+
+@each_float
+def test_the_manuals_bounds_for_bfloat16(dtype):
+    sent = at_every_size(dtype)
+    errors, sizes = (squeezed(sent, "bfloat16").double() - sent.double()).abs(), sent.double().abs()
+    smallest = torch.finfo(torch.float32).tiny * (sizes.amax(1, keepdim=True) if dtype is torch.float64 else 1)
+    assert (
+        errors <= (sizes.clamp(min=smallest).clamp(min=torch.finfo(dtype).tiny) / 256 if dtype.itemsize > 2 else 0)
+    ).all()
+
+
 @each_method
 def test_all_else_keeps_its_bits(method):
     large = noise(SMALLEST)

@@ -19,6 +19,7 @@ class Plan:
     weights: list[float] | None = None
     scale: float | None = None
     tied: dict[str, list[str]] = field(default_factory=dict)  # for each name, the identities of its copies
+    parameters: list[str] = field(default_factory=list)  # in the first step, the identities of all so far
     seeds: list[Any] = field(default_factory=list)  # of the stages so far that draw from their process's generators
     has_epilogue: bool = False  # whether a stage so far has work after its last gradient has left
     is_replicated: bool = False  # whether a stage so far is under DDP or FSDP

@@ -5,16 +5,14 @@ norm, and twice over if the weight is tied. So where `all_reduce` has summed a t
 parameter's gradient is then written, clipping refuses. If the weight is tied, an optimizer's step does too.
 """
 
-import functools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import GradientError
 from ..._torch import version_of
@@ -23,11 +21,11 @@ from .._exchange.plan import Plan
 from .._tensors.fingerprints import are_alike, fingerprint
 from .._tensors.sharded import local, norms, spread_like, whole
 from . import StepHook
+from .optimizers import before_optimizers
 from .ties import Ties, add, identity_of
 
 # A sum so far, the identities of the parameters of its shape, and of those whose `.grad` itself is in it.
 _Term = tuple[torch.Tensor | None, list[str], list[str]]
-_guarded: "list[weakref.ref[Reductions]]" = []  # those that watch a tied weight
 
 
 class Reductions(StepHook):
@@ -94,9 +92,8 @@ class Reductions(StepHook):
         self._watched = {each: _Gradient(each) for each in self._watched}  # that write was not the program's
         return total
 
-    def check_before(self, optimizer: torch.optim.Optimizer) -> None:
-        stepped = (each for group in optimizer.param_groups for each in group["params"]) if self._tied else ()
-        for parameter in (each for each in stepped if each in self._tied and self._was_written(each)):
+    def _check_update(self, updated: Iterator[torch.Tensor]) -> None:
+        for parameter in filter(self._was_written, self._tied.intersection(updated) if self._tied else ()):
             raise GradientError(
                 f"since the last step, all_reduce() has summed a tensor of shape {tuple(parameter.shape)}, and the "
                 "gradient of a tied weight of that shape has then been written. step() has summed that gradient "
@@ -109,13 +106,12 @@ class Reductions(StepHook):
                 self._watched[parameter] = _Gradient(parameter)
             if self._ties.name_of(parameter) or holders[identity_of(parameter)] > 1:
                 self._tied.add(parameter)
-        if self._tied and weakref.ref(self) not in _guarded:
-            _guard_optimizers()
-            _guarded.append(weakref.ref(self, _guarded.remove))
+        if self._tied:
+            before_optimizers(self._check_update)
 
     def _was_written(self, parameter: torch.Tensor) -> bool:
-        scale = self._scaler.get_scale() if self._scaler else None
-        return parameter.grad is not None and not self._watched[parameter].is_still(parameter.grad, scale)
+        scale, was = self._scaler.get_scale() if self._scaler else None, self._watched.get(parameter)
+        return was is not None and parameter.grad is not None and not was.is_still(parameter.grad, scale)
 
 
 class _Gradient:
@@ -133,18 +129,6 @@ class _Gradient:
         if scale not in (None, 1) and (not before.isfinite().all() or are_alike(before / scale, now, 1e-3)):
             return True
         return reference() is gradient and version == version_of(gradient) and are_alike(before, now, 0)
-
-
-@functools.cache
-def _guard_optimizers() -> None:
-    """For good, since another thread may be going through the hooks."""
-
-    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for reference in list(_guarded):
-            if reductions := reference():
-                reductions.check_before(optimizer)
-
-    register_optimizer_step_pre_hook(check)
 
 
 def _shaped_like(tensor: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -6,7 +6,8 @@ and the sum at the end counts that once. It stays in `.grad`, where DDP will fin
 
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .._exchange.plan import Plan
 from .._tensors.fingerprints import are_alike, fingerprint
 from .._tensors.sharded import spread_like, whole
 from . import StepHook
+from .optimizers import before_optimizers
 
 _TOKEN = secrets.token_hex(6)
 _TOLERANCE = 1e-3  # devices round differently
@@ -54,6 +56,8 @@ class Ties(StepHook):
         self._tended: dict[str, torch.Tensor] = {}  # in this step: the copies that no earlier stage holds
         self._set_aside: dict[str, torch.Tensor | None] = {}
         self._reports: dict[str, Any] = {}
+        self._of_earlier: set[torch.Tensor] | None = None  # the parameters that an earlier stage's thread holds too
+        self._thread: threading.Thread | None = None  # this stage's, if there are any
 
     def declare(self, tied: Mapping[str, torch.Tensor]) -> None:
         """Between steps, more may be declared."""
@@ -72,6 +76,8 @@ class Ties(StepHook):
 
     def begin(self, plan: Plan) -> None:
         """The plan has the copies of the earlier stages, and gets this one's."""
+        if self._of_earlier is None:
+            self._find_shared(plan)
         self._tended, self._set_aside, self._reports = {}, {}, dict.fromkeys(self._declared)
         held = set(self._parameters() if self._declared else ())
         for name, parameter in self._declared.items():
@@ -110,6 +116,22 @@ class Ties(StepHook):
             self._sum(chain)
             if any(report is None for stage in stages for report in stage.values()):
                 chain.gather("step", None)  # another thread writes that stage's gradient
+
+    def _find_shared(self, plan: Plan) -> None:
+        own = {identity_of(each): each for each in self._parameters()}
+        self._of_earlier = {own[each] for each in own.keys() & plan.parameters}
+        plan.parameters += own
+        if self._of_earlier:
+            self._thread = threading.current_thread()
+            before_optimizers(self._check_update)
+
+    def _check_update(self, updated: Iterator[torch.Tensor]) -> None:
+        """The first holder's update comes before its next plan, and so before any stage uses the parameter again."""
+        if self._thread is threading.current_thread() and self._of_earlier and self._of_earlier.intersection(updated):
+            raise GradientError(
+                "this optimizer has a parameter that an earlier stage holds as the same object, and would update it "
+                "beside that stage. Give it only to the first holder's optimizer, or give each stage a copy in tied="
+            )
 
     def _sum(self, chain: Chain) -> None:
         with chain.gpus.collectives("step"):
