@@ -9,7 +9,7 @@ from tensorlink.pipeline import SplitError, split
 from tensorlink.testing import run_peers
 
 from .families import batches, make
-from .support import Net, in_turn, on_stages, rows
+from .support import Net, in_turn, on_stages, rows, size_of
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,8 @@ def test_load_train_and_save(family, shard_size, tmp_path):
     whole = make(family).eval()
     whole.save_pretrained(tmp_path, max_shard_size=shard_size)
     run_peers(*(functools.partial(work, empty_like(whole), index) for index in range(3)))
-    torch.stack([whole(**each).loss for each in batches(family)]).mean().backward()
+    sizes = [size_of(whole, each) for each in batches(family)]
+    sum(whole(**each).loss * size / sum(sizes) for each, size in zip(batches(family), sizes, strict=True)).backward()
     torch.optim.SGD(whole.parameters(), lr=0.1).step()
     loaded, report = type(whole).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())

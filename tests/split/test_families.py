@@ -77,6 +77,30 @@ def test_families(family, count, schedule):
 
 
 @slow
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5", "bart"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_padded_labels_give_the_whole_batchs_loss_and_gradient(family, count):
+    model, ids = make(family), torch.randint(3, 50, (6, 12), generator=torch.Generator().manual_seed(0))
+    labels = ids.masked_fill(torch.arange(12) >= torch.tensor([0, 0, 12, 12, 2, 1])[:, None], -100)
+    inputs = [{"input_ids": x, "labels": y} for x, y in zip(ids.chunk(3), labels.chunk(3), strict=True)]
+
+    def work(stage):
+        with torch.no_grad():
+            validated = stage.step(inputs)
+        losses = stage.broadcast([validated, stage.step(inputs)])
+        return losses, {name: each.grad for name, each in stage.module.named_parameters() if not each.is_meta}
+
+    results = on_stages(model, count, work)
+    loss = model(input_ids=ids, labels=labels).loss
+    loss.backward()
+    for losses, found in results:
+        torch.testing.assert_close(losses, [loss.detach()] * 2)
+        torch.testing.assert_close(
+            found, {name: model.get_parameter(name).grad for name in found}, rtol=1e-3, atol=1e-4
+        )
+
+
+@slow
 @pytest.mark.parametrize(
     ("family", "at"),
     [
