@@ -52,10 +52,11 @@ class Reductions(StepHook):
                         f"all_reduce() was given the gradient of the tied weight {name!r}, which step() has summed "
                         "already. Leave out this call, since tied= and split() do its work"
                     )
-                term = whole(tensor.detach()), list(map(identity_of, alike)), list(map(identity_of, owners))
+                own = whole(tensor.detach())
+                term = own, list(map(identity_of, alike)), list(map(identity_of, owners))
         total, identities, _ = self._chain.fold("all_reduce", term, _add_once)
         if tensor is not None:
-            total = spread_like(total.clone() if total is term[0] else total, tensor)
+            total = spread_like(own.clone() if total is own else total, tensor)
         if total is not None:
             self._watch(_shaped_like(total, parameters), Counter(identities))
         return total
