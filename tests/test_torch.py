@@ -262,6 +262,12 @@ def test_a_node_can_be_run_by_hand_and_the_pass_taken_up_below_it():
     assert _torch.run_node((-bias).grad_fn, [torch.ones(())]) == (-1,)
 
 
+def test_autocast_is_seen():
+    with torch.autocast("cpu"):
+        assert _torch.is_autocast_on()
+    assert not _torch.is_autocast_on()
+
+
 def test_a_node_shows_its_hooks_and_what_it_has_saved_outside_a_checkpoint():
     x = torch.ones((), requires_grad=True)
     node = (x / 3).grad_fn

@@ -40,7 +40,7 @@ class _NoSpan:
     __enter__ = __exit__ = staticmethod("".format)
 
 
-_NO_SPAN = cast(contextlib.AbstractContextManager[None], _NoSpan())
+NO_SPAN = cast(contextlib.AbstractContextManager[None], _NoSpan())
 
 
 def outside_graphs(function: F) -> F:
@@ -59,7 +59,7 @@ def outside_graphs(function: F) -> F:
 def span(action: str, key: str | Callable[[], str]) -> contextlib.AbstractContextManager[Any]:
     """A range in `torch.profiler`'s trace, which costs almost nothing while the profiler is off."""
     if not profiler._is_profiler_enabled:
-        return _NO_SPAN
+        return NO_SPAN
     return profiler.record_function(f"tensorlink.{action} {key() if callable(key) else key}")
 
 
@@ -71,6 +71,9 @@ def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
 
 
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
+is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled  # for any kind of device
 
 
 def in_backward_pass() -> bool:

@@ -79,7 +79,7 @@ class Generation(TorchFunctionMode):
         caches = [each for each in (*args, *kwargs.values()) if is_cache(each)]
         call = _ModuleCall(self._share, place, gate, caches, self._context)
         with set_aside(self):
-            runner = Runner(self._context._replace(share=call, stream_for=lambda _: None), [(args, kwargs)])
+            runner = Runner(self._context._replace(share=call, stream_for=None), [(args, kwargs)])
             runner.run(forward_only(self._context.position, 1))
             before, after = self._chain.before, self._chain.after
             message = after.recv(_CALL, _LANE) if after else call.report(runner.results[0]())

@@ -12,6 +12,9 @@ from .._tensors.sharded import is_sharded, put_together, spread_like, take_apart
 from .._tensors.trees import Path, Tree
 from .views import View
 
+_USUAL_PLACES = [(0,)]  # the output is one tensor, which requires grad
+_USUAL_NOTES = b""
+
 
 class ChunkInput(NamedTuple):
     """What a chunk starts from."""
@@ -33,7 +36,8 @@ def pack(
             shares[path], shardings[path] = take_apart(tensor)
     output, target = pair.replace(shares) if shares else pair.value
     # As bytes the notes cross at once, where each of their many small containers would be walked at both ends.
-    notes = msgpack.packb((places, pair.repeats, views, shardings, compress))
+    is_usual = places == _USUAL_PLACES and not (pair.repeats or views or shardings or compress)
+    notes = _USUAL_NOTES if is_usual else msgpack.packb((places, pair.repeats, views, shardings, compress))
     message = {"output": output, "target": target, "notes": notes}
     if compress:  # the data comes first, since a tensor is compressed or not where it first appears
         return {"data": Exact([shares.get(path, pair.tensors[path]) for path in _data_in(pair, source)])} | message
@@ -53,6 +57,8 @@ def _data_in(pair: Tree, source: ChunkInput) -> list[Path]:
 def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tensor]]) -> ChunkInput:
     """A DTensor is rebuilt on the mesh of the stage's `parameters`."""
     pair = message["output"], message["target"]
+    if message["notes"] == _USUAL_NOTES:
+        return ChunkInput(pair, _USUAL_PLACES, {}, None, None)
     notes = msgpack.unpackb(message["notes"], use_list=False, strict_map_key=False)
     places, repeats, views, shardings, compress = notes
     if repeats or shardings:

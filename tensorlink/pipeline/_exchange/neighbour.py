@@ -118,9 +118,11 @@ class Neighbour:
             self._notice.cancel()
 
     def _post(self, message: Any, may_block: bool, compress: str | None) -> None:
-        with contextlib.suppress(LinkTimeout):  # there is no room, and nothing has been sent
+        try:
             self._client.send(self._outward, message, grad="off", compress=compress, timeout=0)
             return
+        except LinkTimeout:
+            pass  # there is no room, and nothing has been sent
         self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
         if may_block:
             self._client.send(self._outward, message, grad="off", compress=compress)

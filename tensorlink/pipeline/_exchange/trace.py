@@ -8,11 +8,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from ..._torch import NO_SPAN
 from .chain import Chain
 
 _CALL = "trace"
 _PINGS = 8
-_NOTHING = contextlib.nullcontext()
 
 _Event = tuple[str, str, dict[str, int], float, float]  # a name, a category, details, a start and an end
 
@@ -22,9 +22,13 @@ class Tracer:
         self._chain = chain
         self._events: list[_Event] | None = None
 
+    @property
+    def is_on(self) -> bool:
+        return self._events is not None
+
     def span(self, category: str, name: str, chunk: int = 0, micro_batch: int | None = None) -> Any:
         if self._events is None:
-            return _NOTHING
+            return NO_SPAN
         if micro_batch is None:
             return self._span(self._events, category, name, {})
         return self._span(self._events, category, f"{name} {micro_batch}", {"chunk": chunk, "micro_batch": micro_batch})

@@ -35,7 +35,7 @@ _QUIET_TASKS = ("QueueFeederThread", "(_pin_memory_loop)")  # those of a `DataLo
 _NOTHING = contextlib.nullcontext()
 _stage_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # those apart from the main one
 
-StreamFor = Callable[[Action], "RandomStream | None"]  # None where a forward pass needs no care
+StreamFor = Callable[[Action], "RandomStream"]
 
 
 def derive_seed(*coordinates: object) -> int:
@@ -74,8 +74,8 @@ class Randomness:
         """Encloses the passes that `streams` was last asked for."""
         return self._reseeded() if self._takes_generators else _NOTHING
 
-    def streams(self, call: str, is_replayed: bool) -> StreamFor:
-        """For the call that the calling thread is about to run."""
+    def streams(self, call: str, is_replayed: bool) -> StreamFor | None:
+        """For the call that the calling thread is about to run. None where its passes need no care."""
         if threading.current_thread() is not threading.main_thread():
             _stage_threads.add(threading.current_thread())
         if self.seed is not None:
@@ -85,7 +85,7 @@ class Randomness:
         self._takes_generators = self._has_twin and not _has_other_threads()
         salt = (self._position.stage, *self._replica) if self._has_twin and not self._takes_generators else None
         if salt is None and not is_replayed:
-            return _shared_stream if _is_among_stages() and torch.is_grad_enabled() else _no_stream
+            return _shared_stream if _is_among_stages() and torch.is_grad_enabled() else None
         devices = self._devices()
         return lambda action: RandomStream(None, devices, salt)
 
@@ -167,10 +167,6 @@ class SharedStream(RandomStream):
 
 def _shared_stream(action: Action) -> RandomStream:
     return SharedStream(None, [])
-
-
-def _no_stream(action: Action) -> None:
-    return None
 
 
 def _is_among_stages() -> bool:

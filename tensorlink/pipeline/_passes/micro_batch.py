@@ -62,7 +62,8 @@ class MicroBatch:
         for output, gradient in zip(outputs, gradients, strict=False):
             if gradient is not None:
                 roots.append(output)
-                seeds.append(unpack_gradient(gradient, output))
+                is_plain = type(gradient) is type(output) is torch.Tensor and gradient.is_cpu and output.is_cpu
+                seeds.append(gradient if is_plain else unpack_gradient(gradient, output))
         return roots, seeds
 
     def _run(self, pair: Any, shared: Mapping[Path, View]) -> tuple[Tree, Views]:

@@ -1,6 +1,5 @@
 """Carries out one stage's list of actions, for one call."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._torch import NO_SPAN
 from .._checks import MicroBatches
 from .._exchange.chain import Chain
 from .._exchange.messages import ChunkInput, pack, pack_gradient, unpack
@@ -26,8 +26,6 @@ from .replay import Replay
 from .share import Share
 from .weighing import Weighing
 
-_NOTHING = contextlib.nullcontext()
-
 
 class Context(NamedTuple):
     call: str
@@ -35,7 +33,7 @@ class Context(NamedTuple):
     share: Share
     chain: Chain
     tracer: Tracer
-    stream_for: StreamFor
+    stream_for: StreamFor | None
     is_replayed: bool
     compress: str | None
 
@@ -47,7 +45,7 @@ class Runner:
         self.results: list[Any] = []  # of the model's last part, for each micro-batch
         self._context = context
         self._chain = context.chain
-        self._span = context.tracer.span
+        self._span = context.tracer.span if context.tracer.is_on else None
         self._inputs = inputs or ()
         chunks = range(context.position.chunks)
         self._begins_model = list(map(context.position.begins_model, chunks))
@@ -62,18 +60,18 @@ class Runner:
     def _fetch(self, action: Action) -> ChunkInput:
         if self._begins_model[action.chunk]:
             return ChunkInput((self._inputs[action.micro_batch], None))
-        with self._span("wait", "wait for activations", action.chunk, action.micro_batch):
+        with self._span("wait", "wait for activations", action.chunk, action.micro_batch) if self._span else NO_SPAN:
             message = self._chain.upstream.recv(self._context.call, "activations")
         return unpack(message, self._context.share.parameters)
 
     def _forward(self, action: Action, source: ChunkInput) -> MicroBatch:
         context = self._context
-        with self._span("pass", *action):
+        with self._span("pass", *action) if self._span else NO_SPAN:
             replay = None
             if context.is_replayed:
                 replay = Replay(source.pair, context.share.modules(action.chunk), self._replays)
             compute = functools.partial(self._compute, action.chunk)
-            batch = MicroBatch(compute, self._anchor, context.stream_for(action), replay)
+            batch = MicroBatch(compute, self._anchor, context.stream_for and context.stream_for(action), replay)
             result, places, views = batch.forward(source)
         if self._ends_model[action.chunk]:
             self.results.append(result.value)
@@ -89,7 +87,7 @@ class Runner:
 
     def _send(self, destination: Neighbour, lane: str, action: Action, content: Any, compress: str | None) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
-        with self._span("transfer", f"send {lane}", action.chunk, action.micro_batch):
+        with self._span("transfer", f"send {lane}", action.chunk, action.micro_batch) if self._span else NO_SPAN:
             destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring, compress=compress)
 
 
@@ -147,7 +145,7 @@ class StepRunner(Runner):
                 target = self._targets[number]
         if self._ends_model[chunk] and self._targets is not None:
             target = copy_of(self._targets[number])
-        self._held[chunk, number] = self._forward(action, source._replace(pair=(value, target)))
+        self._held[chunk, number] = self._forward(action, ChunkInput((value, target), *source[1:]))
         if self._ends_model[chunk]:
             if self.weighing.wants_losses:
                 self.weighing.note(number, self.results[-1])
@@ -157,7 +155,7 @@ class StepRunner(Runner):
         share = self._context.share
         if not self._ends_model[chunk]:
             return share.run(chunk, value), target
-        with self.weighing.watcher or _NOTHING:
+        with self.weighing.watcher or NO_SPAN:
             return share.loss(share.run(chunk, value), target)
 
     def _take_backward(self, action: Action) -> None:
@@ -167,17 +165,17 @@ class StepRunner(Runner):
             gradients = [self._loss_gradient(number)]
             total = self.weighing.total if self._plan.is_replicated else None
         else:
-            with self._span("wait", "wait for gradients", chunk, number):
+            with self._span("wait", "wait for gradients", chunk, number) if self._span else NO_SPAN:
                 has_epilogue, total, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
             self._plan.has_epilogue |= has_epilogue
-        with self._span("pass", *action):
+        with self._span("pass", *action) if self._span else NO_SPAN:
             roots, seeds = batch.roots_and_seeds(gradients)
             if self._replicas and total is not None:
                 seeds, total = self._among_replicas(self._replicas, seeds, total), None
             more: list[torch.Tensor] = []
             for hook in self._hooks:
                 more += hook.before_backward(roots, action is self._final)
-            with batch.stream.in_backward() if batch.stream else _NOTHING:
+            with batch.stream.in_backward() if batch.stream else NO_SPAN:
                 if action.kind == INPUT_GRADIENT:
                     split = SplitBackward(roots, seeds, self._anchor)
                     split.input_gradient()
@@ -190,7 +188,10 @@ class StepRunner(Runner):
 
     def _take_weight_gradient(self, action: Action) -> None:
         batch, split = self._put_off.pop(action.micro_batch)
-        with self._span("pass", *action), batch.stream.in_backward() if batch.stream else _NOTHING:
+        with (
+            self._span("pass", *action) if self._span else NO_SPAN,
+            batch.stream.in_backward() if batch.stream else NO_SPAN,
+        ):
             split.weight_gradient()
 
     def _among_replicas(self, replicas: Replicas, seeds: list[torch.Tensor], total: float) -> list[torch.Tensor]:

@@ -24,11 +24,13 @@ class Share:
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
         value = near(module, value) if len(self.chunks) > 1 else value
-        return module(*arguments_for(module, value))
+        return module(*arguments_for(module, value)) if isinstance(value, tuple) else module(value)
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
         loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
+        if type(loss) is torch.Tensor and not loss.ndim:
+            return loss
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")

@@ -67,7 +67,7 @@ class Weighing:
         """Whether they count the same, whatever the loss does."""
         plan = self._plan
         columns = [*plan.targets, *filter(None, [plan.rows, plan.labels])]
-        is_even = all(type(each) is int and each == column[0] for column in columns for each in column)
+        is_even = all(set(map(type, column)) == {int} and len(set(column)) == 1 for column in columns)
         return is_even and not plan.classes and (bool(columns) or plan.has_equal_shapes)
 
     def _settle(self, weights: list[Any]) -> None:

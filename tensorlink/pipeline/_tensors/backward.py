@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..._torch import backward_from_edges, has_hooks, run_node, run_toward
+from ..._torch import backward_from_edges, has_hooks, is_autocast_on, run_node, run_toward
 
 # A reentrant checkpoint refuses a pass that stops at chosen inputs, and compiled code one that keeps its graph.
 _INDIVISIBLE = ("Checkpoint", "CompiledFunction")
@@ -18,8 +18,10 @@ _INDIVISIBLE = ("Checkpoint", "CompiledFunction")
 
 def run_backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
     """Straight to the engine, which checks the seeds itself. `torch.autograd.backward` would do that twice."""
-    if roots:
+    if roots and is_autocast_on():
         _without_autocast(roots, backward_from_edges, roots, seeds)
+    elif roots:
+        backward_from_edges(roots, seeds)
 
 
 def nodes_below(roots: Iterable[torch.Tensor]) -> list[Any]:

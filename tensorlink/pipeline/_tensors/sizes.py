@@ -7,7 +7,7 @@ import numpy
 import torch
 
 from ..._torch import pytree
-from .trees import Path, Tree
+from .trees import Path, Tree, are_plain_tensors
 
 IGNORED = -100
 
@@ -17,7 +17,7 @@ Column = list[Any]
 
 def rows_of(inputs: Sequence[Any]) -> list[int] | None:
     """The first dimension of the inputs. Where their tensors disagree, one that never changes is no batch."""
-    if all(type(each) is torch.Tensor and each.ndim for each in inputs):
+    if are_plain_tensors(inputs) and all(map(torch.Tensor.dim, inputs)):
         return [each.size(0) for each in inputs]
     columns = [
         [each.size(0) if each is not None and each.ndim else 0 for each in column] for column in _by_place(inputs)
@@ -39,7 +39,7 @@ def have_equal_shapes(inputs: Sequence[Any]) -> bool:
 
 def columns_of(targets: Sequence[Any]) -> list[Column]:
     """A single number beside larger tensors, such as a temperature, is left out."""
-    if all(type(each) is torch.Tensor and each.is_floating_point() for each in targets):
+    if are_plain_tensors(targets) and all(map(torch.is_floating_point, targets)):
         return [list(map(torch.numel, targets))]
     columns = _by_place(targets)
     larger = [column for column in columns if any(each is not None and each.ndim for each in column)]
@@ -48,7 +48,7 @@ def columns_of(targets: Sequence[Any]) -> list[Column]:
 
 def labels_in(inputs: Sequence[Any], is_shifted: bool) -> tuple[Column | None, bool]:
     """What a model of transformers would average over, and whether it leaves out the first label of each row."""
-    if all(isinstance(each, Mapping) for each in inputs):
+    if type(inputs[0]) is not torch.Tensor and all(isinstance(each, Mapping) for each in inputs):
         if all(each.get("num_items_in_batch") is not None for each in inputs):
             return [int(each["num_items_in_batch"]) for each in inputs], False
         for name in ("shift_labels", "labels"):

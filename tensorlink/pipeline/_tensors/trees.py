@@ -4,7 +4,7 @@ import contextlib
 import copy
 import enum
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,14 +36,19 @@ class Tree:
         self._opened: list[tuple[Path, Any, dict[Any, Any], _Make]] = []  # each node after those inside it
         if isinstance(value, torch.Tensor):
             self.tensors[()] = value
+        elif type(value) is tuple and len(value) == 2 and type(value[0]) is torch.Tensor and value[1] is None:
+            self.tensors[0,] = value[0]  # what most stages send, which needs no walk
+            self._opened.append(((), value, {0: value[0], 1: None}, tuple))
         elif not isinstance(value, _ATOMS):
             self._visit(value, (), {id(value): ()})
 
     def trainable(self) -> dict[Path, torch.Tensor]:
         """The tensors that a backward pass can start from."""
-        if not torch.is_grad_enabled():
-            return {}
-        return {path: tensor for path, tensor in self.tensors.items() if tensor.requires_grad}
+        found = {}
+        for path, tensor in self.tensors.items() if torch.is_grad_enabled() else ():
+            if tensor.requires_grad:
+                found[path] = tensor
+        return found
 
     def replace(self, tensors: Mapping[Path, torch.Tensor], copy_all: bool = False) -> Any:
         """The value with other tensors at some paths. What holds none of them is copied only with `copy_all`."""
@@ -90,6 +95,11 @@ class Tree:
             return {}, lambda _: node
         contents = _contents(node)
         return contents, lambda new: _copy_with(node, dict(zip(map(id, contents.values()), new, strict=True)))
+
+
+def are_plain_tensors(values: Iterable[Any]) -> bool:
+    """Most micro-batches are, and then need no walk."""
+    return set(map(type, values)) <= {torch.Tensor}
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any, into_objects: bool = True) -> Any:
