@@ -14,7 +14,7 @@ from ..support.counting import ACCELERATED, calls_in
 from ..support.helpers import in_processes
 
 MICRO_BATCHES = 8
-STEPS = 5
+STEPS = 40
 
 
 def calls_of_steps(index, client):
@@ -28,6 +28,6 @@ def calls_of_steps(index, client):
 @pytest.mark.skipif(not ACCELERATED, reason="the twin's methods are Python calls")
 def test_the_calls_in_a_two_stage_step_of_tiny_micro_batches():
     first, last = in_processes(*(functools.partial(calls_of_steps, index) for index in range(2)))
-    # The cheapest, since a stage that has been held up looks for news of a failure more often.
+    # The cheapest, since a stage that has been held up waits, and looks for news of a failure more often.
     calls = min(map(Counter.__add__, first, last), key=Counter.total)
     assert 2 * MICRO_BATCHES < calls.total() <= 1600, calls.most_common(20)

@@ -35,7 +35,7 @@ _QUIET_TASKS = ("QueueFeederThread", "(_pin_memory_loop)")  # those of a `DataLo
 _NOTHING = contextlib.nullcontext()
 _stage_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # those apart from the main one
 
-StreamFor = Callable[[Action], "RandomStream"]
+StreamFor = Callable[[Action], "RandomStream | None"]  # None where a forward pass needs no care
 
 
 def derive_seed(*coordinates: object) -> int:
@@ -82,10 +82,11 @@ class Randomness:
             devices, part = self._devices(), self._position.part
             place = self.seed, *self._replica, call, self.calls[call]
             return lambda action: RandomStream(derive_seed(*place, part(action.chunk), action.micro_batch), devices)
-        self._takes_generators = self._has_twin and not _has_other_threads()
-        salt = (self._position.stage, *self._replica) if self._has_twin and not self._takes_generators else None
+        is_alone = not _has_other_threads()
+        self._takes_generators = self._has_twin and is_alone
+        salt = (self._position.stage, *self._replica) if self._has_twin and not is_alone else None
         if salt is None and not is_replayed:
-            return _shared_stream if _is_among_stages() and torch.is_grad_enabled() else None
+            return None if is_alone else _shared_stream
         devices = self._devices()
         return lambda action: RandomStream(None, devices, salt)
 
@@ -165,15 +166,12 @@ class SharedStream(RandomStream):
         return privately_once_saved(self._private_generator, function, *args)
 
 
-def _shared_stream(action: Action) -> RandomStream:
-    return SharedStream(None, [])
-
-
-def _is_among_stages() -> bool:
-    """Whether another stage may run in this process. One that is off the main thread cannot tell, and assumes so."""
-    if threading.current_thread() is not threading.main_thread():
-        return True
-    return bool(_stage_threads) and any(map(_stage_threads.__contains__, threading.enumerate()))
+def _shared_stream(action: Action) -> RandomStream | None:
+    """If another stage may run in this process. One that is off the main thread cannot tell, and assumes so."""
+    is_among_stages = threading.current_thread() is not threading.main_thread() or (
+        _stage_threads and any(map(_stage_threads.__contains__, threading.enumerate()))
+    )
+    return SharedStream(None, []) if is_among_stages and torch.is_grad_enabled() else None
 
 
 def _has_other_threads() -> bool:
