@@ -122,6 +122,13 @@ def test_sums_count_alike(case):
     check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target) / 4, loss_fn=loss_fn)
 
 
+@pytest.mark.slow
+def test_the_loss_after_a_compiled_module():
+    modules = [*layers(1), Then(torch.compile(lambda h: h.tanh(), backend="aot_eager", dynamic=True))]
+    loss_fn, target = MEANS["shifted labels"]
+    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target), modules, loss_fn=loss_fn)
+
+
 def test_labels_beside_other_targets():
     targets = [{"labels": each, "ids": each.abs(), "temperature": torch.tensor(2.0)} for each in LABELS.split(3)]
     for loss in (entropy, by_hand):

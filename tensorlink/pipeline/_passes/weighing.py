@@ -16,7 +16,6 @@ from .._tensors.reduction import MEAN, SUM, CrossEntropy, Term, Watcher, terms_i
 from .._tensors.sizes import Column, counts, kept
 
 _CURE = "Pass weights= to step(), with the number of things that each micro-batch's loss has averaged"
-_TOLERANCE = 2e-2  # a cross entropy counts in its own dtype
 
 
 class Weighing:
@@ -137,7 +136,8 @@ class Weighing:
         found = {number: float(each) for number, each in divisors.items()}
         ratio = sum(found.values()) / (sum(self._weights[number] for number in found) or 1)
         for number, divisor in found.items():
-            if math.isfinite(ratio) and not math.isclose(divisor, ratio * self._weights[number], rel_tol=_TOLERANCE):
+            tolerance = max(4 * torch.finfo(divisors[number].dtype).eps, 1e-5)  # it counts in the loss's dtype
+            if math.isfinite(ratio) and not math.isclose(divisor, ratio * self._weights[number], rel_tol=tolerance):
                 raise GradientError(
                     f"the model has averaged its losses over {list(found.values())!r:.200} labels, which step() "
                     f"could not tell from the micro-batches' `labels`. {_CURE}"
