@@ -1,6 +1,5 @@
 """Carries out one stage's list of actions, for one call."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._torch import NO_SPAN
 from .._checks import MicroBatches
 from .._exchange.chain import Chain
 from .._exchange.messages import ChunkInput, pack, pack_gradient, unpack
@@ -16,6 +16,7 @@ from .._exchange.plan import Plan
 from .._exchange.trace import Tracer
 from .._hooks import StepHook
 from .._hooks.randomness import StreamFor
+from .._hooks.replicas import Replicas
 from .._schedules import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Action, Position
 from .._tensors.backward import SplitBackward, run_backward
 from .._tensors.sharded import local
@@ -23,8 +24,7 @@ from .._tensors.trees import copy_of
 from .micro_batch import MicroBatch
 from .replay import Replay
 from .share import Share
-
-_NOTHING = contextlib.nullcontext()
+from .weighing import Weighing
 
 
 class Context(NamedTuple):
@@ -33,7 +33,7 @@ class Context(NamedTuple):
     share: Share
     chain: Chain
     tracer: Tracer
-    stream_for: StreamFor
+    stream_for: StreamFor | None
     is_replayed: bool
     compress: str | None
 
@@ -45,7 +45,7 @@ class Runner:
         self.results: list[Any] = []  # of the model's last part, for each micro-batch
         self._context = context
         self._chain = context.chain
-        self._span = context.tracer.span
+        self._span = context.tracer.span if context.tracer.is_on else None
         self._inputs = inputs or ()
         chunks = range(context.position.chunks)
         self._begins_model = list(map(context.position.begins_model, chunks))
@@ -60,18 +60,18 @@ class Runner:
     def _fetch(self, action: Action) -> ChunkInput:
         if self._begins_model[action.chunk]:
             return ChunkInput((self._inputs[action.micro_batch], None))
-        with self._span("wait", "wait for activations", action.chunk, action.micro_batch):
+        with self._span("wait", "wait for activations", action.chunk, action.micro_batch) if self._span else NO_SPAN:
             message = self._chain.upstream.recv(self._context.call, "activations")
         return unpack(message, self._context.share.parameters)
 
     def _forward(self, action: Action, source: ChunkInput) -> MicroBatch:
         context = self._context
-        with self._span("pass", *action):
+        with self._span("pass", *action) if self._span else NO_SPAN:
             replay = None
             if context.is_replayed:
                 replay = Replay(source.pair, context.share.modules(action.chunk), self._replays)
             compute = functools.partial(self._compute, action.chunk)
-            batch = MicroBatch(compute, self._anchor, context.stream_for(action), replay)
+            batch = MicroBatch(compute, self._anchor, context.stream_for and context.stream_for(action), replay)
             result, places, views = batch.forward(source)
         if self._ends_model[action.chunk]:
             self.results.append(result.value)
@@ -83,13 +83,11 @@ class Runner:
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
         output = self._context.share.run(chunk, value)
-        if not self._ends_model[chunk]:
-            return output, target
-        return self._context.share.loss(output, target) if self._context.call == "step" else output
+        return output if self._ends_model[chunk] else (output, target)
 
     def _send(self, destination: Neighbour, lane: str, action: Action, content: Any, compress: str | None) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
-        with self._span("transfer", f"send {lane}", action.chunk, action.micro_batch):
+        with self._span("transfer", f"send {lane}", action.chunk, action.micro_batch) if self._span else NO_SPAN:
             destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring, compress=compress)
 
 
@@ -101,6 +99,7 @@ class StepRunner(Runner):
 
     Args:
         plan: its `has_epilogue` is known at first of the stages so far. The later ones add their word to gradients.
+        replicas: if this stage has any.
         hooks: those that watch the passes.
         final: the action that is final for them, if any is.
     """
@@ -111,13 +110,16 @@ class StepRunner(Runner):
         inputs: MicroBatches,
         targets: MicroBatches,
         plan: Plan,
+        replicas: Replicas | None,
         hooks: Sequence[StepHook],
         final: Action | None,
     ) -> None:
         super().__init__(context, inputs)
         self._targets = targets
         self._plan = plan
-        self._shares = plan.shares()
+        self.weighing: Any = Weighing(plan) if self._ends_model[-1] else None
+        self._replicas = replicas
+        self._factor: float | None = None  # for this replica's gradients
         self._hooks = hooks
         self._final = final
         self._held: dict[tuple[int, int], MicroBatch] = {}
@@ -143,25 +145,37 @@ class StepRunner(Runner):
                 target = self._targets[number]
         if self._ends_model[chunk] and self._targets is not None:
             target = copy_of(self._targets[number])
-        self._held[chunk, number] = self._forward(action, source._replace(pair=(value, target)))
+        self._held[chunk, number] = self._forward(action, ChunkInput((value, target), *source[1:]))
         if self._ends_model[chunk]:
+            if self.weighing.wants_losses:
+                self.weighing.note(number, self.results[-1])
             self.results[-1] = local(self.results[-1].detach())
+
+    def _compute(self, chunk: int, value: Any, target: Any) -> Any:
+        share = self._context.share
+        if not self._ends_model[chunk]:
+            return share.run(chunk, value), target
+        with self.weighing.watcher or NO_SPAN:
+            return share.loss(share.run(chunk, value), target)
 
     def _take_backward(self, action: Action) -> None:
         _, chunk, number = action
         batch = self._held.pop((chunk, number))
         if self._ends_model[chunk]:
             gradients = [self._loss_gradient(number)]
+            total = self.weighing.total if self._plan.is_replicated else None
         else:
-            with self._span("wait", "wait for gradients", chunk, number):
-                has_epilogue, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
+            with self._span("wait", "wait for gradients", chunk, number) if self._span else NO_SPAN:
+                has_epilogue, total, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
             self._plan.has_epilogue |= has_epilogue
-        with self._span("pass", *action):
+        with self._span("pass", *action) if self._span else NO_SPAN:
             roots, seeds = batch.roots_and_seeds(gradients)
+            if self._replicas and total is not None:
+                seeds, total = self._among_replicas(self._replicas, seeds, total), None
             more: list[torch.Tensor] = []
             for hook in self._hooks:
                 more += hook.before_backward(roots, action is self._final)
-            with batch.stream.in_backward() if batch.stream else _NOTHING:
+            with batch.stream.in_backward() if batch.stream else NO_SPAN:
                 if action.kind == INPUT_GRADIENT:
                     split = SplitBackward(roots, seeds, self._anchor)
                     split.input_gradient()
@@ -169,20 +183,29 @@ class StepRunner(Runner):
                 else:
                     run_backward(roots + more, [*seeds, *map(torch.ones_like, more)])
         if not self._begins_model[chunk]:
-            message = self._plan.has_epilogue, *map(pack_gradient, batch.gradients)
+            message = self._plan.has_epilogue, total, *map(pack_gradient, batch.gradients)
             self._send(self._chain.upstream, "gradients", action, message, batch.compress)
 
     def _take_weight_gradient(self, action: Action) -> None:
         batch, split = self._put_off.pop(action.micro_batch)
-        with self._span("pass", *action), batch.stream.in_backward() if batch.stream else _NOTHING:
+        with (
+            self._span("pass", *action) if self._span else NO_SPAN,
+            batch.stream.in_backward() if batch.stream else NO_SPAN,
+        ):
             split.weight_gradient()
 
+    def _among_replicas(self, replicas: Replicas, seeds: list[torch.Tensor], total: float) -> list[torch.Tensor]:
+        """`total` is that of this replica's weights. It goes back with the gradients until a stage has done this."""
+        if self._factor is None:
+            self._factor = replicas.factor_for(total)
+        return seeds if self._factor == 1 else [seed * self._factor for seed in seeds]
+
     def _loss_gradient(self, number: int) -> torch.Tensor | None:
-        """The gradient of the mean with respect to one loss. None and not 0, since 0 times NaN is NaN."""
-        if not self._shares[number]:
+        """The gradient of the mean with respect to one loss."""
+        if (share := self.weighing.share(number)) is None:
             return None
         loss = self.results[number]
-        gradient = torch.full_like(loss, self._shares[number], dtype=torch.promote_types(loss.dtype, torch.float32))
+        gradient = torch.full_like(loss, share, dtype=torch.promote_types(loss.dtype, torch.float32))
         for hook in self._hooks:
             gradient = hook.scale(gradient)
         return gradient

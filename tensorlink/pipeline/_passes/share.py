@@ -14,6 +14,9 @@ from .._tensors.sharded import is_sharded
 
 
 class Share:
+    shifts_labels = False  # whether the model leaves out the first of each row of `labels`, where it does not show
+    passes_inputs_on = False  # whether the later stages get the inputs
+
     def __init__(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> None:
         self.chunks = chunks
         self.loss_fn = loss_fn
@@ -21,11 +24,13 @@ class Share:
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
         value = near(module, value) if len(self.chunks) > 1 else value
-        return module(*arguments_for(module, value))
+        return module(*arguments_for(module, value)) if isinstance(value, tuple) else module(value)
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
         loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
+        if type(loss) is torch.Tensor and not loss.ndim:
+            return loss
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
