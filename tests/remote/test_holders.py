@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 import tensorlink as tl
+from tensorlink.pipeline import Stage
 
 from .support import another, assert_same_gradients, assert_same_weights, gradients, mlp, sgd
 
@@ -285,6 +286,19 @@ def test_a_compiled_holder_is_clipped_too(serve):
         clip_grad_norm_(each.parameters(), 1)
         sgd(each).step()
     remote.step()
+    assert_same_weights(whole, unsplit)
+
+
+def test_a_stage_that_holds_one_weighs_and_clips_it_too(serve, caller):
+    middle, target = mlp(), torch.ones(3, 2)
+    unsplit = copy.deepcopy(whole := holder(middle))
+    model = nn.Sequential(whole[0], serve(middle, optimizer=sgd(middle)), whole[2])
+    stage = Stage(model, caller, 0, 1, loss_fn=nn.functional.mse_loss)
+    stage.step(list(X.split(2)), list(target.split(2)))
+    nn.functional.mse_loss(unsplit(X), target).backward()
+    torch.testing.assert_close(stage.clip_grad_norm_(0.1), clip_grad_norm_(unsplit.parameters(), 0.1))
+    for each in (sgd(model), model[1], sgd(unsplit)):
+        each.step()
     assert_same_weights(whole, unsplit)
 
 
