@@ -20,7 +20,7 @@ def change(gradients: Iterable[torch.Tensor], chain: Chain) -> None:
             gradient.copy_(gradient.coalesce())
         values = _values(gradient)
         for name, numbers in chain:
-            getattr(values, _checked(name, CHANGES) + "_")(*numbers)
+            getattr(values, _checked(name, CHANGES | {"fill"}) + "_")(*numbers)
 
 
 def measure(gradients: Iterable[torch.Tensor], chain: Chain, reduction: str, order: float) -> list[float]:

@@ -89,6 +89,8 @@ class RemoteGradient(torch.Tensor):
             return self
         if in_place and self._changes is None and (name == "zero" or (name == "fill" and args == (0,))):
             caller.clear()
+        elif in_place and self._changes is None and name == "fill" and args:
+            caller.change((("fill", (float(args[0]),)),))
         elif in_place and self._changes is None and name == "copy" and isinstance(args[0], RemoteGradient):
             args[0].assign_to(caller)
         elif name in REDUCTIONS and (order := _order(name, args, kwargs)) is not None:

@@ -89,6 +89,7 @@ CHANGES = [
     clip_by_hand,
     by_hand(divide),
     by_hand(divide_data),
+    by_hand(lambda each: each.grad.fill_(0.01)),
 ]
 
 

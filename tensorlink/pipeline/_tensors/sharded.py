@@ -104,7 +104,7 @@ def norms(tensors: Sequence[Any], order: float = 2) -> list[float]:
 
 def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     elements = tensor.coalesce().values() if tensor.is_sparse else tensor.detach()
-    if not elements.numel():
+    if not elements.numel() and type(elements) is torch.Tensor:  # a RemoteModule's gradient only looks empty
         return torch.zeros((), device=tensor.device)
     dtype = torch.promote_types(elements.dtype, torch.float32)
     norm: torch.Tensor = torch.linalg.vector_norm(elements, order, dtype=dtype)
