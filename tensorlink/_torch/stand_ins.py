@@ -1,8 +1,8 @@
 """A parameter that stands for weights in another process, and what torch's training tools must know of one.
 
-`zero_grad`, `requires_grad_`, clipping and `GradScaler` find their work through `parameters()`. So do two kinds of code
-that must pass a stand-in by, and neither has a hook for that: an optimizer's step, and the wrappers that replicate a
-model. They are recognised by their frames.
+`zero_grad`, `requires_grad_`, clipping and `GradScaler` find their work through `parameters()`. So does code that must
+pass a stand-in by, and has no hook for that: an optimizer's step, the wrappers that replicate a model, and what saves
+or converts a module. It is recognised by its frames.
 """
 
 import copy
@@ -17,6 +17,7 @@ from torch.utils import _foreach_utils
 
 from . import outside_graphs
 
+_ON_OWN_WEIGHTS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
 _WRAPPERS = ("torch.nn.parallel.", "torch.distributed.utils", "torch.distributed.fsdp._", "torch.distributed._compos")
 
 
@@ -80,10 +81,12 @@ class StandIn(torch.nn.Parameter):
 
 
 class _Slots(dict[str, Any]):
-    """DDP would wait for the stand-in's gradient in every step, and want it on the device of the others."""
+    """A stand-in is not saved. DDP would wait for its gradient in every step, and want it on the others' device."""
 
     def items(self) -> Any:
         frame: FrameType | None = sys._getframe(1)
+        if frame is not None and frame.f_code.co_name in _ON_OWN_WEIGHTS:
+            return self._others()
         while frame is not None and frame.f_globals.get("__name__") == torch.nn.Module.__module__:
             frame = frame.f_back
         if frame is None or not frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
@@ -91,6 +94,9 @@ class _Slots(dict[str, Any]):
         for each in self.values():
             if isinstance(each, StandIn):
                 each.original.on_replicated()
+        return self._others()
+
+    def _others(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in super().items() if not isinstance(each, StandIn)]
 
 

@@ -102,14 +102,8 @@ class RemoteModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._stand_in.follow(fn(self._stand_in.detach()))
+        super()._apply(fn, recurse)
         return self
-
-    def _save_to_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        """The weights are the owner's to save."""
-
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, strict: bool, *lists: Any) -> None:
-        _, unexpected, _ = lists
-        unexpected += [key for key in state if key.startswith(prefix)]
 
 
 class CallHandle(DerivedHandle[Any]):

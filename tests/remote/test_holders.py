@@ -278,6 +278,19 @@ def test_the_stand_in_is_not_saved_or_loaded_and_follows_conversions(serve, call
     assert len(caller.recv("weights")) == 5
 
 
+def test_a_subclass_saves_and_converts_weights_of_its_own(caller):
+    class WithHead(tl.RemoteModule):
+        def __init__(self):
+            super().__init__("model", caller)
+            self.scale, self.head = nn.Parameter(torch.randn(1)), nn.Linear(4, 1, bias=False)
+
+    first, second = WithHead().double(), WithHead().double()
+    second.load_state_dict(first.state_dict())
+    assert list(first.state_dict()) == ["scale", "head.weight"]
+    assert {each.dtype for each in second.parameters()} == {torch.float64}
+    assert_same_weights(second, first)
+
+
 def test_a_compiled_holder_is_clipped_too(serve):
     middle = mlp()
     unsplit = copy.deepcopy(whole := holder(middle))
