@@ -366,3 +366,8 @@ class GroupClient:
     def _ask(self, question: str, timeout: float | None) -> Any:
         limit = self._settings.limit(timeout, self._settings.round_trip_timeout)
         return self._member.call(group_calls.ask, self._member, question, limit)
+
+
+def job_scope(client: GroupClient) -> str | None:
+    """What sets the client's launched job apart from others, if it may share its server with them."""
+    return client._scope
