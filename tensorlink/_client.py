@@ -368,6 +368,6 @@ class GroupClient:
         return self._member.call(group_calls.ask, self._member, question, limit)
 
 
-def job_scope(client: GroupClient) -> str | None:
+def _job_scope(client: GroupClient) -> str | None:
     """What sets the client's launched job apart from others, if it may share its server with them."""
     return client._scope

@@ -22,7 +22,7 @@ from tensorlink._torch import parallel
 from .support.helpers import in_background, in_processes
 
 PACKAGE = Path(tensorlink.__file__).parent
-NAMEDTUPLE_METHODS = {"_replace", "_asdict", "_fields", "_make"}
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit"}  # of named tuples, and of `os`
 
 
 def is_private(name):
@@ -40,7 +40,7 @@ def names_defined(tree):
 def foreign_private_names(source):
     """Private imports from torch, and private attributes that the module has not defined itself."""
     tree = ast.parse(source)
-    own = NAMEDTUPLE_METHODS.union(names_defined(tree))
+    own = DOCUMENTED.union(names_defined(tree))
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
             yield node.attr

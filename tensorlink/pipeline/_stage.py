@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from .. import GradientError, GroupClient
+from .. import GradientError, GroupClient, _job_scope
 from ._checks import (
     MicroBatches,
     check_chunks,
@@ -83,7 +83,7 @@ class Stage:
         chunks = check_chunks(module, schedule)
         check_type("client", client, GroupClient)
         if name is None:
-            name = "pipeline" if client._scope is None else f"pipeline@{client._scope}"
+            name = "pipeline" if (scope := _job_scope(client)) is None else f"pipeline@{scope}"
         check_type("name", name, str)
         index, num_stages = check_place(index, num_stages)
         if loss_fn is not None and not callable(loss_fn):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any
 
-from ... import GroupClient, LinkTimeout, MismatchError, PeerLost
+from ... import GroupClient, LinkTimeout, MismatchError, PeerLost, _job_scope
 from .._schedules import Position
 from .gpus import Gpus
 from .neighbour import Deaths, FailureNotice, Neighbour, NeighbourFailed, fold
@@ -39,7 +39,7 @@ class Chain:
         self.before = links[index - 1] if index > 0 else None
         self.after = links[index + 1] if index < length - 1 else None
         self._label = f"stage {index} of {name!r} on {client.name!r}"
-        self._is_kept_to_job = client._scope is not None and name.endswith(client._scope)
+        self._is_kept_to_job = (scope := _job_scope(client)) is not None and name.endswith(scope)
         self._is_closed = False
         self._own_name = client.name
         self._failure: FailureNotice | None = None
