@@ -120,6 +120,8 @@ class Matcher:
         if group_name in self.groups and (earlier := self.groups[group_name].members.get(info.id)):
             if earlier.info != info:
                 raise ProtocolError("joined under another member's id")
+            if origin.joins < earlier.origin.joins:
+                return  # a cut has held this up, on a connection that the member has given up since
             self._remove(earlier)  # it reconnected before we saw its old connection end
         stamp = self._succession.stamp(origin.stamp)
         if self._succession.is_outranked(group_name, info.name, stamp):

@@ -35,6 +35,7 @@ class Server:
     online = False  # what we tell the server now reaches it after our join
     own_id = b""
     stamp: int | None = None  # of our first admission, by which a server knows whether we have been replaced since
+    _joins = 0
     _reported: object = _NOTHING_REPORTED
 
     def __init__(self, step: Step, address: str, departures: Departures) -> None:
@@ -84,7 +85,8 @@ class Server:
 
     def join(self, own: MemberInfo, settings: "Settings") -> None:
         self.own_id, self.online, self._reported = own.id, True, _NOTHING_REPORTED
-        origin = Origin(settings.host, settings.pid, settings.replace, self.stamp)
+        origin = Origin(settings.host, settings.pid, settings.replace, self.stamp, self._joins)
+        self._joins += 1
         self.tell("join", VERSION, settings.group, tuple(own), settings.peer_timeout, tuple(origin))
 
     def ask_again(self) -> None:

@@ -99,6 +99,14 @@ def test_a_member_that_reconnects_replaces_itself_and_nobody_is_told_of_a_death(
     assert core.matcher.disconnect(b"a", "died") == []
 
 
+def test_a_join_that_a_later_one_has_overtaken_is_ignored():
+    core = Core("b")
+    late, early = (unpack(pack(("join", VERSION, "g", info("a"), 15.0, Origin("host", 1, joins=n)))) for n in (1, 0))
+    core.matcher.handle(b"new connection", late)
+    assert core.matcher.handle(b"old connection", early) == core.matcher.disconnect(b"old connection", "died") == []
+    assert core.matcher.info_of(b"new connection") == info("a")
+
+
 junk = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.sampled_from(["k", "recv", "", b"a"]),
     lambda inner: st.lists(inner, max_size=4).map(tuple),

@@ -46,6 +46,7 @@ class Origin(NamedTuple):
     pid: int
     replaces: bool = False  # it puts out the earlier members of its name
     stamp: int | None = None  # from its first admission, if it is joining again
+    joins: int = 0  # how often it has asked to join before
 
 
 class Wait(NamedTuple):
@@ -163,5 +164,5 @@ def record(*checks: Check) -> Check:
 
 
 is_member_info = record(is_token, is_key, is_key, many(is_key), optional(is_flag), is_token, is_text)
-is_origin = record(is_text, is_count, is_flag, optional(is_stamp))
+is_origin = record(is_text, is_count, is_flag, optional(is_stamp), is_count)
 is_wait = record(lambda kind: is_key(kind) and kind in WAIT_PHRASES, is_text, many(is_token), many(is_token))
