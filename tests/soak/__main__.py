@@ -13,7 +13,7 @@ from . import __doc__ as description
 from .checker import KINDS, History, Violation, leaks
 from .cluster import FAULTS, Cluster, Stalled
 from .journal import read_journals
-from .worker import RALLIES, TIMEOUT, WORKERS
+from .plan import RALLIES, TIMEOUT, WORKERS
 
 _FAULTS_BETWEEN_RECOVERIES = len(FAULTS)
 _VIOLATIONS_SHOWN = 20

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import psutil
 
 from .journal import Event
+from .plan import PEER_TIMEOUT, STREAMS, WORKERS, Board, Order
 from .troubles import Trouble
-from .worker import PEER_TIMEOUT, STREAMS, WORKERS, Board, Order, serve, work
+from .worker import serve, work
 
 SERVER = "server"
 
