@@ -1,4 +1,4 @@
-"""`python -m tests.soak`: a phase without faults, a phase with them, and a verdict."""
+"""`python -m tests.soak`: a phase without faults, one with resets and cuts, one with all faults, and a verdict."""
 
 import argparse
 import collections
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import __doc__ as description
 from .checker import KINDS, History, Violation, leaks
-from .cluster import FAULTS, Cluster, Stalled
+from .cluster import FAULTS, HARMLESS_FAULTS, Cluster, Stalled
 from .journal import read_journals
 from .plan import RALLIES, TIMEOUT, WORKERS
 
@@ -31,9 +31,12 @@ def parse_arguments():
     )
     parser.add_argument("--seed", type=int, default=0, help="fixes the faults and the messages, but not their timing")
     parser.add_argument("--faults", type=count, default=280, help="the least number of faults")
+    parser.add_argument(
+        "--harmless-faults", type=count, default=60, help="the least number of cuts and spells of resets"
+    )
     parser.add_argument("--messages", type=count, default=100_000, help="the least number to deliver among the faults")
     parser.add_argument("--calm-messages", type=count, default=50_000, help="the number to watch for leaks; 0 skips")
-    parser.add_argument("--time-limit", type=count, default=900, help="the seconds after which the run fails")
+    parser.add_argument("--time-limit", type=count, default=1200, help="the seconds after which the run fails")
     return parser.parse_args()
 
 
@@ -51,7 +54,16 @@ def run_calm(cluster, messages):
     return leaks(before, after)
 
 
+def run_harmless(cluster, faults):
+    start = cluster.delivered
+    for _ in range(0, faults, len(HARMLESS_FAULTS)):
+        cluster.disturb()
+    print(f"with resets and cuts alone: {cluster.delivered - start:,} messages, {listed(cluster.faults)}")
+    cluster.faults.clear()
+
+
 def run_faults(cluster, faults, messages):
+    cluster.lose_patience()
     start = cluster.delivered
     while cluster.faults.total() < faults or cluster.delivered - start < messages:
         for _ in range(min(faults, _FAULTS_BETWEEN_RECOVERIES)):
@@ -69,6 +81,7 @@ def summarize(history, violations):
     print(f"remote calls: {len(history.of('result')):,} results, {len(history.of('call gradient')):,} backward passes")
     print(f"read without the lock: {', '.join(describe_rallies(history))}")
     print(f"one to many: {len(history.of('handled')):,} shared jobs, {len(history.of('read')):,} published values")
+    print(f"network: {len(history.of('reset')):,} resets, {len(history.of('mended'))} cuts")
     print(f"lost in faults: {len(history.lost()):,} messages, with {len(errors):,} PeerLost errors")
     interrupted, failed = history.of("sender interrupted", "receiver interrupted"), history.of("allocation failed")
     print(f"cut short: {len(interrupted):,} calls, by a signal or by one of {len(failed):,} failed allocations")
@@ -107,6 +120,8 @@ def main():
             cluster.start(fill_tables=arguments.calm_messages > 0)
             if arguments.calm_messages:
                 violations += run_calm(cluster, arguments.calm_messages)
+            if arguments.harmless_faults:
+                run_harmless(cluster, arguments.harmless_faults)
             run_faults(cluster, arguments.faults, arguments.messages)
             cluster.finish()
         except Stalled as error:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 # How late a call may end: closing and explaining a timeout take a moment, and the machine may be busy.
 GRACE_SECONDS = 2.0
+RESUMING_SECONDS = 2.0  # within which traffic flows again after a cut
 MEMORY_ALLOWANCE = 4 << 20
 
 KINDS = ["corrupt", "duplicated", "reordered", "silently lost", "late", "false alarm", "crashed", "leak", "stalled"]
@@ -201,6 +202,7 @@ class History:
         return call.seconds - sum(max(overlap, 0) for overlap in overlaps)
 
     def _false_alarms(self):
+        """Resets and cuts are no excuse for any error, since none outlasts `peer_timeout` before the other faults."""
         faults = self.of("killed", "frozen", "dismissed", "closed", "signalled", "starved")
         first_fault = min((event.time for event in faults), default=math.inf)
         for event in self.of("sender told", "receiver told"):
@@ -209,8 +211,13 @@ class History:
         # Once a stream has had a reply, both its ends are up, and only a fault can keep the next one away.
         replies = _grouped(self.of("gradient", "result"), lambda event: event.key)
         for event in self.of("sender gave up"):
-            if event.sender and replies[event.key] and replies[event.key][0].time < event.time < first_fault:
+            is_up = event.sender and replies[event.key] and replies[event.key][0].time < event.time < first_fault
+            if is_up and not self._was_in_a_cut(event):
                 yield Violation("late", f"{event.life}, before any fault: {event.detail}")
+
+    def _was_in_a_cut(self, call):
+        cuts = self.of("mended")
+        return any(cut.time - cut.seconds < call.time < cut.time + RESUMING_SECONDS + call.seconds for cut in cuts)
 
 
 def leaks(before, after):

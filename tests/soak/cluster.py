@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+from .checker import GRACE_SECONDS
 from .journal import Event
-from .plan import PEER_TIMEOUT, STREAMS, WORKERS, Board, Order
+from .plan import FIRST_PEER_TIMEOUT, PEER_TIMEOUT, STREAMS, WORKERS, Board, Order
 from .troubles import Trouble
 from .worker import serve, work
 
@@ -30,7 +31,10 @@ FAULTS = [
     *[("worker", "no memory")] * 2,
     (SERVER, "kill"),
     (SERVER, "freeze"),
+    ("worker", "resets"),
+    ("worker", "cut"),
 ]
+HARMLESS_FAULTS = [*[("worker", "resets")] * 2, *[("worker", "cut")] * 2, (SERVER, "resets"), (SERVER, "cut")]
 
 
 class Stalled(Exception):
@@ -78,7 +82,7 @@ class Cluster:
         return sum(self._board.delivered)
 
     def start(self, fill_tables=False):
-        self._board.fills_tables = fill_tables
+        self._board.fills_tables, self._board.peer_timeout = fill_tables, FIRST_PEER_TIMEOUT
         for name in [SERVER, *_SLOTS]:
             self._start(name)
         self.recover()
@@ -94,7 +98,24 @@ class Cluster:
         """Inject the next fault. It may begin before the earlier ones have ended."""
         # Dealt from a deck, so that even a short run has every kind.
         self._deck = self._deck or self._rng.sample(FAULTS, len(FAULTS))
-        target, fault = self._deck.pop()
+        self._inflict(*self._deck.pop())
+
+    def disturb(self):
+        """Inject each of the faults that no call may notice."""
+        for target, fault in self._rng.sample(HARMLESS_FAULTS, len(HARMLESS_FAULTS)):
+            self._inflict(target, fault)
+        self.recover()
+
+    def lose_patience(self):
+        """Replace the workers with ones that have a short `peer_timeout`."""
+        self._sleep(GRACE_SECONDS)  # so that this cannot be taken for the cause of an earlier error
+        self._board.peer_timeout = PEER_TIMEOUT
+        for name in _SLOTS:
+            self._dismiss(name)
+            self._repairs[name] = 0, self._start
+        self.recover()
+
+    def _inflict(self, target, fault):
         name = SERVER if target == SERVER else self._rng.choice(list(_SLOTS))
         duration = self._rng.uniform(0, PEER_TIMEOUT * (1 if fault in ("kill", "restart") else 2))
         earliest = time.monotonic() + self._rng.uniform(0, 2 * _MEAN_FAULT_INTERVAL)
@@ -105,6 +126,8 @@ class Cluster:
             "restart": (self._dismiss, self._start),
             "signals": (self._send_signals, self._relieve),
             "no memory": (self._starve, self._relieve),
+            "resets": (self._reset, self._relieve),
+            "cut": (self._cut, self._relieve),
         }[fault]
         inflict(name)
         self._repairs[name] = time.monotonic() + duration, repair
@@ -118,8 +141,7 @@ class Cluster:
     def footprints(self):
         """Measured at rest, when the pools are empty and only what has leaked remains."""
         self._pause(Order.REST)
-        rested = time.monotonic() + _POOL_IDLE_SECONDS
-        self._wait(lambda: time.monotonic() > rested, lambda: "the pools to empty")
+        self._sleep(_POOL_IDLE_SECONDS)
         processes = {name: psutil.Process(process.pid) for name, process in self._processes.items()}
         footprints = {name: Footprint(each.memory_info().rss, each.num_fds()) for name, each in processes.items()}
         self._order_all(Order.RUN)
@@ -149,6 +171,10 @@ class Cluster:
 
         self._wait(lambda: not idle(), lambda: f"a message on {', '.join(idle())}")
 
+    def _sleep(self, seconds):
+        end = time.monotonic() + seconds
+        self._wait(lambda: time.monotonic() > end, lambda: "time to pass")
+
     def _wait(self, condition, describe):
         patience = time.monotonic() + _RECOVERY_SECONDS
         while not condition():
@@ -168,12 +194,12 @@ class Cluster:
         if name in self._processes:
             self._reap(name)
         self._lives[name] += 1
+        arguments = self._life(name), self._address, self._board, self._folder, self._seed
         if name == SERVER:
-            process = self._context.Process(target=serve, args=(self._address,))
+            process = self._context.Process(target=serve, args=arguments)
         else:
             self._board.orders[_SLOTS[name]] = Order.RUN
-            arguments = _SLOTS[name], self._life(name), self._address, self._board, self._folder, self._seed
-            process = self._context.Process(target=work, args=arguments)
+            process = self._context.Process(target=work, args=(_SLOTS[name], *arguments))
         process.start()
         self._processes[name] = process
 
@@ -202,8 +228,14 @@ class Cluster:
         self._note("starved", name)
         self._board.troubles[_SLOTS[name]] = Trouble.NO_MEMORY
 
+    def _reset(self, name):
+        self._board.troubles[_SLOTS.get(name, WORKERS)] = Trouble.RESETS
+
+    def _cut(self, name):
+        self._board.troubles[_SLOTS.get(name, WORKERS)] = Trouble.CUT
+
     def _relieve(self, name):
-        self._board.troubles[_SLOTS[name]] = Trouble.NONE
+        self._board.troubles[_SLOTS.get(name, WORKERS)] = Trouble.NONE
 
     def _signal(self, name, number):
         if not self._processes[name].is_alive():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 WORKERS = 8
 TIMEOUT = 2.0
-PEER_TIMEOUT = 1.5
+PEER_TIMEOUT = 1.5  # among all faults, so that freezes and cuts often outlast it
+FIRST_PEER_TIMEOUT = 15.0  # before that, so that none does
 POLL = 0.05
 
 _ROUND = 1.0  # in each, every rally has the cores to itself for a solo, so that its replies come within a spin
@@ -59,9 +60,10 @@ class Board(ctypes.Structure):
 
     _fields_ = (
         ("orders", ctypes.c_int * WORKERS),
-        ("troubles", ctypes.c_int * WORKERS),
+        ("troubles", ctypes.c_int * (WORKERS + 1)),  # the last is the server's
         ("steps", ctypes.c_int64 * WORKERS),  # by receiver: the step that its sender is at, over all their lives
         ("fills_tables", ctypes.c_bool),  # whether a worker that starts now will be watched for leaks
+        ("peer_timeout", ctypes.c_double),  # of a worker that starts now
         ("resting", ctypes.c_bool * len(STREAMS)),
         ("delivered", ctypes.c_int64 * len(STREAMS)),
     )

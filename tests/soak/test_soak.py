@@ -25,10 +25,12 @@ def soak(*arguments):
 @pytest.mark.slow
 @pytest.mark.timeout(150)
 def test_a_short_soak_passes():
-    run = soak("--seed", "1", "--faults", "14", "--messages", "1000", "--time-limit", "120")
+    run = soak("--seed", "1", "--harmless-faults", "6", "--faults", "16", "--messages", "1000", "--time-limit", "120")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "1 server freeze, 1 server kill, 3 worker freeze, 4 worker kill" in run.stdout
-    assert "2 worker no memory, 1 worker restart, 2 worker signals" in run.stdout
+    assert "1 server cut, 1 server resets, 2 worker cut, 2 worker resets" in run.stdout
+    assert re.search(r"network: [1-9][\d,]* resets, [1-9] cuts", run.stdout)
+    assert "1 server freeze, 1 server kill, 1 worker cut, 3 worker freeze, 4 worker kill" in run.stdout
+    assert "2 worker no memory, 1 worker resets, 1 worker restart, 2 worker signals" in run.stdout
     assert "cut short: 0 calls" not in run.stdout
     assert re.search(r"one to many: [1-9][\d,]* shared jobs, [1-9][\d,]* published", run.stdout)
     assert "transports: shm, zmq\n" in run.stdout
@@ -234,6 +236,14 @@ def test_a_late_wait_is_flagged_unless_its_own_process_was_frozen():
 
 def test_a_lost_peer_before_any_fault_is_flagged():
     assert found(told("receiver", 5), Event("killed", SENDER, 20)) == ["false alarm"]
+
+
+def test_a_reset_or_a_cut_excuses_no_error_but_a_timeout_in_the_cut():
+    cut = Event("mended", RECEIVER, 9, seconds=1)
+    assert found(Event("reset", SENDER, 8), cut, told("receiver", 10)) == ["false alarm"]
+    timeout = [*call("served", "result"), *call("sender gave up", number=1)]
+    assert found(*timeout, cut) == []
+    assert found(*timeout, cut._replace(time=5)) == found(*timeout, Event("reset", SENDER, 9)) == ["late"]
 
 
 def test_growth_is_flagged():

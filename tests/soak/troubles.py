@@ -21,6 +21,8 @@ class Trouble(enum.IntEnum):
     NONE = 0
     SIGNALS = 1
     NO_MEMORY = 2
+    RESETS = 3  # these two are the network's
+    CUT = 4
 
 
 class Interrupted(Exception):

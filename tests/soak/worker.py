@@ -23,7 +23,8 @@ import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
 
 from .journal import Journal
-from .plan import PEER_TIMEOUT, POLL, RALLIES, TIMEOUT, Order
+from .network import Network
+from .plan import POLL, RALLIES, TIMEOUT, WORKERS, Order
 from .roles import jobs_of
 from .troubles import Interrupted, Trouble, Troubles
 
@@ -42,9 +43,13 @@ _FAILURES = {
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
-def serve(address):
+def serve(life, address, board, folder, seed):
+    logging.basicConfig(filename=folder / f"{life}.log", format="%(asctime)s %(message)s", level=logging.INFO)
+    network = Network(Journal(folder, life), f"{seed} {life}")
     with tl.GroupServer(address):
-        multiprocessing.parent_process().join()
+        while multiprocessing.parent_process().is_alive():
+            network.follow(board.troubles[WORKERS])
+            time.sleep(POLL)
 
 
 def work(slot, life, address, board, folder, seed):
@@ -63,6 +68,7 @@ class Worker:
         self.seed = seed
         self._calls = {}  # by thread: the key and the deadline of the call that it is in
         self._troubles = Troubles(journal, f"{seed} {life}")
+        self._network = Network(journal, f"{seed} {life}")
         self._rally = next(stream for stream in RALLIES if slot in (stream.sender, stream.receiver))
         self._reads_noted = 0
         self.fills_tables = board.fills_tables
@@ -73,7 +79,7 @@ class Worker:
             address,
             name=f"w{self.slot}",
             timeout=_JOIN_TIMEOUT,
-            peer_timeout=PEER_TIMEOUT,
+            peer_timeout=self.board.peer_timeout,
             max_pending_bytes=2 << 20,
         )
         # A link uses ZeroMQ if either end insists, so about half of them do.
@@ -126,6 +132,7 @@ class Worker:
         """Follow the board, and note any call that is overdue, since one that hangs cannot report itself."""
         while not over.wait(POLL):
             self._troubles.switch_to(self.board.troubles[self.slot])
+            self._network.follow(self.board.troubles[self.slot])
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
             self._note_reads()
@@ -134,6 +141,7 @@ class Worker:
             if not multiprocessing.parent_process().is_alive():
                 os._exit(1)
         self._troubles.switch_to(Trouble.NONE)
+        self._network.follow(Trouble.NONE)
 
     def _guarded(self, job, *arguments):
         try:

@@ -1,0 +1,119 @@
+"""Resets, cuts, NAT and eavesdroppers between real network stacks."""
+
+import random
+import re
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from . import roles
+from .processes import LIMIT, SERVER, unavailable
+from .wiring import behind_nat, lose_strays, reset, tap
+
+pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
+
+
+@pytest.fixture
+def head(network, monkeypatch):
+    """The server's host."""
+    if not shutil.which("nft"):
+        unavailable("these tests need nft (from nftables)")
+    monkeypatch.setenv("TENSORLINK_SECRET", "between test hosts")
+    head = network.host("head")
+    lose_strays(head)
+    head.start(*SERVER, "--bind", head.ip)
+    return head
+
+
+@pytest.fixture
+def play(head):
+    def play(host, role, name=None, **options):
+        settings = (f"{key}={value}" for key, value in options.items())
+        return host.start(sys.executable, Path(roles.__file__), role, head.ip, name or role, *settings)
+
+    return play
+
+
+def test_a_pipeline_that_is_reset_100_times_ends_as_an_undisturbed_one(network, play):
+    hosts, rng, resets = network.hosts("first", "last"), random.Random(0), 0
+    stages = [play(host, "stage", index) for index, host in zip("01", hosts, strict=True)]
+    stages[1].expect("training")
+    while resets < 100:
+        assert stages[0].poll() is stages[1].poll() is None, stages[0].output + stages[1].output
+        time.sleep(rng.uniform(0, 0.08))
+        host, other = rng.sample(hosts, 2)
+        resets += any(f"{other.ip}:" in end for end in reset(host))  # the server's connection goes too
+    stages[0].proceed()
+    for stage in stages:
+        assert re.search(r"the same weights after [1-9]\d+ steps, by zmq\n", stage.finish())
+
+
+def test_a_cut_loses_nothing_and_traffic_flows_soon_after_it(network, play):
+    left, right = network.hosts("left", "right")
+    source, sink = play(left, "source"), play(right, "sink")
+    sink.expect("came at")
+    right.unplug()
+    time.sleep(7)  # by when TCP itself would wait over 5 s more
+    right.plug_in()
+    mended_at = time.monotonic()
+    source.proceed()
+    count = re.search(r"sent (\d+) in all", source.finish())[1]
+    assert f"received {count} in all, clean: True" in sink.finish()
+    times = list(map(float, re.findall(r"came at (\S+)", sink.output)))
+    assert min(each for each in times if each > mended_at - 3) < mended_at + 2
+
+
+def test_a_reset_before_a_remote_step_is_not_noticed(network, head, play):
+    other = network.host("other")
+    owner, caller = play(head, "owner"), play(other, "caller")
+    caller.expect("about to step")
+    assert len(reset(other)) >= 2
+    caller.proceed()
+    caller.finish()
+    assert "weights: [[-1.0, -2.0]]" in owner.finish()
+
+
+def test_a_worker_behind_nat_that_receives_first_outlives_a_reset_in_a_cut(network, start, head, play):
+    gateway = network.host("gateway")
+    boss, worker = play(head, "boss"), play(behind_nat(start, gateway), "worker")
+    worker.expect("working")
+    gateway.unplug()
+    assert len(reset(head, "dst", gateway.ip)) >= 2  # and the worker does not hear of it
+    time.sleep(2.5)
+    gateway.plug_in()
+    worker.proceed()
+    boss.expect("both done")
+
+
+def test_a_worker_behind_nat_that_sends_first_receives_and_its_end_is_noticed(network, start, head, play):
+    hidden = behind_nat(start, network.host("gateway"))
+    recruiter, volunteer = play(head, "recruiter", peer_timeout=600), play(hidden, "volunteer", peer_timeout=600)
+    recruiter.expect("done")
+    volunteer.kill()
+    assert "lost volunteer" in recruiter.finish()
+
+
+def test_readers_that_cannot_connect_to_each_other_try_once_and_do_not_wait(network, start, head, play):
+    gateways = network.hosts("one", "two")
+    for gateway in gateways:
+        lose_strays(gateway)
+    readers = [play(behind_nat(start, each), "reader", each.ip, peer_timeout=600) for each in gateways]
+    play(head, "publisher", peer_timeout=600).finish()
+    meetings = [int(re.search(r"meetings: (\d+)", reader.finish())[1]) for reader in readers]
+    assert max(meetings) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"encrypt": False}], ids=["by default", "unencrypted"])
+def test_a_tensor_can_be_read_on_the_wire_only_without_encryption(network, head, play, tmp_path, options):
+    other = network.host("other")
+    eavesdropper = tap(other, tmp_path / "packets")
+    for peer in [play(head, "talker", **options), play(other, "listener", **options)]:
+        peer.finish()
+    eavesdropper.proceed()
+    eavesdropper.finish()
+    packets = (tmp_path / "packets").read_bytes()
+    assert len(packets) > 60_000 * len(roles.MARK)
+    assert (roles.MARK in packets) == bool(options)
