@@ -1,8 +1,8 @@
 """A member's conversation with the server, which outlives its connection. The matcher sees none of this.
 
 A member whose connection has ended is dead if its own port refuses a probe. Otherwise it has as long to come back as
-it could have been silent. One behind NAT cannot be probed, so the way in which the connection ended decides. A reset may
-be the network's doing, and it has all that time. But only its host or a proxy can close it, and then it has a moment.
+it could have been silent. One behind NAT cannot be probed, so the way in which the connection ended decides. A reset
+may be the network's doing, and it has all that time. Only its host or a proxy can close it, and then it has a moment.
 """
 
 import os

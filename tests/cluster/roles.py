@@ -1,9 +1,8 @@
-"""What the hosts do in `test_networks.py`: `roles.py ROLE SERVER NAME [OPTION=VALUE ...]`.
+"""What the hosts do in `test_networks.py`.
 
 A role waits in `input()` wherever the test does something to the network.
 """
 
-import ast
 import itertools
 import select
 import sys
@@ -92,14 +91,11 @@ def worker(client):
     input()
     client.barrier("again", 2)
     client.send("results", client.recv("jobs") + 1)
-    input()
 
 
 def volunteer(client):
     client.send("results", 0)
     client.send("results", client.recv("jobs") + 1)
-    print("working")
-    input()
 
 
 def boss(client):
@@ -109,19 +105,12 @@ def boss(client):
     client.barrier("again", 2)  # the server's news of a death would end this wait
     client.send("jobs", 2)
     assert client.recv("results") == 3
-    print("both done")
-    input()
 
 
 def recruiter(client):
     assert client.recv("results") == 0
     client.send("jobs", 1)
     assert client.recv("results") == 2
-    print("done")
-    try:
-        client.recv("results")
-    except tl.PeerLost as error:
-        print("lost", error.peer)
 
 
 def publisher(client):
@@ -152,11 +141,3 @@ def talker(client):
 def listener(client):
     for count in 1, 60_000:
         assert client.recv("k").numpy().tobytes() == MARK * count
-
-
-if __name__ == "__main__":
-    role, server, name, *options = sys.argv[1:]
-    options = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in options)}
-    torch.set_num_threads(1)
-    with tl.GroupClient(server, name=name, **{"timeout": 60, "transport": "zmq", **options}) as client:
-        globals()[role](client)

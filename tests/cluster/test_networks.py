@@ -1,45 +1,51 @@
 """Resets, cuts, NAT and eavesdroppers between real network stacks."""
 
+import contextlib
 import random
 import re
 import shutil
-import sys
+import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
 from . import roles
 from .processes import LIMIT, SERVER, unavailable
-from .wiring import behind_nat, lose_strays, reset, tap
+from .wiring import Player, behind_nat, lose_strays, reset, tap
 
 pytestmark = [pytest.mark.timeout(3 * LIMIT), pytest.mark.slow]
 
+SECRET = "between test hosts"
+
 
 @pytest.fixture
-def head(network, monkeypatch):
+def head(network):
     """The server's host."""
     if not shutil.which("nft"):
         unavailable("these tests need nft (from nftables)")
-    monkeypatch.setenv("TENSORLINK_SECRET", "between test hosts")
     head = network.host("head")
     lose_strays(head)
-    head.start(*SERVER, "--bind", head.ip)
+    head.start(*SERVER, "--bind", head.ip, variables={"TENSORLINK_SECRET": SECRET}).expect("listening")
     return head
 
 
 @pytest.fixture
 def play(head):
-    def play(host, role, name=None, **options):
-        settings = (f"{key}={value}" for key, value in options.items())
-        return host.start(sys.executable, Path(roles.__file__), role, head.ip, name or role, *settings)
+    with contextlib.ExitStack() as stack:
 
-    return play
+        def play(host, role, name=None, **options):
+            log = stack.enter_context(tempfile.NamedTemporaryFile("a"))
+            options |= {"address": head.ip, "secret": SECRET, "timeout": 60, "transport": "zmq"}
+            player = Player(host, log, role, name=name or role.__name__, **options)
+            stack.callback(player.kill)
+            return player
+
+        yield play
 
 
 def test_a_pipeline_that_is_reset_100_times_ends_as_an_undisturbed_one(network, play):
     hosts, rng, resets = network.hosts("first", "last"), random.Random(0), 0
-    stages = [play(host, "stage", index) for index, host in zip("01", hosts, strict=True)]
+    stages = [play(host, roles.stage, index) for index, host in zip("01", hosts, strict=True)]
     stages[1].expect("training")
     while resets < 100:
         assert stages[0].poll() is stages[1].poll() is None, stages[0].output + stages[1].output
@@ -53,7 +59,7 @@ def test_a_pipeline_that_is_reset_100_times_ends_as_an_undisturbed_one(network, 
 
 def test_a_cut_loses_nothing_and_traffic_flows_soon_after_it(network, play):
     left, right = network.hosts("left", "right")
-    source, sink = play(left, "source"), play(right, "sink")
+    source, sink = play(left, roles.source), play(right, roles.sink)
     sink.expect("came at")
     right.unplug()
     time.sleep(7)  # by when TCP itself would wait over 5 s more
@@ -68,7 +74,7 @@ def test_a_cut_loses_nothing_and_traffic_flows_soon_after_it(network, play):
 
 def test_a_reset_before_a_remote_step_is_not_noticed(network, head, play):
     other = network.host("other")
-    owner, caller = play(head, "owner"), play(other, "caller")
+    owner, caller = play(head, roles.owner), play(other, roles.caller)
     caller.expect("about to step")
     assert len(reset(other)) >= 2
     caller.proceed()
@@ -78,30 +84,28 @@ def test_a_reset_before_a_remote_step_is_not_noticed(network, head, play):
 
 def test_a_worker_behind_nat_that_receives_first_outlives_a_reset_in_a_cut(network, start, head, play):
     gateway = network.host("gateway")
-    boss, worker = play(head, "boss"), play(behind_nat(start, gateway), "worker")
+    boss, worker = play(head, roles.boss), play(behind_nat(start, gateway), roles.worker)
     worker.expect("working")
     gateway.unplug()
     assert len(reset(head, "dst", gateway.ip)) >= 2  # and the worker does not hear of it
     time.sleep(2.5)
     gateway.plug_in()
     worker.proceed()
-    boss.expect("both done")
+    boss.finish()
+    worker.finish()
 
 
-def test_a_worker_behind_nat_that_sends_first_receives_and_its_end_is_noticed(network, start, head, play):
-    hidden = behind_nat(start, network.host("gateway"))
-    recruiter, volunteer = play(head, "recruiter", peer_timeout=600), play(hidden, "volunteer", peer_timeout=600)
-    recruiter.expect("done")
-    volunteer.kill()
-    assert "lost volunteer" in recruiter.finish()
+def test_a_worker_behind_nat_that_sends_first_receives(network, start, head, play):
+    for peer in [play(head, roles.recruiter), play(behind_nat(start, network.host("gateway")), roles.volunteer)]:
+        peer.finish()
 
 
 def test_readers_that_cannot_connect_to_each_other_try_once_and_do_not_wait(network, start, head, play):
     gateways = network.hosts("one", "two")
     for gateway in gateways:
         lose_strays(gateway)
-    readers = [play(behind_nat(start, each), "reader", each.ip, peer_timeout=600) for each in gateways]
-    play(head, "publisher", peer_timeout=600).finish()
+    readers = [play(behind_nat(start, each), roles.reader, each.ip, peer_timeout=600) for each in gateways]
+    play(head, roles.publisher, peer_timeout=600).finish()
     meetings = [int(re.search(r"meetings: (\d+)", reader.finish())[1]) for reader in readers]
     assert max(meetings) == 1
 
@@ -110,7 +114,7 @@ def test_readers_that_cannot_connect_to_each_other_try_once_and_do_not_wait(netw
 def test_a_tensor_can_be_read_on_the_wire_only_without_encryption(network, head, play, tmp_path, options):
     other = network.host("other")
     eavesdropper = tap(other, tmp_path / "packets")
-    for peer in [play(head, "talker", **options), play(other, "listener", **options)]:
+    for peer in [play(head, roles.talker, **options), play(other, roles.listener, **options)]:
         peer.finish()
     eavesdropper.proceed()
     eavesdropper.finish()

@@ -1,8 +1,16 @@
-"""What a network can do to its hosts: reset their connections, hide them behind NAT, and read their packets."""
+"""Clients on hosts, and what a network can do to them: reset connections, hide a host behind NAT, and read packets."""
 
+import ctypes
+import multiprocessing
+import os
 import sys
 
+import torch
+
+import tensorlink as tl
+
 from .network import Namespaces
+from .processes import LIMIT, Process
 
 _TAP = """
 import select, socket, sys
@@ -14,6 +22,44 @@ with open(sys.argv[1], "wb") as packets:
     while tap in select.select([tap, sys.stdin], [], [])[0]:
         packets.write(tap.recv(1 << 17))
 """
+
+
+class Player(Process):
+    """Runs `role(client)` on a host's network. It is forked, which saves importing torch each time."""
+
+    def __init__(self, host, log, role, **options):
+        context = multiprocessing.get_context("forkserver")
+        theirs, self._input = context.Pipe(duplex=False)
+        self._log, self._process = log, context.Process(target=_play, args=(host.pid, theirs, log.name, role, options))
+        with theirs:
+            self._process.start()
+
+    def poll(self):
+        return self._process.exitcode
+
+    def proceed(self):
+        os.write(self._input.fileno(), b"\n")
+
+    def finish(self):
+        self._process.join(LIMIT)
+        assert self.poll() == 0, self.output
+        return self.output
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._input.close()
+
+
+def _play(host, input, log, role, options):
+    with open(f"/proc/{host}/ns/net") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    torch.set_num_threads(1)
+    sys.stdin = os.fdopen(input.fileno(), closefd=False)
+    sys.stdout = sys.stderr = os.fdopen(os.open(log, os.O_WRONLY | os.O_APPEND), "w", buffering=1)
+    with tl.GroupClient(**options) as client:
+        role(client)
 
 
 def reset(host, *conditions):
