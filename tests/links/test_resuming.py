@@ -170,8 +170,9 @@ def test_nor_is_one_that_the_server_cannot_probe(server, join, spawn):
 @pytest.mark.skipif(not descriptors.reports_traffic(), reason="this system does not say")
 @pytest.mark.parametrize("ending", ["closed", "closed, and then written to", "reset"])
 def test_a_reset_is_told_from_a_close(ending):
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as ours:
-        with listener.accept()[0] as theirs, descriptors.copy_of(ours.fileno()) as witness:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ours, theirs = socket.create_connection(listener.getsockname()), listener.accept()[0]
+        with ours, theirs, descriptors.copy_of(ours.fileno()) as witness:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", ending == "reset", 0))
             theirs.close()
             with contextlib.suppress(ConnectionResetError):
