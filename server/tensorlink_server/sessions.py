@@ -1,18 +1,16 @@
 """A member's conversation with the server, which outlives its connection. The matcher sees none of this.
 
 A member whose connection has ended is dead if its own port refuses a probe. Otherwise it has as long to come back as
-it could have been silent. One behind NAT cannot be probed, so the way in which the connection ended decides. A reset
-may be the network's doing, and it has all that time. Only its host or a proxy can close it, and then it has a moment.
+it could have been silent. One behind NAT cannot be probed, and has a moment only: the network worked just now.
 """
 
 import os
-import socket
 from collections.abc import Iterator, Mapping
 from time import monotonic
 
 from .wire.addresses import parse_address
 from .wire.backlog import Backlog
-from .wire.descriptors import copy_of, ends_of, was_reset
+from .wire.descriptors import ends_of
 from .wire.liveness import Pulse
 from .wire.probes import OPEN, UNANSWERED, Probe, Vigil
 from .wire.protocol import Message, ProtocolError, is_count, is_token, pack, record
@@ -31,8 +29,6 @@ class _Session(Backlog[bytes]):
     is_reachable = False
     probe: Probe | None = None  # of whether it is
     vigil: Vigil | None = None
-    witness: socket.socket | None = None  # its connection, unless it is known to be reachable
-    was_reset = False
     has_left = False
     lost_at = 0.0
     patience = _HIDDEN_SECONDS
@@ -51,17 +47,9 @@ class _Session(Backlog[bytes]):
             if is_urgent or outcome is not UNANSWERED or monotonic() > self.began + _PROBE_SECONDS:
                 self.probe.close()
                 self.probe, self.is_reachable = None, outcome is OPEN
-                if self.is_reachable:
-                    self.watch(None)
-
-    def watch(self, fd: int | None) -> None:
-        if self.witness is not None:
-            self.witness.close()
-        self.witness = None if fd is None or (self.is_reachable and self.probe is None) else copy_of(fd)
 
     def stop_probing(self) -> None:
         self.settle_probe(is_urgent=True)
-        self.watch(None)
         if self.vigil is not None:
             self.vigil.close()
             self.vigil = None
@@ -91,7 +79,6 @@ class Sessions:
         if local is not None and remote is not None and remote.host == session.port.host:
             session.is_reachable = True
             session.probe = None if remote.host == local.host else Probe(session.port)
-        session.watch(fd)
         self._listener.send(connection, pack(("session", session.token)))
 
     def receive(self, connection: bytes, message: object) -> bytes | None:
@@ -126,8 +113,7 @@ class Sessions:
         if session is None:
             return connection not in self._by_id
         session.connection, session.lost_at = None, monotonic()
-        session.was_reset = session.witness is not None and was_reset(session.witness)
-        session.stop_probing()
+        session.settle_probe(is_urgent=True)
         if session.has_left:
             self.expel(session.id)
         else:
@@ -156,7 +142,7 @@ class Sessions:
                 session.vigil = session.vigil or Vigil(session.port, now)
                 if session.vigil.finds_it_closed(now):
                     yield session.id
-            elif not session.was_reset and now > session.lost_at + _HIDDEN_SECONDS:
+            elif now > session.lost_at + _HIDDEN_SECONDS:
                 yield session.id
 
     def silent(self, allowed: Mapping[bytes, float]) -> Iterator[tuple[bytes, float]]:
@@ -187,7 +173,6 @@ class Sessions:
                 self._listener.hang_up(session.connection)
             self._absent.pop(session, None)
             session.stop_probing()
-            session.watch(self._listener.live_fd(connection))
             session.pulse.beat()
             session.connection, self._by_connection[connection] = connection, session
             for data in missed:

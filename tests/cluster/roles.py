@@ -96,6 +96,7 @@ def worker(client):
 def volunteer(client):
     client.send("results", 0)
     client.send("results", client.recv("jobs") + 1)
+    input()
 
 
 def boss(client):
@@ -111,6 +112,11 @@ def recruiter(client):
     assert client.recv("results") == 0
     client.send("jobs", 1)
     assert client.recv("results") == 2
+    print("done")
+    try:
+        client.recv("results")
+    except tl.PeerLost as error:
+        print("lost", error.peer)
 
 
 def publisher(client):

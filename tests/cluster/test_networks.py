@@ -1,9 +1,11 @@
 """Resets, cuts, NAT and eavesdroppers between real network stacks."""
 
 import contextlib
+import os
 import random
 import re
 import shutil
+import signal
 import tempfile
 import time
 
@@ -82,22 +84,24 @@ def test_a_reset_before_a_remote_step_is_not_noticed(network, head, play):
     assert "weights: [[-1.0, -2.0]]" in owner.finish()
 
 
-def test_a_worker_behind_nat_that_receives_first_outlives_a_reset_in_a_cut(network, start, head, play):
+def test_a_worker_behind_nat_that_receives_first_receives_and_outlives_a_reset(network, start, head, play):
     gateway = network.host("gateway")
     boss, worker = play(head, roles.boss), play(behind_nat(start, gateway), roles.worker)
     worker.expect("working")
-    gateway.unplug()
-    assert len(reset(head, "dst", gateway.ip)) >= 2  # and the worker does not hear of it
-    time.sleep(2.5)
-    gateway.plug_in()
+    assert len(reset(head, "dst", gateway.ip)) >= 2
+    time.sleep(1.5)  # by when the server would have given it up
     worker.proceed()
     boss.finish()
     worker.finish()
 
 
-def test_a_worker_behind_nat_that_sends_first_receives(network, start, head, play):
-    for peer in [play(head, roles.recruiter), play(behind_nat(start, network.host("gateway")), roles.volunteer)]:
-        peer.finish()
+def test_a_worker_behind_nat_that_sends_first_receives_and_its_death_is_noticed(network, start, head, play):
+    hidden = behind_nat(start, network.host("gateway"))
+    recruiter = play(head, roles.recruiter, peer_timeout=600)
+    volunteer = play(hidden, roles.volunteer, peer_timeout=600)
+    recruiter.expect("done")
+    os.kill(volunteer.pid, signal.SIGKILL)
+    assert "lost volunteer" in recruiter.finish()
 
 
 def test_readers_that_cannot_connect_to_each_other_try_once_and_do_not_wait(network, start, head, play):

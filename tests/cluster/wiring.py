@@ -33,6 +33,7 @@ class Player(Process):
         self._log, self._process = log, context.Process(target=_play, args=(host.pid, theirs, log.name, role, options))
         with theirs:
             self._process.start()
+        self.pid = self._process.pid
 
     def poll(self):
         return self._process.exitcode

@@ -1,11 +1,7 @@
 """A link, and a member's place at the server, outlive their connections."""
 
-import contextlib
 import functools
 import random
-import socket
-import struct
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -15,7 +11,6 @@ import torch
 
 import tensorlink as tl
 from tensorlink._links.switchboard import new_salt
-from tensorlink_server.wire import descriptors
 from tensorlink_server.wire.addresses import Address
 
 from ..support.helpers import eventually, in_background
@@ -156,31 +151,6 @@ def test_nor_is_one_behind_a_port_forward(join, spawn):
         peer.kill()
         with pytest.raises(tl.PeerLost, match="'peer' died"):
             token.backward()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs a second loopback address")
-def test_nor_is_one_that_the_server_cannot_probe(server, join, spawn):
-    with Proxy(port_of(server)) as proxy:
-        client, peer = join(peer_timeout=600), spawn("peer", proxy.address, peer_timeout=600, bind="127.0.0.2:0")
-        peer.kill()
-        with pytest.raises(tl.PeerLost, match="'peer' died"):
-            client.recv("k")
-
-
-@pytest.mark.skipif(not descriptors.reports_traffic(), reason="this system does not say")
-@pytest.mark.parametrize("ending", ["closed", "closed, and then written to", "reset"])
-def test_a_reset_is_told_from_a_close(ending):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ours, theirs = socket.create_connection(listener.getsockname()), listener.accept()[0]
-        with ours, theirs, descriptors.copy_of(ours.fileno()) as witness:
-            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", ending == "reset", 0))
-            theirs.close()
-            with contextlib.suppress(ConnectionResetError):
-                ours.recv(1)
-            if "written" in ending:
-                ours.send(b"ping")
-                eventually(lambda: descriptors.ends_of(ours.fileno())[1] is None)
-            assert descriptors.was_reset(witness) == (ending == "reset")
 
 
 @pytest.mark.parametrize(

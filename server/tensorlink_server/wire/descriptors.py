@@ -20,7 +20,6 @@ Ends = tuple[Address, Address | None]
 # The (local, remote) ends of our connections, and (local, None) for each listening socket.
 owned: set[Ends] = set()
 
-_TCP_CLOSE = 7
 _TCP_INFO = struct.Struct("52xI12xI48xQQ4xI")  # tcpi_last_data_recv, rtt, bytes_acked, bytes_received and segs_in
 
 
@@ -90,22 +89,6 @@ def ends_of(fd: int) -> Ends | None:
 def shut_down(fd: int) -> None:
     with contextlib.suppress(OSError), _borrow(fd) as sock:
         sock.shutdown(socket.SHUT_RDWR)
-
-
-def copy_of(fd: int) -> socket.socket | None:
-    """One that outlives ZeroMQ's descriptor, for `was_reset`. None where the system would not say."""
-    with contextlib.suppress(OSError), _borrow(fd) as sock:
-        return sock.dup() if reports_traffic() else None
-    return None
-
-
-def was_reset(sock: socket.socket) -> bool:
-    """Whether a connection has ended without the other end's closing it. A reset after that leaves EPIPE behind."""
-    try:
-        is_over = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE
-        return is_over and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != errno.EPIPE
-    except OSError:
-        return False
 
 
 def traffic(fd: int) -> Traffic | None:
