@@ -37,7 +37,7 @@ def play(head):
 
         def play(host, role, name=None, **options):
             log = stack.enter_context(tempfile.NamedTemporaryFile("a"))
-            options |= {"address": head.ip, "secret": SECRET, "timeout": 60, "transport": "zmq"}
+            options |= {"address": head.ip, "secret": SECRET, "timeout": 90, "transport": "zmq"}
             player = Player(host, log, role, name=name or role.__name__, **options)
             stack.callback(player.kill)
             return player
