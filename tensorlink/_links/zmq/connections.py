@@ -107,8 +107,8 @@ class Dialled(Connection):
         self._loop = loop
         self.socket, self.direct = dial.socket, _way_into(dial, partial(loop.post, self._read_frames))
         loop.watch(dial.data_fd, self._read_frames)
-        loop.watch(dial.event_fds[0], self._read_events)
-        loop.post(self._read_events)
+        loop.watch(dial.event_fds[0], self.catch_up)
+        loop.post(self.catch_up)
 
     def live_fd(self) -> int | None:
         return self.dial.live_fd()
@@ -144,7 +144,7 @@ class Dialled(Connection):
     def _has_input(self) -> bool:
         return self.direct.held() is not None or self.direct.readable()
 
-    def _read_events(self) -> None:
+    def catch_up(self) -> None:
         if not self.closed:
             self.dial.read_events()
             self.on_event()

@@ -1,6 +1,7 @@
 """Dialling one address again and again, until a connection is kept."""
 
 from collections.abc import Callable
+from time import monotonic
 
 from tensorlink_server.wire.sockets import Dial
 
@@ -70,10 +71,11 @@ class Redial:
     def _on_event(self) -> None:
         connection = self.connection
         if connection is not None and connection.dial.established and not connection.dial.ended and not self.has_spoken:
-            self.has_spoken = True
+            self.has_spoken, connection.began = True, monotonic()  # the answer gets its own time
             self._on_established(connection)
 
     def _look(self, connection: Dialled) -> None:
+        connection.catch_up()  # it may be this process that has stalled
         if connection is not self.connection:
             return
         if connection.has_stalled(self._round_trip, self._stalls):
