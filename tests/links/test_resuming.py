@@ -1,8 +1,8 @@
 """A link, and a member's place at the server, outlive their connections."""
 
-import contextlib
 import functools
 import random
+import socket
 import threading
 import time
 from types import SimpleNamespace
@@ -14,9 +14,8 @@ import torch
 import tensorlink as tl
 from tensorlink._links.switchboard import new_salt
 from tensorlink._links.zmq.redial import Redial
-from tensorlink_server.wire.addresses import Address, parse_address
-from tensorlink_server.wire.auth import Secret, find_secret
-from tensorlink_server.wire.dialling import ServerDialler
+from tensorlink_server.wire.addresses import Address
+from tensorlink_server.wire.sockets import Dial, new_context
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import peers
@@ -92,18 +91,17 @@ def test_a_cut_that_leaves_the_connection_silent_for_good(join):
         assert [receiver.recv("k"), receiver.recv("k")] == [1, 2]
 
 
-def test_a_dial_is_not_given_up_because_its_own_process_has_stalled(server):
-    timers, greeted, failures = [], [], []
+def test_a_dial_is_not_given_up_because_its_own_process_has_stalled():
+    timers, failures = [], []
     loop = mock.Mock(call_later=lambda _, task: timers.append(task))
-    with contextlib.closing(ServerDialler(parse_address(server.address), Secret(find_secret(SECRET)), 15)) as dialler:
-        redial = Redial(loop, dialler.dial, greeted.append, failures.append, round_trip=0)
+    with socket.create_server(("127.0.0.1", 0)) as silent, new_context() as context:
+        redial = Redial(loop, lambda _: Dial(context, Address(*silent.getsockname()), {}), print, failures.append, 0)
         redial.dial()
         try:
-            redial.connection.began -= 60
-            dial = redial.connection.dial
-            eventually(lambda: dial.read_events() or dial.established)  # and the loop has not said so
+            time.sleep(0.6)
             timers.pop()()
-            assert greeted == [redial.connection] and not failures
+            assert not failures
+            eventually(lambda: timers.pop()() or failures)
         finally:
             redial.cancel()
 

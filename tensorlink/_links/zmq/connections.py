@@ -101,7 +101,6 @@ class Connection(ABC):
 class Dialled(Connection):
     def __init__(self, loop: Reactor, dial: Dial) -> None:
         super().__init__()
-        self.began = monotonic()
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
@@ -113,14 +112,14 @@ class Dialled(Connection):
     def live_fd(self) -> int | None:
         return self.dial.live_fd()
 
-    def has_stalled(self, round_trip: float, times: int) -> bool:
+    def has_stalled(self, waited: float, round_trip: float, times: int) -> bool:
         """Whether a fresh dial would do better, since TCP waits ever longer before it tries again.
 
         It has stalled that many times before with the other end there, which may be busy and so gets longer each time.
         """
         if self.dial.has_heard():
-            return monotonic() - self.began > (1.5 + 8 * round_trip) * (1 << min(times, 10))
-        return monotonic() - self.began > (0.5 if self.dial.connected else 0.2) + 4 * round_trip
+            return waited > (1.5 + 8 * round_trip) * (1 << min(times, 10))
+        return waited > (0.5 if self.dial.connected else 0.2) + 4 * round_trip
 
     def read(self) -> bytes:
         held = self.direct.pop()

@@ -1,7 +1,6 @@
 """Dialling one address again and again, until a connection is kept."""
 
 from collections.abc import Callable
-from time import monotonic
 
 from tensorlink_server.wire.sockets import Dial
 
@@ -48,7 +47,7 @@ class Redial:
             return
         self.connection = connection = Dialled(self._loop, dial)
         connection.on_event, connection.on_end = self._on_event, self.retry
-        self._loop.call_later(_LOOK_INTERVAL, lambda: self._look(connection))
+        self._loop.call_later(_LOOK_INTERVAL, lambda: self._look(connection, 1))
 
     def retry(self, at_once: bool = False) -> None:
         if (connection := self.take()) is not None:
@@ -71,15 +70,16 @@ class Redial:
     def _on_event(self) -> None:
         connection = self.connection
         if connection is not None and connection.dial.established and not connection.dial.ended and not self.has_spoken:
-            self.has_spoken, connection.began = True, monotonic()  # the answer gets its own time
+            self.has_spoken = True
             self._on_established(connection)
 
-    def _look(self, connection: Dialled) -> None:
-        connection.catch_up()  # it may be this process that has stalled
+    def _look(self, connection: Dialled, looks: int) -> None:
+        """Time is counted in looks, or a process that is short of CPU would give up every dial that it makes."""
+        connection.catch_up()
         if connection is not self.connection:
             return
-        if connection.has_stalled(self._round_trip, self._stalls):
+        if connection.has_stalled(looks * _LOOK_INTERVAL, self._round_trip, self._stalls):
             self._stalls += connection.dial.has_heard()
             self.retry(at_once=True)
         else:
-            self._loop.call_later(_LOOK_INTERVAL, lambda: self._look(connection))
+            self._loop.call_later(_LOOK_INTERVAL, lambda: self._look(connection, looks + 1))
