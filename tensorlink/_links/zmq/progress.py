@@ -4,12 +4,15 @@ ZeroMQ shows neither what it has yet to send nor a record that has partly arrive
 """
 
 from collections import deque
+from itertools import islice
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorlink_server.wire.backlog import Backlog
 from tensorlink_server.wire.descriptors import Traffic
 
 _SAMPLES_KEPT = 13  # three seconds
+_SIZES_KEPT = 16  # where more records than this cross between two samples, part of one hardly counts
 _HEARTBEAT_RATE = 1024  # more bytes a second than heartbeats and acks take
 
 
@@ -26,17 +29,25 @@ class Progress:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
         self._partial = 0.0  # what has arrived of the next record
         self._records = 0
+        self._gone = 0.0  # what has been delivered of the records that have no ack yet
+        self._acknowledged = 0
+        self._sizes: list[int] = []  # of the first of those
 
-    def sample(self, traffic: Traffic | None, records: int) -> bool:
-        """Whether more than heartbeats has arrived since the last sample. `records` have been read by now."""
+    def sample(self, traffic: Traffic | None, stream: Backlog[Any]) -> bool:
+        """Whether more than heartbeats has arrived since the last sample."""
         if traffic is None:
             return False
-        now = monotonic()
-        then, old = self._samples[-1] if self._samples else (now, traffic)
+        now, records, acknowledged = monotonic(), stream.received, stream.sent - len(stream.kept)
+        then, old = self._samples[-1] if self._samples else (now, traffic._replace(delivered=0))
         self._samples.append((now, traffic))
-        arrived = traffic.received - old.received - _HEARTBEAT_RATE * (now - then)
+        heartbeats = _HEARTBEAT_RATE * (now - then)
+        arrived = traffic.received - old.received - heartbeats
         self._partial = max(self._partial + arrived, 0) if records == self._records else 0
-        self._records = records
+        done = acknowledged - self._acknowledged
+        before = self._gone - sum(self._sizes[:done]) if done <= len(self._sizes) else 0
+        self._gone = max(before + traffic.delivered - old.delivered - heartbeats, 0)
+        self._records, self._acknowledged = records, acknowledged
+        self._sizes = [*map(len, islice(stream.kept, _SIZES_KEPT))]
         return arrived > 0
 
     def transfer(self, records: int, unfilled: int, unacknowledged: int) -> Transfer | None:
@@ -49,4 +60,5 @@ class Progress:
             left = max(unfilled - partial, 1) if unfilled else None
             return Transfer(True, left, (last.received - first.received) / (ended - began))
         rate = (last.delivered - first.delivered) / (ended - began)
-        return Transfer(False, unacknowledged, rate) if min(unacknowledged, rate) > _HEARTBEAT_RATE else None
+        left = max(unacknowledged - int(self._gone), 1)
+        return Transfer(False, left, rate) if min(unacknowledged, rate) > _HEARTBEAT_RATE else None
