@@ -3,16 +3,20 @@
 import collections
 import functools
 import random
+import socket
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import tensorlink as tl
 from tensorlink._links.switchboard import new_salt
+from tensorlink._links.zmq.redial import Redial
 from tensorlink_server.wire.addresses import Address
+from tensorlink_server.wire.sockets import Dial, new_context
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import peers
@@ -86,6 +90,21 @@ def test_a_cut_that_leaves_the_connection_silent_for_good(join):
         sender.send("k", 2)
         network.swallow(False)
         assert [receiver.recv("k"), receiver.recv("k")] == [1, 2]
+
+
+def test_a_dial_is_not_given_up_because_its_own_process_has_stalled():
+    timers, failures = [], []
+    loop = mock.Mock(call_later=lambda _, task: timers.append(task))
+    with socket.create_server(("127.0.0.1", 0)) as silent, new_context() as context:
+        redial = Redial(loop, lambda _: Dial(context, Address(*silent.getsockname()), {}), print, failures.append, 0)
+        redial.dial()
+        try:
+            time.sleep(0.6)
+            timers.pop()()
+            assert not failures
+            eventually(lambda: timers.pop()() or failures)
+        finally:
+            redial.cancel()
 
 
 @pytest.mark.parametrize("first", ["sender", "worker"])
