@@ -101,26 +101,25 @@ class Connection(ABC):
 class Dialled(Connection):
     def __init__(self, loop: Reactor, dial: Dial) -> None:
         super().__init__()
-        self.began = monotonic()
         self.dial = dial
         self.on_event: Callable[[], object] = lambda: None
         self._loop = loop
         self.socket, self.direct = dial.socket, _way_into(dial, partial(loop.post, self._read_frames))
         loop.watch(dial.data_fd, self._read_frames)
-        loop.watch(dial.event_fds[0], self._read_events)
-        loop.post(self._read_events)
+        loop.watch(dial.event_fds[0], self.catch_up)
+        loop.post(self.catch_up)
 
     def live_fd(self) -> int | None:
         return self.dial.live_fd()
 
-    def has_stalled(self, round_trip: float, times: int) -> bool:
+    def has_stalled(self, waited: float, round_trip: float, times: int) -> bool:
         """Whether a fresh dial would do better, since TCP waits ever longer before it tries again.
 
         It has stalled that many times before with the other end there, which may be busy and so gets longer each time.
         """
         if self.dial.has_heard():
-            return monotonic() - self.began > (1.5 + 8 * round_trip) * (1 << min(times, 10))
-        return monotonic() - self.began > (0.5 if self.dial.connected else 0.2) + 4 * round_trip
+            return waited > (1.5 + 8 * round_trip) * (1 << min(times, 10))
+        return waited > (0.5 if self.dial.connected else 0.2) + 4 * round_trip
 
     def read(self) -> bytes:
         held = self.direct.pop()
@@ -144,7 +143,7 @@ class Dialled(Connection):
     def _has_input(self) -> bool:
         return self.direct.held() is not None or self.direct.readable()
 
-    def _read_events(self) -> None:
+    def catch_up(self) -> None:
         if not self.closed:
             self.dial.read_events()
             self.on_event()
