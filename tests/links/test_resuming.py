@@ -16,6 +16,8 @@ import tensorlink as tl
 from tensorlink._links.switchboard import new_salt
 from tensorlink._links.zmq.redial import Redial
 from tensorlink_server.wire.addresses import Address
+from tensorlink_server.wire.descriptors import Traffic
+from tensorlink_server.wire.liveness import Pulse
 from tensorlink_server.wire.sockets import Dial, new_context
 
 from ..support.helpers import eventually, in_background
@@ -90,6 +92,10 @@ def test_a_cut_that_leaves_the_connection_silent_for_good(join):
         sender.send("k", 2)
         network.swallow(False)
         assert [receiver.recv("k"), receiver.recv("k")] == [1, 2]
+
+
+def test_a_socket_that_has_forgotten_its_past_makes_no_silence():
+    assert not Pulse().has_stopped(Traffic(silence=1e6, delivered=0, received=0), patience=15)
 
 
 def test_a_dial_is_not_given_up_because_its_own_process_has_stalled():

@@ -68,7 +68,8 @@ class Pulse:
         now, patience = monotonic(), max(patience, _LEAST_PATIENCE) + heartbeat_interval(patience) + _TIME_TO_DIAL
         gap, self._looked_at = now - self._looked_at, now
         if traffic is not None:
-            self._heard_at, self.round_trip = now - traffic.silence, traffic.round_trip
+            # A socket that has just been disconnected, or whose descriptor is in new use, has never heard anything.
+            self._heard_at, self.round_trip = max(self._heard_at, now - traffic.silence), traffic.round_trip
         elif is_connected:  # and ZeroMQ judges
             self._heard_at = now
         silence = now - self._heard_at
