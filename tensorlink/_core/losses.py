@@ -10,6 +10,7 @@ from .._channel import Outlet
 from .departures import Departure
 
 _DEATHS_NAMED = 3
+_FORGOTTEN_KEYS_NAMED = 64  # the losses on older ones are only counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,11 @@ class Loss:
     numbers: Ranges = field(default_factory=Ranges)  # among this client's sends on the key, from 1
     delivered: bool = False  # all of them reached a receiver that then closed, and was warned
     earlier: tuple[Departure, ...] = ()  # those behind the losses that this one has absorbed
+    unnamed: int = 0  # further messages, on keys that have not been in use for long
 
     @property
     def count(self) -> int:
-        return len(self.numbers)
+        return len(self.numbers) + self.unnamed
 
     @property
     def concerns_close(self) -> bool:
@@ -33,7 +35,7 @@ class Loss:
     def summary(self) -> str:
         if not self.numbers:  # requests report their own loss
             return f"the receiver of {self.key!r} has gone"
-        return f"{self.count} message(s) sent on {self.key!r} may never have been read"
+        return f"{len(self.numbers)} message(s) sent on {self.key!r} may never have been read{self._and_older()}"
 
     def error(self, context: str | None = None) -> TensorlinkError:
         deaths = "".join(f": {each}; then" for each in self.earlier[-_DEATHS_NAMED:])
@@ -50,37 +52,32 @@ class Loss:
 
     def absorb(self, older: Self) -> Self:
         earlier = tuple(each for each in (*older.earlier, older.departure) if each is not self.departure)
-        return replace(self, numbers=older.numbers | self.numbers, earlier=earlier)
+        return replace(
+            self, numbers=older.numbers | self.numbers, earlier=earlier, unnamed=older.unnamed + self.unnamed
+        )
 
     def part_for_token(self, number: int) -> Self | None:
         """What the error of one message's token reports."""
         return self
 
+    def _and_older(self) -> str:
+        return f", and {self.unnamed} on older keys" if self.unnamed else ""
 
-@dataclass(frozen=True, eq=False)
+
 class LostJobs(Loss):
     """Messages of a shared key that may have died with their workers."""
-
-    unnamed: int = 0  # further jobs, on keys that have not been in use for long
-
-    @property
-    def count(self) -> int:
-        return len(self.numbers) + self.unnamed
 
     def summary(self) -> str:
         return (
             f"{len(self.numbers)} message(s) sent on {self.key!r} may have died with a worker "
-            f"(no. {listed(self.numbers.in_words())}, counting from 1)"
-        ) + f", and {self.unnamed} on older keys" * bool(self.unnamed)
+            f"(no. {listed(self.numbers.in_words())}, counting from 1){self._and_older()}"
+        )
 
     def error(self, context: str | None = None) -> TensorlinkError:
         error = super().error(context)
         if isinstance(error, PeerLost):
             error.clean = False  # even if the last of its workers has closed
         return error
-
-    def absorb(self, older: Self) -> Self:
-        return replace(super().absorb(older), unnamed=older.unnamed + self.unnamed)
 
     def part_for_token(self, number: int) -> Self | None:
         if number not in self.numbers:
@@ -105,6 +102,7 @@ class Losses:
         self._elastic = elastic
         self._by_key: dict[str, list[Loss]] = {}
         self._jobs: dict[str, Loss] = {}
+        self._forgotten: dict[str, None] = {}
 
     def __iter__(self) -> Iterator[Loss]:
         return (loss for losses in self._by_key.values() for loss in losses)
@@ -142,13 +140,27 @@ class Losses:
         """No send may ever come on this key again. Returns what is left for `close` to raise."""
         losses = [each for each in self._by_key.get(key, ()) if each.concerns_close]
         self._keep(key, losses)
+        if losses:
+            self._forgotten[key] = None
+        if len(self._forgotten) > _FORGOTTEN_KEYS_NAMED:
+            self._fold(next(iter(self._forgotten)), into=losses[0])
         return losses
+
+    def _fold(self, key: str, into: Loss) -> None:
+        """Unless the key is in use again, or `close` would then make less of its loss."""
+        del self._forgotten[key]
+        losses = self._by_key.get(key, ())
+        if key not in self._boxes and all(each.delivered >= into.delivered for each in losses):
+            self.add(replace(into, numbers=Ranges(), earlier=(), unnamed=sum(each.count for each in losses)))
+            self._keep(key, [])
 
     def _keep(self, key: str, losses: list[Loss]) -> None:
         self._by_key.pop(key, None)
         self._jobs.pop(key, None)
         if losses:
             self._by_key[key] = losses
+        else:
+            self._forgotten.pop(key, None)
         self._jobs.update((key, each) for each in losses if isinstance(each, LostJobs))
         if box := self._boxes.get(key):
             box.failure = self.first_on(key)

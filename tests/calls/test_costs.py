@@ -125,16 +125,21 @@ def leave_keys_unread(sender, receiver, keys, how):
 def test_per_step_keys_that_were_never_read_stay_flat(server, join, caplog, how):
     sender = join("sender")
 
-    def objects_after(rounds):
+    def objects():
+        gc.collect()
+        return len(gc.get_objects())
+
+    def run(rounds):
         for turn in rounds:
             keys = [f"act/{turn}/{step}" for step in range(RECENT_KEYS)]
             leave_keys_unread(sender, tl.GroupClient(server.address, name="receiver"), keys, how)
         eventually(lambda: len(core(sender)._outboxes.boxes) <= RECENT_KEYS)
         eventually(lambda: len(server._matcher.groups["default"].keys) <= RECENT_KEYS)
-        gc.collect()
-        return len(gc.get_objects())
 
-    assert objects_after(range(2)) + RECENT_KEYS > objects_after(range(2, 5))
+    run(range(2))
+    before = objects()
+    run(range(2, 5))
+    eventually(lambda: objects() < before + RECENT_KEYS)  # what the server has yet to acknowledge is kept for a moment
     for step in range(2 * RECENT_KEYS):  # so that every key with a loss is forgotten
         sender.send(f"own/{step}", None)
         sender.recv(f"own/{step}")
@@ -142,7 +147,9 @@ def test_per_step_keys_that_were_never_read_stay_flat(server, join, caplog, how)
         sender.close()  # the receiver held them all, and was warned itself
     else:
         assert "may never have been read" in caplog.text
-        with pytest.raises(tl.PeerLost, match=r"'act/4/.*may never have been read: 'receiver'"):
+        with pytest.raises(
+            tl.PeerLost, match=rf"^{5 * RECENT_KEYS} message.*'act/4/.*may never have been read: 'receiver'"
+        ):
             sender.close()
 
 
