@@ -1,6 +1,7 @@
 """One `send` or `isend`, from the snapshot to the token."""
 
 import copy
+import weakref
 
 import torch
 
@@ -36,6 +37,8 @@ class SendHandle(Handle[torch.Tensor]):
         self._send = send
         self._token = token
         self._is_final = False  # the caller has been told that it is sent
+        if send is not None:
+            send.handle = weakref.ref(self)
 
     @outside_graphs
     def wait(self, timeout: float | None = None) -> torch.Tensor:

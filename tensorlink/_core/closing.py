@@ -22,6 +22,7 @@ from .server import Question
 from .step import Step
 
 _MENTION_AFTER = 1.0  # for a key that may simply not have been matched yet
+_NEWS_SECONDS = 1.0  # for a peer that holds all, and whose silence therefore loses nothing
 
 
 class Flush(Operation):
@@ -37,6 +38,7 @@ class Flush(Operation):
         self._many = many
         self._mentioned: dict[Outbox, None] = {}
         self._peers = peers
+        self._asked: dict[Peer, int] = {}  # each with the sequence number of the question
 
     @property
     def has_delivered(self) -> bool:
@@ -45,6 +47,14 @@ class Flush(Operation):
         return (
             not is_behind and not any(self._own_readers()) and not any(map(self._is_hopeful, self._outboxes.unrouted))
         )
+
+    def begin(self, step: Step) -> None:
+        """A death, or a gradient for a dropped token, may be on its way. A peer's answer cannot overtake that news."""
+        for peer in self._peers:
+            if peer.is_open and (peer.unread or peer.awaited or self._many.dispatch.has_served(peer)):
+                peer.sync(even_if_asked=True)
+                self._asked[peer] = peer.sent
+        self.review(step)
 
     def advance(self, step: Step) -> None:
         """After every step. So it looks at no key while one thing is known to be in the way."""
@@ -68,6 +78,8 @@ class Flush(Operation):
             self._is_held_up = partial(self._is_hopeful, hopeful[-1])
         elif readers:
             self._is_held_up = partial(self._many.is_reader_behind, *readers[-1])
+        elif self._awaits_news(step):
+            self._is_held_up = partial(self._awaits_news, step)
         elif self.has_delivered:
             self.complete(step, self.final_error())
         else:
@@ -128,6 +140,10 @@ class Flush(Operation):
 
     def _losses(self) -> list[Loss]:
         return [each for each in self._outboxes.losses if not each.delivered]
+
+    def _awaits_news(self, step: Step) -> bool:
+        is_open = any(peer.is_open and peer.held < question for peer, question in self._asked.items())
+        return is_open and step.now - self._began < _NEWS_SECONDS
 
     def _own_readers(self) -> Iterator[tuple[str, MemberInfo]]:
         return self._many.publications.behind(self._many.publications.by_key)

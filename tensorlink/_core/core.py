@@ -207,7 +207,7 @@ class Core:
             self._replies.decline_dropped()
         self._outboxes.lift_limit()
         self._closing = flush = self._new_flush()
-        flush.review(self._step)
+        flush.begin(self._step)
         return flush
 
     def leave(self, cause: str | None) -> Farewell:

@@ -27,6 +27,10 @@ class Loss:
         return len(self.numbers)
 
     @property
+    def departures(self) -> tuple[Departure, ...]:
+        return *self.earlier, self.departure
+
+    @property
     def concerns_close(self) -> bool:
         return not self.delivered
 
@@ -49,7 +53,7 @@ class Loss:
         return is_same_kind and (self.delivered, mine.clean) == (other.delivered, theirs.clean)
 
     def absorb(self, older: Self) -> Self:
-        earlier = tuple(each for each in (*older.earlier, older.departure) if each is not self.departure)
+        earlier = tuple(each for each in older.departures if each is not self.departure)
         return replace(self, numbers=older.numbers | self.numbers, earlier=earlier)
 
     def part_for_token(self, number: int) -> Self | None:
@@ -121,7 +125,7 @@ class Losses:
         return news
 
     def for_token(self, key: str, number: int, departure: Departure) -> Loss | None:
-        losses = (each for each in self._by_key.get(key, ()) if departure in (each.departure, *each.earlier))
+        losses = (each for each in self._by_key.get(key, ()) if departure in each.departures)
         return next(filter(None, (each.part_for_token(number) for each in losses)), None)
 
     def ending_waits_on(self, key: str) -> Loss | None:

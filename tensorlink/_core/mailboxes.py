@@ -37,6 +37,7 @@ class Gap:
     number: int
     departure: Departure
     error: TensorlinkError | None = None  # if a receive has had it already, and put it back
+    position: int = 0  # of the message whose gradient is missing
 
 
 class Mailbox(Inlet):
@@ -192,6 +193,8 @@ class Mailboxes:
         losses = list(box.lost.values())
         if departure not in losses:
             return
+        if receive.loss and not all(each.clean or each in receive.loss.departures for each in losses):
+            return  # the error was about lost jobs, and has left another sender's death untold
         # Between the error and its report, a successor may have come, and even gone. That is news for another time.
         later = [each for each in losses[losses.index(departure) :] if each.happened_at > departure.happened_at]
         if later or box.senders:

@@ -229,11 +229,7 @@ class Outboxes:
         unsent, blocked = ([each for each in line if each.wants != FOR_REQUEST] for line in (box.unsent, box.blocked))
         for send in (*unsent, *blocked):
             dequeue(box.unsent if send.admitted else box.blocked, send)
-        loss = self._drop(box, unsent, refusal)
-        if loss.numbers:
-            loss = self.losses.add(loss)
-        for send in blocked:
-            self._refuse(send, loss)
+        self._record(self._drop(box, unsent, refusal), blocked)
         self._advance(box)
         self.feed_starved()
         return [*unsent, *blocked]
@@ -277,8 +273,7 @@ class Outboxes:
 
     def _admit(self, send: Send, peer: Peer | None) -> None:
         box, route = send.box, peer.route_of(send.payload.device) if peer else None
-        box.admitted += 1
-        send.admitted, send.position = True, box.admitted
+        send.note_admitted()
         box.charge(1, send.cost)
         self.credit.warn_if_high(self.boxes.values())
         box.counts.add(self._step.next_number(), route, 1, send.nbytes, size_on_wire(send.payload))
@@ -306,14 +301,22 @@ class Outboxes:
 
     def _lose(self, box: Outbox, loss: Loss) -> list[Send]:
         """Returns the sends that were blocked behind the lost messages."""
-        if loss.numbers:
-            loss = self.losses.add(loss)
         blocked = list(box.blocked)
         box.blocked.clear()
         self.starved.pop(box, None)
+        self._record(loss, blocked)
+        return blocked
+
+    def _record(self, loss: Loss, blocked: list[Send]) -> None:
+        """Fail the sends that were blocked. One that has no handle left to raise that counts as sent, and as lost."""
+        for send in blocked:
+            if send.handle is not None and send.handle() is None:
+                send.note_admitted()
+                loss.numbers.add(send.position)
+        if loss.numbers:
+            loss = self.losses.add(loss)
         for send in blocked:
             self._refuse(send, loss)
-        return blocked
 
     def _refuse(self, send: Send, loss: Loss) -> None:
         send.report(self._step, loss)

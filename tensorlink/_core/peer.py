@@ -43,9 +43,9 @@ class Peer(Channel):
     def say(self, *frame: object, payload: Any = None) -> None:
         self.control(pack(frame), payload)
 
-    def sync(self) -> None:
+    def sync(self, even_if_asked: bool = False) -> None:
         """Ask the peer how much it holds, and to be quick with its next ack."""
-        if self._synced < self.last_data:
+        if even_if_asked or self._synced < self.last_data:
             self.say(SYNC)
             self._synced = self.last_data
 

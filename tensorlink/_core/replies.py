@@ -26,6 +26,7 @@ class Owed:
     """The reply that we owe for a message that we have taken. It is in the ledger until it has been given."""
 
     is_dropped = False  # the value has gone without a backward pass
+    failure: str | None = None  # of its backward pass
     awaits_ack = False  # its job may yet go to another worker, which would give the reply
     received: dict[Any, Any] | None = None  # a manual receive's tensors, if any is there twice
 
@@ -130,9 +131,10 @@ class Replies:
 
     def decline(self, owed: Owed, failure: str | None = None) -> None:
         """Reply that there is nothing to give, or with an error, unless there has been a reply."""
+        owed.failure = failure = owed.failure or failure
         if failure is None and not owed.is_dropped:
             owed.peer.reply(owed, None, None, 0)
-        elif owed in self._owed and (failure is not None or not owed.awaits_ack):
+        elif owed in self._owed and not owed.awaits_ack:
             del self._owed[owed]
             if owed.peer.is_open:
                 owed.peer.say(*((DROPPED, owed.id) if failure is None else (FAILED, owed.id, failure)))
@@ -144,7 +146,7 @@ class Replies:
 
     def on_acknowledged(self, owed: Owed) -> None:
         owed.awaits_ack = False
-        if owed.is_dropped:
+        if owed.is_dropped or owed.failure is not None:
             self.decline(owed)
 
     def decline_dropped(self) -> None:
@@ -158,7 +160,7 @@ class Replies:
             slot, number = line.popleft(), self._step.next_number()
             reply, slot.message = slot.message, None
             if slot.cause is not None:
-                self._mailboxes.deliver_gradient(key, Gap(number, slot.cause))
+                self._mailboxes.deliver_gradient(key, Gap(number, slot.cause, position=slot.position))
             else:
                 assert reply is not None
                 message = Message(number, reply.peer, reply.id, NO_REPLY, reply.layout, reply.payload)

@@ -1,6 +1,7 @@
 """The records of the sending side: a message, the outbox that it waits in, and the slot for its reply."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorlink_server.wire.protocol import MemberInfo
@@ -58,6 +59,7 @@ class Send(Operation):
     peer: Peer | None = None  # set once it has left
     has_failed = False
     outlived = 0  # how many workers
+    handle: Callable[[], object] | None = None  # gives None once the program has dropped that
 
     def __init__(self, step: Step, box: Outbox, layout: bytes, payload: Any, nbytes: int, slot: "Slot | None") -> None:
         self.callbacks = []
@@ -70,6 +72,10 @@ class Send(Operation):
         self.payload = payload
         self.nbytes = nbytes
         self.cost: int = size_on_wire(payload) + len(layout) + OVERHEAD_BYTES
+
+    def note_admitted(self) -> None:
+        self.box.admitted += 1
+        self.admitted, self.position = True, self.box.admitted
 
     def drop_payload(self) -> None:
         self.layout, self.payload = b"", None

@@ -46,16 +46,20 @@ class Watcher:
                 self._judge(operation)
 
     def collect_error(self, operation: Operation) -> TensorlinkError:
-        is_ahead_of_mail = False
+        is_ahead_of_mail, position = False, 0
         if isinstance(operation, Receive) and isinstance(gap := operation.peek(), Gap):
             self._mailboxes.take_gap(operation, gap)
             is_ahead_of_mail = bool(operation.box.messages)  # so it does not tell of losses behind that mail
+            position = gap.position
         error, cause, loss = operation.error, operation.cause, operation.loss
         assert error is not None
         if cause is None:
             return error
         cause.mark_reported(self._step)
         match operation:
+            case Receive(box=mailbox) if mailbox.is_gradient and loss is None:
+                if loss := self._losses.for_token(mailbox.key.removesuffix(GRAD_SUFFIX), position, cause):
+                    error = operation.error = loss.error(f"{loss.summary()}, so {mailbox.key!r} lacks a gradient")
             case Receive() if not is_ahead_of_mail:
                 self._mailboxes.on_reported(operation, cause)
             case Send(has_failed=False) | Slot(is_settled=False):  # the next wait may succeed

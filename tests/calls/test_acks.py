@@ -221,3 +221,23 @@ def test_with_workers_killed_at_random_every_job_is_done(join, spawn, route):
     with contextlib.suppress(tl.TensorlinkWarning):  # a result may have come twice
         sender.close()
     assert done == set(range(300))
+
+
+@pytest.mark.parametrize("acknowledges", [False, True])
+def test_a_failed_backward_pass_fails_the_token_only_if_the_job_is_acknowledged(join, acknowledges):
+    sender, first, second = join(), join(), join()
+    x = torch.ones(2, requires_grad=True)
+    token, value = sender.send("jobs", x), take(first)
+    value.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        first.backward(value.sum())
+    first.backward()  # the next step's
+    if acknowledges:
+        first.ack("jobs")
+        with pytest.raises(tl.PeerLost, match="ZeroDivisionError"):
+            token.backward()
+    else:
+        fail(first)
+        take(second).sum().backward()
+        token.backward()
+        assert x.grad.tolist() == [1, 1]

@@ -56,7 +56,7 @@ def plant(monkeypatch, owner, name, right, wrong):
 
 BUGS = {
     "messages that die unread are not reported": (
-        (Outboxes, "_lose", "loss = self.losses.add(loss)", "pass"),
+        (Outboxes, "_record", "loss = self.losses.add(loss)", "pass"),
         "no loss without an error: .* has vanished",
     ),
     "a broken link leaves no gap in the mailbox": (

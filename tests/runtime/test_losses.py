@@ -13,7 +13,7 @@ from tensorlink._base.ranges import Ranges
 from tensorlink._core import recent
 
 from ..support.helpers import eventually, in_background
-from ..support.insides import core
+from ..support.insides import core, locked
 
 
 def fail(client):
@@ -155,3 +155,82 @@ def test_ranges_behave_as_a_sorted_set(changes, others):
     assert (ranges | Ranges(others), ranges - Ranges(others)) == (sorted(plain | others), sorted(plain - others))
     assert all((number in ranges) == (number in plain) for number in range(-1, 22))
     assert len(ranges._bounds) == 2 * sum(number + 1 not in plain for number in plain)
+
+
+def test_a_close_right_after_a_backward_pass_hears_of_the_gradient(join, route):
+    receiver = join(transport=route)
+    for key in map(str, range(10)):
+        sender = join(transport=route)
+        sender.send(key, torch.ones(1 << 18, requires_grad=True))
+        loss = receiver.recv(key).sum()
+        eventually(lambda: not core(sender).outboxes[key].unread)  # noqa: B023
+        loss.backward()
+        with pytest.raises(tl.GradientError, match="is lost"):
+            sender.close()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_close_right_after_a_death_hears_of_it(join, spawn, route, shared):
+    sender, doomed = join(transport=route), spawn("doomed", transport=route)
+    for number in range(4):
+        sender.send("k", number)
+    for _ in range(4 if shared else 1):
+        doomed.call("recv", "k", shared=shared)
+    eventually(lambda: core(sender).outboxes["k"].unread == (0 if shared else 3))
+    doomed.call("send", "all are held", None), sender.recv("all are held")
+    with locked(sender):  # so that its own thread does not notice first
+        doomed.kill()
+    with pytest.raises(tl.PeerLost) as lost:
+        sender.close()
+    assert lost.value.messages == range(1 if shared else 2, 5)
+
+
+def test_a_close_goes_on_without_a_word_from_a_frozen_peer_that_holds_everything(join, spawn):
+    sender, worker = join(peer_timeout=60), spawn("worker", peer_timeout=60)
+    sender.send("k", 1), worker.call("recv", "k", shared=True)
+    eventually(lambda: not core(sender).outboxes["k"].unread)
+    worker.freeze()
+    sender.close()
+
+
+def test_blocked_sends_count_if_their_handles_were_dropped(join):
+    sender, receiver = join(max_pending_bytes=0), join()
+    sender.send("k", 0), receiver.recv("k")
+    sender.send("k", 1)
+    for number in range(5):
+        sender.isend("k", number)
+    kept = sender.isend("k", "raises by itself")
+    fail(receiver)
+    with pytest.raises(tl.PeerLost, match=r"6 message\(s\)") as lost:
+        kept.wait()
+    assert lost.value.messages == range(2, 8)
+    sender.close()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_receive_of_a_manual_gradient_reports_the_loss_as_a_token_does(join, shared):
+    sender, receiver = join(), join()
+    sender.send("k", 0, grad="off"), receiver.recv("k", shared=shared)
+    sender.send("k", torch.ones(1, requires_grad=True), grad="manual")
+    if shared:
+        receiver.recv("k", shared=True, grad="manual")
+    fail(receiver)
+    with pytest.raises(tl.PeerLost, match=r"1 message\(s\) sent on 'k'") as lost:
+        sender.recv("k:grad")
+    assert lost.value.messages == [2]
+    if shared:
+        with pytest.raises(tl.PeerLost) as lost:
+            sender.close()
+        assert lost.value.messages == [1]
+    sender.close()
+
+
+def test_the_report_of_a_lost_job_does_not_hide_the_death_of_another_sender(join):
+    trainer, dead, worker, fine = join(), join("dead"), join("worker"), join("fine")
+    trainer.send("jobs", 1), worker.recv("jobs", shared=True)
+    for sender in (dead, worker, fine):
+        sender.send("k", 1), trainer.recv("k")
+    fail(dead), fail(worker)
+    assert end_of(trainer) == ("worker", False)
+    fine.close()
+    assert not end_of(trainer)[1]

@@ -64,6 +64,9 @@ class Dispatch:
     def awaits_ack(self, send: Send, worker: Peer) -> bool:
         return send.number in self._hands[worker].held
 
+    def has_served(self, worker: Peer) -> bool:
+        return worker in self._hands
+
     def workers(self) -> list[Peer]:
         """Those that have been handed a job which their program may not have taken."""
         return [worker for worker, hands in self._hands.items() if hands.offered]

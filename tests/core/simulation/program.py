@@ -80,7 +80,7 @@ class Program:
         error = self.member.step(Core.collect_error, operation)
         self.note_sends()
         for number in error.messages if isinstance(error, PeerLost) else ():
-            letter = self._numbered[(loss or operation.box).key, number]
+            letter = self._numbered[(loss or operation.box).key.removesuffix(":grad"), number]
             self._checker.on_reported(letter, is_job="died with a worker" in str(error))
         return error
 
