@@ -61,7 +61,7 @@ class Core:
         self._replies = Replies(step, *boxes)
         self._watcher = Watcher(step, self._server, *boxes, self._replies)
         self._many = OneToMany(step, self._server, self._lookups, *boxes, self._replies)
-        self._services = Services(step, self._server, self._outboxes, self._replies)
+        self._services = Services(step, self._server, *boxes, self._replies)
         self.served = self._services.served
         self._links = Links(step, settings.name, self._departures, *boxes, self._replies, self._many, self._watcher)
         self.peers, self.outboxes, self.mailboxes = self._links.peers, self._outboxes.boxes, self._mailboxes.boxes

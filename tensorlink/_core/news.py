@@ -69,6 +69,7 @@ class News:
         elif not peer.is_open:
             pass
         elif kind == SYNC:
+            self.services.on_sync(peer)
             peer.on_sync()
         elif kind == CLAIM:
             self._on_announcement(peer, *fields)

@@ -1,9 +1,13 @@
 """The group's served keys. They take only requests, so any other message on one is refused at its sender."""
 
+from tensorlink_server.wire.protocol import SOLE
+
 from .._base.errors import KeyConflict
 from .._base.ranges import Ranges
 from .departures import Refusal
+from .frames import FOR_REQUEST, REFUSED
 from .losses import Loss
+from .mailboxes import Mailboxes
 from .outboxes import Outboxes
 from .peer import Peer
 from .replies import Replies
@@ -12,12 +16,13 @@ from .step import Step
 
 
 class Services:
-    def __init__(self, step: Step, server: Server, outboxes: Outboxes, replies: Replies) -> None:
+    def __init__(self, step: Step, server: Server, outboxes: Outboxes, mailboxes: Mailboxes, replies: Replies) -> None:
         self.served: dict[str, str] = {}  # each with the name of its owner
         self._own: dict[str, None] = {}
         self._step = step
         self._server = server
         self._outboxes = outboxes
+        self._mailboxes = mailboxes
         self._replies = replies
 
     def serve(self, key: str, is_served: bool) -> None:
@@ -44,6 +49,15 @@ class Services:
         if box := self._outboxes.boxes.get(key):
             refusal = self._refusal(key, owner)
             self._replies.on_departure(refusal, self._outboxes.refuse_messages(box, refusal))
+
+    def on_sync(self, peer: Peer) -> None:
+        """A sender that is closing would take our answer to mean that its messages are delivered."""
+        for box in filter(None, map(self._mailboxes.boxes.get, self._own)):
+            for message in box.mail() if box.kind is SOLE else ():
+                if message.peer is peer and message.wants != FOR_REQUEST:
+                    self._mailboxes.withdraw(box, message)
+                    peer.say(REFUSED, message.id)
+                    peer.ack(message)
 
     def on_refused(self, peer: Peer, message_id: int) -> None:
         """The message had left before the news came."""

@@ -1,9 +1,11 @@
 """What becomes of open clients when the process ends or forks."""
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -34,6 +36,10 @@ def register(member: Member, close: Closer) -> None:
     if _child_hook is None or not _child_hook.still_active():
         _child_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
         _watch_for_a_failing_child()
+        # Before Python 3.12.4 a child runs its finalizers first, and only then waits for threads such as this one.
+        if multiprocessing.util.is_exiting() and multiprocessing.parent_process() is not None:
+            with contextlib.suppress(RuntimeError):  # it is too late for a thread
+                threading.Thread(target=_close_all_after_threads, name="tensorlink-exit", daemon=False).start()
 
 
 def unregister(member: Member) -> None:
@@ -109,6 +115,13 @@ def _close_all() -> None:
             log.error("at exit, %r: %s", member.settings.name, error)
             exit_code.on_loss()
     exit_code.settle()
+
+
+def _close_all_after_threads() -> None:
+    ours = threading.current_thread(), threading.main_thread()
+    while busy := [each for each in threading.enumerate() if not each.daemon and each.is_alive() and each not in ours]:
+        busy[0].join()
+    _close_all()
 
 
 def _disown_in_child() -> None:

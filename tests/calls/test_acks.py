@@ -151,6 +151,18 @@ def test_a_job_whose_result_has_reached_a_third_party_is_forgotten(join):
     eventually(core(sender).outboxes["jobs"].is_idle)
 
 
+@pytest.mark.parametrize("limit", [0, 1 << 20])
+def test_a_job_whose_result_was_in_transit_is_done_again_whatever_the_limit(join, spawn, limit):
+    sender, worker, collector = join(max_pending_bytes=limit), join(), spawn("collector")
+    worker.send("results", 0), collector.call("recv", "results")
+    collector.freeze()
+    sender.send("jobs", 1)
+    take(worker), worker.send("results", 1), worker.ack("jobs")
+    fail(worker)
+    assert take(last := join(elastic=True), timeout=5) == 1 and last.ack("jobs")
+    sender.close()
+
+
 def test_results_that_nobody_takes_yet_hold_up_neither_send_nor_close(join):
     sender, worker = join(max_pending_bytes=0), join()
 

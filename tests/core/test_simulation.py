@@ -96,7 +96,7 @@ BUGS = {
     ),
     "a job is given up after its first worker": ((Dispatch, "_empty_hands", "_WORKERS_OUTLIVED", "1"), "at least once"),
     "a job is forgotten before its result has left": (
-        (Acks, "ack", "self._is_delivered(job)", "True"),
+        (Acks, "_advance", "self._is_delivered(job)", "True"),
         "at least once",
     ),
     "a version is handed out without asking for a newer": (

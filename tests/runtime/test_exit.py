@@ -172,6 +172,23 @@ def test_so_does_a_multiprocessing_child(server, method):
     child.close()
 
 
+def send_late(address):
+    def send():
+        time.sleep(0.2)
+        threading.main_thread().client = client = tl.GroupClient(address, timeout=0.1)
+        client.send("orphan", 1)
+
+    threading.Thread(target=send).start()
+
+
+def test_so_does_one_whose_thread_outlives_its_target(server):
+    child = multiprocessing.get_context("forkserver").Process(target=send_late, args=(server.address,))
+    child.start()
+    child.join()
+    assert child.exitcode == 1
+    child.close()
+
+
 def test_clients_of_one_process_deliver_to_each_other_at_exit(script):
     code, errors = script("a, b = tl.GroupClient(), tl.GroupClient(); h = a.irecv('k'); b.send('k', 1)").finish()
     assert code == 0 and "unread messages: 1 on 'k'" in errors and "deliver" not in errors

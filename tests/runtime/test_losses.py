@@ -234,3 +234,13 @@ def test_the_report_of_a_lost_job_does_not_hide_the_death_of_another_sender(join
     assert end_of(trainer) == ("worker", False)
     fine.close()
     assert not end_of(trainer)[1]
+
+
+def test_a_close_hears_that_a_message_has_come_to_a_served_key(pair):
+    sender, owner = pair
+    sender.send("k", 0), owner.recv("k")
+    sender.send("k", 1)
+    listener = owner.listen("k")
+    with pytest.raises(tl.KeyConflict, match=r"1 message\(s\) sent on 'k'.*'b' serves 'k'"):
+        sender.close()
+    assert listener.next(0) is None

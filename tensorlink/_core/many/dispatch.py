@@ -32,7 +32,7 @@ class _Hands:
 
     offered: dict[int, Send] = field(default_factory=dict)  # plain ones that may yet come back
     held: dict[int, Send] = field(default_factory=dict)  # those that await its program's `ack`
-    done: dict[int, Send] = field(default_factory=dict)  # acknowledged, but their results are still on their way
+    done: dict[int, Send] = field(default_factory=dict)  # acknowledged, but their results had yet to leave
     taken: dict[str, Ranges] = field(default_factory=dict)  # the numbers that its death would lose, on recent keys
     taken_earlier: int = 0
 
