@@ -61,7 +61,7 @@ class Core:
         self._replies = Replies(step, *boxes)
         self._watcher = Watcher(step, self._server, *boxes, self._replies)
         self._many = OneToMany(step, self._server, self._lookups, *boxes, self._replies)
-        self._services = Services(step, self._server, self._outboxes, self._replies)
+        self._services = Services(step, self._server, *boxes, self._replies)
         self.served = self._services.served
         self._links = Links(step, settings.name, self._departures, *boxes, self._replies, self._many, self._watcher)
         self.peers, self.outboxes, self.mailboxes = self._links.peers, self._outboxes.boxes, self._mailboxes.boxes
@@ -207,7 +207,7 @@ class Core:
             self._replies.decline_dropped()
         self._outboxes.lift_limit()
         self._closing = flush = self._new_flush()
-        flush.review(self._step)
+        flush.begin(self._step)
         return flush
 
     def leave(self, cause: str | None) -> Farewell:
