@@ -131,16 +131,20 @@ class History:
                     yield Violation("silently lost", f"{_describe(step)}, or its gradient")
 
     def _mishandled_jobs(self):
-        """Each job on the shared key is handled once, or counted in an error that its sender gets."""
-        handled = _grouped(self.of("handled"), _identity)
+        """A job is handled once, and a task at least once, or it is named in an error that its sender gets."""
+        handled, done = (_grouped(self.of(kind), _identity) for kind in ("handled", "task done"))
         yield from (Violation("duplicated", _describe(events[1])) for events in handled.values() if events[1:])
+        again = (events[1] for events in done.values() if events[1:])
+        yield from (Violation("duplicated", _describe(each)) for each in again if each.time < self._first_fault())
         # These may not have heard the last of their jobs. A signal can take the place of an error.
         endings = self.of("killed", "close told", "close gave up")
-        cut_short = endings + [event for event in self.of("sender interrupted") if event.key == "jobs"]
-        errors = _grouped(self.of("sender told"), lambda event: (event.key, event.life))
-        for life, jobs in _grouped(self.of("job sent"), lambda event: event.life).items():
-            lost = [job for job in jobs if _identity(job) not in handled]
-            reported = sum(int(count) for each in errors["jobs", life] for count in re.findall(r"^\d+", each.detail))
+        interruptions = self.of("sender interrupted")
+        errors = _grouped(self.of("sender told", "receiver told"), lambda event: event.life)
+        for (key, life), jobs in _grouped(self.of("job sent"), lambda event: (event.key, event.life)).items():
+            lost = [job for job in jobs if _identity(job) not in handled and _identity(job) not in done]
+            counts = (re.match(rf"(\d+) message\(s\) sent on '{key}'", each.detail) for each in errors[life])
+            reported = sum(int(count[1]) for count in counts if count)
+            cut_short = endings + [event for event in interruptions if event.key == key]
             if len(lost) > reported and not any(event.life == life for event in cut_short):
                 yield Violation("silently lost", f"{_describe(lost[-1])}: {len(lost)} lost, and {reported} reported")
 
@@ -203,8 +207,7 @@ class History:
 
     def _false_alarms(self):
         """Resets and cuts are no excuse for any error, since none outlasts `peer_timeout` before the other faults."""
-        faults = self.of("killed", "frozen", "dismissed", "closed", "signalled", "starved")
-        first_fault = min((event.time for event in faults), default=math.inf)
+        first_fault = self._first_fault()
         for event in self.of("sender told", "receiver told"):
             if event.time < first_fault - GRACE_SECONDS:  # a kill or a close is noted once it is over
                 yield Violation("false alarm", f"{event.life}, before any fault: {event.detail}")
@@ -214,6 +217,10 @@ class History:
             is_up = event.sender and replies[event.key] and replies[event.key][0].time < event.time < first_fault
             if is_up and not self._was_in_a_cut(event):
                 yield Violation("late", f"{event.life}, before any fault: {event.detail}")
+
+    def _first_fault(self):
+        faults = self.of("killed", "frozen", "dismissed", "closed", "signalled", "starved")
+        return min((event.time for event in faults), default=math.inf)
 
     def _was_in_a_cut(self, call):
         cuts = self.of("mended")

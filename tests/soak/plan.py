@@ -23,7 +23,7 @@ class Stream(NamedTuple):
 
     @property
     def key(self):
-        if self.kind == "jobs":
+        if self.kind in ("jobs", "tasks"):
             return self.kind
         key = f"{self.kind}/w{self.sender if self.receiver is None else self.receiver}"
         return f"rally/{key}" if self.is_rally else key
@@ -43,8 +43,9 @@ RALLIES = [
 ]
 # Two send jobs to all the others. Two publish, and the second over ZeroMQ, so that its readers form chains.
 JOBS = {1: Stream("jobs", 1), 7: Stream("jobs", 7)}
+TASKS = Stream("tasks", 5)  # jobs that are acknowledged
 VERSIONS = [Stream("weights", 0), Stream("weights", 3)]
-STREAMS += [*RALLIES, *JOBS.values(), *VERSIONS]
+STREAMS += [*RALLIES, *JOBS.values(), TASKS, *VERSIONS]
 
 
 class Order(enum.IntEnum):

@@ -13,7 +13,7 @@ import tensorlink as tl
 from tensorlink._channel.twin import TABLE_SIZE
 
 from . import messages
-from .plan import JOBS, POLL, STREAMS, TIMEOUT, VERSIONS, Order, soloist, time_to_solo
+from .plan import JOBS, POLL, STREAMS, TASKS, TIMEOUT, VERSIONS, Order, soloist, time_to_solo
 
 _MEAN_PAUSE = 0.15
 _LONGEST_BURST = 12
@@ -26,12 +26,13 @@ _VERSION_BYTES = 1100 << 10  # three chunks
 def jobs_of(worker):
     """Each is a function and its arguments."""
     sending = {"values": _send_values, "gradients": _send_for_gradients, "steps": _send_steps}
-    sending |= {"calls": _make_calls, "jobs": _send_jobs, "weights": _publish}
+    sending |= {"calls": _make_calls, "jobs": _send_jobs, "tasks": _send_jobs, "weights": _publish}
     receiving = {"values": _receive, "gradients": _receive, "steps": _receive_steps, "calls": _serve}
     jobs = [(sending[stream.kind], worker, stream) for stream in STREAMS if stream.sender == worker.slot]
     incoming = {stream.key: stream for stream in STREAMS if stream.receiver == worker.slot}
     jobs += [(receiving[stream.kind], worker, stream) for stream in incoming.values()]
     jobs += [(_read, worker, stream) for stream in VERSIONS if stream.sender != worker.slot]
+    jobs += [] if worker.slot == TASKS.sender else [(_do_tasks, worker)]
     return jobs + ([] if worker.slot in JOBS else [(_do_jobs, worker)])
 
 
@@ -91,6 +92,19 @@ def _do_jobs(worker):
         worker.note("handled" if messages.is_intact("jobs", job) else "corrupt", "jobs", job)
         worker.board.delivered[STREAMS.index(JOBS[int(job["sender"][1])])] += 1
         del job
+
+
+def _do_tasks(worker):
+    """Each takes a while, so that a kill often finds one in hand."""
+    for task in _arrivals(worker, TASKS.key, functools.partial(worker.client.recv, shared=True, ack=True)):
+        worker.note("task begun" if messages.is_intact(TASKS.key, task) else "corrupt", TASKS.key, task)
+        task["data"].zero_()  # the next worker must not see this
+        time.sleep(4 * POLL)
+        worker.note("task done", TASKS.key, task)
+        worker.board.delivered[STREAMS.index(TASKS)] += 1
+        del task
+        with worker.call("receiver", TASKS.key):  # if it is interrupted, the next one covers this task
+            worker.client.ack(TASKS.key)
 
 
 def _publish(worker, stream):

@@ -33,6 +33,7 @@ def test_a_short_soak_passes():
     assert "2 worker no memory, 1 worker resets, 1 worker restart, 2 worker signals" in run.stdout
     assert "cut short: 0 calls" not in run.stdout
     assert re.search(r"one to many: [1-9][\d,]* shared jobs, [1-9][\d,]* published", run.stdout)
+    assert re.search(r"acknowledged: [1-9][\d,]* jobs", run.stdout)
     assert "transports: shm, zmq\n" in run.stdout
     assert re.search(r"remote calls: [1-9][\d,]* results, [1-9][\d,]* backward", run.stdout)
     for kind in [] if OBSTACLE else ["values", "gradients", "calls"]:
@@ -158,6 +159,13 @@ def test_a_shared_job_is_handled_once_or_counted_in_an_error():
     assert found(*sent, *handled) == found(*sent, *handled[1:], error) == []
     assert found(*sent, *handled[1:]) == found(*sent, handled[0], error) == ["silently lost"]
     assert found(*sent, *handled, handled[0]._replace(life="w2.1")) == ["duplicated"]
+
+
+def test_an_acknowledged_job_is_done_at_least_once_and_twice_only_after_a_fault():
+    sent, done = (Event(kind, SENDER, 1, "tasks", SENDER, 0) for kind in ("job sent", "task done"))
+    assert found(sent, done) == found(FAULT, sent, done, done) == []
+    assert found(FAULT, sent, done._replace(kind="task begun")) == ["silently lost"]
+    assert found(sent, done, done) == ["duplicated"]
 
 
 def test_a_reader_gets_ever_newer_versions_and_the_last():
