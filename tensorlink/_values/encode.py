@@ -12,7 +12,7 @@ import torch
 from tensorlink_server.wire.protocol import pack, unpack
 
 from .._base import limits
-from .._kinds import Exact, Kind, Unsendable, kind_of, name_of
+from .._kinds import Exact, kind_of
 from .._memory.mapping import is_readable
 from .._torch import (
     has_tangent,
@@ -32,6 +32,7 @@ from .device import Gpu
 from .extent import array_fault, tensor_fault
 from .measure import LONGEST_PLAIN, check_size, encoded_length
 from .plain import Recent, note_layout, recognise
+from .refusals import BadLeaf, check_depth, check_shape, check_sparse, has_container, open_object, subscript, zeros_like
 from .skeleton import Keyed, Record
 from .twins import strides_within
 
@@ -44,15 +45,6 @@ _FIRST_NAME = re.compile(r'^\["(\w+)"\]')
 
 _TensorKind = tuple[torch.dtype, torch.Size, bool, bool]  # whether it expects a gradient, and is on a GPU
 _usual_kinds: dict[_TensorKind, tuple[Any, bytes, int]] = {}  # each with its node, that as a layout, and its size
-
-
-class _Refusal(Exception):
-    """Collects the place of the offending leaf as it passes up through the containers."""
-
-    def __init__(self, kind: type[Exception], complaint: str) -> None:
-        self.kind = kind
-        self.complaint = complaint
-        self.place = ""
 
 
 def flatten(
@@ -88,7 +80,7 @@ def flatten(
     walk = _Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored)
     try:
         return walk.finish(walk.node(value, 0), walk.trainable, cuda)
-    except _Refusal as refusal:
+    except BadLeaf as refusal:
         raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from refusal.__cause__
 
 
@@ -206,16 +198,16 @@ class _Walk(Buffers):
             return node
         if type(value) is not Record:
             if kind := kind_of(type(value)):
-                value = _open(kind, value)
+                value = open_object(kind, value)
             elif isinstance(value, Mapping):
                 return self.node(dict(value.items()), depth)
             else:
-                raise _Refusal(TypeError, f"is a {type(value).__qualname__}, which cannot be sent; {cure_for(value)}")
-        _check_depth(depth)
+                raise BadLeaf(TypeError, f"is a {type(value).__qualname__}, which cannot be sent; {cure_for(value)}")
+        check_depth(depth)
         self._spend(_ITEM_WORK)
         try:
             contents = self._literal(value.contents, depth + (type(value.contents) not in (list, tuple, dict, Keyed)))
-        except _Refusal as refusal:
+        except BadLeaf as refusal:
             if value.kind.has_attributes:
                 refusal.place = _FIRST_NAME.sub(r".\1", refusal.place)
             raise
@@ -226,8 +218,8 @@ class _Walk(Buffers):
         try:
             node = self._literal(record.context, depth)
             if len(self.trainable) > trainable:
-                raise _Refusal(TypeError, "holds a tensor that requires grad, which belongs in the children")
-        except _Refusal as refusal:
+                raise BadLeaf(TypeError, "holds a tensor that requires grad, which belongs in the children")
+        except BadLeaf as refusal:
             refusal.complaint = f"is a {record.name.qualname} whose context{refusal.place:.80} {refusal.complaint}"
             refusal.place = ""
             raise
@@ -255,9 +247,9 @@ class _Walk(Buffers):
                 self._unfolded += size
                 return node
         if is_transformed(tensor):
-            raise _Refusal(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
+            raise BadLeaf(TypeError, "belongs to a torch.func transform, such as vmap; send what that returns")
         if has_tangent(tensor):
-            raise _Refusal(
+            raise BadLeaf(
                 TypeError, "has a forward-mode tangent; send tuple(torch.autograd.forward_ad.unpack_dual(value))"
             )
         flags = 0
@@ -283,12 +275,12 @@ class _Walk(Buffers):
         self._unmeasured -= _ITEM_WORK * count
         if self._unmeasured < 0 or depth >= limits.MAX_DEPTH:
             self._spend(0)
-            _check_depth(depth)
+            check_depth(depth)
         nodes = []
         for key, child in children:
             try:
                 nodes.append(self._tensor(child) if type(child) is torch.Tensor else self.node(child, depth + 1))
-            except _Refusal as refusal:
+            except BadLeaf as refusal:
                 refusal.place = subscript(key) + refusal.place
                 raise
         return nodes
@@ -300,22 +292,22 @@ class _Walk(Buffers):
         buffers = self._count
         try:
             node = self._literal(key, depth + 1)
-            if self._count == buffers and type(key) is not float and not _has_container(node):
+            if self._count == buffers and type(key) is not float and not has_container(node):
                 return node
-        except _Refusal as refusal:
+        except BadLeaf as refusal:
             if refusal.kind is not TypeError:
                 raise
-        raise _Refusal(TypeError, f"has the key {key!r:.80}, a {type(key).__qualname__}; use str or int keys")
+        raise BadLeaf(TypeError, f"has the key {key!r:.80}, a {type(key).__qualname__}; use str or int keys")
 
     def _dense(self, tensor: torch.Tensor, flags: int, is_whole: bool = False) -> Any:
         """`is_whole` is false for a part of a sparse tensor."""
         dtype_name = fmt.DTYPE_NAMES.get(tensor.dtype)
         if dtype_name is None:
-            raise _Refusal(TypeError, "is a quantized tensor; send value.dequantize()")
+            raise BadLeaf(TypeError, "is a quantized tensor; send value.dequantize()")
         shape = tuple(tensor.shape)
         nbytes = math.prod(shape) * tensor.itemsize  # torch's own count can overflow
         if not nbytes or len(shape) > limits.MAX_DIMENSIONS:
-            _check_shape(shape)
+            check_shape(shape)
         in_order = tensor.is_contiguous()
         if not in_order and (channels_last := fmt.CHANNELS_LAST_FORMATS.get(len(shape))):
             in_order = tensor.is_contiguous(memory_format=channels_last)
@@ -328,14 +320,14 @@ class _Walk(Buffers):
             flags |= fmt.ON_CUDA
         elif not tensor.is_cpu:
             cure = "it has no data" if tensor.is_meta else "send value.cpu()"
-            raise _Refusal(TypeError, f"is on the {tensor.device.type} device; {cure}")
+            raise BadLeaf(TypeError, f"is on the {tensor.device.type} device; {cure}")
         elif in_order and not tensor.is_conj() and not tensor.is_neg():
             address = tensor.data_ptr()
         if nbytes:
             if is_zero_tensor(tensor):
-                tensor, address = plainly(_zeros_like, tensor, tensor.device), 0
+                tensor, address = plainly(zeros_like, tensor, tensor.device), 0
             elif fault := tensor_fault(tensor):
-                raise _Refusal(ValueError, fault)
+                raise BadLeaf(ValueError, fault)
         if is_whole and nbytes and (copy := self._copy(tensor, address or tensor.data_ptr(), nbytes, flags)):
             return copy
         if self._compress and (
@@ -360,15 +352,15 @@ class _Walk(Buffers):
 
     def _sparse(self, tensor: torch.Tensor, flags: int) -> Any:
         if tensor.is_nested:
-            raise _Refusal(TypeError, "is a nested tensor; send list(value.unbind())")
+            raise BadLeaf(TypeError, "is a nested tensor; send list(value.unbind())")
         if tensor.layout is not torch.sparse_coo:
             cure = "value.to_sparse_coo() or " * (not tensor.is_mkldnn) + "value.to_dense()"
-            raise _Refusal(TypeError, f"has the layout {tensor.layout}; send {cure}")
+            raise BadLeaf(TypeError, f"has the layout {tensor.layout}; send {cure}")
         flags |= fmt.COALESCED if tensor.is_coalesced() else 0
         indices, values = (self._dense(part, 0) for part in plainly(sparse_parts, tensor))
-        node = fmt.SPARSE, _check_shape(tuple(tensor.shape)), flags, indices, values
+        node = fmt.SPARSE, check_shape(tuple(tensor.shape)), flags, indices, values
         if id(tensor) not in self._checked:
-            plainly(_check_sparse, tensor)
+            plainly(check_sparse, tensor)
             self._checked[id(tensor)] = 0
         return node
 
@@ -381,11 +373,11 @@ class _Walk(Buffers):
         except (TypeError, ValueError, OverflowError, RecursionError):
             sendable = False
         if not sendable:
-            raise _Refusal(TypeError, f"is an array of dtype {array.dtype!s:.200}; send value.tolist()")
+            raise BadLeaf(TypeError, f"is an array of dtype {array.dtype!s:.200}; send value.tolist()")
         if array.nbytes and (fault := array_fault(array)):
-            raise _Refusal(ValueError, fault)
+            raise BadLeaf(ValueError, fault)
         self._add(array, array.ctypes.data if array.flags.c_contiguous else 0, array.nbytes)
-        return fmt.ARRAY, descr, _check_shape(array.shape), is_scalar
+        return fmt.ARRAY, descr, check_shape(array.shape), is_scalar
 
     def _blob(self, value: str | bytes) -> Any:
         if isinstance(value, bytes):
@@ -396,63 +388,3 @@ class _Walk(Buffers):
         nbytes = self._checked[id(value)]
         self._add(value, 0, nbytes)
         return fmt.TEXT, nbytes
-
-
-def subscript(key: object) -> str:
-    """One step of a place in a value, as Python would spell it."""
-    if type(key) is int and key.bit_length() > 1024:  # Python refuses to print the longest
-        return "[...]"
-    text = repr(key)
-    return f'["{text[1:-1]}"]' if isinstance(key, str) and '"' not in key else f"[{text}]"
-
-
-def _open(kind: Kind, value: object) -> Record:
-    try:
-        return Record(kind, name_of(type(value)), *kind.open(value))
-    except Unsendable as error:
-        raise _Refusal(TypeError, str(error)) from None
-    except Exception as error:
-        raise _Refusal(TypeError, f"is a {type(value).__qualname__} that failed to flatten: {error!r:.200}") from error
-
-
-def _has_container(key_node: Any) -> bool:
-    """Whether a key would arrive as something unhashable, as a frozen mapping would."""
-    if type(key_node) is not tuple:
-        return False
-    return key_node[0] == fmt.DICT or (key_node[0] == fmt.TUPLE and any(map(_has_container, key_node[1])))
-
-
-def _check_depth(depth: int) -> None:
-    if depth >= limits.MAX_DEPTH:
-        raise _Refusal(ValueError, f"is nested more than {limits.MAX_DEPTH} deep, or contains itself")
-
-
-def _check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) > limits.MAX_DIMENSIONS:
-        raise _Refusal(ValueError, f"has more than {limits.MAX_DIMENSIONS} dimensions")
-    if not fmt.has_strides(shape):
-        raise _Refusal(ValueError, f"has the shape {shape}, which is too large to index")
-    return shape
-
-
-def _zeros_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """In the memory of one element."""
-    return (
-        torch.zeros(tensor.element_size(), dtype=torch.uint8, device=device).view(tensor.dtype)[0].expand(tensor.shape)
-    )
-
-
-def _check_sparse(tensor: torch.Tensor) -> None:
-    """As the receiver will, but on the CPU, where a failure does not spoil the device."""
-    indices, values = sparse_parts(tensor)
-    try:
-        torch.sparse_coo_tensor(
-            indices.cpu().contiguous(),
-            _zeros_like(values, "cpu"),
-            tensor.shape,
-            device="cpu",
-            is_coalesced=tensor.is_coalesced(),
-            check_invariants=True,
-        )
-    except RuntimeError as error:
-        raise _Refusal(ValueError, f"is not a valid sparse tensor: {error!s:.200}") from None

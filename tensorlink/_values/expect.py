@@ -10,8 +10,8 @@ import torch
 
 from .._base.errors import MismatchError
 from .._kinds import is_named, kind_of
-from .encode import subscript
 from .layout import Layout
+from .refusals import subscript
 from .skeleton import (
     ArraySpec,
     BlobSpec,

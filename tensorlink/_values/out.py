@@ -14,10 +14,10 @@ from .._kinds import Kind, Setter, kind_of
 from .._torch import has_own_memory, plainly, sparse_parts
 from .capture import as_integers
 from .decode import Decoder
-from .encode import subscript
 from .expect import CONTAINERS, check_alike, is_instance, keyed_like, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
 from .layout import TENSOR_TYPES
+from .refusals import subscript
 from .skeleton import ArraySpec, CopySpec, DenseSpec, Record, SparseSpec, TensorSpec, as_object, rebuild, specs_in
 
 _PLACES_SHOWN = 5
