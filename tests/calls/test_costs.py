@@ -17,6 +17,7 @@ from tensorlink._base.keys import RECENT_KEYS
 from ..support.counting import ACCELERATED, calls_in
 from ..support.helpers import eventually, in_background, in_processes
 from ..support.insides import core, locked, peers
+from ..support.leaks import live_objects
 
 
 def lines_run(work):
@@ -125,10 +126,6 @@ def leave_keys_unread(sender, receiver, keys, how):
 def test_per_step_keys_that_were_never_read_stay_flat(server, join, caplog, how):
     sender = join("sender")
 
-    def objects():
-        gc.collect()
-        return len(gc.get_objects())
-
     def run(rounds):
         for turn in rounds:
             keys = [f"act/{turn}/{step}" for step in range(RECENT_KEYS)]
@@ -137,9 +134,9 @@ def test_per_step_keys_that_were_never_read_stay_flat(server, join, caplog, how)
         eventually(lambda: len(server._matcher.groups["default"].keys) <= RECENT_KEYS)
 
     run(range(2))
-    before = objects()
+    before = live_objects()
     run(range(2, 5))
-    eventually(lambda: objects() < before + RECENT_KEYS)  # what the server has yet to acknowledge is kept for a moment
+    assert live_objects() < before + RECENT_KEYS
     for step in range(2 * RECENT_KEYS):  # so that every key with a loss is forgotten
         sender.send(f"own/{step}", None)
         sender.recv(f"own/{step}")

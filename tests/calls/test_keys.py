@@ -1,4 +1,3 @@
-import gc
 import math
 import threading
 
@@ -10,6 +9,7 @@ from tensorlink._base.keys import RECENT_KEYS
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import core
+from ..support.leaks import live_objects
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,7 @@ def test_per_step_keys_run_in_flat_memory(server, join):
             b.recv(f"act/{step}").backward()
             token.backward()
         eventually(lambda: len(server._matcher.groups["default"].keys) <= RECENT_KEYS)
-        gc.collect()
-        return len(gc.get_objects())
+        return live_objects()
 
     assert objects_after(range(1500)) + 1000 > objects_after(range(1500, 3000))
     assert "act/2999" in a.stats() and "act/0" not in a.stats()

@@ -1,6 +1,7 @@
 """A census of this process's threads, descriptors and children."""
 
 import contextlib
+import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
@@ -42,3 +43,13 @@ def start_long_lived_helpers():
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "tensorlink", "pytest"])
     multiprocessing.resource_tracker.ensure_running()
     multiprocessing.forkserver.ensure_running()
+
+
+def live_objects():
+    """The least of a few counts, since a client's thread may make objects between a collection and its count."""
+
+    def count():
+        gc.collect()
+        return len(gc.get_objects())
+
+    return min(count() for _ in range(4))
