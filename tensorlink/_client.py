@@ -5,7 +5,6 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -194,11 +193,11 @@ class GroupClient:
                 return receiving.run(limit)
         except BaseException as error:
             # Outermost, for an exception that strikes after the message has been taken. A second signal could strike
-            # on entering any Python function, so built-ins come first.
+            # on entering a Python function or after any call, so the first call is the built-in that notes the task.
             if receiving.in_line or receiving.taken is not None:
-                member.before_next_call(partial(member.step_if_running, Core.abandon, receiving))
+                member.before_next_call(receiving.abandon)
             elif receiving.has_raised and error.__class__ is not receiving.error.__class__:  # a handler's replaced it
-                member.before_next_call(partial(member.step_if_running, Core.put_back_error, receiving))
+                member.before_next_call(receiving.put_back_error)
             member.run_urgent_soon()
             raise
 
@@ -251,7 +250,7 @@ class GroupClient:
             with span("recv", key):
                 return reading.run(limit)
         except BaseException:
-            member.before_next_call(partial(member.step_if_running, Core.abandon, reading))  # as in `recv`
+            member.before_next_call(reading.abandon)  # as in `recv`
             member.run_urgent_soon()
             raise
 

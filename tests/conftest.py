@@ -38,6 +38,10 @@ def pytest_configure(config):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
 
 
+def pytest_collection_finish():
+    gc.freeze()  # else each of the many collections would go through all of torch and transformers
+
+
 def pytest_unconfigure():
     exit_code.has_lost = False  # tests lose messages on purpose
 

@@ -136,7 +136,7 @@ class Matcher:
             self._replace(group_name, info.name, stamp)
         group = self.groups.setdefault(group_name, Group(group_name))
         if group.deaths.pop(info.name, None) is not None:
-            self._tell_all(group, "replaced", info.name)
+            self._tell_all(group, "replaced", info.name, info.id)
         member = MemberRecord(connection, info, group, peer_timeout, origin, stamp)
         self._connected[connection] = group.members[info.id] = member
         for name in group.published:

@@ -112,6 +112,15 @@ class Receiving(Receive):
             send_reply(member, owed, None)  # a request too, or its sender would take a gradient for the result
         return value
 
+    def abandon(self) -> None:
+        self.member.step_if_running(Core.abandon, self)
+
+    def put_back(self) -> None:
+        self.member.step_if_running(Core.put_back, self)
+
+    def put_back_error(self) -> None:
+        self.member.step_if_running(Core.put_back_error, self)
+
     def refuse_replays(self) -> None:
         refuse_replay(self.key)
         if self.member.cuda is not None:
@@ -229,13 +238,13 @@ class RecvHandle(Finalizer, Handle[Any]):
                     return self._result[0]
                 value = receiving.run(limit)
         except BaseException as error:
-            # Built-ins first: a second signal could strike on entering any Python function.
-            if self._claim.get(None) is attempt:
-                is_final = isinstance(error, TensorlinkError) and not isinstance(error, LinkTimeout)
-                undo = Core.abandon if is_final else Core.put_back
-                member.before_next_call(partial(member.step_if_running, undo, receiving))
+            # A second signal could strike after any call, so the first is the built-in that notes the task.
+            if None in self._claim and self._claim[None] is attempt:
                 try:
-                    self._failure = copy.copy(error) if is_final else None  # type: ignore[assignment]
+                    member.before_next_call(receiving.put_back)
+                    if isinstance(error, TensorlinkError) and not isinstance(error, LinkTimeout):
+                        member.before_next_call(receiving.abandon)
+                        self._failure = copy.copy(error)
                 finally:
                     self._claim.clear()
                 member.run_urgent_soon()

@@ -101,12 +101,13 @@ class Departures:
         self._by_member.pop(member, None)
         self._deaths.pop(member, None)
 
-    def on_replaced(self, name: str) -> None:
+    def on_replaced(self, name: str, newcomer: bytes) -> None:
         """A newcomer has this name, so the old one's death no longer explains an unmatched key."""
         for departure in [each for each in self._by_member.values() if each.name == name]:
             departure.happened_at = departure.reported_at = -math.inf
-            if not departure.final:
-                self.forget(departure.member)
+            self._deaths.pop(departure.member, None)
+        if not self.is_final(newcomer):  # it is back. The others stay, since the server may have yet to report them
+            self.forget(newcomer)
 
     def has_deaths(self) -> bool:
         return bool(self._deaths)

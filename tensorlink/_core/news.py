@@ -50,8 +50,8 @@ class News:
                 self.watcher.judge_all()
             case "reply", number, answer:
                 self.server.on_reply(number, answer)
-            case "replaced", name:
-                self.departures.on_replaced(name)
+            case "replaced", name, newcomer:
+                self.departures.on_replaced(name, newcomer)
             case "admitted", stamp:
                 self.server.stamp = stamp
             case "put_out", member, _ if member == self.server.own_id:

@@ -311,6 +311,20 @@ def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
     eventually(lambda: litter()[0] <= before[0] and litter()[1] <= before[1] and litter()[2:] == before[2:])
 
 
+def test_a_death_that_the_server_tells_late_is_not_reported_again(join, spawn):
+    client, worker = join(), spawn("worker")
+    worker.call("send", "k", 1)
+    client.recv("k")
+    dead = peers(client)[0].info.id
+    worker.kill()
+    with pytest.raises(tl.PeerLost):
+        client.recv("k")
+    for notice in ("replaced", "worker", b"a newcomer"), ("left", dead, "worker", "died"):
+        client._member.call(client._member.on_notice, notice)
+    with pytest.raises(tl.LinkTimeout):
+        client.recv("k", timeout=0.1)
+
+
 def test_abort_fails_the_present_members_and_spares_the_rest(pair, join):
     a, b = pair
     bystander, other_group = join("c"), join(group="other")

@@ -64,6 +64,7 @@ def raining(number, interval):
         while not over.wait(interval):
             signal.pthread_kill(main, number)
 
+    gc.collect()  # or a signal might strike the finalizer of an earlier test's thread
     falling = in_background(rain)
     try:
         yield
@@ -96,11 +97,13 @@ def test_a_handler_that_raises_during_a_ping_pong_loses_nothing(pair, number):
 
     def insist(call, *arguments):
         nonlocal alarms
-        while True:
+        deadline = time.monotonic() + 20  # each alarm starts the call's own limit afresh
+        while not echoing.done() and time.monotonic() < deadline:
             try:
                 return call(*arguments)
             except Alarm:
                 alarms += 1
+        raise AssertionError(f"{call.__name__} never ended") from echoing.exception(0) if echoing.done() else None
 
     echoing = in_background(echo, b)
     install(number, raise_inside_calls)

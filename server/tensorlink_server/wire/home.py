@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from .descriptors import require_spare
+
 HOME_VARIABLE = "TENSORLINK_HOME"
 
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")  # not $TMPDIR, on which a user's processes may disagree
@@ -20,6 +22,7 @@ _SECRET_IN_MEMORY = secrets.token_hex(32).encode()
 
 def user_secret() -> tuple[bytes, Path | None]:
     """This user's secret, made at first use, and its file."""
+    require_spare(2)  # or a good folder would seem to be a bad one
     for folder in private_folders():
         path = folder / "secret"
         try:

@@ -27,6 +27,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
+        self._began = monotonic()
         self._partial = 0.0  # what has arrived of the next record
         self._records = 0
         self._gone = 0.0  # what has been delivered of the records that have no ack yet
@@ -38,7 +39,9 @@ class Progress:
         if traffic is None:
             return False
         now, records, acknowledged = monotonic(), stream.received, stream.sent - len(stream.kept)
-        then, old = self._samples[-1] if self._samples else (now, traffic._replace(delivered=0))
+        if not self._samples:  # a send may already have filled the buffers on the way, and then pauses for long
+            self._samples.append((self._began, traffic._replace(delivered=0)))
+        then, old = self._samples[-1]
         self._samples.append((now, traffic))
         heartbeats = _HEARTBEAT_RATE * (now - then)
         arrived = traffic.received - old.received - heartbeats
