@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
+from tensorlink._channel import OBSTACLE
+
 from .checker import GRACE_SECONDS
 from .journal import Event
-from .plan import FIRST_PEER_TIMEOUT, PEER_TIMEOUT, STREAMS, WORKERS, Board, Order
+from .plan import FIRST_PEER_TIMEOUT, PEER_TIMEOUT, RALLIES, STREAMS, WORKERS, Board, Order
 from .troubles import Trouble
 from .worker import serve, work
 
@@ -21,6 +23,7 @@ SERVER = "server"
 
 _SLOTS = {f"w{slot}": slot for slot in range(WORKERS)}
 _RECOVERY_SECONDS = 30.0
+_UNLOCKED_READS = 50
 _POOL_IDLE_SECONDS = 4.5  # by when a client has given its pooled memory back
 _MEAN_FAULT_INTERVAL = 0.7
 FAULTS = [
@@ -148,6 +151,10 @@ class Cluster:
         return footprints
 
     def finish(self):
+        """How many frames are read without the lock depends on timing, so it goes on until each rally has had some."""
+        reads = self._board.unlocked_reads
+        while not OBSTACLE and any(reads[each.sender] + reads[each.receiver] <= _UNLOCKED_READS for each in RALLIES):
+            self._await_every_stream()
         self._pause()
         self._order_all(Order.FINISH)
         self._wait(lambda: not any(self._processes[name].is_alive() for name in _SLOTS), lambda: "the workers to close")

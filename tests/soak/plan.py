@@ -65,6 +65,7 @@ class Board(ctypes.Structure):
         ("steps", ctypes.c_int64 * WORKERS),  # by receiver: the step that its sender is at, over all their lives
         ("fills_tables", ctypes.c_bool),  # whether a worker that starts now will be watched for leaks
         ("peer_timeout", ctypes.c_double),  # of a worker that starts now
+        ("unlocked_reads", ctypes.c_int64 * WORKERS),  # in each one's rally, over all its lives
         ("resting", ctypes.c_bool * len(STREAMS)),
         ("delivered", ctypes.c_int64 * len(STREAMS)),
     )

@@ -152,6 +152,7 @@ class Worker:
     def _note_reads(self):
         if (reads := self._rally_client._member.ledger.reads) > self._reads_noted:
             self.journal.write("read without the lock", self._rally.key, number=reads - self._reads_noted)
+            self.board.unlocked_reads[self.slot] += reads - self._reads_noted
             self._reads_noted = reads
 
     def _note_if_overdue(self, key, began):
