@@ -9,7 +9,7 @@ from .._base.errors import TensorlinkError
 from .._base.keys import check_data_key, parse_key
 from .._base.settings import check_grad_mode
 from .._core.core import Core
-from .._core.frames import FOR_AUTOGRAD, FOR_HAND, NO_REPLY
+from .._core.frames import FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST, NO_REPLY
 from .._core.operation import Operation
 from .._core.sends import Send, Slot
 from .._runtime.lifetime import await_handover, dropped
@@ -147,6 +147,8 @@ def submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send 
     link, leaves_at_once = member.way_out(key)
     if link is None and key not in member.outboxes:
         member.poll()  # for an announcement, or the news that the key is a published one
+        if key in member.served and wants != FOR_REQUEST:
+            _refuse_if_served(member, key)
     payload = snapshot(member, flat, link, leaves_at_once)
     send, slot = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
     if payload.is_borrowed:

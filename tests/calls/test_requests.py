@@ -131,6 +131,7 @@ def test_a_message_that_was_sent_before_its_key_was_served_fails_too(join, has_l
 def test_a_key_is_free_when_its_listener_or_its_client_has_gone(join, end):
     a, b = join(), join()
     listener = b.listen("k")
+    eventually(lambda: core(a).served)
     if end == "closed":
         b.close()
     del listener
