@@ -101,8 +101,8 @@ def test_malformed_frames_cost_only_their_connection(join, route):
         eventually(lambda: not peers(rogue) and all(p.info.name != "rogue" for p in peers(victim)))
         for client in (victim, rogue):
             with locked(client):
-                core(client)._departures.on_replaced("rogue", core(rogue)._server.own_id)
-                core(client)._departures.on_replaced("victim")
+                for each in (victim, rogue):
+                    core(client)._departures.on_replaced(each.name, core(each)._server.own_id)
         bystander.send("k", n)
         assert victim.recv("k") == n
 
