@@ -33,7 +33,7 @@ test-slow: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
 
 # The conformance, gradient and fault suites once more, as an installation without a compiler runs them.
 test-unaccelerated: $(VENV)/.dev
-	TENSORLINK_ACCELERATOR=0 $(PYTEST) -m "not slow" $(SUITES_FOR_BOTH_PATHS) $(ARGS)
+	TENSORLINK_ACCELERATOR=0 $(PYTEST) --dist load -m "not slow" $(SUITES_FOR_BOTH_PATHS) $(ARGS)
 
 test-all: test test-slow test-unaccelerated
 
