@@ -18,6 +18,7 @@ from tensorlink._memory.pool import Pool
 from tensorlink_server.wire import sockets
 
 from ..support.helpers import eventually, in_processes
+from ..support.insides import peers
 
 LIMIT = 256
 NAMES_THE_LIMIT = f"limit of {LIMIT}; raise it with ulimit -n"
@@ -166,7 +167,7 @@ def linked(join, transport):
     ("transport", "owner", "name"),
     [
         ("zmq", Pool, "allocate"),
-        ("zmq", connections.Accepted, "read_view"),
+        ("zmq", connections.Connection, "read_view"),
         ("shm", blocks.PeerSegment, "borrow"),
         ("shm", blocks.Segment, "open_for_peer"),
         ("shm", pipes, "send_descriptors"),
@@ -174,7 +175,11 @@ def linked(join, transport):
 )
 def test_a_failed_allocation_in_a_link_breaks_only_that_link(join, monkeypatch, transport, owner, name):
     hub, a, b = linked(join, transport)
-    fail_once(monkeypatch, owner, name)
+    if owner is connections.Connection:  # the hub's own with `a`, whichever of the two has dialled
+        own = next(peer for peer in peers(hub) if peer.info.name == "a").link._tether.connection
+        fail_once(monkeypatch, type(own), name, lambda connection: connection is own)
+    else:
+        fail_once(monkeypatch, owner, name)
     a.send("a", torch.ones(1 << 19))  # more than the accelerator reads by itself
     with pytest.raises(tl.PeerLost, match="'a'"):
         hub.recv("a")
