@@ -4,11 +4,12 @@ An operator on each element only adds to a chain. The owner runs the chain when 
 written back. What cannot be done in that way is refused as soon as it would yield a value or change the gradient.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._kinds.plain import tensors_in
 from .._torch import outside_graphs
 from .._torch.stand_ins import allow_foreach, without_subclasses
 from .arithmetic import CHANGES, ELEMENTWISE, REDUCTIONS, Chain
@@ -155,9 +156,9 @@ def _for_each(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
 
 def _run_blindly(name: str, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
     """That is harmless while all results are as empty as the gradient, as in an update that is written by hand."""
-    caller = next(each for each in _tensors_in([args, kwargs]) if isinstance(each, RemoteGradient))._caller
+    caller = next(each for each in tensors_in([args, kwargs]) if isinstance(each, RemoteGradient))._caller
     writes = name in _OTHER_WRITES or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-    written = list(_tensors_in([args[0] if writes else None, kwargs.get("out")]))
+    written = list(tensors_in([args[0] if writes else None, kwargs.get("out")]))
     if name.strip("_") in _EXPORTS or any(
         isinstance(each, RemoteGradient) and each._changes is None for each in written
     ):
@@ -170,19 +171,11 @@ def _run_blindly(name: str, args: Any, kwargs: dict[str, Any], run: Callable[[],
     result = run()
     if name == "__get__" or written:
         return result
-    if any(each.numel() for each in _tensors_in(result)):
+    if any(each.numel() for each in tensors_in(result)):
         raise caller.refusal(f"take part in {name}")
     if type(result) in (list, tuple):
         return type(result)(RemoteGradient.unknown(caller, each) if torch.is_tensor(each) else each for each in result)
     return RemoteGradient.unknown(caller, result) if isinstance(result, torch.Tensor) else result
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(each)
 
 
 def _numbers(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:

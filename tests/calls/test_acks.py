@@ -10,17 +10,12 @@ import torch
 
 import tensorlink as tl
 
-from ..support.helpers import eventually, in_background
+from ..support.helpers import eventually, fail, in_background
 from ..support.insides import core
 
 
 def take(client, **options):
     return client.recv("jobs", shared=True, ack=True, **options)
-
-
-def fail(client):
-    with contextlib.suppress(ZeroDivisionError), client:
-        raise ZeroDivisionError
 
 
 def assert_no_job_for(client):

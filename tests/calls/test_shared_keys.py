@@ -12,7 +12,7 @@ import torch
 import tensorlink as tl
 from tensorlink._cli.status import render_status
 
-from ..support.helpers import eventually, in_background
+from ..support.helpers import eventually, fail, in_background
 from ..support.insides import core, locked
 
 
@@ -134,12 +134,6 @@ def test_the_jobs_that_a_dead_worker_took_are_reported_and_the_others_go_on(join
     sender.close()
 
 
-def fail_after(worker, work):
-    with pytest.raises(ZeroDivisionError), worker:
-        work()
-        raise ZeroDivisionError
-
-
 def test_every_job_of_many_tasks_is_reported(join):
     sender, worker = join(), join()
     for number in range(400):
@@ -151,7 +145,7 @@ def test_every_job_of_many_tasks_is_reported(join):
     async def take_all():
         await asyncio.gather(*(take_one() for _ in range(400)))
 
-    fail_after(worker, lambda: asyncio.run(take_all()))
+    fail(worker, lambda: asyncio.run(take_all()))
     eventually(lambda: not core(sender).peers)
     with pytest.raises(tl.PeerLost, match=r"400 message\(s\) sent on 'jobs' .*no. 1 to 400") as lost:
         sender.close()
@@ -163,7 +157,7 @@ def test_a_gradient_answers_a_job_and_each_other_token_reports_its_own(join):
     tokens = [sender.send("jobs", job(number).requires_grad_()) for number in range(3)]
     sender.send("jobs", job(3))
     values = [worker.recv("jobs", shared=True) for _ in range(4)]
-    fail_after(worker, values[1].sum().backward)
+    fail(worker, values[1].sum().backward)
     tokens[1].backward()
     for place in (2, 0):
         with pytest.raises(tl.PeerLost, match="no gradient will come") as lost:
@@ -182,7 +176,7 @@ def test_a_lost_job_ends_the_waits_on_other_keys_once(join, wait, elastic):
     other.send("results", 0), other.publish("weights", 0), sender.recv("results"), sender.latest("weights")
     token, value = sender.send("h", torch.ones(1, requires_grad=True)), other.recv("h")
     sender.send("h", "unread"), sender.send("jobs", job(1))
-    fail_after(worker, lambda: take(worker))
+    fail(worker, lambda: take(worker))
     eventually(lambda: len(core(sender).peers) == 1)
 
     async def awaited():
@@ -215,7 +209,7 @@ def test_a_shared_key_for_each_step_leaves_no_more_and_more_behind(join, monkeyp
     (hands,) = core(sender)._many.dispatch._hands.values()
     eventually(lambda: not hands.offered and all(box.is_idle() for box in list(core(sender).outboxes.values())))
     assert len(hands.taken) == 4
-    fail_after(worker, bool)
+    fail(worker)
     eventually(lambda: not core(sender).peers)
     with pytest.raises(tl.PeerLost, match=r"30 message\(s\)"):
         sender.close()

@@ -12,13 +12,8 @@ import tensorlink as tl
 from tensorlink._base.ranges import Ranges
 from tensorlink._core import recent
 
-from ..support.helpers import eventually, in_background
+from ..support.helpers import eventually, fail, in_background
 from ..support.insides import core, locked
-
-
-def fail(client):
-    with contextlib.suppress(ZeroDivisionError), client:
-        raise ZeroDivisionError
 
 
 def test_close_raises_while_an_exception_is_being_handled(join):

@@ -2,6 +2,7 @@ import time
 from concurrent.futures import Future
 from threading import Thread
 
+import pytest
 import torch
 
 from tensorlink.testing import run_peers
@@ -34,6 +35,13 @@ def eventually(condition, limit=15.0):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def fail(client, work=bool):
+    """End the client by an exception, after that work."""
+    with pytest.raises(ZeroDivisionError), client:
+        work()
+        raise ZeroDivisionError
 
 
 def bits(tensor):

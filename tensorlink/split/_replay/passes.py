@@ -7,13 +7,14 @@ part it *stops*, and hands on the log and the tensors that are still in use.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..._kinds.plain import tensors_in
 from ..._torch import inside_custom_function, outside_graphs, saved_tensors_hook, set_aside, without_torch_function
 from .._cuts.partition import Place
 from .._errors import SplitError, label
@@ -165,7 +166,7 @@ class Pass(TorchFunctionMode):
         output = func(*args, **kwargs)
         with without_torch_function():
             # A call such as `set_grad_enabled` acts on the thread.
-            is_setting = not any(True for _ in _tensors_in((args, kwargs, output)))
+            is_setting = not any(True for _ in tensors_in((args, kwargs, output)))
             event[-2] = _RUN if is_setting else describe(output, self._refer_or_forget)
             if func not in LOOKS and not is_setting:
                 self._last_hook = saved_tensors_hook()
@@ -184,7 +185,7 @@ class Pass(TorchFunctionMode):
         for value in (*arguments[0], *arguments[1].values()):
             if is_cache(value):
                 self.caches.number(value)
-            for tensor in _tensors_in(value):
+            for tensor in tensors_in(value):
                 if name := self._holdings.names.get(id(tensor)):
                     self._holdings.use(name)
 
@@ -329,15 +330,6 @@ class Pass(TorchFunctionMode):
         if tag == "weight":
             return self._holdings[key]
         return self.caches.all[key] if tag == "cache" else Unknown()
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Not a `Tree`: this runs for every torch call, and must open no object, whose own code might make more."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(each)
 
 
 def _check_path(place: Place, args: Any, kwargs: Any) -> None:
