@@ -19,7 +19,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dis
 SUITES_FOR_BOTH_PATHS := $(addprefix tests/links/test_,conformance.py broken_links.py liveness.py) \
 	$(addprefix tests/calls/test_,parity.py replies.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/runtime/test_signals.py tests/core/test_simulation.py
 
-.PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak clean
+.PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak sweep clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -79,6 +79,9 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+sweep: $(VENV)/.dev $(VENV)/.examples
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep --jobs $(JOBS) $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist *.egg-info $(ACCELERATOR)/*.so
