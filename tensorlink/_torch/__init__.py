@@ -329,13 +329,6 @@ def child_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Of its own, or registered for all modules."""
-    everywhere = torch.nn.modules.module
-    own = module._forward_hooks or module._forward_pre_hooks
-    return bool(own or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
-
-
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)`, `module.compile()` or TorchScript."""
     is_wrapper = "_orig_mod" in module._modules or torch.jit.ScriptModule in type(module).__mro__
@@ -373,23 +366,3 @@ def saved_tensors_hook() -> Any:
     """The innermost hook that packs saved tensors, such as a checkpoint's, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks else None
-
-
-def python_references(reference: Callable[[], torch.Tensor | None]) -> int:
-    """How many Python objects refer to a weak reference's tensor, which autograd may keep alive without any."""
-    tensor: Any = reference()
-    if tensor is None:
-        return 0
-    tensor._fix_weakref()
-    from_torch = _references_from_torch() if tensor._use_count() > 1 else 0
-    return sys.getrefcount(tensor) - 2 - from_torch
-
-
-@functools.cache
-def _references_from_torch() -> int:
-    """Newer versions refer to the Python object once, while anything in C++ holds the tensor."""
-    with torch.inference_mode(False):
-        tensor = torch.zeros(1, device="cpu")
-        alone = sys.getrefcount(tensor)
-        view = tensor.view(1)
-        return (sys.getrefcount(tensor) - alone) * len(view)

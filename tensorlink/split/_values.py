@@ -4,7 +4,7 @@ import enum
 import functools
 import types
 import zlib
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 from .._kinds import KINDS, Name, Unsendable, class_for, kind_of, name_of
+from .._kinds.names import find as find_class
 from .._torch import version_of
 from ._errors import SplitError
 from ._placeholders import Placeholder, current, is_foreign
-from ._transformers import is_cache
+from ._transformers import is_cache, is_cache_class
 
 ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
@@ -33,6 +34,15 @@ class Indescribable(Exception):
     """Its argument is the name of the type."""
 
 
+class Unknown:
+    """Stands for an object that could not be sent, such as a hook's handle."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise SplitError(f"{current.module} uses the {name!r} of an object that stayed on an earlier stage")
+
+
 def pack(description: Any) -> bytes:
     """Bytes cross a link at once, where a long nested list is walked several times."""
     packed: bytes = msgpack.packb(description)
@@ -43,8 +53,12 @@ def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, use_list=False, strict_map_key=False)
 
 
+def package_of(thing: Any) -> str:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0]
+
+
 def is_from_library(thing: Any) -> bool:
-    return (getattr(thing, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+    return package_of(thing) in _LIBRARIES
 
 
 def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
@@ -60,6 +74,10 @@ def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
         return kind.__name__, *[(describe(key, refer), describe(each, refer)) for key, each in value.items()]
     if isinstance(value, _CONSTANTS):
         return "constant", str(value).removeprefix("torch.")
+    if value is ...:
+        return ("ellipsis",)
+    if kind is defaultdict and value.default_factory is list:
+        return "lists", describe(dict(value), refer)
     if kind is torch.device:
         return "device", value.type
     if kind is complex:
@@ -75,9 +93,13 @@ def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
 
 def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
     """As `send` would open it. A cache is referred to, even where its class has been registered."""
-    kind = None if is_cache(value) or isinstance(value, nn.Module) else kind_of(type(value))
-    if kind is None:
+    if is_cache(value) or isinstance(value, nn.Module):
         return refer(value)
+    if isinstance(value, type) and is_cache_class(value):
+        return "class", *name_of(value)
+    if (kind := kind_of(type(value))) is None:
+        # Some families keep their state in a class of their own, which travels whole.
+        return ("object", *name_of(type(value)), describe(vars(value), refer)) if is_cache_class(type(value)) else refer(value)
     try:
         parts = kind.open(value)
     except Unsendable:
@@ -108,6 +130,16 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
         case ("array", dtype, shape, data):
             array = np.frombuffer(data, dtype)
             return array[0] if shape is None else array.reshape(shape).copy()
+        case ("ellipsis",):
+            return ...
+        case ("lists", items):
+            return defaultdict(list, rebuild(items, find))
+        case ("class", *name):
+            return cache_class(*name)
+        case ("object", *name, attributes):
+            made = object.__new__(cache_class(*name))
+            vars(made).update(rebuild(attributes, find))
+            return made
         case ("namespace", attributes):
             return types.SimpleNamespace(**rebuild(attributes, find))
         case ("record", label, name, parts):
@@ -117,6 +149,13 @@ def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
                 raise SplitError(f"{current.module} gave an object on another stage, but {error}") from None
             return KINDS[label].build(cls, *rebuild(parts, find))
     return find(description)
+
+
+def cache_class(*name: Any) -> Any:
+    found = find_class(Name(*name), needs_module=False)
+    if found is None or not is_cache_class(found):
+        raise SplitError(f"{current.module} uses a cache of {Name(*name)}. Import that class on every stage")
+    return found
 
 
 def outline(value: Any, of_tensor: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:

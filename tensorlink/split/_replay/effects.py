@@ -1,58 +1,80 @@
 """What a unit does apart from returning a value. The stages that skip the unit would miss it."""
 
-import contextvars
-import dis
 import enum
-import functools
-import inspect
-import operator
-import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..._torch import buffer_slots, has_forward_hooks, is_compiled
-from .._errors import SplitError
+from ..._torch import is_compiled
+from ..._torch.replay import BUFFERS, forward_hooks, has_global_forward_hooks, next_hook_number
+from .._errors import SplitError, label
 from .._transformers import is_cache, is_read_only
-from .._values import ATOMS, Indescribable, checksum, describe, is_from_library, outline, rebuild, version
+from .._transformers.capturing import is_capturing, is_capturing_hook
+from .._values import ATOMS, Indescribable, is_from_library, outline, package_of
+from .code import Reader, globals_of_class, names_read_by
+from .generators import Generators
+from .snapshots import BUILT_IN, Change, Path, Snapshot, can_replace, follow, repeat
 
-_BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
 
-Reader = Callable[[], Any]
+
+class Configs:
+    """Those of some modules of transformers. Every stage has them, so a value refers to one by its number."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        found = (vars(module).get("config") for module in modules)
+        self.all = list({id(each): each for each in found if is_from_library(type(each))}.values())
+
+    def refer(self, value: Any) -> Any:
+        for number, each in enumerate(self.all):
+            if each is value:
+                return "config", number
+        raise Indescribable(type(value).__name__)
+
+    def find(self, description: Any) -> Any:
+        return self.all[description[1]]
 
 
 class Effects:
-    """A change to an attribute is repeated on the later stages. One to a global variable is refused.
+    """A change to an object that a unit can reach is repeated on the later stages. One to a global is refused.
+
+    The modules of libraries assign only to their own attributes and to their config. Others may do anything.
 
     Args:
         modules: the unit, and then those inside it.
-        outer: the modules around the units, which a unit may have a reference to.
+        outer: the modules around the units, with the model first, which a unit may have a reference to.
+        registered: the ids of the model's parameters and buffers.
     """
 
-    def __init__(self, name: str, modules: list[nn.Module], outer: list[nn.Module]) -> None:
+    def __init__(self, name: str, modules: list[nn.Module], outer: list[nn.Module], registered: dict[int, str]) -> None:
         self.name = name
+        self._modules = modules
+        self._outer = outer
+        self._registered = registered
         self._is_compiled = any(map(is_compiled, modules))
         self._inner = modules if is_compiled(modules[0]) else modules[1:]
-        self._watched = [each for each in modules if not type(each).__module__.startswith("torch.")]
-        self._custom = [each for each in self._watched if not is_from_library(type(each))]
-        self._watched += [each for each in outer if not is_from_library(type(each))]
+        self._custom = [each for each in modules if not is_from_library(type(each))]
+        watched = modules if self._custom else [each for each in modules if package_of(type(each)) != "torch"]
+        self._roots: dict[Any, Any] = dict(enumerate([*watched, *Configs(modules).all, *(outer if self._custom else ())]))
         # A buffer that appears only in a forward pass counts as an attribute.
-        self._known = [
-            {key for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)} for each in self._watched
-        ]
+        self._buffers = {
+            (number, BUFFERS, key)
+            for number, each in enumerate(watched)
+            for key, _ in each.named_buffers(recurse=False, remove_duplicate=False)
+        }
+        self._own_hooks: set[int] = set()  # which the unit has registered inside itself, and so count as its code
         self._globals: dict[str, Reader] = {}
+        self._names: set[str] = set()
         kinds: list[Any] = [type(each) for each in modules]
         for kind in kinds:
-            self._globals |= _globals_of_class(kind)
+            self._globals |= globals_of_class(kind)
+            self._names |= names_read_by(kind) if self._custom else set()
 
     def can_be_skipped(self, args: Any, kwargs: Any) -> bool:
         """Otherwise the later stages must replay its code, to run its hooks or to change its arguments."""
-        has_hooks = any(map(has_forward_hooks, self._inner))
-        if not has_hooks and not _may_change((args, *kwargs.values())):
+        if not self._has_hooks() and not _may_change((args, *kwargs.values())):
             return True
         if self._is_compiled:
             raise SplitError(
@@ -61,73 +83,107 @@ class Effects:
             )
         return False
 
-    def state(self) -> Any:
+    def state(self, of_tensor: Callable[[torch.Tensor], Any], args: Any = (), kwargs: Any = None) -> Any:
         """What the unit may read. If a later stage has another, the earlier one has missed a change."""
         if not self._custom:
             return None
-        values = [value for module in self._custom for key, value in vars(module).items() if key not in _BUILT_IN]
-        return outline([*values, *(read() for read in self._globals.values())], checksum)
+        values = [value for module in self._custom for key, value in vars(module).items() if key not in BUILT_IN]
+        values += [read() for read in self._globals.values()]
+        if not all(type(each) in ATOMS for each in values) or _objects_in(args, kwargs):
+            own = {key: root for key, root in self._roots_for(args, kwargs).items() if not self._is_outer(root)}
+            for each in Snapshot(own, own, self._registered, self._names).reached:
+                values += [value for key, value in vars(each).items() if key in self._names and key not in BUILT_IN]
+        return outline(values, of_tensor)
 
-    def before(self) -> Any:
-        attributes = self._attributes()
-        return attributes, self._contents(), {name: outline(read(), _identity) for name, read in self._globals.items()}
+    def before(self, args: Any, kwargs: Any) -> tuple[Snapshot, int]:
+        roots = self._roots_for(args, kwargs)
+        return Snapshot(roots, roots if self._custom else (), self._registered, self._names), next_hook_number()
 
-    def since(self, before: Any, refer: Callable[[Any], Any]) -> list[Any]:
-        attributes, contents, variables = before
+    def since(self, before: tuple[Snapshot, int], refer: Callable[[Any], Any], generators: Generators) -> list[Change]:
+        snapshot, first_hook = before
+        if next_hook_number() != first_hook:
+            self._check_new_hooks(first_hook)
         for name, read in self._globals.items():
-            if outline(read(), _identity) != variables[name]:
-                raise SplitError(
-                    f"{self.name!r} changes the global variable {name!r}, which the later stages would miss. "
-                    "Return the value, or keep it in an attribute of the module"
-                )
-        contents_now, changes = self._contents(), []
-        for number, (module, old, new) in enumerate(zip(self._watched, attributes, self._attributes(), strict=True)):
-            if not contents and old.keys() == new.keys() and all(map(operator.is_, old.values(), new.values())):
-                continue
-            changes += [(number, key, "delete", None) for key in old.keys() - new.keys()]
-            for key, value in new.items():
-                is_same = old.get(key, self) is value
-                if not is_same or (contents and contents.get((module, key)) != contents_now.get((module, key))):
-                    description = self._describe(key, value, is_same, refer)
-                    changes.append((number, key, "update" if is_same else "set", description))
+            old, new = snapshot.roots.get(name), read()
+            if new is not old and (type(new) not in ATOMS or new != old):
+                raise self._changes_global(name)
+        changes: list[Change] = []
+        for path, is_in_place in snapshot.changed():
+            if path[0] in self._globals:
+                raise self._changes_global(path[0])
+            if is_in_place and isinstance(value := follow(snapshot.roots, path), torch.Generator):
+                generators.meet(value, snapshot.stamp_of(path))
+                changes.append((path, "draw", None))
+            elif path not in self._buffers:
+                changes.append(self._describe(snapshot, path, is_in_place, refer))
         return changes
 
-    def repeat(self, changes: Any, find: Callable[[Any], Any]) -> None:
-        for number, key, how, description in changes:
-            module, value = self._watched[number], rebuild(description, find)
-            attributes: dict[str, Any] = buffer_slots(module) if key in buffer_slots(module) else vars(module)
-            if how == "delete":
-                attributes.pop(key, None)
-            elif how == "set":
-                attributes[key] = value
-            elif isinstance(old := _inside(attributes[key]), list):
-                old[:] = value
-            else:
-                old.clear()
-                old.update(value)
+    def repeat(self, changes: Any, args: Any, kwargs: Any, find: Callable[[Any], Any], generators: Generators) -> None:
+        roots = self._roots_for(args, kwargs)
+        for path in (path for path, how, _ in changes if how == "draw"):
+            generators.meet(follow(roots, path))
+        repeat(roots, [each for each in changes if each[1] != "draw"], find, has_values=False)
 
-    def _attributes(self) -> list[dict[str, Any]]:
-        return [
-            vars(module) | {key: each for key, each in buffer_slots(module).items() if key not in known}
-            for module, known in zip(self._watched, self._known, strict=True)
-        ]
+    def find(self, path: Path, args: Any, kwargs: Any) -> Any:
+        return follow(self._roots_for(args, kwargs), path)
 
-    def _contents(self) -> dict[tuple[nn.Module, str], Any]:
-        return {
-            (module, key): outline(value, _identity)
-            for module in self._custom
-            for key, value in vars(module).items()
-            if key not in _BUILT_IN and type(value) not in ATOMS
-        }
+    def _roots_for(self, args: Any, kwargs: Any) -> dict[Any, Any]:
+        if not self._custom:
+            return self._roots
+        return self._roots | _objects_in(args, kwargs) | {name: read() for name, read in self._globals.items()}
 
-    def _describe(self, key: str, value: Any, is_in_place: bool, refer: Callable[[Any], Any]) -> Any:
+    def _is_outer(self, root: Any) -> bool:
+        return any(root is each for each in self._outer)
+
+    def _has_hooks(self) -> bool:
+        hooks = [hook for each in self._inner for hook in forward_hooks(each) if hook.number not in self._own_hooks]
+        if hooks and (not all(is_capturing_hook(each.function) for each in hooks) or is_capturing()):
+            return True
+        return bool(self._inner) and has_global_forward_hooks()
+
+    def _check_new_hooks(self, first: int) -> None:
+        inside = set(self._inner)
+        for name, module in self._outer[0].named_modules():
+            for hook in forward_hooks(module):
+                if hook.number < first or is_capturing_hook(hook.function):
+                    continue
+                if module not in inside:
+                    raise SplitError(
+                        f"{self.name!r} registers a hook on {label(name)} in its forward, which the later stages would "
+                        "miss. Register it before the first call, on every stage"
+                    )
+                self._own_hooks.add(hook.number)
+
+    def _changes_global(self, name: str) -> SplitError:
+        return SplitError(
+            f"{self.name!r} changes the global variable {name!r}, which the later stages would miss. "
+            "Return the value, or keep it in an attribute of the module"
+        )
+
+    def _describe(self, snapshot: Snapshot, path: Path, is_in_place: bool, refer: Callable[[Any], Any]) -> Change:
         try:
-            return describe(_inside(value) if is_in_place else value, refer)
+            if is_in_place and isinstance(follow(snapshot.roots, path), torch.Tensor):
+                if not can_replace(snapshot.roots, path):
+                    raise Indescribable("tuple")
+            return snapshot.describe(path, is_in_place, refer)
         except Indescribable as error:
+            key = next((key for key in path[1:] if type(key) is str), path[-1])
             raise SplitError(
                 f"{self.name!r} changes an attribute {key!r} that holds a {error}, and the later stages cannot "
                 "follow that. Assign tensors or plain data to it, or keep the state in a buffer"
             ) from None
+
+
+def _objects_in(args: Any, kwargs: Any) -> dict[Any, Any]:
+    """The modules and configs among a unit's arguments. Any other object there has its code replayed."""
+    found: dict[Any, Any] = {}
+    unvisited = [*args, *(kwargs or {}).values()]
+    for value in unvisited:
+        if type(value) is tuple:
+            unvisited += value
+        elif isinstance(value, nn.Module) or (is_from_library(type(value)) and is_read_only(value)):
+            found["argument", len(found)] = value
+    return found
 
 
 def _may_change(value: Any) -> bool:
@@ -137,73 +193,3 @@ def _may_change(value: Any) -> bool:
     if type(value) in ATOMS or isinstance(value, _IMMUTABLE) or is_cache(value):
         return False
     return not (is_from_library(type(value)) and is_read_only(value))
-
-
-def _inside(value: Any) -> Any:
-    if isinstance(value, list | dict | set):
-        return value
-    if isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"):
-        raise Indescribable(type(value).__name__)
-    return vars(value)
-
-
-def _identity(tensor: torch.Tensor) -> Any:
-    return id(tensor), version(tensor)
-
-
-def _is_ours(thing: Any) -> bool:
-    package = (getattr(thing, "__module__", None) or getattr(thing, "__name__", "")).partition(".")[0]
-    return not is_from_library(thing) and package not in (*sys.stdlib_module_names, "numpy", "torch", "einops")
-
-
-@functools.lru_cache(maxsize=256)
-def _globals_of_class(kind: Any) -> dict[str, Reader]:
-    return dict(_globals_of(kind.__name__, lambda: kind, frozenset(["forward"]), set()))
-
-
-def _globals_of(name: str, read: Reader, names: frozenset[str], seen: set[Any]) -> Iterator[tuple[str, Reader]]:
-    """The variables that code can reach from a value, where `names` are the attributes that it mentions."""
-    value = read()
-    value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
-    if isinstance(value, contextvars.ContextVar):
-        yield name, lambda: value.get(None)
-    elif isinstance(value, type | types.ModuleType):
-        for scope in filter(_is_ours, getattr(value, "__mro__", [value])):
-            for key in sorted(names & vars(scope).keys()):
-                if (scope, key) not in seen:
-                    seen.add((scope, key))
-                    member = functools.partial(vars(scope).get, key)
-                    yield from _globals_of(f"{scope.__name__}.{key}", member, names, seen)
-                    if isinstance(function := member(), types.FunctionType):  # what it reaches through `self`
-                        yield from _globals_of(name, read, _names_in(inspect.unwrap(function).__code__), seen)
-    elif isinstance(value, types.FunctionType):
-        function = inspect.unwrap(value)
-        if _is_ours(function) and function not in seen and isinstance(function, types.FunctionType):
-            seen.add(function)
-            for key, member in _variables_of(function):
-                yield from _globals_of(key, member, _names_in(function.__code__), seen)
-    elif not isinstance(value, nn.Module | property | types.BuiltinFunctionType):
-        yield name, read
-
-
-def _variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
-    for key in dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")):
-        yield key, functools.partial(function.__globals__.get, key)
-    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield key, functools.partial(_content_of, cell)
-
-
-def _content_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def _codes(code: types.CodeType) -> list[types.CodeType]:
-    return [code, *(each for inner in code.co_consts if isinstance(inner, types.CodeType) for each in _codes(inner))]
-
-
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(name for each in _codes(code) for name in each.co_names)

@@ -7,9 +7,11 @@ part it *stops*, and hands on the log and the tensors that are still in use.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -22,8 +24,12 @@ from .._holdings import Holdings
 from .._placeholders import LOOKS, current
 from .._transformers import is_cache
 from .._transformers.caches import Caches
-from .._values import Indescribable, describe, outline, pack, rebuild, unpack
-from .effects import Effects
+from .._values import Indescribable, Unknown, describe, outline, pack, rebuild, unpack
+from .aliases import Aliases, memory_of
+from .checks import check_path, variables_of
+from .effects import Configs, Effects
+from .generators import Generators
+from .snapshots import Snapshot
 from .tensors import Tensors
 
 Handover = dict[str, Any]
@@ -37,21 +43,15 @@ class Stop(BaseException):
     """Leaves `forward`. It is no `Exception`, so that the model's own handlers let it through."""
 
 
-class Unknown:
-    """The result of an earlier part's call that could not be sent, such as a hook's handle."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise SplitError(f"{current.module} uses the {name!r} of an object that a torch call made on an earlier stage")
-
-
 class Pass(TorchFunctionMode):
-    def __init__(self, holdings: Holdings, part: int, stage: int, is_last: bool, caches: Caches) -> None:
+    def __init__(
+        self, holdings: Holdings, configs: Configs, part: int, stage: int, is_last: bool, caches: Caches
+    ) -> None:
         super().__init__()
         self.caches = caches
         self.is_paused = False  # inside a unit, and after the stop
         self._holdings = holdings
+        self._configs = configs
         self.part = part
         self._stage = stage
         self._is_last = is_last
@@ -60,7 +60,8 @@ class Pass(TorchFunctionMode):
         self._log: list[Any] = []
         self._handover: Handover | None = None
         self._cuts_seen: set[int] = set()
-        self._stale_generators: set[torch.Generator] = set()  # those that an earlier part has drawn from
+        self._generators = Generators()
+        self._imported = len(sys.modules)
         self._outer_hook = saved_tensors_hook()
         self._last_hook = self._outer_hook  # under which something was last computed
 
@@ -70,16 +71,18 @@ class Pass(TorchFunctionMode):
 
     def begin(self, arguments: Any) -> Any:
         """For the first part. Returns the arguments, as `resume` does."""
-        self._tensors = Tensors(self._holdings, {}, {})
+        self._tensors = Tensors(self._holdings, {})
+        self._aliases = Aliases(self._holdings, {}, None, "")
         self._tensors.go_live()
-        self.caches.begin({})
+        self.caches.go_live((), self._find)
         if not self._is_last:
-            self._log.append(self._describe(arguments, "is passed"))
+            self._log.append(self._describe(arguments, "is passed", self._refer_to_argument))
         return arguments
 
     def resume(self, handover: Handover) -> Any:
         self._earlier = handover
-        self._tensors = Tensors(self._holdings, handover["tensors"], handover["views"])
+        self._tensors = Tensors(self._holdings, handover["tensors"])
+        self._aliases = Aliases(self._holdings, handover["tensors"], unpack(handover["aliases"]), handover["at"])
         self._pending = [event for log in handover["logs"] for event in unpack(log)][::-1]
         return rebuild(self._pending.pop(), self._find)
 
@@ -100,11 +103,13 @@ class Pass(TorchFunctionMode):
             if self._handover is None and not self._is_last:
                 self._stop(_END)
             if self._is_last:
-                self._tensors.check_views()
+                self._check()
         return output if self._is_last else self._handover
 
     def enter(self, place: Place, effects: Effects | None, is_stop: bool, forward: Any, args: Any, kwargs: Any) -> Any:
         """A call of a module of the partition. Only units have `effects`."""
+        if self._aliases.are_any and self._tensors.is_live:
+            self._check()
         outer, current.module = current.module, label(place.name)
         with without_torch_function():
             self._arrive(place.name)
@@ -115,8 +120,11 @@ class Pass(TorchFunctionMode):
             if not self._tensors.is_live:
                 result, changes = self._replay(place.name, effects and (args, kwargs), effects)
                 if result != _RUN and effects:
+                    for path in changes[0]:
+                        self._tensors.as_argument(effects.find(path, args, kwargs))
                     output = rebuild(result, self._find)
-                    effects.repeat(changes, self._find)
+                    if changes[1]:
+                        effects.repeat(changes[1], args, kwargs, self._find, self._generators)
                     current.module = outer
                     return output
                 if effects:
@@ -128,14 +136,19 @@ class Pass(TorchFunctionMode):
             else:
                 event = self._record(place.name, effects and (args, kwargs), effects)
                 is_closed = effects is not None and effects.can_be_skipped(args, kwargs)
-                before = effects.before() if effects and is_closed else None
+                before = effects.before(args, kwargs) if effects and is_closed else None
         if not is_closed:
-            _check_path(place, args, kwargs)
+            check_path(place, args, kwargs)
         output = self._run_unit(forward, args, kwargs) if is_closed else forward(*args, **kwargs)
         if effects and is_closed and not self._is_last:
+            assert before is not None
             with without_torch_function():
-                event[-2:] = self._describe(output, "returns"), effects.since(before, self._refer)
+                kept = self._attributes_in(output, before[0])
+                event[-2] = self._describe(output, "returns", self._refer)
+                event[-1] = kept, effects.since(before, self._refer, self._generators)
                 self._last_hook = saved_tensors_hook()
+        if self._aliases.are_any and self._tensors.is_live:
+            self._check()
         current.module = outer
         return output
 
@@ -146,17 +159,19 @@ class Pass(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _DIFFERENTIATE and self.part > 0 and self._tensors.is_live:
             raise SplitError(f"{current.module} takes a gradient in its forward pass, which would stop at the cut")
-        if (generator := kwargs.get("generator")) is not None:
-            self._check_generator(generator)
         if self._is_last and self._tensors.is_live:
             self._note((args, kwargs))
             return func(*args, **kwargs)
+        if self._is_aside(inspect.currentframe(), args):
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         with without_torch_function():
+            if (generator := kwargs.get("generator")) is not None:
+                self._generators.meet(generator)
             if not self._tensors.is_live:
                 result, _ = self._replay(name, (args, kwargs), None)
                 if result != _RUN:
-                    return self._rebuild_or_raise(result)
+                    return self._noted(self._rebuild_or_raise(result))
                 event = None
             else:
                 event = self._record(name, (args, kwargs), None)
@@ -170,7 +185,38 @@ class Pass(TorchFunctionMode):
             event[-2] = _RUN if is_setting else describe(output, self._refer_or_forget)
             if func not in LOOKS and not is_setting:
                 self._last_hook = saved_tensors_hook()
+        return self._noted(output)
+
+    def _is_aside(self, frame: Any, args: Any) -> bool:
+        """Whether a call is no part of the model's work, and each stage makes it for itself or not at all."""
+        frame = frame.f_back
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":  # its own tensors tie it to this stage's graph
+            return all(self._tensors.number_of(each) is None for each in tensors_in(args))
+        while len(sys.modules) != self._imported and frame and frame.f_code is not Pass.run.__code__:
+            if frame.f_code.co_name == "<module>":  # a lazy import
+                return True
+            frame = frame.f_back
+        return False
+
+    def _noted(self, output: Any) -> Any:
+        if type(output) is np.ndarray:
+            self._aliases.note_array(output)
         return output
+
+    def _attributes_in(self, output: Any, before: Snapshot) -> list[Any]:
+        """The paths of the unit's own tensors that it returns, or returns views of. Each stage has those itself."""
+        if not before.tensors:
+            return []
+        memories, changed = set(map(memory_of, tensors_in(output))) - {None}, dict(before.changed())
+        found = [(path, each) for path, each in before.tensors if memory_of(each) in memories and path not in changed]
+        for _, tensor in found:
+            self._tensors.as_argument(tensor)
+        return [path for path, _ in found]
+
+    def _check(self) -> None:
+        with without_torch_function():
+            self._aliases.check(self._tensors.outside)
+            self._generators.check()
 
     def _run_unit(self, forward: Any, args: Any, kwargs: Any) -> Any:
         self.is_paused = True
@@ -184,7 +230,8 @@ class Pass(TorchFunctionMode):
         """All that the last part needs to know of a call."""
         for value in (*arguments[0], *arguments[1].values()):
             if is_cache(value):
-                self.caches.number(value)
+                with without_torch_function():
+                    self.caches.number(value)
             for tensor in tensors_in(value):
                 if name := self._holdings.names.get(id(tensor)):
                     self._holdings.use(name)
@@ -205,7 +252,7 @@ class Pass(TorchFunctionMode):
                 values.append(self.caches.number(value))
             else:
                 values.append(outline(value, as_argument))
-        return name, tuple(values), effects and effects.state(), tuple(self._tensors.checksums)
+        return name, tuple(values), effects and effects.state(self._tensors.as_variable, args, kwargs), tuple(self._tensors.checksums)
 
     def _record(self, name: str, arguments: Any, effects: Effects | None) -> list[Any]:
         """The event ends with its result and its changes to attributes, which the caller fills in."""
@@ -239,11 +286,13 @@ class Pass(TorchFunctionMode):
             return
         if self._pending or where != self._earlier["at"]:
             raise self._divergence(f"it reached {where!r} here, but not there")
-        for (function, own), (_, theirs) in zip(self._variables(), unpack(self._earlier["variables"]), strict=False):
+        for (function, own), (_, theirs) in zip(variables_of(Pass.run, self._tensors.as_variable), unpack(self._earlier["variables"]), strict=False):
             for name in (name for name in own if own[name] != theirs.get(name, own[name])):
                 raise self._divergence(f"the variable {name!r} of {function} has another value here")
         self._tensors.go_live()
-        self.caches.begin(unpack(self._earlier["caches"]), will_end=not self._is_last)
+        self._aliases.go_live()
+        self._generators.take_over(unpack(self._earlier["generators"]))
+        self.caches.go_live(unpack(self._earlier["caches"]), self._find)
 
     def _stop(self, where: str) -> None:
         is_checkpointed = self._last_hook is not self._outer_hook and self._last_hook is saved_tensors_hook()
@@ -253,30 +302,19 @@ class Pass(TorchFunctionMode):
                 "two stages. Checkpoint each block by itself with use_reentrant=False, or pass recompute=True"
             )
         self.is_paused = True
-        states, cached = self.caches.end()
-        self._tensors.check_views()
-        tensors = self._tensors.in_use(cached)
+        self._check()
+        variables = variables_of(Pass.run, self._tensors.as_variable)
+        caches = self.caches.stop(self._tensors.as_result, self._tensors.stays)
+        tensors = self._tensors.in_use()
         self._handover = {
             "tensors": tensors,
-            "views": self._tensors.views_among(tensors),
+            "aliases": pack(self._aliases.among(tensors, self._tensors.outside)),
             "logs": [*self._earlier["logs"], pack(self._log)],
             "at": where,
-            "variables": pack(self._variables()),
-            "caches": pack(states),
+            "variables": pack(variables),
+            "generators": pack(self._generators.hand_on()),
+            "caches": pack(caches),
         }
-
-    def _variables(self) -> list[tuple[str, dict[str, Any]]]:
-        """The local variables of each function of the model. If these differ, so might all that follows."""
-        frame, found, of_tensor = inspect.currentframe(), [], self._tensors.as_variable
-        while frame and frame.f_code is not Pass.run.__code__:
-            if not frame.f_globals.get("__name__", "").startswith(("torch.", "tensorlink.")):
-                variables = frame.f_locals
-                outlines = {name: outline(value, of_tensor) for name, value in variables.items()}
-                found.append((frame.f_code.co_qualname, outlines))
-                if type(variables) is dict:  # before Python 3.13 a snapshot, which would keep tensors in use
-                    variables.clear()
-            frame = frame.f_back
-        return found
 
     def _check_order(self, place: Place) -> None:
         if place.cut is None or place.cut in self._cuts_seen:
@@ -285,16 +323,6 @@ class Pass(TorchFunctionMode):
             raise SplitError(f"{place.name!r} runs after a later cut. Pass at= in the order in which the modules run")
         self._cuts_seen.add(place.cut)
 
-    def _check_generator(self, generator: torch.Generator) -> None:
-        """A replay draws nothing, so this part would get the earlier part's numbers again."""
-        if not self._tensors.is_live:
-            self._stale_generators.add(generator)
-        elif generator in self._stale_generators:
-            raise SplitError(
-                f"{current.module} draws from one torch.Generator on both sides of a cut, which would repeat its "
-                "numbers. Leave out generator=, or draw them all before the cut"
-            )
-
     def _divergence(self, what: str) -> SplitError:
         return SplitError(
             f"{current.module} does not run on stage {self._stage} as it did on an earlier stage: {what}. It may "
@@ -302,45 +330,42 @@ class Pass(TorchFunctionMode):
             "micro-batch, or on a setting such as train() that not all stages have"
         )
 
-    def _describe(self, value: Any, verb: str) -> Any:
+    def _describe(self, value: Any, verb: str, refer: Callable[[Any], Any]) -> Any:
         try:
-            return describe(value, self._refer)
+            return describe(value, refer)
         except Indescribable as error:
             raise SplitError(
                 f"{current.module} {verb} a {error}, which cannot be sent to a later stage. "
                 "Use tensors and plain data, in containers or dataclasses, or call tensorlink.register_type"
             ) from None
 
-    def _refer(self, value: Any) -> Any:
+    def _refer(self, value: Any, is_filled: bool = True) -> Any:
         if isinstance(value, torch.Tensor):
             if type(value) not in (torch.Tensor, nn.Parameter) or any(key[0] != "_" for key in vars(value)):
                 raise Indescribable(f"{type(value).__name__} of a subclass or with attributes")
             return self._tensors.as_result(value)
-        if is_cache(value) and any(value is each for each in self.caches.all):
+        if not is_cache(value):
+            return self._configs.refer(value)
+        if self.caches.has(value):
             return "cache", self.caches.number(value)
-        raise Indescribable(type(value).__name__)
+        self.caches.number(value, is_filled)
+        return "new cache", self.caches.describe(value, self._tensors.as_result, keeps=False)
+
+    def _refer_to_argument(self, value: Any) -> Any:
+        return self._refer(value, is_filled=False)
 
     def _refer_or_forget(self, value: Any) -> Any:
         return self._tensors.as_result(value) if isinstance(value, torch.Tensor) else ("unknown", None)
 
     def _find(self, description: Any) -> Any:
-        tag, key = description
+        tag, key, *looks = description
         if tag == "tensor":
-            return self._tensors.find(key)
+            return self._tensors.find(key, *looks)
         if tag == "weight":
             return self._holdings[key]
+        if tag == "config":
+            return self._configs.find(description)
+        if tag == "new cache":
+            self.caches.all.append(self.caches.build(key, self._find))
+            return self.caches.all[-1]
         return self.caches.all[key] if tag == "cache" else Unknown()
-
-
-def _check_path(place: Place, args: Any, kwargs: Any) -> None:
-    """torch's encoder leaves its fast path under any mode, and only that path gives zeros at padded positions."""
-    encoder = place.module
-    if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor and not encoder.layers[0].training:
-        given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
-        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in encoder.layers[0].parameters())
-        is_padded = given.get("src_key_padding_mask") is not None and given.get("mask") is None
-        if is_padded and not is_trained and torch.backends.mha.get_fastpath_enabled():
-            raise SplitError(
-                f"{label(place.name)} would use nested tensors here, which change its output at padded positions and "
-                "cannot cross a cut. Set its use_nested_tensor to False, or make it with enable_nested_tensor=False"
-            )

@@ -1,41 +1,37 @@
 """Numbers the tensors of one pass in order of appearance, so that the stages agree on which is which."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..._torch import has_own_memory, inside_custom_function, python_references
+from ..._torch import inside_custom_function
+from ..._torch.replay import held_by_python, take_history
 from .._errors import SplitError
 from .._holdings import Holdings
 from .._placeholders import Placeholder, current
 from .._values import checksum, version
-
-Bases = dict[int, str | int]  # for a tensor's number, the name of a weight or the number of an outside tensor
 
 
 class Tensors:
     """The tensors of one pass.
 
     Args:
-        received: those that were still in use when the part before stopped.
-        views: those of them that shared memory with a tensor that stayed behind.
+        received: those that were still in use when the part before stopped, and the outside ones that it changed.
     """
 
-    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor], views: Bases) -> None:
+    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor]) -> None:
         self.is_live = False
         self.checksums: list[Any] = []  # of the outside tensors that have appeared since this was cleared
+        self.outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has
         self._holdings = holdings
-        self._received = received
-        self._views = views
-        self._view_versions = {number: version(received[number]) for number in views}
-        self._numbers: dict[int, int] = {}  # by id
+        # The model gets objects of its own, which go when it has done with them, whoever holds the message.
+        self._received = {number: take_history(each) for number, each in received.items()}
+        self._histories = {number: each.grad_fn for number, each in self._received.items()}
+        self._numbers: dict[int, int] = {}  # by id, which counts only while the weak reference agrees
         self._all: list[Callable[[], torch.Tensor | None]] = []
-        self._outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has
-        self._histories = {number: each.grad_fn for number, each in received.items()}
-        self._baselines = {number: python_references(weakref.ref(received[number])) for number in received}
+        self._changed: set[int] = set()  # the outside tensors that an earlier part has changed
         self._late: dict[int, torch.Tensor] = {}
         self._placeholders: list[torch.Tensor] = []
 
@@ -50,7 +46,7 @@ class Tensors:
             if self.is_live:
                 self._holdings.use(name)
             return name
-        self._outside[len(self._all)] = tensor, version(tensor), current.module
+        self.outside[len(self._all)] = tensor, version(tensor), current.module
         self.checksums.append(checksum(tensor))
         return self._add(tensor)
 
@@ -62,16 +58,21 @@ class Tensors:
         number = self.number_of(tensor)
         if number is None and (name := self._holdings.names.get(id(tensor))):
             return "weight", name
-        return "tensor", self._add(tensor) if number is None else number
+        if number is not None:
+            return "tensor", number
+        if tensor.numel() != 1 or tensor.is_nested:
+            return "tensor", self._add(tensor)
+        # Before any mode sees a call, torch checks that a tensor in the place of a number looks like one.
+        return "tensor", self._add(tensor), tensor.ndim, str(tensor.dtype).removeprefix("torch.")
 
-    def find(self, number: int) -> torch.Tensor:
+    def find(self, number: int, ndim: int | None = None, dtype: str = "float32") -> torch.Tensor:
         if number < len(self._all):
             found = self._all[number]()
             assert found is not None
             return found
         tensor = self._received.get(number)
         if tensor is None:
-            tensor = torch.empty(0, device="meta")
+            tensor = torch.empty(0 if ndim is None else (1,) * ndim, dtype=vars(torch)[dtype], device="meta")
             self._placeholders.append(tensor)
         elif inside_custom_function():  # which would overwrite the history of its result
             tensor = self._late[number] = torch.empty(0, device="meta")
@@ -91,63 +92,44 @@ class Tensors:
                 tensor.detach_()
             for number, tensor in self._late.items():
                 torch.utils.swap_tensors(tensor, self._received[number][...])
-                self._all[number], self._baselines[number] = weakref.ref(tensor), 0
+                self._all[number] = weakref.ref(tensor)
             is_intact = all(each.grad_fn is self._histories[number] for number, each in self._received.items())
         except RuntimeError:
             is_intact = False
-        self._late.clear()
         if not is_intact:
             raise SplitError(
                 f"just before {current.module}, a custom autograd.Function keeps or changes a tensor that crosses the "
                 "cut. Call that function inside a module, or move the cut with at="
             )
+        for number in self._received.keys() & self.outside.keys():
+            own, _, module = self.outside[number]
+            own.copy_(self._received[number])
+            self.outside[number] = own, version(own), module
+            self._changed.add(number)
+        for each in (self._late, self._received, self._histories):
+            each.clear()
 
-    def in_use(self, uncounted: list[int]) -> dict[int, torch.Tensor]:
+    def stays(self, tensor: torch.Tensor) -> bool:
+        """Notes that the later stages need not learn of a change to this tensor. Returns whether it has a number."""
+        if (number := self.number_of(tensor)) in self.outside:
+            self.outside[number] = tensor, version(tensor), self.outside[number][2]
+        return number is not None
+
+    def in_use(self) -> dict[int, torch.Tensor]:
         """Those that a Python object refers to. What only autograd has saved is of no use to a later stage."""
-        for tensor, before, module in self._outside.values():
-            if version(tensor) != before:
-                raise SplitError(
-                    f"{module} changes a tensor in place that is no input, activation or buffer, which the later "
-                    "stages would miss. Register it as a buffer, or assign a new tensor"
-                )
-        discounts, found = Counter(uncounted), {}
+        found = {}
         for number, reference in enumerate(self._all):
-            count = python_references(reference) - self._baselines.get(number, 0)
-            if count > 0 and number not in self._outside and count > discounts[id(reference())]:
-                found[number] = reference()
-        return {number: each for number, each in found.items() if each is not None and type(each) is not Placeholder}
-
-    def views_among(self, sent: dict[int, torch.Tensor]) -> Bases:
-        kept: dict[str | int, Any] = {name: self._holdings[name] for name in self._holdings.held()}
-        kept |= {number: tensor for number, (tensor, _, _) in self._outside.items()}
-        bases = {memory: key for key, tensor in kept.items() if (memory := _memory_of(tensor))}
-        found = {number: self._views.get(number, bases.get(_memory_of(each))) for number, each in sent.items()}
-        return {number: base for number, base in found.items() if base is not None}
-
-    def check_views(self) -> None:
-        """A view arrives as a copy. `Holdings` notices a change to the weight itself."""
-        for number, base in self._views.items():
-            is_changed = version(self._received[number]) != self._view_versions[number]
-            if isinstance(base, str):
-                what = repr(base)
+            tensor: torch.Tensor | None
+            if number in self.outside:
+                tensor, before, _ = self.outside[number]
+                tensor = tensor if number in self._changed or version(tensor) != before else None
             else:
-                tensor, before, module = self._outside[base]
-                what = f"a tensor that {module} keeps"
-                is_changed |= version(tensor) != before
-            if is_changed:
-                raise SplitError(
-                    f"a view of {what} crosses a cut, where it becomes a copy, and the model then changes one of the "
-                    "two in place. Take the view after the cut, or change it out of place"
-                )
+                tensor = held_by_python(reference)
+            if tensor is not None and not isinstance(tensor, Placeholder):
+                found[number] = tensor
+        return found
 
     def _add(self, tensor: torch.Tensor) -> int:
         number = self._numbers[id(tensor)] = len(self._all)
         self._all.append(weakref.ref(tensor))
         return number
-
-
-def _memory_of(tensor: torch.Tensor | None) -> Any:
-    if tensor is None or tensor.layout != torch.strided or not has_own_memory(tensor):
-        return None
-    address = tensor.untyped_storage().data_ptr()
-    return (tensor.device, address) if address else None

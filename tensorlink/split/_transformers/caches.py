@@ -1,158 +1,195 @@
-"""The caches of `transformers`. Each layer's entries stay on its stage, and the others learn only their shapes."""
+"""The caches of `transformers`. Each layer's entries stay on its stage, and the others learn only their shapes.
 
-from collections.abc import Sequence
+A cache is described cell by cell, where a *cell* is the cache itself, one of its two halves, or a layer.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ..._kinds import name_of
 from .._errors import SplitError
 from .._placeholders import Placeholder, current, placeholder
-from .._values import ATOMS, Indescribable, describe, outline, pack, rebuild, unpack, version
+from .._values import ATOMS, Unknown, cache_class, describe, pack, rebuild, unpack, version
+from .entries import Entries, Entry, Lease
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
-_NESTED = ("layers", "layer_class_to_replicate", *_HALVES)
+_NESTED = ("layers", *_HALVES)
 _SHAREABLE = ATOMS | {Placeholder, torch.device, torch.dtype}
+_CONSTANT = _SHAREABLE | {Entry}
 _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage needs
 
-Key = tuple[Any, ...]  # the cache's number, the half if it has two, and the layer's number
-States = dict[Key, Any]
-Snapshot = list[tuple[Any, dict[str, Any]]]
+Description = tuple[Any, ...]  # the class and the attributes packed, the layers or None, and the halves
+Refer = Callable[[Any], Any]
 
 
 class Caches:
-    """Those that one pass meets, numbered in that order.
+    """Those that one part of a pass meets, numbered in that order.
 
-    A stage's later chunk replays the earlier ones, and must meanwhile see the `given` caches as they were at `start`.
+    Args:
+        entries: where the tensors are kept beyond this pass, as for `generate`, under the number `serial`.
     """
 
-    def __init__(self, stage: int, given: Sequence[Any] | None = None, start: Snapshot | None = None) -> None:
+    def __init__(self, entries: Entries | None = None, serial: int = 0) -> None:
         self.all: list[Any] = []
-        self._stage = stage
-        self._is_kept = given is not None  # by `generate`, beyond this pass
+        self.is_live = False
+        self._entries = entries
+        self._serial = serial
+        self._lease: Lease | None = None
+        self._takes = True
+        # What no layer has made, such as a prefix, is for whichever stage has the layer. So it travels until changed.
+        self._travelling: dict[int, tuple[torch.Tensor, int]] = {}
+        self._known: dict[int, tuple[Any, tuple[Any, ...] | None, bytes]] = {}  # by id: a cell, its values, and those packed
+        self._built: dict[bytes, dict[str, Any]] = {}  # most layers look alike
         self._are_apart = False
-        self._present = snapshot(given) if given and start else []
-        _restore(start or [])
-        self._before: dict[Key, Any] | None = None  # None until this part is live
-        self._states: States = {}
-        for cache in given or ():
-            self.number(cache)
 
-    def number(self, cache: Any) -> int:
+    def number(self, cache: Any, is_filled: bool = False) -> int:
+        """`is_filled` says that this part's layers have made what it holds."""
         for number, each in enumerate(self.all):
             if each is cache:
                 return number
         self.all.append(cache)
-        if self._before is not None:
-            self._before |= {key: _summary(cell) for key, cell in _cells(cache, (len(self.all) - 1,)).items()}
+        for cell in _cells(cache) if self.is_live and not is_filled else ():
+            if id(cell) not in self._known and (self._entries is None or cell not in self._entries.layers):
+                found = (each for _, _, each in _tensors_in(vars(cell)) if not isinstance(each, Placeholder))
+                self._travelling |= {id(each): (each, version(each)) for each in found}
         return len(self.all) - 1
 
-    def begin(self, states: States, will_end: bool = True) -> None:
+    def has(self, cache: Any) -> bool:
+        return any(cache is each for each in self.all)
+
+    def describe(self, cache: Any, refer: Refer, keeps: bool = True) -> Description:
+        """`refer` describes the tensors that travel. Without `keeps`, this stage's entries stay in the cache alone."""
+
+        def refer_to_member(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return ("stream",) if isinstance(value, torch.Stream) else ("unknown",)
+            dtype = str(value.dtype).removeprefix("torch.")
+            if isinstance(value, Placeholder):
+                return "entry", tuple(value.shape), dtype, self._origin_of(value)
+            if value.numel() <= _COUNTER_SIZE and not value.is_floating_point():
+                return "counter", describe(value.tolist(), refer), dtype, describe(value.device, refer)
+            if self._travelling.get(id(value), (None, None))[1] == version(value):
+                return "travelling", refer(value)
+            origin = self._entries.keep(self._serial, value) if self._entries and keeps else None
+            return "entry", tuple(value.shape), dtype, origin
+
+        def describe_cell(cell: Any) -> Description:
+            attributes = vars(cell)
+            _, values, packed = self._known.get(id(cell), (None, None, b""))
+            if values is None or len(values) != len(attributes) or not all(map(operator.is_, values, attributes.values())):
+                own = {name: each for name, each in attributes.items() if name not in _NESTED}
+                packed = pack((name_of(type(cell)), describe(own, refer_to_member)))
+                self._remember(cell, packed)
+            layers = tuple(map(describe_cell, attributes["layers"])) if "layers" in attributes else None
+            return packed, layers, tuple(describe_cell(attributes[each]) for each in _HALVES if each in attributes)
+
+        return describe_cell(cache)
+
+    def build(self, description: Description, find: Refer, into: Any = None) -> Any:
+        """A cache like the one described. `into` is changed in place to be that, and so are its layers."""
+        packed, layers, halves = description
+        cell = into
+        if cell is None or self._known.get(id(cell), (None, None, None))[2] != packed:
+            cell = self._fill(cell, packed, find)
+        attributes = vars(cell)
+        if layers is not None:
+            old = [*attributes.get("layers", ()), *[None] * len(layers)]
+            attributes.setdefault("layers", [])[:] = [self.build(each, find, old[n]) for n, each in enumerate(layers)]
+        for half, each in zip(_HALVES, halves, strict=False):
+            attributes[half] = self.build(each, find, attributes.get(half))
+        return cell
+
+    def go_live(self, earlier: Any, find: Refer) -> None:
         """Takes over what the earlier parts have changed."""
-        self._states = states
-        _restore(self._present)
-        mirror(self.all, states, self._stage if self._present else None)
-        if will_end or self._is_kept:
-            self._before = {key: _summary(cell) for key, cell in self._cells().items()}
+        for cache, description in zip(self.all, earlier, strict=False):
+            self.build(description, find, cache)
+        self.is_live = True
+
+    def stop(self, refer: Refer, is_numbered: Callable[[torch.Tensor], bool]) -> list[Description]:
+        """All of them, for the next part. They then keep no tensor in use for which that part has a placeholder."""
+        descriptions = [self.describe(each, refer) for each in self.all]
+        self._travelling = {key: each for key, each in self._travelling.items() if version(each[0]) == each[1]}
+        for cache in self.all:
+            for holder, key, tensor in (each for cell in _cells(cache) for each in _tensors_in(vars(cell))):
+                is_own = not isinstance(tensor, Placeholder) and id(tensor) not in self._travelling
+                if is_own and is_numbered(tensor) and not isinstance(holder, tuple):
+                    holder[key] = tensor.detach()
+        self._travelling.clear()
+        return descriptions
 
     def tell_apart(self) -> None:
         """Layers share their placeholders, to save time. A replay of a layer's own code needs one for each tensor."""
-        for cell in () if self._are_apart else self._cells().values():
+        for cell in () if self._are_apart else (cell for cache in self.all for cell in _cells(cache)):
             placeholders = {name: each for name, each in vars(cell).items() if type(each) is Placeholder}
             vars(cell).update({name: placeholder(each.shape, each.dtype) for name, each in placeholders.items()})
         self._are_apart = True
 
-    def end(self) -> tuple[States, list[int]]:
-        """All changes so far, and the ids of the tensors in the changed layers."""
-        assert self._before is not None
-        states, kept = dict(self._states), []
+    def for_program(self, lease: Lease | None) -> "Caches":
+        """To build the caches that a program gets. With the pass's lease, on the first stage, they are those that count."""
+        caches = Caches(self._entries, self._serial)
+        caches._lease, caches._takes = lease, lease is not None
+        return caches
 
-        def refer(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                raise Indescribable(type(value).__name__)
-            kept.append(id(value))
-            dtype = describe(value.dtype, refer)
-            if value.numel() <= _COUNTER_SIZE and not (value.is_floating_point() or isinstance(value, Placeholder)):
-                return "counter", describe(value.tolist(), refer), dtype, describe(value.device, refer)
-            return "entry", tuple(value.shape), dtype
+    def _origin_of(self, tensor: torch.Tensor) -> Any:
+        lease = getattr(tensor, "lease", None)
+        if lease is not None and lease.entries is not self._entries:
+            raise SplitError(f"{current.module} is passed a cache that another pipeline has filled")
+        return getattr(tensor, "origin", None)
 
-        for key, cell in self._cells().items():
-            if (new := _summary(cell)) != (old := self._before.get(key, {})):
-                changed = {name: vars(cell)[name] for name, each in new.items() if old.get(name, old) != each}
-                try:
-                    states[key] = (*states.get(key, ()), (self._stage, pack(describe(changed, refer))))
-                except Indescribable as error:
-                    raise SplitError(
-                        f"{current.module} uses a {type(cell).__name__} that holds a {error}. Use the default cache"
-                    ) from None
-        return states, kept
+    def _remember(self, cell: Any, packed: bytes) -> None:
+        values = tuple(vars(cell).values())
+        self._known[id(cell)] = cell, values if _CONSTANT.issuperset(map(type, values)) else None, packed
 
-    def _cells(self) -> dict[Key, Any]:
-        return {key: cell for number, cache in enumerate(self.all) for key, cell in _cells(cache, (number,)).items()}
+    def _fill(self, cell: Any, packed: bytes, find: Refer) -> Any:
+        own: list[torch.Tensor] = []
 
+        def find_member(description: Any) -> Any:
+            match description:
+                case ("entry", shape, dtype, origin):
+                    if origin is None or self._entries is None:
+                        return placeholder(shape, vars(torch)[dtype])
+                    if (kept := self._entries.find(origin, self._takes)) is not None:
+                        own.append(kept)
+                        return kept
+                    return Entry.of(shape, vars(torch)[dtype], origin, self._lease)
+                case ("counter", data, dtype, device):
+                    return torch.tensor(rebuild(data, find), dtype=vars(torch)[dtype], device=rebuild(device, find))
+                case ("travelling", reference):
+                    tensor = find(reference)
+                    self._travelling[id(tensor)] = tensor, version(tensor)
+                    return tensor
+            return torch.Stream() if description == ("stream",) else Unknown()
 
-def mirror(caches: list[Any], states: States, own_stage: int | None = None) -> None:
-    """With `own_stage`, it leaves out what that stage has done, and so what it has seen before."""
-
-    def find(description: Any) -> torch.Tensor:
-        if description[0] == "counter":
-            data, dtype, device = (rebuild(each, find) for each in description[1:])
-            return torch.tensor(data, dtype=dtype, device=device)
-        return placeholder(description[1], vars(torch)[description[2][1]])
-
-    built: dict[Any, Any] = {}  # most layers change alike
-    for (number, *path), changes in states.items():
-        cell = caches[number] if number < len(caches) else None
-        for step in path if cell is not None else ():
-            cell = getattr(cell, step) if isinstance(step, str) else _layer(cell, step)
-        news: list[bytes] = []
-        for stage, change in changes if cell is not None else ():
-            news = [] if stage == own_stage else [*news, change]
-        for change in news:
-            if (attributes := built.get(change)) is None:
-                attributes = rebuild(unpack(change), find)
-                if all(type(each) in _SHAREABLE for each in attributes.values()):
-                    built[change] = attributes
-            vars(cell).update(attributes)
+        if (built := self._built.get(packed)) is None:
+            name, attributes = unpack(packed)
+            built = {"__class__": cache_class(*name), **rebuild(attributes, find_member)}
+            if all(type(each) in _SHAREABLE for key, each in built.items() if key != "__class__"):
+                self._built[packed] = built
+        attributes = dict(built)
+        kind = attributes.pop("__class__")
+        cell = cell if type(cell) is kind else object.__new__(kind)
+        old = vars(cell)
+        old.update({name: each for name, each in attributes.items() if type(each) is not Unknown or name not in old})
+        if own and self._lease:
+            self._lease.entries.layers.add(cell)
+        self._remember(cell, packed)
+        return cell
 
 
-def snapshot(caches: Sequence[Any]) -> Snapshot:
-    cells = (cell for cache in caches for cell in _cells(cache, ()).values())
-    return [(cell, _copied(vars(cell))) for cell in cells]
-
-
-def _restore(state: Snapshot) -> None:
-    for cell, attributes in state:
-        cell.__dict__ = _copied(attributes)
-
-
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: each.copy() if type(each) is dict else each for name, each in attributes.items()}
-
-
-def _layer(cache: Any, number: int) -> Any:
-    while len(cache.layers) <= number:
-        cache.layers.append(cache.layer_class_to_replicate())
-    return cache.layers[number]
-
-
-def _cells(cache: Any, key: Key) -> dict[Key, Any]:
-    cells = {key: cache} | {(*key, number): layer for number, layer in enumerate(vars(cache).get("layers", ()))}
+def _cells(cache: Any) -> Iterator[Any]:
+    yield cache
+    yield from vars(cache).get("layers", ())
     for half in _HALVES:
         if half in vars(cache):
-            cells |= _cells(vars(cache)[half], (*key, half))
-    return cells
+            yield from _cells(vars(cache)[half])
 
 
-def _summary(cell: Any) -> dict[str, Any]:
-    return {
-        name: value if type(value) in ATOMS else id(value) if type(value) is Placeholder else outline(value, _identity)
-        for name, value in vars(cell).items()
-        if name not in _NESTED
-    }
-
-
-def _identity(tensor: torch.Tensor) -> Any:
-    """The shape is there because a new tensor may get the id of one that has gone."""
-    if type(tensor) is Placeholder:
-        return id(tensor)
-    return id(tensor), tensor.shape, tensor.data_ptr(), version(tensor)
+def _tensors_in(holder: Any) -> Iterator[tuple[Any, Any, torch.Tensor]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, torch.Tensor):
+            yield holder, key, value
+        elif isinstance(value, dict | list | tuple) and key != "layers":
+            yield from _tensors_in(value)
