@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tensorlink
 from tensorlink import _torch
-from tensorlink._torch import parallel
+from tensorlink._torch import parallel, replay
 
 from .support.helpers import in_background, in_processes
 
@@ -320,9 +320,11 @@ def test_a_modules_slots_hooks_and_compiled_state():
     twice = nn.Sequential(inner, inner)
     assert list(_torch.child_slots(twice)) == ["0", "1"]
     assert _torch.parameter_slots(inner) == {"weight": inner.weight, "bias": None}
-    assert not _torch.has_forward_hooks(inner)
-    inner.register_forward_pre_hook(lambda *_: None)
-    assert _torch.has_forward_hooks(inner)
+    assert not replay.forward_hooks(inner) and not replay.has_global_forward_hooks()
+    number = replay.next_hook_number()
+    inner.register_forward_pre_hook(hook := lambda *_: None, with_kwargs=True)
+    assert replay.forward_hooks(inner) == [(number, hook, True, True)]
+    assert vars(twice)[replay.CHILDREN]["0"] is inner and vars(twice)[replay.BUFFERS] == {}
     assert not _torch.is_compiled(inner)
     _torch.wrap_call(inner, lambda forward: lambda x: "wrapped")
     assert inner(None) == "wrapped"
@@ -385,15 +387,26 @@ def test_custom_functions_and_saved_tensor_hooks_are_noticed():
         assert _torch.saved_tensors_hook() is abs
 
 
-def test_autograds_references_to_a_tensor_are_not_counted():
-    held = [torch.ones(1, requires_grad=True) * 2]
+def test_a_tensor_that_only_autograd_keeps_is_not_held_by_python():
+    leaf = torch.ones(1, requires_grad=True)
+    held = [leaf * 2]
+    held[0].register_hook(lambda gradient: 3 * gradient)
     reference = weakref.ref(held[0])
-    assert _torch.python_references(reference) == 1
-    result = held[0].sin()
-    assert _torch.python_references(reference) == 1
+    assert replay.held_by_python(reference) is held[0]
+    result = held[0].square()
+    assert replay.held_by_python(reference) is held[0] and held[0].grad_fn is not None
     held.clear()
-    assert _torch.python_references(reference) == 0
+    assert replay.held_by_python(reference) is None
     result.backward()
+    assert leaf.grad == 24
+
+
+def test_a_tensors_history_passes_to_a_new_object():
+    old = torch.ones(1, requires_grad=True) * 2
+    node, heir = old.grad_fn, replay.take_history(old)
+    assert heir.grad_fn is node and old.grad_fn is None
+    heir.add_(1)
+    assert old == 3 and _torch.version_of(old) == 1
 
 
 def test_a_function_is_applied_as_by_its_own_apply():

@@ -1,6 +1,7 @@
 """`split`: an unmodified model as a pipeline. `_replay.passes` explains how it runs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from .. import GroupClient
 from .._torch import is_compiled
 from ..pipeline._checks import check_int, check_place, check_type
-from ._cuts.choice import check_cuts, choose_cuts
+from ._cuts.choice import check_cuts, check_shares, choose_cuts
 from ._cuts.partition import Partition
 from ._errors import SplitError
 from ._holdings import Holdings
@@ -27,6 +28,8 @@ def split(
     num_stages: int | None = None,
     *,
     at: list[str] | tuple[str, ...] | None = None,
+    shares: Sequence[float] | None = None,
+    balance: str = "bytes",
     chunks: int = 1,
     checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -39,7 +42,9 @@ def split(
         index: this stage's place, from 0. By default, `client.rank`.
         num_stages: by default, `client.world_size`, which is 1 without a launcher.
         at: the submodules at which the second and later parts begin, in the order in which they run.
-            By default the cuts fall between repeated blocks, balanced by parameter bytes.
+            By default the cuts fall between repeated blocks, as `shares` and `balance` say.
+        shares: the stages' sizes in proportion, such as `[1, 2]` for a second machine that is twice as large.
+        balance: what counts as size: the parameters' `"bytes"`, or with `"compute"` the work for one token.
         chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
         checkpoint: the name or folder of a Hugging Face checkpoint, of which this stage loads only its share.
             The model may then be on the meta device.
@@ -53,8 +58,9 @@ def split(
     if chunks > 1 and options.setdefault("schedule", "interleaved") != "interleaved":
         raise ValueError(f"chunks={chunks} needs schedule='interleaved', not {options['schedule']!r}")
     _check_model(model)
-    parts = num_stages * chunks
-    partition = Partition(model, choose_cuts(model, parts) if at is None else check_cuts(model, at, parts), num_stages)
+    shares = check_shares(shares, balance, num_stages, at) * chunks
+    cuts = choose_cuts(model, shares, balance) if at is None else check_cuts(model, at, len(shares))
+    partition = Partition(model, cuts, num_stages)
     holdings = Holdings(model, partition, index)
     if checkpoint is not None:
         weights = Checkpoint(os.fspath(checkpoint), model, holdings)

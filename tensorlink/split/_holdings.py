@@ -147,6 +147,7 @@ class Holdings:
             self.names.pop(key, None)
         self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
         self.names |= self._surveyed
+        self._alive = tensors  # or a buffer that `forward` replaces would leave its id to an activation
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):

@@ -2,28 +2,38 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._torch import is_compiled, outside_graphs, wrap_call
+from .._torch import is_compiled, outside_graphs, without_torch_function, wrap_call
 from ..pipeline._passes.share import Share
 from ._cuts.partition import Partition, Place
 from ._errors import SplitError, label
 from ._holdings import Holdings
 from ._placeholders import current
-from ._replay.effects import Effects
+from ._replay.effects import Configs, Effects
 from ._replay.passes import Pass
 from ._transformers import shifts_labels
 from ._transformers.caches import Caches
+from ._values import checksum
 
 _MARK = "_is_split_by_tensorlink"
 
 
 def is_split(module: nn.Module) -> bool:
     return hasattr(vars(module).get("forward"), _MARK)
+
+
+OnCall = Callable[[Place, Any, Any], Any]
+
+
+class _Thread(threading.local):
+    this_pass: Pass | None = None
+    on_call: OnCall | None = None  # takes the calls outside of a pass
 
 
 class ModelShare(Share):
@@ -33,19 +43,49 @@ class ModelShare(Share):
         super().__init__([model] * ((len(partition.cuts) + 1) // partition.num_stages), loss_fn or _own_loss)
         self.model = model
         self.shifts_labels = shifts_labels(model)
-        self.on_call: Callable[[Place, Any, Any, Any], Any] | None = None  # takes the calls outside of a pass
+        self.holdings = holdings
+        self.places = partition.places
+        self.configs = Configs(model.modules())
         self._partition = partition
-        self._holdings = holdings
         self._index = index
-        self._pass: Pass | None = None
+        self._thread = _Thread()
+        self._gates: dict[str, tuple[Place, Callable[..., Any]]] = {}
         self._entry: Place | None = None
         self._outer = [place for place in partition.places.values() if not place.is_unit]
-        self._rerun = [Effects(each.name, [each.module], []) for each in self._outer if len(self.chunks) > 1]
+        self._rerun = [
+            Effects(each.name, [each.module], [], holdings.names) for each in self._outer if len(self.chunks) > 1
+        ]
         self._uncompiled = [place for place in partition.places.values() if not is_compiled(place.module)]
 
     def take_over(self) -> None:
         for place in self._partition.places.values():
             wrap_call(place.module, functools.partial(self._gate, place))
+            is_elsewhere = place.is_unit and place.part % self._partition.num_stages
+            if self._index == 0 and is_elsewhere and not any(map(is_compiled, place.module.modules())):
+                for name, module in place.module.named_modules(prefix=place.name):
+                    if module not in self.places and type(module).forward is not nn.Module.forward:
+                        wrap_call(module, functools.partial(self._inner_gate, name))
+
+    def place_of(self, name: str) -> Place:
+        """A module inside a unit becomes a unit itself where `generate` calls it, as it may an embedding."""
+        if name not in self._gates:
+            module, outer = self.model.get_submodule(name), name
+            while (unit := self.places.get(self.model.get_submodule(outer))) is None:
+                outer = outer.rpartition(".")[0]
+            self._gate(Place(name, module, True, unit.part, False), module.forward)
+        return self._gates[name][0]
+
+    def gate_of(self, place: Place) -> Callable[..., Any]:
+        """It runs none of the module's own hooks, as its `forward` does not."""
+        return self._gates[place.name][1]
+
+    @contextlib.contextmanager
+    def calls_going_to(self, on_call: OnCall) -> Iterator[None]:
+        outer, self._thread.on_call = self._thread.on_call, on_call
+        try:
+            yield
+        finally:
+            self._thread.on_call = outer
 
     def check(self) -> None:
         for place in self._uncompiled:
@@ -59,9 +99,7 @@ class ModelShare(Share):
                 kwargs = dict(value)
             else:
                 args = value if isinstance(value, tuple) else (value,)
-        return self.run_part(
-            chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches(self._index)
-        )
+        return self.run_part(chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches())
 
     def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
         """`value` is the arguments in the first part, and a handover in the others.
@@ -69,21 +107,22 @@ class ModelShare(Share):
         Returns the next handover, or in the last part a function that gives the output.
         """
         part = self._part(chunk)
-        this = Pass(self._holdings, part, self._index, part == len(self._partition.cuts), caches)
+        this = Pass(self.holdings, self.configs, part, self._index, part == len(self._partition.cuts), caches)
         with self.running():
-            args, kwargs = this.resume(value) if part else this.begin(value)
-            self._pass, self._entry, self._holdings.part = this, entry, part
-            buffers = self._holdings.buffers() if self._rerun else {}
+            with without_torch_function():
+                args, kwargs = this.resume(value) if part else this.begin(value)
+            self._thread.this_pass, self._entry, self.holdings.part = this, entry, part
+            buffers = self.holdings.buffers() if self._rerun else {}
             try:
-                states = [each.state() for each in self._rerun]
+                states = [each.state(checksum) for each in self._rerun]
                 result = this.run(call, args, kwargs)
             finally:
-                self._pass = None
+                self._thread.this_pass = None
             for name, old in buffers.items():
-                if self._holdings[name] is not old:
-                    self._holdings.use(name)
+                if self.holdings[name] is not old:
+                    self.holdings.use(name)
             for effects, state in zip(self._rerun, states, strict=True):
-                if effects.state() != state:
+                if effects.state(checksum) != state:
                     raise SplitError(
                         f"{label(effects.name)} changes an attribute or a global variable in its forward, which runs "
                         "once for each chunk of a stage. Use chunks=1"
@@ -94,9 +133,9 @@ class ModelShare(Share):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         before = current.borrow, current.device, current.module
-        own = (self._holdings[name] for name in self._holdings.share)
+        own = (self.holdings[name] for name in self.holdings.share)
         device = next((each.device for each in own if each is not None), torch.device("cpu"))
-        current.borrow, current.device, current.module = self._holdings.borrow, device, "the model"
+        current.borrow, current.device, current.module = self.holdings.borrow, device, "the model"
         try:
             yield
         finally:
@@ -105,7 +144,7 @@ class ModelShare(Share):
     def parameters(self) -> list[nn.Parameter]:
         is_last = self._index == self._partition.num_stages - 1
         of_loss = self.loss_fn.parameters() if is_last and isinstance(self.loss_fn, nn.Module) else ()
-        return list(dict.fromkeys([*self._holdings.parameters().values(), *of_loss]))
+        return list(dict.fromkeys([*self.holdings.parameters().values(), *of_loss]))
 
     def loss(self, output: Any, target: Any) -> Any:
         with self.running():
@@ -120,18 +159,18 @@ class ModelShare(Share):
 
     def _gate(self, place: Place, forward: Callable[..., Any]) -> Callable[..., Any]:
         outer = [each.module for each in self._outer]
-        effects = Effects(place.name, list(place.module.modules()), outer) if place.is_unit else None
-        names = self._holdings.names
+        names, thread = self.holdings.names, self._thread
+        effects = Effects(place.name, list(place.module.modules()), outer, names) if place.is_unit else None
         buffers = [names[id(each)] for each in place.module.buffers()] if place.is_unit else []
         weights = [names[id(each)] for each in place.module.parameters()]
 
         @outside_graphs
         def gate(*args: Any, **kwargs: Any) -> Any:
-            this = self._pass
+            this = thread.this_pass
             if this is None:
-                if self.on_call is not None:
-                    return self.on_call(place, gate, args, kwargs)
-                if place.module is self.model or not self._holdings.has_all(weights):
+                if thread.on_call is not None:
+                    return thread.on_call(place, args, kwargs)
+                if place.module is self.model or not self.holdings.has_all(weights):
                     raise SplitError(
                         f"{label(place.name)} has been split, and this process holds only a share. "
                         "Call stage.step(), stage.forward() or stage.generate() instead"
@@ -142,15 +181,27 @@ class ModelShare(Share):
             is_stop = is_later and (place.is_landmark or place is self._entry or self._lacks(weights))
             output = this.enter(place, effects, is_stop, forward, args, kwargs)
             for name in buffers if this.is_live else ():
-                self._holdings.use(name)
+                self.holdings.use(name)
             return output
 
         functools.update_wrapper(gate, forward, updated=())  # `generate` reads the signature
         setattr(gate, _MARK, True)
+        self._gates[place.name] = place, gate
+        return gate
+
+    def _inner_gate(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        thread = self._thread
+
+        @functools.wraps(forward, updated=())
+        def gate(*args: Any, **kwargs: Any) -> Any:
+            if thread.this_pass is None and thread.on_call is not None:
+                return thread.on_call(self.place_of(name), args, kwargs)
+            return forward(*args, **kwargs)
+
         return gate
 
     def _lacks(self, weights: list[str]) -> bool:
-        return self._holdings.is_settled and not self._holdings.has_all(weights)
+        return self.holdings.is_settled and not self.holdings.has_all(weights)
 
 
 def _own_loss(output: Any, target: Any) -> Any:

@@ -83,8 +83,6 @@ class Placeholder(torch.Tensor):
                 return _WHERE[func](current.device)
             if func in LOOKS or func is _Tensor.__repr__:
                 return func(*args, **(kwargs or {}))
-            if func is _Tensor.index_select and args[1:2] == (0,) and args[0].ndim > 1:  # beam search reorders a cache
-                return placeholder((len(args[2]), *args[0].shape[1:]), args[0].dtype)
         raise placeholder_error()
 
 

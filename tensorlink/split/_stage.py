@@ -17,6 +17,7 @@ from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
 from ._generation import Generation
+from ._generation.passes import Passes
 from ._holdings import Holdings
 from ._model import ModelShare
 from ._transformers import check_saving
@@ -42,6 +43,8 @@ class SplitStage(Stage):
         tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
         self._ties.declare(tied)
         self._model.take_over()
+        passes = Passes(self._model, self._position, self._tracer, client.name, self._compress)
+        self._generation = Generation(passes, self._chain)
 
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
@@ -69,14 +72,21 @@ class SplitStage(Stage):
         return outputs and [output() for output in outputs]
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's `generate`, with the first stage's arguments. Returns the same tokens on every stage."""
-        if not callable(getattr(self.module, "generate", None)):
-            raise TypeError(f"{type(self.module).__name__} has no generate() method")
-        with self._running("generate", self._randomness.compare([])) as seeds, self._chain.call(), torch.no_grad():
-            self._randomness.compare([each for stage in seeds[: self.index] for each in stage])
-            generation = Generation(self._model, self._context("forward")._replace(call="generate"))
-            with self._randomness.apart():
-                return generation.run(args, kwargs)
+        """Run the model's `generate` on the first stage, with its arguments. Returns the same result on every stage.
+
+        The later stages need pass nothing. Inside `serving()` they do not call it, and the first's threads may at once.
+        """
+        self._check_generates()
+        return self._generation.generate(self._generating, args, kwargs)
+
+    def serving(self) -> contextlib.AbstractContextManager[None]:
+        """Enter this on every stage. Inside it, any number of the first stage's threads may call `generate`.
+
+        Their requests overlap, and one that fails or is stopped disturbs no other. At the end of its block the first
+        stage lets those under way finish. The later stages work at the end of theirs, until then, with no time limit.
+        """
+        self._check_generates()
+        return self._generation.serving(self._generating)
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
@@ -107,6 +117,18 @@ class SplitStage(Stage):
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
+
+    def _check_generates(self) -> None:
+        if not callable(getattr(self.module, "generate", None)):
+            raise TypeError(f"{type(self.module).__name__} has no generate() method")
+
+    @contextlib.contextmanager
+    def _generating(self, call: str, note: Any) -> Iterator[list[Any]]:
+        with self._running(call, (self._randomness.compare([]), note)) as notes, self._chain.call(), torch.no_grad():
+            self._randomness.compare([each for seeds, _ in notes[: self.index] for each in seeds])
+            self._randomness.streams("forward", False)
+            with self._model.running() if self.index else contextlib.nullcontext(), self._randomness.apart():
+                yield [note for _, note in notes]
 
     @contextlib.contextmanager
     def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:

@@ -99,7 +99,11 @@ def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
         return "class", *name_of(value)
     if (kind := kind_of(type(value))) is None:
         # Some families keep their state in a class of their own, which travels whole.
-        return ("object", *name_of(type(value)), describe(vars(value), refer)) if is_cache_class(type(value)) else refer(value)
+        return (
+            ("object", *name_of(type(value)), describe(vars(value), refer))
+            if is_cache_class(type(value))
+            else refer(value)
+        )
     try:
         parts = kind.open(value)
     except Unsendable:

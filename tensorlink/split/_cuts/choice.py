@@ -1,7 +1,9 @@
-"""Where the parts begin: as the caller says, or balanced by parameter bytes."""
+"""Where the parts begin: as the caller says, or balanced by parameter bytes or by work."""
 
 import difflib
 import itertools
+import math
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from ..._torch import is_compiled
+from .._transformers import active_part
 from .order import is_list, members_in_order
 
 
@@ -51,19 +54,48 @@ def check_cuts(model: nn.Module, at: Any, parts: int) -> list[str]:
     return cuts
 
 
-def choose_cuts(model: nn.Module, parts: int) -> list[str]:
-    """Between repeated blocks if there are enough of them, and otherwise between any modules."""
-    if parts == 1:
+def check_shares(shares: Any, balance: Any, num_stages: int, at: Any) -> list[float]:
+    if balance not in ("bytes", "compute"):
+        raise ValueError(f"balance must be 'bytes' or 'compute', not {balance!r:.80}")
+    if at is not None and (shares is not None or balance != "bytes"):
+        raise ValueError("at= says where the cuts fall, so leave out shares= and balance=")
+    if shares is None:
+        return [1.0] * num_stages
+    if not isinstance(shares, Sequence) or not all(isinstance(each, numbers.Real) for each in shares):
+        raise TypeError(f"shares must be a list of numbers, one for each stage, not {shares!r:.80}")
+    if len(shares) != num_stages or not all(0 < each < math.inf for each in shares):
+        raise ValueError(f"shares must be {num_stages} positive numbers, one for each stage, not {shares!r:.80}")
+    return [float(each) for each in shares]
+
+
+def choose_cuts(model: nn.Module, shares: Sequence[float], balance: str = "bytes") -> list[str]:
+    """For a part of each share: between repeated blocks if there are enough of them, or else between any modules."""
+    if (parts := len(shares)) == 1:
         return []
-    coarse = list(_pieces(model, "", model, size_of(model.parameters()) // parts))
+    coarse = list(_pieces(model, "", model, int(size_of(model.parameters()) * min(shares) / sum(shares))))
     blocks = [name for name, piece in coarse if is_entry(model, name) and _parameters(piece)]
+    # The head of a small language model is as much work as all its blocks, so it may be a stage by itself.
+    names = [name for name, _ in coarse]
+    head = names[names.index(blocks[-1]) + 1 :] if blocks and balance == "compute" else []
+    head = [name for name, piece in coarse if name in head and _parameters(piece)][:1]
     fine = list(_pieces(model, "", model, None))
-    for pieces, allowed in [(coarse, blocks[1:]), (coarse, dict(coarse)), (fine, dict(fine))]:
+    for pieces, allowed in [(coarse, blocks[1:] + head), (coarse, dict(coarse)), (fine, dict(fine))]:
         runs = _runs(pieces, set(allowed))
         if len(runs) >= parts:
-            names = list(runs)
-            return [names[start] for start in _balanced([size_of(each) for each in runs.values()], parts)]
+            sizes = [_work_of(each) if balance == "compute" else _bytes_of(each) for each in runs.values()]
+            return [list(runs)[start] for start in _balanced(sizes, shares)]
     raise ValueError(f"the model has too few modules with parameters for {parts} parts. Use fewer, or pass at=")
+
+
+def _bytes_of(pieces: list[Any]) -> int:
+    return size_of(parameter for piece in pieces for parameter in _parameters(piece))
+
+
+def _work_of(pieces: list[Any]) -> int:
+    """The multiplications for one token: one for each weight that it meets. A table is only looked up."""
+    modules = [module for piece in pieces if isinstance(piece, nn.Module) for module in piece.modules()]
+    used = (each for each in modules if not isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return sum(int(weight.numel() * active_part(each)) for each in used for weight in each.parameters(recurse=False))
 
 
 def _first_to_run(name: str, module: nn.Module) -> str:
@@ -96,9 +128,9 @@ def _pieces(model: nn.Module, prefix: str, module: nn.Module, fair_share: int | 
             yield from _pieces(model, name, member, fair_share)
 
 
-def _runs(pieces: list[tuple[str, Any]], allowed: set[str]) -> dict[str, list[nn.Parameter]]:
-    """The parameters from each place where a cut may fall to the next."""
-    current: list[nn.Parameter] = []
+def _runs(pieces: list[tuple[str, Any]], allowed: set[str]) -> dict[str, list[Any]]:
+    """The pieces with parameters, from each place where a cut may fall to the next."""
+    current: list[Any] = []
     runs, seen = {"": current}, set()
     for name, piece in pieces:
         is_called = isinstance(piece, nn.Module) and (
@@ -107,18 +139,22 @@ def _runs(pieces: list[tuple[str, Any]], allowed: set[str]) -> dict[str, list[nn
         if name in allowed and is_called and current and _parameters(piece) and piece not in seen:
             current = runs[name] = []
         seen.add(piece)
-        current += _parameters(piece)
+        current += [piece] if _parameters(piece) else []
     return runs
 
 
-def _balanced(sizes: list[int], parts: int) -> list[int]:
-    """The starts of the later parts that make the largest part smallest, and then the others most even."""
+def _balanced(sizes: list[int], shares: Sequence[float]) -> list[int]:
+    """The starts of the later parts that make the largest load for a share smallest, and then the others most even."""
     totals = [0, *itertools.accumulate(sizes)]
-    best: dict[int, tuple[int, int, list[int]]] = {0: (0, 0, [])}  # for the runs before an index
-    for count in range(1, parts + 1):
+    best: dict[int, tuple[float, float, list[int]]] = {0: (0, 0, [])}  # for the runs before an index
+    for count, share in enumerate(shares, 1):
         best = {
             end: min(
-                (max(largest, size := totals[end] - totals[start]), squares + size * size, [*starts, start])
+                (
+                    max(largest, load := (totals[end] - totals[start]) / share),
+                    squares + share * load**2,
+                    [*starts, start],
+                )
                 for start, (largest, squares, starts) in best.items()
                 if start < end
             )

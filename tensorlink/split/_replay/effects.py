@@ -57,7 +57,9 @@ class Effects:
         self._inner = modules if is_compiled(modules[0]) else modules[1:]
         self._custom = [each for each in modules if not is_from_library(type(each))]
         watched = modules if self._custom else [each for each in modules if package_of(type(each)) != "torch"]
-        self._roots: dict[Any, Any] = dict(enumerate([*watched, *Configs(modules).all, *(outer if self._custom else ())]))
+        self._roots: dict[Any, Any] = dict(
+            enumerate([*watched, *Configs(modules).all, *(outer if self._custom else ())])
+        )
         # A buffer that appears only in a forward pass counts as an attribute.
         self._buffers = {
             (number, BUFFERS, key)

@@ -77,6 +77,7 @@ class Pass(TorchFunctionMode):
         self.caches.go_live((), self._find)
         if not self._is_last:
             self._log.append(self._describe(arguments, "is passed", self._refer_to_argument))
+        self.caches.given = self.caches.all.copy()
         return arguments
 
     def resume(self, handover: Handover) -> Any:
@@ -252,7 +253,12 @@ class Pass(TorchFunctionMode):
                 values.append(self.caches.number(value))
             else:
                 values.append(outline(value, as_argument))
-        return name, tuple(values), effects and effects.state(self._tensors.as_variable, args, kwargs), tuple(self._tensors.checksums)
+        return (
+            name,
+            tuple(values),
+            effects and effects.state(self._tensors.as_variable, args, kwargs),
+            tuple(self._tensors.checksums),
+        )
 
     def _record(self, name: str, arguments: Any, effects: Effects | None) -> list[Any]:
         """The event ends with its result and its changes to attributes, which the caller fills in."""
@@ -286,13 +292,15 @@ class Pass(TorchFunctionMode):
             return
         if self._pending or where != self._earlier["at"]:
             raise self._divergence(f"it reached {where!r} here, but not there")
-        for (function, own), (_, theirs) in zip(variables_of(Pass.run, self._tensors.as_variable), unpack(self._earlier["variables"]), strict=False):
+        for (function, own), (_, theirs) in zip(
+            variables_of(Pass.run, self._tensors.as_variable), unpack(self._earlier["variables"]), strict=False
+        ):
             for name in (name for name in own if own[name] != theirs.get(name, own[name])):
                 raise self._divergence(f"the variable {name!r} of {function} has another value here")
+        self.caches.go_live(unpack(self._earlier["caches"]), self._find)
         self._tensors.go_live()
         self._aliases.go_live()
         self._generators.take_over(unpack(self._earlier["generators"]))
-        self.caches.go_live(unpack(self._earlier["caches"]), self._find)
 
     def _stop(self, where: str) -> None:
         is_checkpointed = self._last_hook is not self._outer_hook and self._last_hook is saved_tensors_hook()

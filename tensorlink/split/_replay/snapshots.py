@@ -173,7 +173,13 @@ def repeat(
 
     # The paths are those from before the changes, so all are followed first.
     steps = [
-        (follow(roots, path[:-1]) if path[:-1] else None, path[-1], follow(roots, path), how, rebuild(new, find_or_follow))
+        (
+            follow(roots, path[:-1]) if path[:-1] else None,
+            path[-1],
+            follow(roots, path),
+            how,
+            rebuild(new, find_or_follow),
+        )
         for path, how, new in changes
     ]
     for holder, key, old, how, value in steps:

@@ -4,12 +4,6 @@ import functools
 import sys
 from typing import Any
 
-from .._errors import SplitError
-
-OWN_ARGUMENT = "streamer"  # of `generate`: any stage may pass one, or none
-# With these, the stages would not make the same calls.
-_UNSPLITTABLE_OPTIONS = ("max_time", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-
 
 def is_cache(value: Any) -> bool:
     module = sys.modules.get("transformers.cache_utils")
@@ -28,17 +22,17 @@ def is_read_only(argument: Any) -> bool:
     return type(argument).__name__.endswith(("Config", "BlockMask"))
 
 
+def active_part(module: Any) -> float:
+    """How much of a module's own weights one token meets, which among experts is not all."""
+    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    count = getattr(module, "num_experts", None)
+    return chosen / count if chosen and count and type(module).__name__.endswith("Experts") else 1.0
+
+
 def shifts_labels(model: Any) -> bool:
     """Whether it is a causal language model, which predicts each label from the position before it."""
     config = getattr(model, "config", None)
     return hasattr(model, "can_generate") and model.can_generate() and not getattr(config, "is_encoder_decoder", True)
-
-
-def check_generation(model: Any, kwargs: dict[str, Any]) -> None:
-    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
-    for option in _UNSPLITTABLE_OPTIONS:
-        if kwargs.get(option, getattr(config, option, None)) is not None:
-            raise SplitError(f"the model's generate() cannot be split with {option}=")
 
 
 def check_saving(model: Any) -> None:

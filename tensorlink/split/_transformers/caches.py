@@ -34,6 +34,7 @@ class Caches:
 
     def __init__(self, entries: Entries | None = None, serial: int = 0) -> None:
         self.all: list[Any] = []
+        self.given: list[Any] = []  # on the first stage, those among the arguments
         self.is_live = False
         self._entries = entries
         self._serial = serial
@@ -41,7 +42,9 @@ class Caches:
         self._takes = True
         # What no layer has made, such as a prefix, is for whichever stage has the layer. So it travels until changed.
         self._travelling: dict[int, tuple[torch.Tensor, int]] = {}
-        self._known: dict[int, tuple[Any, tuple[Any, ...] | None, bytes]] = {}  # by id: a cell, its values, and those packed
+        self._known: dict[
+            int, tuple[Any, tuple[Any, ...] | None, bytes]
+        ] = {}  # by id: a cell, its values, and those packed
         self._built: dict[bytes, dict[str, Any]] = {}  # most layers look alike
         self._are_apart = False
 
@@ -79,7 +82,11 @@ class Caches:
         def describe_cell(cell: Any) -> Description:
             attributes = vars(cell)
             _, values, packed = self._known.get(id(cell), (None, None, b""))
-            if values is None or len(values) != len(attributes) or not all(map(operator.is_, values, attributes.values())):
+            if (
+                values is None
+                or len(values) != len(attributes)
+                or not all(map(operator.is_, values, attributes.values()))
+            ):
                 own = {name: each for name, each in attributes.items() if name not in _NESTED}
                 packed = pack((name_of(type(cell)), describe(own, refer_to_member)))
                 self._remember(cell, packed)
@@ -127,9 +134,10 @@ class Caches:
             vars(cell).update({name: placeholder(each.shape, each.dtype) for name, each in placeholders.items()})
         self._are_apart = True
 
-    def for_program(self, lease: Lease | None) -> "Caches":
-        """To build the caches that a program gets. With the pass's lease, on the first stage, they are those that count."""
-        caches = Caches(self._entries, self._serial)
+    @classmethod
+    def for_program(cls, entries: Entries, lease: Lease | None) -> "Caches":
+        """To build the caches that a program gets. Those of the first stage, which has a pass's lease, count."""
+        caches = cls(entries)
         caches._lease, caches._takes = lease, lease is not None
         return caches
 

@@ -8,7 +8,7 @@ import collections
 import itertools
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Entry(Placeholder):
             with without_torch_function():
                 return _order(name, args, kwargs or {})
         if func == torch.Tensor.device.__get__ and args[0].lease:  # type: ignore[attr-defined]
-            return args[0].lease.entries.device  # where the cache's own code then puts its indices
+            return args[0].lease.entries.device()  # where the cache's own code then puts its indices
         return Placeholder.__torch_function__(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
@@ -64,9 +64,9 @@ class Entry(Placeholder):
 class Entries:
     """Those that a stage keeps. They outlast a call, since the program may pass its cache to the next."""
 
-    def __init__(self, stage: int) -> None:
+    def __init__(self, stage: int, device: Callable[[], torch.device]) -> None:
         self.stage = stage
-        self.device = torch.device("cpu")
+        self.device = device
         self.layers: weakref.WeakSet[Any] = weakref.WeakSet()  # on the first stage, those that it computes itself
         self._kept: dict[int, dict[int, torch.Tensor]] = {}
         self._places = itertools.count()
@@ -117,7 +117,7 @@ class Entries:
     def _carry_out(self, result: Origin, name: str, arguments: Any, tensors: Sequence[torch.Tensor]) -> None:
         def find(description: Any) -> torch.Tensor:
             if description[0] == "tensor":
-                return tensors[description[1]].to(current.device)
+                return tensors[description[1]].to(self.device())
             return self._kept[description[1][1]][description[1][2]]
 
         try:

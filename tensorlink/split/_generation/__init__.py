@@ -1,0 +1,98 @@
+"""The first stage alone runs the model's `generate`. Each call of a module in it is a pass through all the stages.
+
+    first stage      generate ──> part 0 ─┐                     ┌─> generate ──> part 0 ─┐
+    second stage                          └─> part 1 ─┐         │                        └─> ...
+    last stage                                        └─> part 2┘
+
+A pass brings all that it needs, so the later stages know nothing of requests, and several can be under way at once.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...pipeline._exchange.chain import Chain
+from .._errors import SplitError
+from .._transformers import is_cache
+from .driving import Driver, Request, Tee
+from .following import follow
+from .passes import Passes
+
+Call = Callable[[str, Any], contextlib.AbstractContextManager[list[Any]]]  # all stages', which yields each one's note
+
+
+class Generation:
+    def __init__(self, passes: Passes, chain: Chain) -> None:
+        self._passes = passes
+        self._chain = chain
+        self._one_call = threading.RLock()
+        self._driver: Driver | None = None
+        self.is_serving = False
+
+    def generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        while not self._one_call.acquire(timeout=0 if self.is_serving else 0.05):
+            if self.is_serving:
+                return self._serve(args, kwargs)
+        try:
+            if self.is_serving:
+                return self._serve(args, kwargs)
+            if self._driver is not None:  # from a streamer, say
+                return self._driver.generate(Request(), args, kwargs)
+            return self._generate(call, args, kwargs)
+        finally:
+            self._one_call.release()
+
+    @contextlib.contextmanager
+    def serving(self, call: Call) -> Iterator[None]:
+        if self.is_serving:
+            raise RuntimeError("this stage is serving already")
+        with self._one_call, call("serving", None), contextlib.ExitStack() as stack:
+            driver = stack.enter_context(self._driving("serving")) if self._chain.index == 0 else None
+            self.is_serving = True
+            try:
+                yield
+                if driver:
+                    driver.close()
+                else:
+                    follow(self._passes, self._chain, "serving", self._settle)
+            finally:
+                self.is_serving = False
+
+    def _generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        streamer, caches = kwargs.get("streamer"), [each for each in (*args, *kwargs.values()) if is_cache(each)]
+        with call("generate", (streamer is not None, bool(caches))) as notes:
+            if self._chain.index:
+                reply = follow(self._passes, self._chain, "generate", self._settle, streamer)
+                return self._passes.result_from_first(reply, caches)
+            with self._driving("generate") as driver:
+                if any(has_streamer for has_streamer, _ in notes[1:]):
+                    kwargs = kwargs | {"streamer": Tee(driver, streamer)}
+                request = Request(keeps_cache=any(has_cache for _, has_cache in notes[1:]))
+                result = driver.generate(request, args, kwargs)
+                driver.close(self._passes.result_for_others(result, request.cache) if self._chain.after else None)
+                return result
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (driver := self._driver) is None:
+            raise RuntimeError("inside serving(), only the first stage calls generate()")
+        if kwargs.get("adapter_names") is not None:
+            raise SplitError(
+                "peft applies adapter_names= to every request that is under way, so it cannot be used in serving()"
+            )
+        return driver.serve(args, kwargs)
+
+    @contextlib.contextmanager
+    def _driving(self, call: str) -> Iterator[Driver]:
+        driver = self._driver = Driver(self._passes, self._chain, call, self._settle)
+        try:
+            yield driver
+        except BaseException as error:
+            driver.abort(error)
+            raise
+        finally:
+            self._driver = None
+
+    def _settle(self) -> None:
+        with self._passes.share.holdings.call(self._chain, "serving"):
+            pass

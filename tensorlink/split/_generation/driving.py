@@ -1,0 +1,220 @@
+"""The first stage, whose threads run `generate` and take turns at its part of their passes."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ... import PeerLost, TensorlinkError
+from ...pipeline._exchange.chain import Chain
+from ...pipeline._exchange.neighbour import NeighbourFailed
+from .._cuts.partition import Place
+from .._values import pack
+from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from
+from .passes import Load, Passes
+
+
+class Request:
+    """One call of the model's `generate`."""
+
+    def __init__(self, keeps_cache: bool = False) -> None:
+        self.keeps_cache = keeps_cache
+        self.cache: Any = None  # that of its last pass
+        self.resume: Callable[[], None] | None = None  # puts the model's state as that pass has left it
+
+
+class Driver:
+    """For one call of all stages: a `generate`, or a whole block of `serving()`."""
+
+    def __init__(self, passes: Passes, chain: Chain, call: str, settle: Callable[[], None]) -> None:
+        self._passes = passes
+        self._chain = chain
+        self._call = call
+        self._settle = settle
+        _, self._length, chunks = passes.position
+        self._parts = self._length * chunks
+        self._turn = threading.Lock()  # to run the model, and to send
+        self._last: Request | None = None  # whose state the model is in
+        self._changed = threading.Condition()  # guards the rest
+        self._requests = 0
+        self._is_open = True
+        self._failure: BaseException | None = None
+        self._is_reading = False
+        self._awaited: dict[int, Any] = {}  # for each pass that is with the later stages, what has come back of it
+        passes.state.begin()
+
+    def generate(self, request: Request, args: Any, kwargs: Any) -> Any:
+        share = self._passes.share
+        with torch.inference_mode(False), torch.no_grad(), self._chain.gpus.selected(), share.running():
+            with share.calls_going_to(functools.partial(self._pass, request)):
+                return share.model.generate(*args, **kwargs)  # type: ignore[operator]
+
+    def serve(self, args: Any, kwargs: Any) -> Any:
+        with self._changed:
+            if not self._is_open:
+                raise RuntimeError("this stage is leaving its serving() block, and takes no more requests")
+            self._requests += 1
+        has_succeeded = False
+        try:
+            result = self.generate(Request(), args, kwargs)
+            has_succeeded = True
+            return result
+        finally:
+            with self._changed:
+                self._requests -= 1
+                self._changed.notify_all()
+            with contextlib.suppress(PeerLost):  # the next request will meet it, and so will the end of the block
+                self._tidy_up(has_succeeded)
+
+    def tell(self, kind: str, content: Any = None) -> None:
+        with self._turn:
+            self._send(kind, 0, 0, content)
+
+    def close(self, content: Any = None) -> None:
+        """Lets the requests finish, and then the later stages."""
+        with self._changed:
+            self._is_open = False
+            self._changed.wait_for(lambda: not self._requests)
+        for serial in list(self._awaited):  # of requests that were interrupted
+            self._await(serial)
+        if self._failure is not None:
+            raise self._failure
+        self.tell(END, content)
+        self._failure = RuntimeError("the serving() block has ended")
+
+    def abort(self, error: BaseException) -> None:
+        """The requests fail at their next pass. None of them uses the chain once this has returned."""
+        with self._changed:
+            self._is_open, self._failure = False, self._failure or error
+            self._changed.notify_all()
+        with self._turn, self._changed:
+            self._changed.wait_for(lambda: not self._is_reading)
+
+    def _pass(self, request: Request, place: Place, args: Any, kwargs: Any) -> Any:
+        passes = self._passes
+        if self._parts == 1:
+            with self._turn:
+                self._check()
+                return passes.run_alone(place, args, kwargs)
+        lease = passes.entries.lease()
+        try:
+            with self._turn:
+                self._check()
+                if self._last is not request and request.resume:
+                    request.resume()
+                self._last = request
+                load, given = passes.start(lease.serial, place, args, kwargs)
+                kind, part, content = self._pass_on(lease.serial, 1, load)
+            while kind != REPLY:
+                kind, part, content = self._await(lease.serial)
+                if kind == FAILURE:
+                    raise failure_from(content)
+                if kind == PASS:  # for a later chunk of this stage
+                    with self._turn:
+                        load = passes.go_on(lease.serial, part, Load(*content))
+                        kind, part, content = self._pass_on(lease.serial, part + 1, load)
+            output, cache, resume = passes.finish(lease, content, given, args, kwargs)
+        finally:
+            passes.entries.drop(lease.serial)
+        if request.keeps_cache and cache is not None:
+            request.cache = cache
+        if resume:
+            with self._turn:
+                resume()
+                request.resume, self._last = resume, request
+        return output
+
+    def _pass_on(self, serial: int, part: int, load: Any) -> tuple[str, int, Any]:
+        if self._length > 1:
+            self._send(PASS, serial, part, tuple(load))
+            return PASS, part, None
+        for later in range(part, self._parts):
+            load = self._passes.go_on(serial, later, load)
+        return REPLY, self._parts, load
+
+    def _send(self, kind: str, serial: int, part: int, content: Any) -> None:
+        if self._length == 1:
+            return
+        self._check()
+        leased, orders, tensors = self._passes.entries.news()
+        message = kind, serial, part, (pack((leased, orders)), *tensors), content
+        compress = self._passes.compress if kind == PASS and not tensors else None
+        if kind == PASS:
+            self._awaited[serial] = None  # first, since another thread may read the reply at once
+        try:
+            with self._talking():
+                self._chain.link(1).send(self._call, message, self._call, may_block=False, compress=compress)
+        except Exception:
+            self._awaited.pop(serial, None)
+            raise
+
+    def _await(self, serial: int) -> Any:
+        """One of the waiting threads reads for all. So a request that is alone is handed to no other thread."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._awaited[serial] or self._failure or not self._is_reading)
+                if self._awaited[serial]:
+                    return self._awaited.pop(serial)
+                self._check()
+                self._is_reading = True
+            try:
+                with self._talking():
+                    kind, its_serial, part, _, content = self._chain.link(self._length - 1).recv(self._call, self._call)
+                self._awaited[its_serial] = kind, part, content
+            finally:
+                with self._changed:
+                    self._is_reading = False
+                    self._changed.notify_all()
+
+    def _tidy_up(self, has_succeeded: bool) -> None:
+        """Frees the request's cache. After the first request, the stages also drop each other's weights."""
+        with self._turn, self._changed:
+            if self._failure is not None:
+                return
+            is_idle = not self._requests and not self._awaited
+            if has_succeeded and is_idle and not self._passes.share.holdings.is_settled:
+                self._send(SETTLE, 0, 0, None)
+                with self._talking():
+                    self._settle()
+            else:
+                self._send(NEWS, 0, 0, None)
+
+    def _check(self) -> None:
+        if (failure := self._failure) is None:
+            return
+        if isinstance(failure, NeighbourFailed):
+            raise PeerLost(*failure.args[0])
+        peer = failure.peer if isinstance(failure, PeerLost) else self._passes.peer
+        raise PeerLost(f"the stages have stopped serving, because of {type(failure).__name__}: {failure}", peer)
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """A failure here is one of the whole call. The thread that has entered that raises it at the end."""
+        try:
+            yield
+        except (TensorlinkError, NeighbourFailed) as error:
+            self._failure = self._failure or error
+            if self._call != "serving":
+                raise
+            self._check()
+
+
+class Tee:
+    """A streamer that also feeds those of the later stages."""
+
+    def __init__(self, driver: Driver, own: Any) -> None:
+        self._driver = driver
+        self._own = own
+
+    def put(self, value: torch.Tensor) -> None:
+        self._driver.tell(PUT, value)
+        if self._own is not None:
+            self._own.put(value)
+
+    def end(self) -> None:
+        self._driver.tell(END_OF_STREAM)
+        if self._own is not None:
+            self._own.end()
