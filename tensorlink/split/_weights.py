@@ -1,0 +1,32 @@
+"""A model's parameters and buffers, by name."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from .._torch import buffer_slots, parameter_slots
+from .._torch.weights import Deferred
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """With every name of one that has several."""
+    parameters, buffers = model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    return dict(itertools.chain(parameters, buffers))
+
+
+def put(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, key = name.rpartition(".")
+    module = model.get_submodule(path)
+    (parameter_slots(module) if key in parameter_slots(module) else buffer_slots(module))[key] = tensor
+
+
+def uncompiled(name: str) -> str:
+    """Without what `torch.compile(module)` adds to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A slice is copied, or it would keep the rest of what was read."""
+    values = tensor.read() if isinstance(tensor, Deferred) else tensor.detach()
+    return values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
