@@ -54,6 +54,7 @@ def foreign_private_names(source):
 def test_no_other_module_uses_a_private_name_of_another_library():
     assert list(foreign_private_names("import torch._dynamo\nx._version")) == ["_dynamo", "_version"]
     sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"}
+    del sources[PACKAGE / "split" / "_transformers" / "internals.py"]  # which is to transformers what that is to torch
     found = {path.name: list(foreign_private_names(source)) for path, source in sources.items()}
     assert {name: uses for name, uses in found.items() if uses} == {}
 

@@ -9,13 +9,13 @@ from torch import nn
 from .. import GroupClient
 from .._torch import is_compiled
 from ..pipeline._checks import check_int, check_place, check_type
+from ._checkpoint import Checkpoint
 from ._cuts.choice import check_cuts, choose_cuts
 from ._cuts.partition import Partition
 from ._errors import SplitError
 from ._holdings import Holdings
 from ._model import is_split
 from ._stage import SplitStage
-from ._transformers.checkpoints import Checkpoint
 
 __all__ = ["SplitError", "split"]
 
@@ -42,7 +42,7 @@ def split(
             By default the cuts fall between repeated blocks, balanced by parameter bytes.
         chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
         checkpoint: the name or folder of a Hugging Face checkpoint, of which this stage loads only its share.
-            The model may then be on the meta device.
+            The model may then be on the meta device, and becomes what `from_pretrained` gives, in evaluation mode.
         options: the keywords of `Stage`. Without `loss_fn`, the loss is the model's output, or its `loss` entry.
     """
     check_type("model", model, nn.Module)
@@ -54,13 +54,17 @@ def split(
         raise ValueError(f"chunks={chunks} needs schedule='interleaved', not {options['schedule']!r}")
     _check_model(model)
     parts = num_stages * chunks
-    partition = Partition(model, choose_cuts(model, parts) if at is None else check_cuts(model, at, parts), num_stages)
+    cuts = None if at is None else check_cuts(model, at, parts)
+    seed = None if options.get("seed") is None else check_int("seed", options["seed"])
+    weights = None if checkpoint is None else Checkpoint(os.fspath(checkpoint), model, seed)
+    partition = Partition(model, choose_cuts(model, parts) if cuts is None else cuts, num_stages)
     holdings = Holdings(model, partition, index)
-    if checkpoint is not None:
-        weights = Checkpoint(os.fspath(checkpoint), model, holdings)
-        weights.load_share()
-        holdings.load = weights.load_in_place
-    return SplitStage(model, client, index, partition, holdings, **options)
+    if weights:
+        weights.fill(holdings)
+    stage = SplitStage(model, client, index, partition, holdings, **options)
+    if weights:
+        weights.finish()
+    return stage
 
 
 def _place(client: GroupClient, index: int | None, num_stages: int | None) -> tuple[int, int]:

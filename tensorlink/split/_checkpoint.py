@@ -72,9 +72,13 @@ class Checkpoint:
         for name in sorted(names, key=lambda name: -holdings[name].nbytes):
             old, new = holdings[name], values_of(tensors.pop(name))
             if new.is_meta:
-                raise SplitError(f"{name!r} is not in the checkpoint, and cannot be initialised from this stage's share")
+                raise SplitError(
+                    f"{name!r} is not in the checkpoint, and cannot be initialised from this stage's share"
+                )
             new = new.to(device, old.dtype)
-            torch.utils.swap_tensors(old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)
+            torch.utils.swap_tensors(
+                old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            )
 
 
 class _Optimizers:

@@ -28,6 +28,7 @@ class Holdings:
     def __init__(self, model: nn.Module, partition: Partition, index: int) -> None:
         self.is_settled = False  # after the first call, when the other stages' weights have gone
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
+        self.is_listing = False
         self.part = index  # the one that is running
         self._users: dict[str, set[int]] = defaultdict(set)  # this stage's parts that have used each tensor
         self._model = model
@@ -37,6 +38,7 @@ class Holdings:
         self._sources = {name: min(stages) for name, stages in self._holders.items()}  # who has the true value
         self._loans: set[str] = set()  # of all stages
         self._borrowed: set[str] = set()
+        self._offered: dict[str, torch.Tensor] = {}  # by `load_state_dict`, for weights that may yet be borrowed
         self._changers: dict[str, int] = {}
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         names = {each: name for name, each in itertools.chain(model.named_parameters(), model.named_buffers())}
@@ -82,11 +84,38 @@ class Holdings:
     def has_all(self, names: list[str]) -> bool:
         return all(map(self._holds, names))
 
+    def device(self) -> torch.device:
+        return next((self[name].device for name in self.share if self[name] is not None), torch.device("cpu"))
+
+    def mark_absent(self) -> None:
+        """Before the first call, a model from a checkpoint already lacks the other stages' weights."""
+        for name in self._holders:
+            if not self._holds(name) and self[name].is_meta:
+                mark(self[name], self.device)
+
+    def offer(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        if not self.is_settled and id(tensor) in self.names:
+            self._offered[self.names[id(tensor)]] = values
+
+    def state(self) -> dict[str, Any]:
+        """The model's `state_dict(keep_vars=True)`, in which the other stages' entries may have no values."""
+        with self.listing():
+            return self._model.state_dict(keep_vars=True)
+
+    @contextlib.contextmanager
+    def listing(self) -> Iterator[None]:
+        """In this, `state_dict()` is not refused."""
+        self.is_listing = True
+        try:
+            yield
+        finally:
+            self.is_listing = False
+
     def own_state(self) -> dict[str, Any]:
         """The entries of the model's `state_dict()` for which this stage answers."""
         self._survey()
         state = {}
-        for key, value in self._model.state_dict(keep_vars=True).items():
+        for key, value in self.state().items():
             source = self._sources[self.names[id(value)]] if id(value) in self.names else self._source_near(key)
             if source == self._index:
                 state[key] = value
@@ -127,9 +156,11 @@ class Holdings:
                     "another's weight only if it has the values and uses them in the first call. Make the first call "
                     "take this branch too, or move the cut with at="
                 )
-            mark(tensor, foreign=False)
+            mark(tensor, None)
             if self.load:
                 self.load(name)
+            if name in self._offered:
+                tensor.detach().copy_(self._offered[name])
             tensor.grad = None
         self._borrowed.add(name)
 
@@ -152,7 +183,7 @@ class Holdings:
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):
                 raise SplitError(f"{name!r} was added or replaced after split(). Finish the model before splitting it")
             if not self.is_settled and tensor is not None:
-                mark(tensor, foreign=not self._holds(name))
+                mark(tensor, None if self._holds(name) else self.device)
                 if name in self.share and tensor.is_meta:
                     raise SplitError(f"{name!r} is on the meta device. Load this stage's share, or pass checkpoint=")
 
@@ -211,10 +242,10 @@ class Holdings:
         for name in self._holders:
             if not self._holds(name) and self[name] is not None:
                 self[name] = torch.empty(self[name].shape, dtype=self[name].dtype, device="meta")
-                mark(self[name], foreign=True)
+                mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
         self._surveyed = {id(self[name]): name for name in self._present}
-        self.is_settled, self.load = True, None
+        self.is_settled, self.load, self._offered = True, None, {}
 
     def _repay(self, chain: Chain) -> None:
         if not self._loans:

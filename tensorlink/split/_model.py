@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -51,6 +52,9 @@ class ModelShare(Share):
         for place in self._uncompiled:
             if is_compiled(place.module):
                 raise SplitError(f"{label(place.name)} was compiled after split(). Compile the blocks before it")
+            # In `train()` and `eval()`, transformers chooses a layer's kernel anew, and sets `forward` to it.
+            if inspect.ismethod(place.module.forward) and not is_split(place.module):
+                wrap_call(place.module, functools.partial(self._gate, place))
 
     def run(self, chunk: int, value: Any) -> Any:
         args, kwargs = (), {}
@@ -94,8 +98,7 @@ class ModelShare(Share):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         before = current.borrow, current.device, current.module
-        own = (self._holdings[name] for name in self._holdings.share)
-        device = next((each.device for each in own if each is not None), torch.device("cpu"))
+        device = self._holdings.device()
         current.borrow, current.device, current.module = self._holdings.borrow, device, "the model"
         try:
             yield

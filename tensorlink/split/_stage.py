@@ -19,8 +19,8 @@ from ._cuts.partition import Partition
 from ._generation import Generation
 from ._holdings import Holdings
 from ._model import ModelShare
-from ._transformers import check_saving
-from ._transformers.checkpoints import save_share
+from ._transformers.saving import check_saving, save_pretrained
+from ._whole import WholeModel
 
 
 class SplitStage(Stage):
@@ -42,6 +42,7 @@ class SplitStage(Stage):
         tied = {name: each for name, each in holdings.tied().items() if not self._ties.name_of(each)}
         self._ties.declare(tied)
         self._model.take_over()
+        self._whole = WholeModel(model, holdings)
 
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
@@ -94,16 +95,19 @@ class SplitStage(Stage):
             self._chain.confirm("full_state_dict", self._chain.before, self._chain.after)
         if self.index:
             return None
-        own = self._model.model.state_dict()
+        own = self._holdings.state()
         ordered = OrderedDict((key, state[key]) for key in {**own, **state} if key in state)
         whole: dict[str, Any] = with_state_dict_metadata(ordered, state_dict_metadata(own))
         return whole
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Called on every stage. Each writes its share of a checkpoint that `from_pretrained` loads."""
+        """Called on every stage. Together they write what the unsplit model's `save_pretrained` would.
+
+        An earlier checkpoint in the folder is replaced whole, or not at all.
+        """
         check_saving(self._model.model)
         with self._chain.call():
-            save_share(self._model.model, self._holdings, self._chain, self.num_stages, Path(folder))
+            save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model

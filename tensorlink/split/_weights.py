@@ -30,3 +30,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     """A slice is copied, or it would keep the rest of what was read."""
     values = tensor.read() if isinstance(tensor, Deferred) else tensor.detach()
     return values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
+
+
+def without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -31,8 +31,3 @@ def check_generation(model: Any, kwargs: dict[str, Any]) -> None:
     for option in _UNSPLITTABLE_OPTIONS:
         if kwargs.get(option, getattr(config, option, None)) is not None:
             raise SplitError(f"the model's generate() cannot be split with {option}=")
-
-
-def check_saving(model: Any) -> None:
-    if not hasattr(model, "can_generate") or hasattr(model, "peft_config"):
-        raise TypeError("save_pretrained() needs a model of transformers, without adapters; use full_state_dict()")

@@ -1,8 +1,8 @@
 """What `from_pretrained` would give for a model, without the memory.
 
-transformers loads a *twin* of the model, whose stored tensors are `Deferred`. So all its renaming, fusing, casting, tying
-and initialising is done, and each weight can then be read by itself. Where the caller has added tokens or adapters, the
-same is done to a copy of the twin, which has values only in the modules that are wanted.
+transformers loads a *twin* of the model, whose stored tensors are `Deferred`. So it does all its renaming, fusing,
+casting, tying and initialising, and each weight can then be read by itself. Where the caller has added tokens or
+adapters, the same is done to a copy of the twin, which has values only in the modules that are wanted.
 """
 
 import collections
@@ -19,7 +19,7 @@ from torch import nn
 
 from ..._torch import child_slots
 from .._errors import SplitError
-from .._weights import named_tensors, put, uncompiled, values_of
+from .._weights import named_tensors, put, uncompiled, values_of, without_values
 from .files import ADAPTER_CONFIG, CONFIG, check_not_quantized, find
 from .internals import check_version, copy_results, from_pretrained_deferred, is_never_stored
 from .models import adapters_of, base_of, is_wrapped
@@ -159,14 +159,16 @@ class Pretrained:
         modules = {twin.get_submodule(path) for path in paths}
         if not all(name.startswith(self._prefix) for name in wanted):  # a learned prompt may start from words
             modules.add(twin.get_input_embeddings())
-        names = {
-            name for name in named_tensors(twin) if twin.get_submodule(name.rpartition(".")[0]) in modules
-        }
+        names = {name for name in named_tensors(twin) if twin.get_submodule(name.rpartition(".")[0]) in modules}
         if self._tokens is not None:
             self._resize(twin, names)
         tensors = named_tensors(twin)
         kept = {tensors[name] for name in names}
-        _replace(twin, set(tensors.values()), lambda each: values_of(each).to(device) if each in kept else _empty(each))
+        _replace(
+            twin,
+            set(tensors.values()),
+            lambda each: values_of(each).to(device) if each in kept else without_values(each),
+        )
         torch.set_rng_state(self._random_state)
         return self._adapt(twin)
 
@@ -176,7 +178,7 @@ class Pretrained:
         layers = filter(None, (twin.get_input_embeddings(), twin.get_output_embeddings()))
         resized = {each for layer in layers for each in layer.parameters()} | set(twin.buffers(recurse=False))
         is_wanted = any(tensors[name] in resized for name in wanted)
-        _replace(twin, resized, values_of if is_wanted else _empty)
+        _replace(twin, resized, values_of if is_wanted else without_values)
         torch.default_generator.manual_seed(self._seed or 0)
         twin.resize_token_embeddings(self._tokens, mean_resizing=False)  # the only kind that a meta model allows
 
@@ -221,10 +223,6 @@ def _main_dtype(model: nn.Module) -> torch.dtype:
     for each in model.parameters():
         sizes[each.dtype] += each.numel() * each.is_floating_point()
     return sizes.most_common(1)[0][0]
-
-
-def _empty(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _replace(model: nn.Module, tensors: set[torch.Tensor], change: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""`save_pretrained`: the model's own method writes each stage's share into a draft, and the drafts become one checkpoint.
+"""`save_pretrained`: the model's own method writes each share into a draft, and the drafts become one checkpoint.
 
 The earlier checkpoint stays whole until one rename, that of `config.json`, which then names an index of the new shards.
 Until the last step, then, no new file takes the place of an old one:
@@ -22,7 +22,8 @@ import torch
 from torch import nn
 
 from ...pipeline._exchange.chain import Chain
-from .._weights import uncompiled
+from .._holdings import Holdings
+from .._weights import uncompiled, without_values
 from .files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
 from .internals import as_writer
 from .models import adapters_of, base_of, is_wrapped
@@ -37,11 +38,13 @@ def check_saving(model: nn.Module) -> None:
         raise TypeError("save_pretrained() needs a model of transformers or peft; use full_state_dict() or save()")
 
 
-def save_pretrained(model: Any, own: dict[str, Any], outline: dict[str, Any], chain: Chain, folder: Path) -> None:
-    """`own` has the entries of the model's state for which this stage answers, and `outline` has all, without values."""
-    own, outline = ({uncompiled(key): each for key, each in state.items()} for state in (own, outline))
+def save_pretrained(model: Any, holdings: Holdings, chain: Chain, folder: Path) -> None:
+    own = {uncompiled(key): each for key, each in holdings.own_state().items()}
     if adapters_of(model):
-        _save_adapters(model, own, outline, chain, folder)
+        tensors = {key: each for key, each in holdings.state().items() if isinstance(each, torch.Tensor)}
+        outline = {uncompiled(key): without_values(each) for key, each in tensors.items()}
+        with holdings.listing():  # peft asks some modules for their keys
+            _save_adapters(model, own, outline, chain, folder)
     else:
         with _draft(folder, chain.index) as draft:
             _save_shares(model, own, chain, folder, draft)
@@ -140,7 +143,7 @@ def _save_adapters(model: Any, own: dict[str, Any], outline: dict[str, Any], cha
 
 
 def _adapter_keys(model: Any, outline: dict[str, Any]) -> list[str]:
-    """What peft saves, with the embeddings if they were resized, and the adapters' weights that it derives that from."""
+    """The adapters' weights, and whatever else peft saves, such as embeddings that were resized."""
     import peft
 
     picked: set[int] = set()
