@@ -43,6 +43,16 @@ def _swap(one: torch.Tensor, other: torch.Tensor) -> bool:
     return True
 
 
+is_in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active  # such as `vmap`
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What a tensor stands for inside such a transform."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 class Hook(NamedTuple):
     number: int  # they count up, in the order of registration
     function: Callable[..., Any]

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._kinds import KINDS, Name, Unsendable, class_for, kind_of, name_of
 from .._kinds.names import find as find_class
-from .._torch import version_of
+from .._torch import has_own_memory, version_of
 from ._errors import SplitError
 from ._placeholders import Placeholder, current, is_foreign
 from ._transformers import is_cache, is_cache_class
@@ -194,6 +194,8 @@ def version(tensor: torch.Tensor) -> int:
 def checksum(tensor: torch.Tensor) -> Any:
     """Of a sample of the elements."""
     if isinstance(tensor, nn.Parameter | Placeholder) or is_foreign(tensor) or tensor.is_meta or tensor.is_nested:
+        return "tensor"
+    if not has_own_memory(tensor):
         return "tensor"
     flat = tensor.detach().to_dense().flatten()
     sample = flat[:: len(flat) // _SAMPLED | 1].cpu().resolve_conj().clone(memory_format=torch.contiguous_format)

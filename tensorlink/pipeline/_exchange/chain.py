@@ -31,7 +31,7 @@ class Chain:
         self.index = index
         self.gpus = gpus
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
-        sides = [each % length for each in (index - 1, index + 1) if self.is_ring or 0 <= each < length]
+        sides = [each % length for each in (index - 1, index + 1) if self.is_ring or length > 1]
         self._deaths = Deaths(client, ask=length > 1)
         with gpus.selected():
             links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
@@ -81,6 +81,9 @@ class Chain:
             may_linger = isinstance(error, Exception) and not isinstance(error, LinkTimeout)
             self._stop(FailureNotice(text, culprit), _ECHO_SECONDS if may_linger else 0)
             raise
+
+    def link(self, stage: int) -> Neighbour:
+        return self._links[stage]
 
     def close_ring(self, call: str) -> None:
         """Before the ring's first use, wait until all have agreed to it. A last stage without one would not tell."""

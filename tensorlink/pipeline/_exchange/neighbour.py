@@ -79,13 +79,13 @@ class Neighbour:
                     raise
                 self._judge(error)
 
-    def recv(self, call: str, lane: str = "") -> Any:
+    def recv(self, call: str, lane: str = "", timeout: float | None = None) -> Any:
         for position in itertools.count():
             while position == len(self._read_ahead):
                 if self._deaths.since:
                     self._rule_out_its_death()
                 if position == len(self._read_ahead):
-                    self._read()
+                    self._read(timeout)
             its_call, its_lane, _ = self._read_ahead[position]
             if its_call != call:
                 raise MismatchError(

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._kinds.plain import tensors_in
 from ..._torch import inside_custom_function, outside_graphs, saved_tensors_hook, set_aside, without_torch_function
+from ..._torch.replay import is_in_transform, unwrapped
 from .._cuts.partition import Place
 from .._errors import SplitError, label
 from .._holdings import Holdings
@@ -61,6 +62,7 @@ class Pass(TorchFunctionMode):
         self._handover: Handover | None = None
         self._cuts_seen: set[int] = set()
         self._generators = Generators()
+        self._operands: list[torch.Tensor] = []  # which this keeps in use
         self._imported = len(sys.modules)
         self._outer_hook = saved_tensors_hook()
         self._last_hook = self._outer_hook  # under which something was last computed
@@ -163,7 +165,7 @@ class Pass(TorchFunctionMode):
         if self._is_last and self._tensors.is_live:
             self._note((args, kwargs))
             return func(*args, **kwargs)
-        if self._is_aside(inspect.currentframe(), args):
+        if self._is_aside(inspect.currentframe(), (args, kwargs)):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         with without_torch_function():
@@ -190,6 +192,9 @@ class Pass(TorchFunctionMode):
 
     def _is_aside(self, frame: Any, args: Any) -> bool:
         """Whether a call is no part of the model's work, and each stage makes it for itself or not at all."""
+        if is_in_transform():  # torch wraps and unwraps its tensors unseen, so each stage needs the real operands
+            self._operands += map(unwrapped, tensors_in(args))
+            return True
         frame = frame.f_back
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":  # its own tensors tie it to this stage's graph
             return all(self._tensors.number_of(each) is None for each in tensors_in(args))

@@ -33,8 +33,3 @@ def shifts_labels(model: Any) -> bool:
     """Whether it is a causal language model, which predicts each label from the position before it."""
     config = getattr(model, "config", None)
     return hasattr(model, "can_generate") and model.can_generate() and not getattr(config, "is_encoder_decoder", True)
-
-
-def check_saving(model: Any) -> None:
-    if not hasattr(model, "can_generate") or hasattr(model, "peft_config"):
-        raise TypeError("save_pretrained() needs a model of transformers, without adapters; use full_state_dict()")
