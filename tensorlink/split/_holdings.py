@@ -178,7 +178,7 @@ class Holdings:
             self.names.pop(key, None)
         self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
         self.names |= self._surveyed
-        self._alive = tensors  # or a buffer that `forward` replaces would leave its id to an activation
+        self._alive = self.buffers()  # or one that `forward` replaces would leave its id to an activation
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):
@@ -246,6 +246,7 @@ class Holdings:
                 mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
         self._surveyed = {id(self[name]): name for name in self._present}
+        self._alive = self.buffers()
         self.is_settled, self.load, self._offered = True, None, {}
 
     def _repay(self, chain: Chain) -> None:

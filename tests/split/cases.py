@@ -15,12 +15,19 @@ RIGHT, REFUSED = {}, {}
 SIDE_OUTPUTS = []
 
 
+def make(function, members):
+    """`prepare` among the members is a function that finishes the model."""
+    net = Net(function, **{name: each for name, each in members.items() if name != "prepare"})
+    members.get("prepare", id)(net)
+    return net
+
+
 def right(**members):
-    return lambda function: RIGHT.setdefault(function.__name__, lambda: Net(function, **members))
+    return lambda function: RIGHT.setdefault(function.__name__, lambda: make(function, members))
 
 
 def refused(text, **members):
-    return lambda function: REFUSED.setdefault(function.__name__, (lambda: Net(function, **members), text))
+    return lambda function: REFUSED.setdefault(function.__name__, (lambda: make(function, members), text))
 
 
 def after(function):
@@ -263,8 +270,8 @@ def a_batch_norm_on_two_stages(net, x):
     return net.norm(in_turn(net, net.norm(x)))
 
 
-@refused(r"the model changes a tensor in place", total=torch.zeros(()))
-def a_plain_tensor_changed_in_place(net, x):
+@right(total=torch.zeros(()))
+def a_counter_that_is_a_plain_tensor(net, x):
     net.total.add_(1)
     return in_turn(net, x) * net.total
 
@@ -282,7 +289,7 @@ def a_reentrant_checkpoint_at_a_cut(net, x):
     return x
 
 
-@refused(r"in place.*'blocks.\d'")
+@refused(r"the model changes a tensor in place.*'blocks.\d'")
 def a_view_changed_after_a_cut(net, x):
     x = net.blocks[0](x)
     column = x[:, 0]
@@ -328,7 +335,7 @@ def a_generator_on_one_side_of_a_cut(net, x):
     return in_turn(net, x + torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
 
 
-@refused(r"the model draws from one torch.Generator")
+@right()
 def a_generator_on_both_sides_of_a_cut(net, x):
     generator = torch.Generator().manual_seed(1)
     for block in net.blocks:
@@ -353,3 +360,150 @@ def a_note_on_a_tensor(net, x):
 def a_gradient_penalty(net, x):
     y = x + in_turn(net, x.requires_grad_())
     return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+def sharing(make_shared):
+    def prepare(net):
+        net.shared = [make_shared(net)]
+        for block in net.blocks:
+            block.shared = net.shared
+
+    return prepare
+
+
+def scale_from_the_first(self, x):
+    if self.count == 0:
+        self.shared[0].scale = x.detach().abs().mean().item()
+    return x * self.shared[0].scale
+
+
+def numbered(prepare):
+    return lambda net: [prepare(net), *(setattr(block, "count", n) for n, block in enumerate(net.blocks))]
+
+
+@right(block=after(scale_from_the_first), prepare=numbered(sharing(lambda net: net.blocks[3].linear)))
+def an_attribute_of_a_module_in_a_private_list(net, x):
+    return in_turn(net, x)
+
+
+@right(block=after(scale_from_the_first), prepare=numbered(sharing(lambda _: torch.distributions.AbsTransform())))
+def an_attribute_of_an_object_of_torch(net, x):
+    return in_turn(net, x)
+
+
+def scale_for_the_first(self, x):
+    if self.count == 3:
+        self.shared[0].scale = x.detach().abs().mean().item()
+    return x * getattr(self.shared[0], "scale", 1)
+
+
+@refused(
+    r"'blocks.0' .* its attributes", block=after(scale_for_the_first), prepare=numbered(sharing(lambda _: nn.ReLU()))
+)
+def a_private_module_that_flows_back(net, x):
+    return in_turn(net, x)
+
+
+@right(block=after(lambda self, x, net: net.found.append(x.mean()) or x))
+def a_list_in_an_attribute_of_the_model(net, x):
+    net.found = []
+    for block in net.blocks:
+        x = block(x, net)
+    return x + sum(net.found)
+
+
+def with_tensors(net):
+    for block in net.blocks:
+        block.table = torch.ones(WIDTH)
+
+
+@right(block=after(lambda self, x: x + self.table.add_(1)), prepare=with_tensors)
+def a_tensor_attribute_that_a_unit_changes_in_place(net, x):
+    return in_turn(net, x) + net.blocks[0].table
+
+
+@refused(
+    r"'blocks.0' .* its attributes", block=after(lambda self, x: (x + self.table, self.table)), prepare=with_tensors
+)
+def a_returned_attribute_changed_after_a_cut(net, x):
+    x, table = net.blocks[0](x)
+    for block in net.blocks[1:]:
+        x, _ = block(x)
+    table.add_(1)
+    return x
+
+
+@refused(r"a NumPy array .* crosses a cut")
+def a_tensor_changed_under_an_array(net, x):
+    first = net.blocks[0](x).detach()
+    array = first.numpy()
+    x = in_turn(net, x)
+    first.add_(1)
+    return x * float(array.sum())
+
+
+@right()
+def an_array_that_is_only_read(net, x):
+    first = net.blocks[0](x).detach()
+    array = first.numpy()
+    return in_turn(net, x) * float(array.sum()) + first
+
+
+def noisy(self, x):
+    return x + torch.randn(x.shape, generator=self.shared[0])
+
+
+@refused(r"draws from one torch.Generator", block=after(noisy), prepare=sharing(lambda _: torch.Generator()))
+def a_generator_that_the_units_keep(net, x):
+    return in_turn(net, x)
+
+
+def hook_itself(self, x):
+    if not self.count:
+        self.count = 1
+        self.linear.register_forward_hook(lambda _, __, y: 2 * y)
+    return x
+
+
+@right(block=after(hook_itself))
+def a_hook_and_an_attribute_that_a_unit_adds(net, x):
+    return in_turn(net, x)
+
+
+def hook_another(self, x):
+    self.shared[0].register_forward_hook(lambda _, __, y: 2 * y)
+    return x
+
+
+@refused(
+    r"'blocks.0' registers a hook on 'blocks.3.linear'",
+    block=after(hook_another),
+    prepare=sharing(lambda net: net.blocks[3].linear),
+)
+def a_hook_on_a_later_unit(net, x):
+    return in_turn(net, x)
+
+
+@right(mean=nn.Buffer(torch.zeros(WIDTH)))
+def a_buffer_that_is_replaced_at_a_cut(net, x):
+    x = net.blocks[2](net.blocks[1](net.blocks[0](x)))
+    net.mean = 0.9 * net.mean + 0.1 * x.detach().mean(0)
+    return net.blocks[3](sum([x * 1, x * 2, x * 3]) - net.mean)
+
+
+@right()
+def a_tensor_in_the_place_of_a_number(net, x):
+    count = (net.blocks[0](x) < 9).sum() // len(x)
+    return in_turn(net, x + torch.arange(count) + torch.zeros(count) + torch.full((1,), count))
+
+
+@right()
+def temporaries_across_a_cut(net, x):
+    return x.sin().square() + sum([block(x).exp() for block in net.blocks])
+
+
+@right()
+def a_mask_made_under_vmap(net, x):
+    y, places = net.blocks[0](x), torch.arange(WIDTH)
+    mask = torch.vmap(torch.vmap(lambda row, place: row[0] > place / 9, (None, 0)), (0, None))(y.detach(), places)
+    return in_turn(net, x) * mask

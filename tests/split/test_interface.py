@@ -168,3 +168,39 @@ def test_the_package_can_be_imported_before_the_pipeline_that_shows_its_names():
 
 def test_a_refusal_can_be_pickled():
     assert type(pickle.loads(pickle.dumps(SplitError("why")))) is SplitError
+
+
+def cuts_of(model, count, **options):
+    return on_stages(model, count, lambda stage: stage.plan.at, **options)[0]
+
+
+def test_shares_size_the_stages_in_proportion():
+    def model():
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+
+    assert cuts_of(model(), 2, shares=[1, 2]) == ["4"]
+    assert cuts_of(model(), 3, shares=(0.5, 0.25, 0.25), balance="compute") == ["6", "9"]
+    assert cuts_of(model(), 2, shares=[1, 2], chunks=2) == ["2", "6", "8"]
+    assert cuts_of(model(), 2, shares=[1, 1000]) == ["1"]
+
+
+def test_balancing_compute_counts_a_head_and_not_an_embedding():
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(30, 4)
+            self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+            self.head = nn.Linear(4, 30, bias=False)
+
+    assert cuts_of(Language(), 2) == ["blocks.3"]
+    assert cuts_of(Language(), 2, balance="compute") == ["head"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shares": each} for each in ([1], [1, 0], [1, float("nan")], "12", 2)]
+    + [{"balance": "time"}, {"shares": [1, 2], "at": ["blocks.1"]}],
+)
+def test_bad_shares(options):
+    with pytest.raises((TypeError, ValueError), match=r"shares|balance"):
+        cuts_of(Net(), 2, **options)

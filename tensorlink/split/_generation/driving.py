@@ -48,9 +48,9 @@ class Driver:
 
     def generate(self, request: Request, args: Any, kwargs: Any) -> Any:
         share = self._passes.share
-        with torch.inference_mode(False), torch.no_grad(), self._chain.gpus.selected(), share.running():
-            with share.calls_going_to(functools.partial(self._pass, request)):
-                return share.model.generate(*args, **kwargs)  # type: ignore[operator]
+        calls = share.calls_going_to(functools.partial(self._pass, request))
+        with torch.inference_mode(False), torch.no_grad(), self._chain.gpus.selected(), share.running(), calls:
+            return share.model.generate(*args, **kwargs)  # type: ignore[operator]
 
     def serve(self, args: Any, kwargs: Any) -> Any:
         with self._changed:

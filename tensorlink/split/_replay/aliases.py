@@ -53,7 +53,7 @@ class Aliases:
         except GradientError:
             raise SplitError(
                 f"{current.module} changes a tensor in place that shares its memory with another from before the cut "
-                f"at {self._at!r}, and the two have arrived apart. Change it out of place, or take the view after the cut"
+                f"at {self._at!r}, where the two have parted. Change it out of place, or take the view after the cut"
             ) from None
         changed = {number for number, each in self._tensors.items() if version(each) != self._versions[number]}
         for number, base in self._bases.items():
@@ -80,7 +80,8 @@ class Aliases:
         arrays = {index: number for index, number in self._arrays_of.items() if number in sent}
         for index, array in enumerate(each() for each in self._arrays):
             if array is not None and isinstance(array.base, torch.Tensor):
-                arrays |= {index: number for number, memory in memories.items() if memory == memory_of(array.base)}
+                sharers = [number for number, memory in memories.items() if memory == memory_of(array.base)]
+                arrays |= {index: sharers[0]} if sharers else {}
         return (bases, shared, arrays) if bases or shared or arrays else None
 
 

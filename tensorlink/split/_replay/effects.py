@@ -164,9 +164,9 @@ class Effects:
 
     def _describe(self, snapshot: Snapshot, path: Path, is_in_place: bool, refer: Callable[[Any], Any]) -> Change:
         try:
-            if is_in_place and isinstance(follow(snapshot.roots, path), torch.Tensor):
-                if not can_replace(snapshot.roots, path):
-                    raise Indescribable("tuple")
+            is_tensor = isinstance(follow(snapshot.roots, path), torch.Tensor)
+            if is_in_place and is_tensor and not can_replace(snapshot.roots, path):
+                raise Indescribable("tuple")
             return snapshot.describe(path, is_in_place, refer)
         except Indescribable as error:
             key = next((key for key in path[1:] if type(key) is str), path[-1])

@@ -83,10 +83,8 @@ class Snapshot:
         """The present value at that path. Raises `Indescribable`."""
 
         def refer_or_point(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) and (known := self.paths.get(id(value))):
-                if follow(self.roots, known) is value:
-                    return "path", known
-            return refer(value)
+            known = None if isinstance(value, torch.Tensor) else self.paths.get(id(value))
+            return ("path", known) if known and follow(self.roots, known) is value else refer(value)
 
         value = follow(self.roots, path)
         if value is _MISSING:
@@ -218,7 +216,7 @@ def _stamp(value: Any) -> Any:
         return zlib.crc32(value.get_state().numpy().tobytes())
     if isinstance(value, bytearray):
         return bytes(value)
-    return outline(value, lambda tensor: _Same(tensor))
+    return outline(value, _Same)
 
 
 def state_of(generator: torch.Generator) -> int:

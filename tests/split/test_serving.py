@@ -1,0 +1,167 @@
+import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from tensorlink import PeerLost, RemoteError
+from tensorlink.pipeline import split
+from tensorlink.testing import run_peers
+
+from .families import make, prompt
+from .support import Block, on_stages
+from .test_generate import Recurrent
+
+ONES = torch.ones(6)
+
+
+class Fussy(Block):
+    def forward(self, x):
+        if x.abs().max() > 1000:
+            raise ValueError("too large")
+        return super().forward(x)
+
+
+class Iterated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(Block(), Block(), Fussy(), Block())
+
+    def forward(self, x):
+        return self.blocks(x) / 2
+
+    def generate(self, x, count, on_token=id):
+        for _ in range(count):
+            on_token(x := self(x))
+        return x
+
+
+def serve(model, count, work, **options):
+    """What `work(stage)` gives on the first stage."""
+
+    def on_stage(stage):
+        with stage.serving():
+            return work(stage) if stage.index == 0 else None
+
+    return on_stages(model, count, on_stage, **options)[0]
+
+
+def at_once(*requests):
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return [pool.submit(each) for each in requests]
+
+
+@pytest.mark.parametrize(("count", "chunks"), [(1, 1), (1, 2), (3, 1), (2, 2)])
+def test_requests_are_under_way_together(count, chunks):
+    def work(stage):
+        together = threading.Barrier(4, timeout=20)
+        requests = (functools.partial(stage.generate, ONES * n, 3, lambda _: together.wait()) for n in range(4))
+        return [each.result() for each in at_once(*requests)]
+
+    expected = [Iterated().generate(ONES * n, 3) for n in range(4)]
+    torch.testing.assert_close(serve(Iterated(), count, work, chunks=chunks), expected)
+
+
+def test_the_stages_work_at_the_same_time():
+    """The first stage's second pass and the second stage's first wait for each other."""
+
+    def work(stage):
+        passes = iter([id, meet, id] if stage.index == 0 else [meet, id, id])
+        stage.module.blocks[2 * stage.index].register_forward_pre_hook(lambda *_: next(passes, id)(0) and None)
+        with stage.serving():
+            requests = at_once(*[lambda: stage.generate(ONES, 1)] * 2) if stage.index == 0 else []
+        return [each.result() for each in requests]
+
+    def meet(_):
+        return barrier.wait() is None
+
+    barrier = threading.Barrier(2, timeout=20)
+    torch.testing.assert_close(on_stages(Iterated(), 2, work, at=["blocks.2"])[0], [Iterated().generate(ONES, 1)] * 2)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_request_that_fails_disturbs_no_other(count):
+    def cancel(_):
+        raise InterruptedError
+
+    def work(stage):
+        calls = [(ONES, 9), (ONES * 5000, 9), (ONES[:3], 9), (ONES, 9, cancel), (ONES,)]
+        good, *bad = at_once(*(functools.partial(stage.generate, *each) for each in calls))
+        return good.result(), stage.generate(ONES, 9), [each.exception() for each in bad]
+
+    *results, errors = serve(Iterated(), count, work)
+    torch.testing.assert_close(results, [Iterated().generate(ONES, 9)] * 2)
+    assert list(map(type, errors)) == [RemoteError, RuntimeError, InterruptedError, TypeError]
+    assert (errors[0].type_name, errors[0].text) == ("ValueError", "too large")
+
+
+def test_each_request_has_the_models_state_to_itself():
+    def work(stage):
+        started, has_ended = threading.Event(), threading.Event()
+
+        def second():
+            assert started.wait(20)
+            result = stage.generate(-ONES, 3)
+            has_ended.set()
+            return result
+
+        first = functools.partial(stage.generate, ONES, 3, lambda _: started.set() or has_ended.wait(20))
+        return [each.result() for each in at_once(first, second)]
+
+    torch.testing.assert_close(serve(Recurrent(), 3, work), [Recurrent().generate(x, 3) for x in (ONES, -ONES)])
+
+
+def test_the_later_stages_wait_without_limit_and_go_on_afterwards():
+    def work(index, client):
+        stage = split(Iterated(), client, index, 2)
+        stage.broadcast()
+        with stage.serving():
+            if index == 0:
+                stage.generate(ONES, 1)
+                assert stage.module.blocks[3].linear.weight.is_meta
+                time.sleep(1.5)
+            with pytest.raises(RuntimeError, match="serving"):
+                stage.generate(ONES, 1) if index else stage.forward([ONES])
+        return stage.generate(ONES, 2)
+
+    found = run_peers(*(functools.partial(work, index) for index in range(2)), timeout=1)
+    torch.testing.assert_close(found, [Iterated().generate(ONES, 2)] * 2)
+
+
+def test_leaving_lets_the_requests_finish_unless_by_an_exception():
+    def work(stage):
+        results = []
+        with ThreadPoolExecutor(1) as pool:
+            for count, error in [(30, None), (10**9, KeyError)]:
+                started = threading.Event()
+                try:
+                    with stage.serving():
+                        if stage.index == 0:
+                            results.append(pool.submit(stage.generate, ONES, count, lambda _, e=started: e.set()))
+                            assert started.wait(20)
+                            if error:
+                                raise error
+                except (KeyError, PeerLost) as failure:
+                    results.append(type(failure))
+        return results, stage.generate(ONES, 1)
+
+    ((finished, stopped, raised), tokens), (later, _) = on_stages(Iterated(), 2, work)
+    torch.testing.assert_close([finished.result(), tokens], [Iterated().generate(ONES, count) for count in (30, 1)])
+    assert isinstance(stopped.exception(), PeerLost) and (raised, later) == (KeyError, [PeerLost])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_each_request_gets_the_tokens_that_it_would_alone(family):
+    model = make(family).eval()
+    extras = [{}, {"num_beams": 2}, {"output_hidden_states": True}, {"use_cache": False}, {}]
+    calls = [prompt(4 + n, n) | {"max_new_tokens": 9 - n} | extra for n, extra in enumerate(extras)]
+
+    def work(stage):
+        return [each.result() for each in at_once(*(functools.partial(stage.generate, **each) for each in calls))]
+
+    torch.testing.assert_close(serve(model, 3, work), [model.generate(**each) for each in calls])
