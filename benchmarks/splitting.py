@@ -3,6 +3,7 @@
 import functools
 import re
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import thread_time
 from typing import Any
@@ -15,7 +16,7 @@ from tensorlink.pipeline import Stage, split
 from tensorlink.testing import run_peers
 
 from .models import Gpt2Half, distilgpt2
-from .pair import MIB, Pair, Step
+from .pair import MIB, Pair, Step, all_equal
 from .report import Report
 
 _GPT2 = "openai-community/gpt2"
@@ -56,18 +57,44 @@ def step(pair: Pair, report: Report) -> None:
 def token(pair: Pair, report: Report) -> None:
     """A token that distilgpt2 generates in two stages, and unsplit on one thread"""
     whole, count = distilgpt2(pair.options.quick), pair.sized(20, 2)
-    options = {"inputs": torch.arange(8)[None], "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 9}
+    options = _request(0, count)
     expected = whole.generate(**options)
     with pair.client() as client:
-        stage = split(distilgpt2(pair.options.quick), client, pair.rank, 2)
+        stage = split(distilgpt2(pair.options.quick), client, pair.rank, 2, balance="compute")
         steps: dict[str, Step] = {
             "split": lambda: stage.generate(**options),
             "unsplit": lambda: whole.generate(**options) if pair.first else expected,
         }
         times = pair.race(steps, lambda tokens: torch.equal(tokens, expected))
-    report.ratio(
-        "split(), a generated token", {n: each.per(count) for n, each in times.items()}, "split", "unsplit", 1.25
-    )
+    report.ratio("split(), a generated token", {n: t.per(count) for n, t in times.items()}, "split", "unsplit", 1.2)
+
+
+def serving(pair: Pair, report: Report) -> None:
+    """Four requests to distilgpt2 in two stages, at once and one at a time"""
+    model, count = distilgpt2(pair.options.quick), pair.sized(12, 2)
+    requests = [_request(number, count) for number in range(4)]
+    expected = [model.generate(**each) for each in requests] if pair.first else []
+
+    def serve(threads: int) -> list[torch.Tensor]:
+        with stage.serving(), ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda each: stage.generate(**each), requests if pair.first else ()))
+
+    with pair.client() as client:
+        stage = split(model, client, pair.rank, 2, balance="compute")
+        steps: dict[str, Step] = {"at once": lambda: serve(4), "in turn": lambda: serve(1)}
+        times = pair.race(steps, lambda tokens: all_equal(tokens, expected))
+    times = {name: each.per(4 * count) for name, each in times.items()}
+    # The target is 1.5 times the tokens, which is two thirds of the time for each.
+    report.ratio("serving(), a token of four requests", times, "at once", "in turn", 0.666)
+
+
+def _request(number: int, count: int) -> dict[str, Any]:
+    return {
+        "inputs": torch.arange(8)[None] + number,
+        "min_new_tokens": count,
+        "max_new_tokens": count,
+        "pad_token_id": 99,
+    }
 
 
 def layers(pair: Pair, report: Report) -> None:

@@ -137,6 +137,8 @@ class SplitStage(Stage):
     @contextlib.contextmanager
     def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
         """Yields every stage's `note`."""
+        if self._generation.is_serving:
+            raise RuntimeError(f"{call}() cannot be called inside serving()")
         is_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         # An inference tensor has no version, by which a change to it could be noticed.
         with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):

@@ -34,7 +34,7 @@ def test_right_or_refused_where_forward_runs_twice_on_a_stage(case, options):
     try:
         assert_model_splits(RIGHT[case](), rows(), **options)
     except (SplitError, GradientError):
-        assert "attribute" in case or "counter" in case
+        assert "attribute" in case or "counter" in case or case == "a_buffer_that_is_replaced_at_a_cut"
 
 
 def test_a_buffer_that_two_chunks_of_one_stage_change():

@@ -70,14 +70,15 @@ def test_the_stages_work_at_the_same_time():
     """The first stage's second pass and the second stage's first wait for each other."""
 
     def work(stage):
-        passes = iter([id, meet, id] if stage.index == 0 else [meet, id, id])
-        stage.module.blocks[2 * stage.index].register_forward_pre_hook(lambda *_: next(passes, id)(0) and None)
+        passes = iter([None, barrier] if stage.index == 0 else [barrier, None])
+        stage.module.blocks[2 * stage.index].register_forward_pre_hook(functools.partial(meet, passes))
         with stage.serving():
             requests = at_once(*[lambda: stage.generate(ONES, 1)] * 2) if stage.index == 0 else []
         return [each.result() for each in requests]
 
-    def meet(_):
-        return barrier.wait() is None
+    def meet(passes, *_):
+        if place := next(passes):
+            place.wait()
 
     barrier = threading.Barrier(2, timeout=20)
     torch.testing.assert_close(on_stages(Iterated(), 2, work, at=["blocks.2"])[0], [Iterated().generate(ONES, 1)] * 2)

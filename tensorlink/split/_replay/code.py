@@ -16,17 +16,23 @@ Reader = Callable[[], Any]
 
 @functools.lru_cache(maxsize=256)
 def names_read_by(kind: Any) -> frozenset[str]:
-    """The attributes that the class's `forward` reads, of any object, and those that the methods among them do."""
-    names, unvisited = set(), ["forward"]
-    for method in unvisited:
-        functions = (inspect.unwrap(vars(base)[method]) for base in kind.__mro__ if callable(vars(base).get(method)))
-        codes = (code for each in functions if isinstance(each, types.FunctionType) for code in _codes(each.__code__))
-        for step in (step for code in codes for step in dis.get_instructions(code)):
+    """The attributes, of any object, that the class's `forward` reads, and the methods and functions that it calls."""
+    seen: set[Any] = set()
+    for _ in _globals_of(kind.__name__, lambda: kind, frozenset(["forward"]), seen):
+        pass
+    names, functions = set(), [*_methods(kind, "forward"), *(each for each in seen if type(each) is types.FunctionType)]
+    for function in functions:
+        for step in (step for code in _codes(function.__code__) for step in dis.get_instructions(code)):
             is_read = step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")  # a constant may go to `getattr`
             if is_read and type(step.argval) is str and step.argval not in names:
                 names.add(step.argval)
-                unvisited.append(step.argval)
+                functions += _methods(kind, step.argval)
     return frozenset(names)
+
+
+def _methods(kind: Any, name: str) -> list[types.FunctionType]:
+    found = (inspect.unwrap(vars(base)[name]) for base in kind.__mro__ if callable(vars(base).get(name)))
+    return [each for each in found if isinstance(each, types.FunctionType)]
 
 
 def _is_ours(thing: Any) -> bool:

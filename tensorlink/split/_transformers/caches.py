@@ -79,21 +79,7 @@ class Caches:
             origin = self._entries.keep(self._serial, value) if self._entries and keeps else None
             return "entry", tuple(value.shape), dtype, origin
 
-        def describe_cell(cell: Any) -> Description:
-            attributes = vars(cell)
-            _, values, packed = self._known.get(id(cell), (None, None, b""))
-            if (
-                values is None
-                or len(values) != len(attributes)
-                or not all(map(operator.is_, values, attributes.values()))
-            ):
-                own = {name: each for name, each in attributes.items() if name not in _NESTED}
-                packed = pack((name_of(type(cell)), describe(own, refer_to_member)))
-                self._remember(cell, packed)
-            layers = tuple(map(describe_cell, attributes["layers"])) if "layers" in attributes else None
-            return packed, layers, tuple(describe_cell(attributes[each]) for each in _HALVES if each in attributes)
-
-        return describe_cell(cache)
+        return self._describe_cell(cache, refer_to_member)
 
     def build(self, description: Description, find: Refer, into: Any = None) -> Any:
         """A cache like the one described. `into` is changed in place to be that, and so are its layers."""
@@ -141,6 +127,16 @@ class Caches:
         caches._lease, caches._takes = lease, lease is not None
         return caches
 
+    def _describe_cell(self, cell: Any, refer: Refer) -> Description:
+        attributes = vars(cell)
+        _, values, packed = self._known.get(id(cell), (None, None, b""))
+        if values is None or len(values) != len(attributes) or not all(map(operator.is_, values, attributes.values())):
+            own = {name: each for name, each in attributes.items() if name not in _NESTED}
+            packed = pack((name_of(type(cell)), describe(own, refer)))
+            self._remember(cell, packed)
+        layers = [self._describe_cell(each, refer) for each in attributes["layers"]] if "layers" in attributes else None
+        return packed, layers, [self._describe_cell(attributes[each], refer) for each in _HALVES if each in attributes]
+
     def _origin_of(self, tensor: torch.Tensor) -> Any:
         lease = getattr(tensor, "lease", None)
         if lease is not None and lease.entries is not self._entries:
@@ -157,12 +153,12 @@ class Caches:
         def find_member(description: Any) -> Any:
             match description:
                 case ("entry", shape, dtype, origin):
-                    if origin is None or self._entries is None:
+                    if self._entries is None:
                         return placeholder(shape, vars(torch)[dtype])
-                    if (kept := self._entries.find(origin, self._takes)) is not None:
+                    if origin and (kept := self._entries.find(origin, self._takes)) is not None:
                         own.append(kept)
                         return kept
-                    return Entry.of(shape, vars(torch)[dtype], origin, self._lease)
+                    return Entry.of(shape, vars(torch)[dtype], origin, origin and self._lease)
                 case ("counter", data, dtype, device):
                     return torch.tensor(rebuild(data, find), dtype=vars(torch)[dtype], device=rebuild(device, find))
                 case ("travelling", reference):
