@@ -1,3 +1,4 @@
+import contextlib
 import random
 import signal
 import socket
@@ -12,6 +13,7 @@ import zmq
 import tensorlink as tl
 from tensorlink_server.wire.addresses import parse_address
 from tensorlink_server.wire.auth import server_security
+from tensorlink_server.wire.probes import Vigil
 
 from ..support.helpers import eventually
 
@@ -70,3 +72,10 @@ def test_junk_costs_only_its_own_connection(server, join):
     a.send("k", 1)
     assert b.recv("k") == 1
     assert a.members() == ["a", "b"]
+
+
+def test_a_port_that_closes_under_a_probe_is_probed_again_at_once():
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        vigil = Vigil(parse_address(f"127.0.0.1:{port.getsockname()[1]}"), now=0)
+    with contextlib.closing(vigil):
+        eventually(lambda: vigil.finds_it_closed(now=0), limit=2)

@@ -32,7 +32,8 @@ class Probe:
             poller.register(self._socket, select.POLLOUT)
             if poller.poll(0):
                 self._error = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        return {0: OPEN, errno.ECONNREFUSED: REFUSED}.get(self._error, UNANSWERED)
+        # A port that closes resets the connections that it has let in and not accepted.
+        return {0: OPEN, errno.ECONNRESET: OPEN, errno.ECONNREFUSED: REFUSED}.get(self._error, UNANSWERED)
 
     def close(self) -> None:
         if self._socket is not None:
