@@ -1,4 +1,7 @@
-"""Selecting a device and a stream. Each message does so several times, for which torch's own guards are too slow."""
+"""Selecting a device and a stream, and keeping out of the way of graph captures.
+
+Each message selects several times, for which torch's own guards are too slow.
+"""
 
 import contextlib
 import ctypes
@@ -48,6 +51,23 @@ class OnStream:
 
     def __exit__(self, *error: Any) -> None:
         torch.accelerator.set_stream(self._before)
+
+
+@functools.cache
+def confine_captures() -> None:
+    """From now on the rules of a graph's capture bind only the capturing thread, as they do under torch.compile.
+
+    NCCL connects on threads of its own, which cannot be exempted, and which would spoil any capture at that time.
+    """
+    begin: Callable[..., None] = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(begin)
+    def capture_begin(
+        self: Any, pool: Any = None, capture_error_mode: str = "global", *more: Any, **named: Any
+    ) -> None:
+        begin(self, pool, "thread_local" if capture_error_mode == "global" else capture_error_mode, *more, **named)
+
+    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
 
 
 @functools.cache

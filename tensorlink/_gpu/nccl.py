@@ -21,6 +21,8 @@ CONFIG_UNDEFINED = -(1 << 31)
 # Before 2.27, aborting or non-blocking mode could hang. `Config` has the fields of this version's start.
 OLDEST_VERSION = 22700
 _CONFIG_VERSION = 22600
+# Each channel takes 12 MiB of GPU memory for each peer, and NCCL would open 32 between two GPUs on NVLink.
+MOST_CHANNELS = 8
 _BATCH_LIMIT = 32
 _BLOCKING = "NCCL_COMM_BLOCKING"
 
@@ -52,8 +54,8 @@ class Config(ctypes.Structure):
     @classmethod
     def non_blocking(cls) -> "Config":
         """Only a non-blocking communicator can be aborted safely."""
-        unset = CONFIG_UNDEFINED
-        return cls(ctypes.sizeof(cls), CONFIG_MAGIC, _CONFIG_VERSION, 0, unset, unset, unset, None, unset, unset)
+        unset = dict.fromkeys(("cgaClusterSize", "minCTAs", "splitShare", "trafficClass"), CONFIG_UNDEFINED)
+        return cls(ctypes.sizeof(cls), CONFIG_MAGIC, _CONFIG_VERSION, blocking=0, maxCTAs=MOST_CHANNELS, **unset)
 
 
 _pointer, _int = ctypes.c_void_p, ctypes.c_int
@@ -91,7 +93,9 @@ class Nccl:
     def connect(self, unique_id: bytes, rank: int) -> Any:
         """Begin a communicator of two ranks, on the current device."""
         comm, meeting_point = _pointer(), UniqueId.from_buffer_copy(unique_id)
-        self._check(self._library.ncclCommInitRankConfig(comm, 2, meeting_point, rank, Config.non_blocking()))
+        result = self._library.ncclCommInitRankConfig(comm, 2, meeting_point, rank, Config.non_blocking())
+        if not comm:  # else it has to be aborted even if it has failed already, which `is_busy` will tell
+            self._check(result)
         return comm
 
     def post(self, comm: Any, sending: bool, spans: Sequence[tuple[int, int]], peer: int, stream: int) -> None:

@@ -8,6 +8,7 @@ from .._links.base import Link
 from .._links.reactor import Reactor
 from .._links.table import DEVICE_TRANSPORT
 from .cuda import find_cuda
+from .guards import confine_captures
 from .link import DeviceLink
 from .nccl import blocking_setting
 
@@ -16,6 +17,8 @@ class DeviceTransport:
     def __init__(self, settings: Settings) -> None:
         self.cuda = find_cuda(settings.device)
         self.obstacle = self._find_obstacle(settings)  # why this client cannot use NCCL
+        if self.obstacle is None:
+            confine_captures()  # now, because a peer may connect at any time
 
     def wrap(self, loop: Reactor, link: Link, own: MemberInfo, other: MemberInfo) -> Link:
         """A link that takes CUDA tensors too, if this client has a GPU."""

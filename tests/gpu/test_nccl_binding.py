@@ -68,7 +68,7 @@ def test_layouts_constants_and_prototypes_match_the_header(tmp_path):
     for name, _ in nccl.Config._fields_:
         field = getattr(nccl.Config, name)
         facts.append(f"offsetof(ncclConfig_t, {name}) == {field.offset} && sizeof defaults.{name} == {field.size}")
-        if name not in ("size", "magic", "version", "blocking", "netName"):
+        if name not in ("size", "magic", "version", "blocking", "maxCTAs", "netName"):
             facts.append(f"defaults.{name} == {getattr(config, name)}")
     for name, arguments in nccl.SIGNATURES.items():
         facts.append(f"__builtin_types_compatible_p(__typeof__(&{name}), ncclResult_t (*)({PROTOTYPES[name]}))")

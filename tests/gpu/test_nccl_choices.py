@@ -1,13 +1,16 @@
 """When a pair uses NCCL, on which GPU, and which calls are refused. On the stand-in."""
 
+import contextlib
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import tensorlink as tl
 from tensorlink._gpu.cuda import Cuda
-from tensorlink._gpu.nccl import blocking_setting
+from tensorlink._gpu.guards import confine_captures
+from tensorlink._gpu.nccl import UNIQUE_ID_BYTES, Nccl, NcclError, blocking_setting
 
 from ..support.helpers import eventually
 from ..support.nccl_stand_in import Library
@@ -118,3 +121,26 @@ def test_that_setting_is_found_in_nccls_own_file_unless_the_environment_override
     assert str(path) in blocking_setting()
     monkeypatch.setenv("NCCL_COMM_BLOCKING", "0")
     assert blocking_setting() is None
+
+
+def test_a_client_that_may_use_nccl_confines_captures_to_their_threads(gpus, member, monkeypatch):
+    begun = []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda *given, **named: begun.append((given, named)))
+    monkeypatch.setattr("tensorlink._gpu.transport.confine_captures", confine_captures.__wrapped__)
+    member()
+    torch.cuda.CUDAGraph.capture_begin("graph")
+    torch.cuda.CUDAGraph.capture_begin("graph", "pool", capture_error_mode="relaxed", other=1)
+    assert begun == [(("graph", None, "thread_local"), {}), (("graph", "pool", "relaxed"), {"other": 1})]
+
+
+@pytest.mark.parametrize("handle", [None, 64])
+def test_a_communicator_that_fails_at_once_is_kept_for_its_abort(handle):
+    def fail(comm, *_):
+        comm.value = handle
+        return 2
+
+    library = Nccl.__new__(Nccl)
+    library._library = Mock(ncclCommInitRankConfig=fail)
+    library._library.ncclGetErrorString.return_value = library._library.ncclGetLastError.return_value = b"no network"
+    with contextlib.nullcontext() if handle else pytest.raises(NcclError, match="no network"):
+        assert library.connect(bytes(UNIQUE_ID_BYTES), 0).value == handle

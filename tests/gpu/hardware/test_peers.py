@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 import tensorlink as tl
 from tensorlink._gpu import communicator
-from tensorlink._gpu.nccl import Nccl
+from tensorlink._gpu.nccl import MOST_CHANNELS, Nccl
 
-from ...support.gpus import needs_the_simulator, on_gpus, take_a_gpu
+from ...support.gpus import needs_the_simulator, on_gpus, simulator, take_a_gpu
+from ...support.helpers import eventually
 
 SIZE, SPOKES = 1 << 22, 24
 
@@ -106,3 +107,23 @@ def test_a_killed_peer_leaves_no_partial_tensor_and_a_working_gpu(settings=()):
 def test_that_test_fails_if_nccl_never_connects():
     with pytest.raises(AssertionError, match=r"CUDA tensors went by \{}"):
         test_a_killed_peer_leaves_no_partial_tensor_and_a_working_gpu({"SIMULATED_BROKEN_NCCL": "1"})
+
+
+def exchange_with_channels(settings, expected, client):
+    os.environ.update(settings)
+    rank = int(client.name[-1])
+    client.barrier("ready", 2)
+    client.send(f"to{1 - rank}", torch.ones(1, device="cuda"))
+    assert client.recv(f"to{rank}").item() == 1
+    eventually(lambda: simulator.simulator_channels() == expected)
+    client.barrier("counted", 2)
+
+
+@needs_the_simulator
+def test_a_peer_takes_few_channels():
+    on_gpus(*[functools.partial(exchange_with_channels, {}, MOST_CHANNELS)] * 2)
+
+
+@needs_the_simulator
+def test_a_communicator_that_fails_at_once_is_aborted():
+    on_gpus(*[functools.partial(exchange_with_channels, {"SIMULATED_BROKEN_NCCL": "1"}, 0)] * 2, by="host")

@@ -97,3 +97,26 @@ def capture_while_messages_come(client):
 @pytest.mark.parametrize("by", ["nccl", "host"])
 def test_a_capture_and_the_messages_during_it_both_go_on(by):
     assert on_gpus(send_during_the_capture, capture_while_messages_come, by=by)[1] == [7, 1, 2]
+
+
+def connect_during_the_capture(client):
+    one = torch.ones(1, device="cuda")
+    client.barrier("capturing", 2)
+    client.send("k", one)
+
+
+def capture_while_a_peer_connects(client):
+    x, y = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda")
+    first, graph = client.irecv("k"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y.copy_(x)
+        client.barrier("capturing", 2)
+        while not first.done():
+            time.sleep(0.01)
+    x.fill_(7)
+    graph.replay()
+    return y.unique().item(), first.wait().item()
+
+
+def test_a_capture_outlasts_a_first_connection():
+    assert on_gpus(connect_during_the_capture, capture_while_a_peer_connects)[1] == (7, 1)

@@ -1,7 +1,8 @@
 // NCCL over Unix sockets: transfers for tensorlink, and the collectives of DDP and FSDP.
 //
 // Like the real one, it refuses two ranks on one GPU, starts a thread for each call of a non-blocking communicator,
-// and does not report a dead peer: that kernel runs until its communicator is aborted.
+// looks at a stream on that thread as it connects, and does not report a dead peer: that kernel runs until its
+// communicator is aborted.
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -16,9 +17,13 @@
 
 #include "stream.h"
 
+extern "C" int cudaSetDevice(int device);
+extern "C" int cudaStreamQuery(void* stream);
+
 namespace {
 
-enum Result { SUCCESS, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7 };
+constexpr int FORBIDDEN_IN_CAPTURE = 900;
+enum Result { SUCCESS, CUDA_ERROR, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7 };
 enum Type { INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16 };
 enum Reduction { SUM, PRODUCT, MAXIMUM, MINIMUM, MEAN };
 constexpr size_t WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
@@ -31,7 +36,7 @@ struct UniqueId {
 struct Config {
   size_t size;
   unsigned magic, version;
-  int blocking;
+  int blocking, cluster_size, fewest_channels, most_channels;
 };
 
 struct Greeting {
@@ -45,6 +50,7 @@ using Bytes = std::vector<char>;
 struct Comm {
   const int size, rank, device;
   const bool is_blocking;
+  const int channels;
   std::vector<int> sockets = std::vector<int>(size, -1);
   std::atomic<int> state{IN_PROGRESS}, kernels{0};
   std::atomic<bool> is_aborted{false};
@@ -64,6 +70,8 @@ struct Comm {
       else sockets[theirs.rank] = fd;
     }
     close(listener);
+    cudaSetDevice(device);
+    if (cudaStreamQuery(nullptr) == FORBIDDEN_IN_CAPTURE) result = CUDA_ERROR;
     state = result;
   }
 
@@ -122,7 +130,7 @@ struct Comm {
 };
 
 enum Kind { TRANSFER, COLLECTIVE };
-std::atomic<int> unfinished[2], overlaps, launches;
+std::atomic<int> unfinished[2], overlaps, launches, channels;
 
 // The calls that will be one kernel.
 struct Group {
@@ -201,6 +209,8 @@ extern "C" {
 // How often a collective and a transfer were posted at once, and how many kernels there have been.
 int simulator_overlaps() { return overlaps; }
 int simulator_launches() { return launches; }
+// Those of the communicators that have not been aborted.
+int simulator_channels() { return channels; }
 
 int ncclGetVersion(int* version) { return *version = 23007, SUCCESS; }
 const char* ncclGetErrorString(int result) { return result == SYSTEM_ERROR ? "system error" : "invalid usage"; }
@@ -208,10 +218,12 @@ const char* ncclGetLastError(Comm*) { return "simulated"; }
 int ncclGetUniqueId(UniqueId* id) { return getrandom(id, sizeof *id, 0) == sizeof *id ? SUCCESS : SYSTEM_ERROR; }
 
 int ncclCommInitRankConfig(Comm** made, int size, UniqueId id, int rank, const Config* config) {
-  if (setting("SIMULATED_BROKEN_NCCL", 0)) return SYSTEM_ERROR;
   bool is_blocking = setting("NCCL_COMM_BLOCKING", !config || config->blocking != 0);
-  Comm* comm = *made = new Comm{size, rank, use_device(), is_blocking};
-  if (is_blocking) comm->connect_all(id);
+  int wanted = config && config->most_channels > 0 ? config->most_channels : 32;
+  Comm* comm = *made = new Comm{size, rank, use_device(), is_blocking, wanted};
+  channels += comm->channels;
+  if (setting("SIMULATED_BROKEN_NCCL", 0)) comm->state = SYSTEM_ERROR;
+  else if (is_blocking) comm->connect_all(id);
   else std::thread([=] { comm->connect_all(id); }).detach();
   return comm->state;
 }
@@ -226,7 +238,7 @@ int ncclCommFinalize(Comm* comm) {
 }
 
 int ncclCommAbort(Comm* comm) {
-  comm->is_aborted = true;
+  if (!comm->is_aborted.exchange(true)) channels -= comm->channels;
   for (int fd : comm->sockets) shutdown(fd, SHUT_RDWR);
   ncclCommFinalize(comm);
   for (int& fd : comm->sockets) close(std::exchange(fd, -1));
