@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import tensorlink
 from tensorlink import _torch
 from tensorlink._torch import parallel
+from tensorlink._torch.compiled_draws import compiling_for_default_generators
 
 from .support.helpers import in_background, in_processes
 
@@ -111,6 +112,19 @@ def test_the_operators_of_a_compiled_checkpoint_repeat_a_draw():
     assert (save.__name__, restore.__name__) == (_torch.SAVES_RANDOM_STATE, _torch.RESTORES_RANDOM_STATE)
     state, drawn = save(torch.ops.aten.rand_like.default, torch.ones(9))
     assert torch.equal(drawn, restore(state, torch.ops.aten.rand_like.default, torch.ones(9)))
+
+
+def test_threads_that_compile_for_default_generators_may_finish_in_any_order():
+    def is_graph_safe():
+        return torch._functorch.config.graphsafe_rng_functionalization
+
+    theirs = compiling_for_default_generators()
+    with ThreadPoolExecutor(1) as other_thread:
+        with compiling_for_default_generators():
+            other_thread.submit(theirs.__enter__).result()
+        assert not other_thread.submit(is_graph_safe).result()
+        other_thread.submit(theirs.__exit__, None, None, None).result()
+        assert is_graph_safe() and other_thread.submit(is_graph_safe).result()
 
 
 def test_a_mode_that_has_been_silenced_can_be_renewed():

@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -296,6 +297,14 @@ def test_a_compiled_checkpoint_draws_privately_too(seed):
         return weight.grad
 
     assert torch.equal(run(), run()) == (seed is not None)
+
+
+@pytest.mark.parametrize("options", [{"seed": 0}, {"recompute": True}], ids=["seed", "recompute"])
+def test_a_pass_compiles_no_checkpoint_with_generators_of_its_own(options):
+    seen = []
+    module = Then(lambda h: seen.append(functorch_config.graphsafe_rng_functionalization) or h)
+    on_stages([module], lambda stage: stage.step(*batches(1)), **options)
+    assert set(seen) == {False} and functorch_config.graphsafe_rng_functionalization
 
 
 def test_a_seed_is_not_drawn_from_a_generator_that_another_thread_has_borrowed():

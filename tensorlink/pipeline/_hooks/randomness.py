@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..._torch.compiled_draws import compiling_for_default_generators
 from .._schedules import Action, Position
 from .private_draws import (
     CPU,
@@ -127,7 +128,7 @@ class RandomStream:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call it with this stream's numbers, from their start."""
-        with contextlib.ExitStack() as stack:
+        with compiling_for_default_generators(), contextlib.ExitStack() as stack:
             if self._drew_privately or self._salt or _has_other_threads():
                 stack.enter_context(private_draws(self._private_generator))
             elif self._seed is None and not self._starts:

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import dropout, mse_loss
+from torch.utils.checkpoint import checkpoint
 
 from tensorlink.pipeline import Stage, split
 
@@ -122,6 +123,27 @@ def test_collectives_and_transfers_take_turns(kind, tmp_path):
     for (index, _), (gradient, overlaps) in zip(places, results, strict=True):
         torch.testing.assert_close(gradient, expected[index])
         assert not overlaps
+
+
+def draw_in_a_compiled_checkpoint(client):
+    masked = torch.compile(lambda h: checkpoint(dropout, h, use_reentrant=False), backend="aot_eager")
+    weight, gradients = nn.Parameter(torch.ones(100, device="cuda")), []
+    for number, options in enumerate([{"seed": 0}, {"seed": 0}, {"seed": 0, "recompute": True}, {"recompute": True}]):
+        stage = Stage(nn.Identity(), client, 0, 1, loss_fn=lambda *_: masked(weight).sum(), name=f"{number}", **options)
+        assert stage.step([None], [None]) == weight.grad.sum()
+        gradients.append(weight.grad.tolist())
+        weight.grad = None
+    client.send("k", weight.detach())
+    return gradients
+
+
+def take_one(client):
+    client.recv("k")
+
+
+def test_dropout_in_a_compiled_checkpoint_follows_the_seed_and_is_replayed():
+    first, second, replayed, _ = on_gpus(draw_in_a_compiled_checkpoint, take_one)[0]
+    assert first == second == replayed and set(first) == {0, 2}
 
 
 def run_split(index, client):
