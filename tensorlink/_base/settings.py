@@ -10,9 +10,7 @@ import torch
 
 from tensorlink_server.wire.addresses import Address, parse_address
 
-
-def _machine_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+from .machine import usable_memory
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Settings:
     replace: bool = False
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
-    machine_memory: int = field(default_factory=_machine_memory)
+    usable_memory: int = field(default_factory=usable_memory)
 
     @property
     def round_trip_timeout(self) -> float:

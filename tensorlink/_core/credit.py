@@ -21,7 +21,7 @@ class Credit:
         self._ledger = ledger = step.ledger
         ledger.limit = settings.max_pending_bytes
         # Past this total, a channel leaves messages to the core: to be blocked or, without a limit, for one warning.
-        ledger.threshold = settings.machine_memory / 4 if self.total_limit == math.inf else self.total_limit
+        ledger.threshold = settings.usable_memory / 4 if self.total_limit == math.inf else self.total_limit
         self._step = step
         self._name = settings.name
 
@@ -39,8 +39,9 @@ class Credit:
         keys = ", ".join(f"{box.key!r} ({box.unread_bytes:,} bytes)" for box in largest)
         self._step.emit(
             Log(
-                f"{self._name!r} has sent {self._ledger.total:,} bytes that nobody has read, over a quarter of this "
-                f"machine's memory. The largest keys are {keys}. GroupClient(max_total_pending_bytes=...) sets a limit"
+                f"{self._name!r} has sent {self._ledger.total:,} bytes that nobody has read, over a quarter of the "
+                f"memory that it may use. The largest keys are {keys}. GroupClient(max_total_pending_bytes=...) sets "
+                "a limit"
             )
         )
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tensorlink as tl
+from tensorlink._base import machine
 
 from ..support.helpers import eventually, in_background
 from ..support.insides import core
@@ -117,3 +118,27 @@ def test_without_a_limit_a_quarter_of_the_memory_brings_one_warning(join, monkey
     (warning,) = [record.message for record in caplog.records]
     assert "'sender' has sent 10" in warning
     assert warning.index("'large'") < warning.index("'small'") < warning.index("max_total_pending_bytes")
+
+
+@pytest.mark.parametrize(
+    ("memberships", "limits", "expected"),
+    [
+        ("0::/\n", {"memory.max": 5000}, 5000),
+        ("0::/job/step\n", {"job/memory.max": 5000, "job/step/memory.max": "max", "other/memory.max": 1}, 5000),
+        ("5:cpu:/\n4:memory:/docker/a:b\n0::/\n", {"memory/memory.limit_in_bytes": 5000}, 5000),
+        ("4:memory:/job\n", {"memory/job/memory.limit_in_bytes": 1 << 63}, 400_000),
+        (None, {}, 400_000),
+    ],
+    ids=["a container", "a limit further up", "version 1", "no limit", "no cgroups"],
+)
+def test_that_memory_is_at_most_the_cgroups_limit(monkeypatch, tmp_path, memberships, limits, expected):
+    for name, limit in limits.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{limit}\n")
+    if memberships:
+        (tmp_path / "cgroup").write_text(memberships)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sysconf", {"SC_PHYS_PAGES": 100, "SC_PAGE_SIZE": 4000}.get)
+        patch.setattr(machine, "MEMBERSHIPS", tmp_path / "cgroup")
+        patch.setattr(machine, "CGROUPS", tmp_path)
+        assert machine.usable_memory() == expected
