@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import re
+import sys
 import tempfile
 import time
 import warnings
@@ -14,7 +15,7 @@ import tensorlink as tl
 from tensorlink._runtime import exit_code
 from tensorlink.testing import run_peers
 
-from .support.helpers import BETWEEN_PROCESSES, TRANSPORTS, in_processes
+from .support.helpers import BETWEEN_PROCESSES, QUICK_IMPORTS, TRANSPORTS, in_processes
 from .support.leaks import census, start_long_lived_helpers
 from .support.nccl_stand_in import World
 from .support.remote import Remote, Script
@@ -30,16 +31,29 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow: left out of the quick tier; it takes seconds, or needs root or a download"
     )
+    config.addinivalue_line("markers", "both_paths: slow, but `make test-unaccelerated` runs it too")
     for name in [name for name in os.environ if name.startswith("TENSORLINK_") and name != ACCELERATOR_SWITCH]:
         del os.environ[name]
     home = tempfile.TemporaryDirectory(prefix="tensorlink-tests-")  # so that the user's own is left alone
     config.add_cleanup(home.cleanup)
     os.environ["TENSORLINK_HOME"] = home.name
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK_IMPORTS)]))
 
 
 def pytest_collection_finish():
     gc.freeze()  # else each of the many collections would go through all of torch and transformers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The same for the large libraries that a test imports."""
+    before = len(sys.modules)
+    result = yield
+    if len(sys.modules) > before + 50:
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 def pytest_unconfigure():

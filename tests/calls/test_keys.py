@@ -95,6 +95,7 @@ def test_a_second_receiver_conflicts_until_the_first_leaves(pair, join):
     assert c.recv("k") == 2
 
 
+@pytest.mark.slow
 def test_per_step_keys_run_in_flat_memory(server, join):
     a, b = join(), join()
     x = torch.ones(1, requires_grad=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from ..support.helpers import QUICK_IMPORTS
 from .processes import run
 
 
@@ -31,7 +32,11 @@ class Environment:
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.folder, self.bin = folder, folder / "bin"
-        self.variables = {"PATH": os.pathsep.join([str(self.bin), os.defpath]), "TENSORLINK_HOME": str(folder / "own")}
+        self.variables = os.environ | {
+            "PATH": os.pathsep.join([str(self.bin), os.defpath]),
+            "PYTHONPATH": str(QUICK_IMPORTS),
+            "TENSORLINK_HOME": str(folder / "own"),
+        }
         self._packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         self._borrowed = set()
 
@@ -53,5 +58,5 @@ class Environment:
         pip("--python", self.bin / "python", "install", *arguments, **options)
 
     def run(self, *command):
-        """With none of this process's variables, and far from the checkout."""
+        """Far from the checkout, which is on no path."""
         return run(*command, env=self.variables, cwd=self.folder)

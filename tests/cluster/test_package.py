@@ -8,6 +8,7 @@ import pytest
 
 import tensorlink as tl
 
+from ..docs.pages import blocks
 from .installing import Environment, declared, needed_to_build, pip
 from .processes import LIMIT, ROOT, run
 
@@ -67,6 +68,17 @@ def assert_works(environment, *launcher):
     return output
 
 
+def assert_runs_the_readme(environment):
+    """Each Python block is a whole script. One downloads distilgpt2 (350 MB) from Hugging Face, once."""
+    scripts = blocks("README.md", "python")
+    assert scripts
+    for script in scripts:
+        if "transformers" in script:
+            environment.borrow(["transformers"])
+        (environment.folder / "script.py").write_text(script)
+        assert "tensor([[" in environment.run("python", *(TORCHRUN if "split(" in script else ()), "script.py")
+
+
 def test_the_wheel_holds_the_two_packages_and_nothing_else(wheel):
     assert wheel.name.startswith(f"tensorlink_runtime-{tl.__version__}-cp311-abi3-")
     with zipfile.ZipFile(wheel) as archive:
@@ -79,18 +91,20 @@ def test_the_wheel_holds_the_two_packages_and_nothing_else(wheel):
     assert shipped == sources | {"tensorlink/_channel/native.abi3.so"}
 
 
-def test_installed_from_the_wheel_it_trains_under_torchrun(wheel, environment):
+def test_installed_from_the_wheel_it_trains_under_torchrun_and_runs_the_readme(wheel, environment):
     environment.borrow(declared(ROOT))
     environment.install("--no-index", wheel)
     assert accelerator(environment) == "in use"
     assert "transport: shm\n" in assert_works(environment, *TORCHRUN)
+    assert_runs_the_readme(environment)
 
 
-def test_installed_from_a_git_url_it_trains_on_threads(repository, environment):
+def test_installed_from_a_git_url_it_trains_on_threads_and_runs_the_readme(repository, environment):
     environment.borrow(declared(ROOT))
     environment.install(f"git+{repository.as_uri()}")
     assert accelerator(environment) == "in use"
     assert "transport: local\n" in assert_works(environment)
+    assert_runs_the_readme(environment)
 
 
 def test_installed_without_a_compiler_it_trains_and_says_what_it_lacks(repository, environment, tmp_path):

@@ -17,6 +17,7 @@ from tensorlink._core.many.subscriptions import Subscriptions
 from tensorlink._core.outboxes import Outboxes
 from tensorlink._core.replies import Replies
 
+from ..support.helpers import SLOW_ON_BOTH_PATHS
 from .simulation.checker import Violation
 from .simulation.cluster import FAULTS_IN_A_RUN, simulate
 
@@ -25,7 +26,7 @@ PARTS = 4
 RUNS_IN_A_PART = FAULTS // FAULTS_IN_A_RUN // PARTS
 
 
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=SLOW_ON_BOTH_PATHS) for part in range(1, PARTS))])
 def test_every_promise_holds_under_faults(part):
     counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
     assert counts.pop("faults") == FAULTS // PARTS

@@ -60,6 +60,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_a_token_and_client_backward_never_wait_on_the_engine_thread(script):
     program = script(PROGRAM)
     token, client_backward, control = (program.line() for _ in range(3))

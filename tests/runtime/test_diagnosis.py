@@ -209,6 +209,7 @@ def test_status_without_a_server(capsys):
     assert f"no tensorlink server answers at {address}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_status_watches_until_ctrl_c(join, script):
     watcher = script("""
         import signal, tensorlink._cli

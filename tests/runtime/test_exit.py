@@ -14,7 +14,7 @@ from tensorlink._core.core import Core
 from tensorlink._core.watcher import Watcher
 from tensorlink._memory.pool import Pool
 
-from ..support.helpers import in_background
+from ..support.helpers import BETWEEN_PROCESSES, in_background
 from ..support.insides import locked
 from ..support.proxy import free_port
 
@@ -81,11 +81,15 @@ def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transp
     assert x.grad == len(sent)
 
 
-def test_the_last_line_of_a_script_can_be_a_send(join, script, route):
-    sender = script("tl.GroupClient(sys.argv[1], transport=sys.argv[2]).send('k', torch.ones(1 << 22)); print()", route)
+def test_the_last_line_of_a_script_can_be_a_send(join, script):
+    sender = script(f"""
+        for route in {BETWEEN_PROCESSES}:
+            tl.GroupClient(sys.argv[1], transport=route).send(route, torch.ones(1 << 22))
+        print()
+    """)
     sender.line()
     time.sleep(0.2)
-    assert join().recv("k").sum() == 1 << 22
+    assert [join().recv(route).sum() for route in BETWEEN_PROCESSES] == [1 << 22] * 2
     assert sender.finish() == (0, "")
 
 
@@ -119,6 +123,7 @@ def test_an_uncaught_exception_is_quoted_to_peers_and_cuts_the_wait_short(join, 
     assert code == 1 and "'unmatched'" in errors
 
 
+@pytest.mark.slow
 def test_exit_with_an_unmatched_send_and_a_dead_server(server, script):
     lonely = script("""
         import time
@@ -194,6 +199,7 @@ def test_clients_of_one_process_deliver_to_each_other_at_exit(script):
     assert code == 0 and "unread messages: 1 on 'k'" in errors and "deliver" not in errors
 
 
+@pytest.mark.slow
 def test_a_client_in_a_forked_child_raises_and_the_parent_carries_on(script):
     code, errors = script("""
         import os, warnings

@@ -286,6 +286,8 @@ def test_a_forked_worker_does_not_hide_its_parents_death(join, spawn, route, dia
         os.kill(worker, 9)
 
 
+@pytest.mark.slow
+@pytest.mark.both_paths
 def test_killed_workers_leave_nothing_behind(join, spawn, monkeypatch):
     names, name_of = set(), meeting._abstract_name  # other tests may be running, with sockets of their own
     monkeypatch.setattr(meeting, "_abstract_name", lambda nonce, rings: names.add(nonce.hex()) or name_of(nonce, rings))

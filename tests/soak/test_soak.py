@@ -41,6 +41,7 @@ def test_a_short_soak_passes():
         assert int(unlocked.replace(",", "")) > 50, run.stdout
 
 
+@pytest.mark.slow
 def test_a_violation_fails_the_command(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path.parent))
     run = soak("--time-limit", "0")

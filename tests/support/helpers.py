@@ -1,5 +1,6 @@
 import time
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 
 import pytest
@@ -9,6 +10,8 @@ from tensorlink.testing import run_peers
 
 TRANSPORTS = ["local", "shm", "zmq"]
 BETWEEN_PROCESSES = ["shm", "zmq"]
+SLOW_ON_BOTH_PATHS = [pytest.mark.slow, pytest.mark.both_paths]
+QUICK_IMPORTS = Path(__file__).parent / "site"  # for PYTHONPATH
 
 
 def in_processes(*peers, **options):

@@ -9,6 +9,8 @@ import threading
 
 import psutil
 
+_HAS_PROC = os.path.exists("/proc/thread-self/children")
+
 
 def census():
     return {*_threads(), *_descriptors(), *_processes()}
@@ -29,13 +31,25 @@ def _descriptors():
     for fd in os.listdir("/dev/fd"):
         with contextlib.suppress(OSError):
             os.fstat(int(fd))
-            yield f"descriptor {fd} {os.path.realpath(f'/dev/fd/{fd}')}"
+            yield f"descriptor {fd} {os.readlink(f'/dev/fd/{fd}') if _HAS_PROC else ''}"
 
 
 def _processes():
-    for child in psutil.Process().children(recursive=True):
+    for pid in _descendants(os.getpid()):
         with contextlib.suppress(psutil.Error):
-            yield f"process {child.pid} {child.name()}"
+            yield f"process {pid} {psutil.Process(pid).name()}"
+
+
+def _descendants(pid):
+    """psutil would look at every process of the machine, twice for each test."""
+    if not _HAS_PROC:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    children = []
+    with contextlib.suppress(OSError):
+        for task in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{task}/children", "rb") as listed:
+                children += map(int, listed.read().split())
+    return [each for child in children for each in (child, *_descendants(child))]
 
 
 def start_long_lived_helpers():

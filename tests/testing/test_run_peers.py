@@ -39,6 +39,7 @@ def test_results_come_in_order_and_options_reach_the_clients(run_either):
     assert (pid == os.getpid()) == (run_either is run_peers)
 
 
+@pytest.mark.slow
 def test_processes_are_spawned_by_default():
     assert run_peers(receiver, sender, processes=True)[0][0].tolist() == [0, 1, 2]
 

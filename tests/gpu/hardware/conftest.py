@@ -13,7 +13,7 @@ from ...support.gpus import TIME_LIMIT
 
 
 def pytest_configure(config):
-    for marker in "timeout", "slow", "with_nccl":  # the shared cases' modules use them
+    for marker in "timeout", "slow", "both_paths", "with_nccl":  # the shared cases' modules use them
         config.addinivalue_line("markers", marker)
 
 
