@@ -10,7 +10,7 @@ import torch
 
 from ... import PeerLost, TensorlinkError
 from ...pipeline._exchange.chain import Chain
-from ...pipeline._exchange.neighbour import NeighbourFailed
+from ...pipeline._exchange.neighbour import CallFailed
 from .._cuts.partition import Place
 from .._values import pack
 from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from
@@ -146,7 +146,7 @@ class Driver:
             self._awaited[serial] = None  # first, since another thread may read the reply at once
         try:
             with self._talking():
-                self._chain.link(1).send(self._call, message, self._call, may_block=False, compress=compress)
+                self._chain.downstream.send(self._call, message, self._call, may_block=False, compress=compress)
         except Exception:
             self._awaited.pop(serial, None)
             raise
@@ -162,7 +162,7 @@ class Driver:
                 self._is_reading = True
             try:
                 with self._talking():
-                    kind, its_serial, part, _, content = self._chain.link(self._length - 1).recv(self._call, self._call)
+                    kind, its_serial, part, _, content = self._chain.upstream.recv(self._call, self._call)
                 self._awaited[its_serial] = kind, part, content
             finally:
                 with self._changed:
@@ -185,8 +185,8 @@ class Driver:
     def _check(self) -> None:
         if (failure := self._failure) is None:
             return
-        if isinstance(failure, NeighbourFailed):
-            raise PeerLost(*failure.args[0])
+        if isinstance(failure, CallFailed):
+            raise failure.args[0].error()
         peer = failure.peer if isinstance(failure, PeerLost) else self._passes.peer
         raise PeerLost(f"the stages have stopped serving, because of {type(failure).__name__}: {failure}", peer)
 
@@ -195,7 +195,7 @@ class Driver:
         """A failure here is one of the whole call. The thread that has entered that raises it at the end."""
         try:
             yield
-        except (TensorlinkError, NeighbourFailed) as error:
+        except (TensorlinkError, CallFailed) as error:
             self._failure = self._failure or error
             if self._call != "serving":
                 raise

@@ -13,11 +13,9 @@ from .passes import Load, Passes
 def follow(passes: Passes, chain: Chain, call: str, settle: Callable[[], None], streamer: Any = None) -> Any:
     """Until the first stage has done. Returns what it sends at the end."""
     index, length, chunks = passes.position
-    onward, is_serving = chain.link((index + 1) % length), call == "serving"
+    onward, is_serving = chain.downstream, call == "serving"
     while True:
-        kind, serial, part, news, content = chain.link(index - 1).recv(
-            call, call, timeout=math.inf if is_serving else None
-        )
+        kind, serial, part, news, content = chain.upstream.recv(call, call, timeout=math.inf if is_serving else None)
         if news is not None:
             passes.entries.catch_up(*unpack(news[0]), news[1:])
         news = news if chain.after else None

@@ -37,6 +37,7 @@ Handover = dict[str, Any]
 
 _RUN = ("run",)  # in place of a result: the later parts must make this call themselves
 _END = "the end"
+_CACHES = "the caches"
 _DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
@@ -63,6 +64,7 @@ class Pass(TorchFunctionMode):
         self._cuts_seen: set[int] = set()
         self._generators = Generators()
         self._operands: list[torch.Tensor] = []  # which this keeps in use
+        self._outside_count = 0  # when this part went live
         self._imported = len(sys.modules)
         self._outer_hook = saved_tensors_hook()
         self._last_hook = self._outer_hook  # under which something was last computed
@@ -76,7 +78,7 @@ class Pass(TorchFunctionMode):
         self._tensors = Tensors(self._holdings, {})
         self._aliases = Aliases(self._holdings, {}, None, "")
         self._tensors.go_live()
-        self.caches.go_live((), self._find)
+        self.caches.is_live = True
         if not self._is_last:
             self._log.append(self._describe(arguments, "is passed", self._refer_to_argument))
         self.caches.given = self.caches.all.copy()
@@ -293,6 +295,8 @@ class Pass(TorchFunctionMode):
 
     def _arrive(self, where: str) -> None:
         """Goes live if the log ends here."""
+        if self._pending and self._pending[-1][0] == _CACHES:
+            self.caches.take_over(unpack(self._pending.pop()[1]), self._find)
         if self._tensors.is_live or (self._pending and where != _END):
             return
         if self._pending or where != self._earlier["at"]:
@@ -302,7 +306,10 @@ class Pass(TorchFunctionMode):
         ):
             for name in (name for name in own if own[name] != theirs.get(name, own[name])):
                 raise self._divergence(f"the variable {name!r} of {function} has another value here")
-        self.caches.go_live(unpack(self._earlier["caches"]), self._find)
+        count = len(self._tensors)
+        self.caches.take_over(unpack(self._earlier["caches"]), self._find)
+        self.caches.is_live = True
+        self._outside_count = len(self._tensors.outside) if len(self._tensors) == count else -1
         self._tensors.go_live()
         self._aliases.go_live()
         self._generators.take_over(unpack(self._earlier["generators"]))
@@ -319,6 +326,9 @@ class Pass(TorchFunctionMode):
         variables = variables_of(Pass.run, self._tensors.as_variable)
         caches = self.caches.stop(self._tensors.as_result, self._tensors.stays)
         tensors = self._tensors.in_use()
+        # If this part's log may refer to what it found in the caches, a replay must find the same there.
+        if self.part and caches and len(self._tensors.outside) != self._outside_count:
+            self._log.insert(0, (_CACHES, self._earlier["caches"]))
         self._handover = {
             "tensors": tensors,
             "aliases": pack(self._aliases.among(tensors, self._tensors.outside)),

@@ -35,6 +35,9 @@ class Tensors:
         self._late: dict[int, torch.Tensor] = {}
         self._placeholders: list[torch.Tensor] = []
 
+    def __len__(self) -> int:
+        return len(self._all)
+
     def number_of(self, tensor: torch.Tensor) -> int | None:
         number = self._numbers.get(id(tensor))
         return number if number is not None and self._all[number]() is tensor else None

@@ -4,6 +4,7 @@ A cache is described cell by cell, where a *cell* is the cache itself, one of it
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..._kinds import name_of
 from .._errors import SplitError
 from .._placeholders import Placeholder, current, placeholder
 from .._values import ATOMS, Unknown, cache_class, describe, pack, rebuild, unpack, version
-from .entries import Entries, Entry, Lease
+from .entries import Entries, Entry, Lease, Origin
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 _NESTED = ("layers", *_HALVES)
@@ -40,6 +41,7 @@ class Caches:
         self._serial = serial
         self._lease: Lease | None = None
         self._takes = True
+        self._taken: weakref.WeakValueDictionary[Origin, torch.Tensor] = weakref.WeakValueDictionary()
         # What no layer has made, such as a prefix, is for whichever stage has the layer. So it travels until changed.
         self._travelling: dict[int, tuple[torch.Tensor, int]] = {}
         self._known: dict[
@@ -95,11 +97,10 @@ class Caches:
             attributes[half] = self.build(each, find, attributes.get(half))
         return cell
 
-    def go_live(self, earlier: Any, find: Refer) -> None:
-        """Takes over what the earlier parts have changed."""
+    def take_over(self, earlier: Any, find: Refer) -> None:
+        """What `stop` gave in an earlier part."""
         for cache, description in zip(self.all, earlier, strict=False):
             self.build(description, find, cache)
-        self.is_live = True
 
     def stop(self, refer: Refer, is_numbered: Callable[[torch.Tensor], bool]) -> list[Description]:
         """All of them, for the next part. They then keep no tensor in use for which that part has a placeholder."""
@@ -155,7 +156,9 @@ class Caches:
                 case ("entry", shape, dtype, origin):
                     if self._entries is None:
                         return placeholder(shape, vars(torch)[dtype])
-                    if origin and (kept := self._entries.find(origin, self._takes)) is not None:
+                    kept = origin and self._taken.get(origin, self._entries.find(origin, self._takes))
+                    if kept is not None:
+                        self._taken[origin] = kept  # a cell that several stages share is filled more than once
                         own.append(kept)
                         return kept
                     return Entry.of(shape, vars(torch)[dtype], origin, origin and self._lease)

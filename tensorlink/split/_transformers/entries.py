@@ -97,21 +97,19 @@ class Entries:
 
     def news(self) -> tuple[list[int], list[Any], list[torch.Tensor]]:
         """On the first stage: the serial numbers that are still leased, the orders so far, and their tensors."""
-        # In this order, so that no order is left behind whose operand is missing from the list.
-        leased = [lease.serial for each in self._leases.valuerefs() if (lease := each())]
-        orders, tensors = [], []
+        orders: list[Any] = []
+        tensors: list[torch.Tensor] = []
         while self._orders:
-            *order, own = self._orders.popleft()
-            orders.append((*order, len(tensors)))
-            tensors += own
-        return leased, orders, tensors
+            orders.append((*self._orders[0][:3], len(tensors)))
+            tensors += self._orders.popleft()[3]
+        # An order that another thread has given meanwhile holds the leases of its operands.
+        return [lease.serial for each in self._leases.valuerefs() if (lease := each())], orders, tensors
 
     def catch_up(self, leased: Sequence[int], orders: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
-        unwanted = self._kept.keys() - leased
         for result, name, arguments, offset in orders:
             if result[0] == self.stage:
                 self._carry_out(result, name, arguments, tensors[offset:])
-        for serial in unwanted:
+        for serial in self._kept.keys() - leased:
             del self._kept[serial]
 
     def _carry_out(self, result: Origin, name: str, arguments: Any, tensors: Sequence[torch.Tensor]) -> None:
@@ -159,7 +157,7 @@ def _order(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     assert leases[0] and origins[0]
     lease = leases[0].entries.lease()
     origin = origins[0][0], lease.serial, 0
-    lease.entries.add_order((origin, name, describe((args, kwargs), refer), tensors))
+    lease.entries.add_order((origin, name, describe((args, kwargs), refer), tensors, leases))
     return result if is_in_place else Entry.of(result.shape, result.dtype, origin, lease)
 
 
