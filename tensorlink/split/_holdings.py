@@ -30,6 +30,7 @@ class Holdings:
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
         self.is_listing = False
         self.part = index  # the one that is running
+        self.memories: dict[Any, str] | None = None  # where the parameters lie, once a pass of this call has looked
         self._users: dict[str, set[int]] = defaultdict(set)  # this stage's parts that have used each tensor
         self._model = model
         self._plan = partition.plan
@@ -163,6 +164,7 @@ class Holdings:
                 tensor.detach().copy_(self._offered[name])
             tensor.grad = None
         self._borrowed.add(name)
+        self.memories = None
 
     def _holds(self, name: str) -> bool:
         return self._index in self._holders[name] or name in self._borrowed
@@ -178,6 +180,7 @@ class Holdings:
             self.names.pop(key, None)
         self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
         self.names |= self._surveyed
+        self.memories = None
         self._alive = self.buffers()  # or one that `forward` replaces would leave its id to an activation
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():

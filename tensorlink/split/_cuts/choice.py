@@ -75,9 +75,8 @@ def choose_cuts(model: nn.Module, shares: Sequence[float], balance: str = "bytes
     coarse = list(_pieces(model, "", model, int(size_of(model.parameters()) * min(shares) / sum(shares))))
     blocks = [name for name, piece in coarse if is_entry(model, name) and _parameters(piece)]
     # The head of a small language model is as much work as all its blocks, so it may be a stage by itself.
-    names = [name for name, _ in coarse]
-    head = names[names.index(blocks[-1]) + 1 :] if blocks and balance == "compute" else []
-    head = [name for name, piece in coarse if name in head and _parameters(piece)][:1]
+    after = coarse[list(dict(coarse)).index(blocks[-1]) + 1 :] if blocks and balance == "compute" else []
+    head = [name for name, _ in sorted(after, key=lambda each: _work_of([each[1]]))[-1:]]
     fine = list(_pieces(model, "", model, None))
     for pieces, allowed in [(coarse, blocks[1:] + head), (coarse, dict(coarse)), (fine, dict(fine))]:
         runs = _runs(pieces, set(allowed))

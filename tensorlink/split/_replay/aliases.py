@@ -13,7 +13,7 @@ from ..._torch import has_own_memory
 from ...pipeline._exchange.views import View, Views
 from .._errors import SplitError
 from .._holdings import Holdings
-from .._placeholders import current
+from .._placeholders import current, is_foreign
 from .._values import version
 
 Outside = Mapping[int, tuple[torch.Tensor, int, str]]  # for a number: the tensor, its version, and who first used it
@@ -69,8 +69,9 @@ class Aliases:
         """For each tensor, the weight or outside tensor, the other sent tensors, and the arrays that it shares with."""
         kept: dict[str | int, Any] = {number: tensor for number, (tensor, _, _) in outside.items()}
         memories = {number: memory_of(each) for number, each in sent.items()}
-        kept |= {name: self._holdings[name] for name in self._holdings.held()}
+        kept |= {name: each for name, each in self._holdings.buffers().items() if not is_foreign(each)}
         owners = {memory: key for key, tensor in kept.items() if (memory := memory_of(tensor))}
+        owners |= self._parameter_memories()
         bases = {number: self._bases.get(number, owners.get(memory)) for number, memory in memories.items()}
         bases = {number: base for number, base in bases.items() if base is not None}
         shared = {}
@@ -83,6 +84,15 @@ class Aliases:
                 sharers = [number for number, memory in memories.items() if memory == memory_of(array.base)]
                 arrays |= {index: sharers[0]} if sharers else {}
         return (bases, shared, arrays) if bases or shared or arrays else None
+
+    def _parameter_memories(self) -> dict[Any, str]:
+        """They stay where they are during a call, and looking at each would take long in every pass."""
+        holdings = self._holdings
+        if holdings.memories is None:
+            weights = ((name, holdings[name]) for name in holdings.held())
+            found = {memory_of(each): name for name, each in weights if isinstance(each, torch.nn.Parameter)}
+            holdings.memories = {memory: name for memory, name in found.items() if memory}
+        return holdings.memories
 
 
 def memory_of(tensor: torch.Tensor | None) -> Any:
