@@ -370,3 +370,8 @@ class GroupClient:
 def _job_scope(client: GroupClient) -> str | None:
     """What sets the client's launched job apart from others, if it may share its server with them."""
     return client._scope
+
+
+def _make_expendable(client: GroupClient, *keys: str) -> None:
+    """`close` then delivers on these keys only to a receiver that is there, and reports nothing lost or unread."""
+    client._member.call(client._member.step_if_running, Core.make_expendable, keys)

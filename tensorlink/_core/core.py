@@ -106,6 +106,9 @@ class Core:
             self._replies.on_discarded(send)
         return len(sends)
 
+    def make_expendable(self, keys: tuple[str, ...]) -> None:
+        self._outboxes.losses.expendable.update(keys)
+
     def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
         return self._many.publications.publish(key, layout, payload, nbytes)
 
@@ -360,7 +363,7 @@ class Core:
         return next(self._replies.owed_by(owner), None)
 
     def unread(self) -> list[tuple[str, int]]:
-        return list(self._mailboxes.unread())
+        return [each for each in self._mailboxes.unread() if each[0] not in self._outboxes.losses.expendable]
 
     def stats(self) -> dict[str, KeyStats]:
         return summarise(self._reporting.traffic()) if self._final_stats is None else dict(self._final_stats)
@@ -369,4 +372,6 @@ class Core:
         return self._watcher.describe(operation)
 
     def _new_flush(self) -> Flush:
+        for box in [each for each in self._outboxes.unrouted if each.key in self._outboxes.losses.expendable]:
+            self.discard(box.key)
         return Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)

@@ -51,6 +51,19 @@ def finish_fsdp_backward(modules: Sequence[Any]) -> None:
             state._root_post_backward_final_callback()
 
 
+def forget_fsdp_passes(modules: Sequence[Any], with_gradients: bool) -> None:
+    """After an exception, FSDP2 takes itself to be inside a pass, and keeps the gradients that it has not reduced."""
+    for state in dict.fromkeys(module._get_fsdp_state() for module in modules):
+        state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        state._modules_to_run_forward.clear()
+        for each in (state, *_fsdp_groups(state)):
+            each._training_state = type(each._training_state).IDLE
+        for parameter in (each for group in _fsdp_groups(state) for each in group.fsdp_params if with_gradients):
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
 def fsdp_process_groups(module: Any) -> list[Any]:
     """Those over which it averages its gradients, which leaves out the ranks of tensor parallelism."""
     meshes = (group.mesh_info.mesh for group in _fsdp_groups(module._get_fsdp_state()))

@@ -2,12 +2,13 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from .. import GradientError
+from .. import GradientError, GroupClient
 from ._schedules import SCHEDULES
 from ._tensors.trees import Tree
 
@@ -26,11 +27,32 @@ def check_int(what: str, value: Any) -> int:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
 
 
-def check_place(index: Any, num_stages: Any) -> tuple[int, int]:
-    index, num_stages = check_int("index", index), check_int("num_stages", num_stages)
+def find_place(client: GroupClient, index: Any, num_stages: Any, replica: Any, replicas: Any) -> tuple[int, int, int, int]:
+    """Those four, each as it is given, or else from the process's rank."""
+    if (replicas := check_int("replicas", replicas)) < 1:
+        raise ValueError(f"replicas must be at least 1, not {replicas}")
+    if client._job is not None:
+        rank, size = client.rank, client.world_size
+    elif "RANK" in os.environ:  # that makes no job, but a process that has it must not take itself for the only stage
+        rank, size = int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+    elif (index is None) != (num_stages is None):
+        raise ValueError("without a launcher such as torchrun, pass both index and num_stages")
+    elif replica is None and replicas > 1:
+        raise ValueError("without a launcher such as torchrun, pass replica= beside replicas=")
+    else:
+        rank, size = 0, int(os.environ.get("WORLD_SIZE", replicas))
+    if num_stages is None and size % replicas:
+        raise ValueError(f"the job's {size} ranks cannot be shared equally among {replicas} replicas")
+    num_stages = size // replicas if num_stages is None else check_int("num_stages", num_stages)
+    if index is None and replica is None and rank >= num_stages * replicas > 0:
+        raise ValueError(f"rank {rank} has no place in {replicas} replica(s) of {num_stages} stage(s)")
+    index = rank % max(num_stages, 1) if index is None else check_int("index", index)
     if not 0 <= index < num_stages:
         raise ValueError(f"index must be at least 0 and less than num_stages, not {index} of {num_stages}")
-    return index, num_stages
+    replica = (rank // num_stages if replicas > 1 else 0) if replica is None else check_int("replica", replica)
+    if not 0 <= replica < replicas:
+        raise ValueError(f"replica must be at least 0 and less than replicas, not {replica} of {replicas}")
+    return index, num_stages, replica, replicas
 
 
 def check_compress(compress: Any) -> str | None:

@@ -17,15 +17,16 @@ from ._checks import (
     check_compress,
     check_data,
     check_int,
-    check_place,
     check_type,
     check_weights,
+    find_place,
 )
 from ._exchange.chain import Chain
 from ._exchange.gpus import Gpus
 from ._exchange.plan import Plan
 from ._exchange.trace import Tracer
 from ._hooks import StepHook
+from ._hooks.process_groups import ProcessGroups
 from ._hooks.randomness import Randomness
 from ._hooks.reductions import Reductions
 from ._hooks.replicas import Replicas
@@ -41,14 +42,16 @@ from ._state import read_state, write_state
 class Stage:
     """One stage of a pipeline. Every stage makes the same calls in the same order, each on its own thread or process.
 
-    An exception during a call raises `PeerLost`, with the cause, on the other stages, and ends the pipeline.
+    An exception during a call raises `PeerLost`, with the cause, on the other stages. The next call starts clean.
 
     Args:
         module: this stage's part of the model. A tuple is spread over its arguments; other values are passed whole.
             Under `"interleaved"` it is a list, whose chunk `c` is part `c * num_stages + index` of the model.
         client: carries the traffic, on keys that start with `name`.
-        index: this stage's place, from 0.
-        num_stages: how many stages there are.
+        index: this stage's place, from 0. By default `client.rank % num_stages`.
+        num_stages: how many stages there are in each replica. By default the job's ranks are shared among those.
+        replicas: how many copies of the pipeline train together, each on micro-batches of its own.
+        replica: this stage's copy, from 0. By default `client.rank // num_stages`.
         loss_fn: `loss_fn(output, target)` gives a micro-batch's loss. Only the last stage uses it.
         schedule: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero-bubble"`.
         name: separates pipelines in one group. Without it, only the stages of one launched job meet.
@@ -68,9 +71,11 @@ class Stage:
         self,
         module: nn.Module | Sequence[nn.Module],
         client: GroupClient,
-        index: int,
-        num_stages: int,
+        index: int | None = None,
+        num_stages: int | None = None,
         *,
+        replicas: int = 1,
+        replica: int | None = None,
         loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
         schedule: str = "1f1b",
         name: str | None = None,
@@ -85,7 +90,7 @@ class Stage:
         if name is None:
             name = "pipeline" if (scope := _job_scope(client)) is None else f"pipeline@{scope}"
         check_type("name", name, str)
-        index, num_stages = check_place(index, num_stages)
+        index, num_stages, replica, replicas = find_place(client, index, num_stages, replica, replicas)
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of an output and a target, not {type(loss_fn).__name__}")
         if scaler is not None:
@@ -93,6 +98,8 @@ class Stage:
         self.module = module
         self.index = index
         self.num_stages = num_stages
+        self.replica = replica
+        self.replicas = replicas
         self.losses: list[torch.Tensor] | None = None
         self._position = Position(index, num_stages, len(chunks))
         self._share = self._make_share(chunks, loss_fn if index == num_stages - 1 else None)
@@ -102,18 +109,30 @@ class Stage:
         self._recompute = bool(recompute)
         self._compress = check_compress(compress)
         self._has_scaler = scaler is not None and scaler.is_enabled()
-        self._replicas = Replicas(self._share.modules())
-        self._randomness = Randomness(seed, self._position, self._replicas.ranks, self._share.devices)
+        self._groups = ProcessGroups(self._share.modules())
+        if replicas > 1 and self._groups.has_collectives:
+            raise ValueError("replicas= does the work of DDP and FSDP, so use it on a module that is under neither")
+        self._randomness = Randomness(seed, self._position, self._groups.ranks or [replica], self._share.devices)
         self._ties = Ties(self._share.parameters)
         self._ties.declare({} if tied is None else tied)
-        self._gpus = Gpus(self._share.parameters, self._replicas.has_collectives)
-        self._chain = Chain(client, name, self._position, self._gpus)  # after the checks, since it claims keys
+        self._gpus = Gpus(self._share.parameters, self._groups.has_collectives)
+        self._chain = Chain(client, name, self._position, replica, replicas, self._gpus)  # last: it claims keys
         self._reductions = Reductions(self._chain, self._ties, scaler if self._has_scaler else None)
         self._tracer = Tracer(self._chain)
+        self._round_of_last_step = 0
         # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
-        self._hooks: list[StepHook] = [self._replicas, self._ties, self._reductions]
+        self._hooks: list[StepHook] = [self._groups, self._ties, self._reductions]
+        self._replicas: Replicas | None = None
+        if replicas > 1:
+            self._replicas = Replicas(self._chain, self._share, self._ties, self._randomness)
+            self._hooks.append(self._replicas)
         if scaler is not None and self._has_scaler:
             self._hooks.append(Scaling(scaler, self._share.parameters, self._share.devices()[0]))
+
+    @property
+    def device(self) -> torch.device:
+        """Where this stage computes, and so where its inputs and targets belong."""
+        return self._share.devices()[0]
 
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
@@ -122,7 +141,8 @@ class Stage:
 
         The first stage passes a list of micro-batches as `inputs`, and the first or the last passes their `targets`.
         A micro-batch counts by the number of things that its loss has averaged, or by `weights` if either passes
-        those. Under `no_grad` or `inference_mode`, it only computes the loss.
+        those. Under `no_grad` or `inference_mode`, it only computes the loss. The batch is that of all replicas.
+        A step that fails clears the gradients.
         """
         check_data(self.index, self.num_stages, inputs, targets)
         weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
@@ -131,32 +151,40 @@ class Stage:
         is_training = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         self.losses = None
         # Inference mode would mark what a scaler, FSDP or the module keeps, and spoil it for training.
-        with self._chain.call(), torch.inference_mode(False), torch.set_grad_enabled(is_training):
-            runner = self._step(inputs, targets, weights)
-        if not runner.results:
-            return None
-        self.losses = runner.results
-        loss: torch.Tensor = runner.weighing.mean(runner.results)
+        with torch.inference_mode(False), torch.set_grad_enabled(is_training):
+            try:
+                with self._chain.call(all_replicas=True):
+                    plan, runner = self._step(inputs, targets, weights)
+                    loss: torch.Tensor | None = runner.weighing.mean(runner.results) if runner.results else None
+                    if loss is not None and self._replicas:
+                        loss = self._replicas.loss(loss)
+            except BaseException:
+                for hook in self._hooks:
+                    hook.on_failure()
+                if is_training:
+                    self._share.clear_gradients()
+                raise
+        self._randomness.count_step(plan.is_training)
+        self._round_of_last_step, self.losses = self._chain.round, runner.results or None
         return loss
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of their outputs on the last stage."""
         check_data(self.index, self.num_stages, inputs, None)
         # FSDP keeps the memory that it gathers into, and could not train with an inference tensor.
-        mode = torch.inference_mode(False) if self._replicas.sharded else contextlib.nullcontext()
+        mode = torch.inference_mode(False) if self._groups.sharded else contextlib.nullcontext()
         with self._chain.call(), mode, torch.no_grad():
-            plan = self._receive_plan("forward", inputs)
-            self._pass_on("forward", plan)
-            runner = Runner(self._context("forward"), inputs)
-            with self._replicas.around_passes(self._gpus, "forward"), self._randomness.apart():
-                runner.run(forward_only(self._position, plan.count))
-            with self._tracer.span("wait", "wait for the end of the call"):
-                self._chain.confirm("forward", self._chain.after, self._chain.before)
-        return None if self._chain.after else runner.results
+            outputs = self._forward(inputs)
+        self._randomness.calls["forward"] += 1
+        return None if self._chain.after else outputs
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """What this stage's optimizer takes: the parameters of its chunks, and of a `loss_fn` that is a module."""
         return iter(self._share.parameters())
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The same with their names. With several chunks, a name begins with the chunk's number on this stage."""
+        return iter(self._share.named_parameters().items())
 
     def broadcast(self, value: Any = None, source: int = -1) -> Any:
         """The value of stage `source`, on every stage. By default that is the last. It carries no gradient."""
@@ -179,7 +207,7 @@ class Stage:
             raise ValueError(f"max_norm must be at least 0, not {max_norm}")
         with self._chain.call(), self._tracer.span("transfer", "clip_grad_norm_"), torch.no_grad():
             norm = self._reductions.clip(float(max_norm), self._share.parameters())
-        if isinstance(norm, GradientError):  # all stages have it, so the pipeline can go on
+        if isinstance(norm, GradientError):  # outside the call, so that all stages raise this one
             raise norm
         return norm
 
@@ -190,22 +218,36 @@ class Stage:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from this stage's `state_dict()`, with the seed that is in it."""
         self._randomness.seed, self._randomness.calls = read_state(self._position, state)
+        self._randomness.evaluations = 0
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Enter this on every stage. At its end, the first writes a Chrome trace with a row for each stage."""
         return self._tracer.recording(Path(path))
 
     def __repr__(self) -> str:
-        return f"Stage({self.index} of {self.num_stages}, name={self._name!r}, schedule={self._schedule!r})"
+        replica = f", replica {self.replica} of {self.replicas}" if self.replicas > 1 else ""
+        return f"Stage({self.index} of {self.num_stages}{replica}, name={self._name!r}, schedule={self._schedule!r})"
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> Share:
         return Share(chunks, loss_fn)
 
-    def _step(self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None) -> StepRunner:
+    def _forward(self, inputs: MicroBatches) -> list[Any]:
+        plan = self._receive_plan("forward", inputs)
+        self._pass_on("forward", plan)
+        runner = Runner(self._context("forward"), inputs)
+        with self._groups.around_passes(self._gpus, "forward"), self._randomness.apart():
+            runner.run(forward_only(self._position, plan.count))
+        with self._tracer.span("wait", "wait for the end of the call"):
+            self._chain.confirm("forward", self._chain.after, self._chain.before)
+        return runner.results
+
+    def _step(self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None) -> tuple[Plan, StepRunner]:
         callers_graph = CallersGraph((inputs, targets))
         inputs, targets = callers_graph.value
         has_late_gradients = bool(callers_graph.cuts) or self._schedule == "zero-bubble"
         plan = self._receive_plan("step", inputs)
+        plan.check_steps(self.index, self._randomness.calls["step"])
+        plan.is_training |= torch.is_grad_enabled()
         plan.add_data(targets, weights)
         if inputs is not None:
             plan.add_inputs(inputs, self._share.shifts_labels, self._share.passes_inputs_on)
@@ -220,33 +262,34 @@ class Stage:
         final = None if has_late_gradients or self._chain.is_ring or self._gpus.take_turns else actions[-1]
         watchers = [hook for hook in self._hooks if hook.watches_passes]
         context = self._context("step", is_replayed=self._recompute and torch.is_grad_enabled())
-        replicas = self._replicas if self._replicas.has_collectives and torch.is_grad_enabled() else None
-        runner = StepRunner(context, inputs, targets, plan, replicas, watchers, final)
+        replicas = self._groups if self._groups.has_collectives and torch.is_grad_enabled() else self._replicas
+        runner = StepRunner(context, inputs, targets, plan, replicas and replicas.factor_for, watchers, final)
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
-        with self._replicas.around_passes(self._gpus, "step"), self._randomness.apart():
+        with self._groups.around_passes(self._gpus, "step"), self._randomness.apart():
             runner.run(actions)
             if callers_graph.cuts:
                 callers_graph.backward(watchers)
 
         with self._tracer.span("wait", "wait for the end of the step"):
             for hook in self._hooks:
+                hook.after_passes(plan)
+            for hook in self._hooks:
                 hook.end(plan, self._chain)
-            if not (plan.has_epilogue or self._has_scaler):  # either has made all stages wait for each other
+            if not (plan.has_epilogue or self._has_scaler or self._replicas):  # each makes all wait for each other
                 self._chain.confirm("step", self._chain.before, self._chain.after)
-        return runner
+        return plan, runner
 
     def _receive_plan(self, call: str, inputs: MicroBatches) -> Plan:
-        earlier_calls = None if self._randomness.seed is None else self._randomness.calls[call]
+        is_seeded = call == "forward" and self._randomness.seed is not None
         settings = {
-            "num_stages": self.num_stages,
             "schedule": self._schedule,
-            "number of chunks": self._position.chunks,
             "use of a scaler": self._has_scaler,
-            # A stage that has not loaded its state would draw the numbers of the first steps again.
-            f"number of earlier {call}() calls": earlier_calls,
+            # A stage that has not loaded its state would draw the numbers of the first calls again.
+            "number of earlier forward() calls": self._randomness.calls[call] if is_seeded else None,
         }
         if not self._chain.before:
-            return Plan(settings, len(inputs or ()))
+            is_first = self._round_of_last_step != self._chain.round
+            return Plan(settings, len(inputs or ()), self._randomness.calls["step"], is_first)
         with self._tracer.span("wait", "wait for the first stage"):
             plan = Plan.unpack(self._chain.before.recv(call))
         plan.check(settings)
@@ -260,8 +303,6 @@ class Stage:
             self._chain.after.send(call, plan.pack())
         if plan.agrees_on_gpus:
             self._gpus.agree(call, asker, self._chain.after)
-        self._chain.close_ring(call)
-        self._randomness.calls[call] += 1
 
     def _context(self, call: str, is_replayed: bool = False) -> Context:
         streams = self._randomness.streams(call, is_replayed)

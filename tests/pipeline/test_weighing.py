@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import tensorlink as tl
 from tensorlink._torch.parallel import store_of, takes_cpu_tensors
 from tensorlink.pipeline import Stage
-from tensorlink.pipeline._hooks.replicas import sum_in_store
+from tensorlink.pipeline._hooks.process_groups import sum_in_store
 
 from ..support.helpers import in_processes
 from .support import SCHEDULES, WIDTH, Then, chained, gradients, layers, on_stages

@@ -1,92 +1,109 @@
-"""A stage's links to the stages on either side.
+"""A stage's neighbours, and the calls that it makes together with them.
 
-All traffic between two neighbours takes one key in each direction, in program order. So a stage that waits
-is always listening where news of a failure will come, and calls that do not match are noticed at once.
+A stage talks to the stages on either side, and to itself in the other replicas. When a call fails, the stage tells them
+and leaves the round, and they do the same. The next call begins with a roll call, which clears away what is left.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from time import monotonic, sleep
 from typing import Any
+from weakref import WeakKeyDictionary, WeakMethod
 
 from ... import GroupClient, LinkTimeout, MismatchError, PeerLost, _job_scope
 from .._schedules import Position
 from .gpus import Gpus
-from .neighbour import Deaths, FailureNotice, Neighbour, NeighbourFailed, fold
+from .neighbour import CallFailed, Failure, Neighbour, Place, fold
+from .replicas import ReplicaGroup
+from .roll_call import RollCall
 
-_ECHO_SECONDS = 1.0
-_LOOKUP_SECONDS = 0.05  # for a notice that is the first message on its key to find the receiver
+_REPLICAS, _RING = "replicas", "ring"
 _ONLY_ITS_JOB = (
     "A pipeline without name= meets only the stages of its own launched job. If they are in several jobs, or were "
     "given different values of MASTER_ADDR, pass each of them the same name="
 )
 
+# Several stages may take turns at one client's keys. For each name and place, this has a mark of the last.
+_last_callers: WeakKeyDictionary[GroupClient, dict[tuple[str, Place], object]] = WeakKeyDictionary()
+
 
 class Chain:
-    """`before` and `after` end at the first stage and the last. `upstream` and `downstream` follow the model."""
+    """`before` and `after` end at the first stage and the last. `upstream` and `downstream` follow the model.
 
-    def __init__(self, client: GroupClient, name: str, position: Position, gpus: Gpus) -> None:
+    Attributes:
+        round: counts the roll calls. What the stages have told each other once, they must tell again in a new round.
+        on_meeting: is called after a roll call of all replicas, as part of the call that began with it. It is weak,
+            so that a stage that is dropped lets go of its client at once.
+    """
+
+    def __init__(
+        self, client: GroupClient, name: str, position: Position, replica: int, replicas: int, gpus: Gpus
+    ) -> None:
         index, length = position.stage, position.num_stages
         self.index = index
         self.gpus = gpus
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
-        sides = [each % length for each in (index - 1, index + 1) if self.is_ring or 0 <= each < length]
-        self._deaths = Deaths(client, ask=length > 1)
+        self.round = 0
+        self.on_meeting: WeakMethod[Callable[[], None]] | None = None
+        self._client, self._name, self._length = client, name, length
+        self._place = Place(index, replica)
+        self._layout = {"num_stages": length, "number of chunks": position.chunks, "number of replicas": replicas}
+        self._neighbours: dict[Place, Neighbour] = {}
+        self._mark = object()
+        self._scope = {_RING} if self.is_ring else set()  # what every roll call covers
+        self._is_in_call = False
         with gpus.selected():
-            links = {side: Neighbour(client, name, index, side, self._deaths) for side in dict.fromkeys(sides)}
-        self._links, self._length = links, length
-        self.before = links[index - 1] if index > 0 else None
-        self.after = links[index + 1] if index < length - 1 else None
-        self._label = f"stage {index} of {name!r} on {client.name!r}"
-        self._is_kept_to_job = (scope := _job_scope(client)) is not None and name.endswith(scope)
-        self._is_closed = False
-        self._own_name = client.name
-        self._failure: FailureNotice | None = None
+            self.before = self._neighbour(index - 1, replica) if index > 0 else None
+            self.after = self._neighbour(index + 1, replica) if index < length - 1 else None
+            others = {each: self._neighbour(index, each) for each in range(replicas) if each != replica}
+        self.replicas = ReplicaGroup(replica, replicas, others)
+        self._line = [each for each in (self.before, self.after) if each]  # and the ring's other end, once it is used
 
-    @functools.cached_property
+    @property
     def upstream(self) -> Neighbour:
-        return self._links[(self.index - 1) % self._length]
+        return self.before or self._neighbour(self._length - 1, self._place.replica)
 
-    @functools.cached_property
+    @property
     def downstream(self) -> Neighbour:
-        return self._links[(self.index + 1) % self._length]
+        return self.after or self._neighbour(0, self._place.replica)
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
-        """Encloses a call that all stages make. An exception in it stops them all."""
-        if self._failure is not None:
-            raise PeerLost(
-                f"the pipeline has stopped, because {self._failure.text}. To go on, make new stages under a new name",
-                self._failure.peer,
-            )
+    def call(self, *, all_replicas: bool = False, ring: bool = False, rejoin: bool = False) -> Iterator[None]:
+        """Encloses a call that all stages of this replica make. If it fails on one, it fails on all.
+
+        Inside another call it does nothing.
+
+        Args:
+            all_replicas: the other replicas make it too.
+            ring: the first stage and the last talk to each other, as they do anyway if they have several chunks.
+            rejoin: it begins a new round, for which it waits until the dead have been replaced.
+        """
+        if self._is_in_call:
+            yield
+            return
+        scope = {_REPLICAS} if all_replicas and self.replicas.others else set()
         try:
+            self._is_in_call = True
             with self.gpus.selected():
+                self._join(scope, ring, rejoin)
                 self.gpus.finish_collectives("the start of a call")  # the program may have its own between calls
                 yield
                 self.gpus.settle("the end of a call")
-            for neighbour in self._links.values():
-                neighbour.flush()
-        except NeighbourFailed as news:
-            failure: FailureNotice = news.args[0]
-            self._stop(failure, _ECHO_SECONDS)
-            raise PeerLost(failure.text, failure.peer) from None
+                if _REPLICAS in scope:  # after this, each stage has heard that all have succeeded
+                    self.replicas.gather("the end of a call", None)
+                    self.gather("the end of a call", None)
+                for neighbour in self._among(scope):
+                    neighbour.flush()
+        except CallFailed as news:
+            self._fail(scope, news.args[0])
+            raise news.args[0].error() from None
         except BaseException as error:
-            if isinstance(error, LinkTimeout) and self._deaths.earlier:
-                error.add_note(f"Before this stage was made, these members had died: {self._deaths.earlier}")
-            if isinstance(error, LinkTimeout) and self._is_kept_to_job and not self._has_met_all():
-                error.add_note(_ONLY_ITS_JOB)
-            culprit = error.peer if isinstance(error, PeerLost) else self._own_name
-            text = f"{self._label} failed with {type(error).__name__}: {error}".removesuffix(": ")
-            may_linger = isinstance(error, Exception) and not isinstance(error, LinkTimeout)
-            self._stop(FailureNotice(text, culprit), _ECHO_SECONDS if may_linger else 0)
+            culprit = error.peer if isinstance(error, PeerLost) else self._client.name
+            label = f"{self._place} of {self._name!r} on {self._client.name!r}"
+            text = f"{label} failed with {type(error).__name__}: {error}".removesuffix(": ")
+            self._fail(scope, Failure(text, culprit))
             raise
-
-    def close_ring(self, call: str) -> None:
-        """Before the ring's first use, wait until all have agreed to it. A last stage without one would not tell."""
-        if self.is_ring and not self._is_closed:
-            self.confirm(call, self.after, self.before)
-            self._is_closed = True
+        finally:
+            self._is_in_call = False
 
     def fold(self, call: str, own: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine one value from each stage, first to last, and give every stage the same result."""
@@ -96,6 +113,11 @@ class Chain:
         """Every stage's value, on every stage. None returns before all have called."""
         values: list[Any] = self.fold(call, [own], list.__add__)
         return values
+
+    def gather_all(self, call: str, own: Any) -> list[Any]:
+        """The same over all replicas, the first one's stages first."""
+        by_stage = self.gather(call, self.replicas.gather(call, own))
+        return [value for replica in zip(*by_stage, strict=True) for value in replica]
 
     def broadcast(self, call: str, value: Any, source: int) -> Any:
         """Word goes down the chain and back, so that a failure reaches all. The value crosses each link once."""
@@ -119,17 +141,47 @@ class Chain:
         if onward:
             onward.send(call, None)
 
-    def _has_met_all(self) -> bool:
-        return all(neighbour.has_spoken for neighbour in self._links.values())
+    def _neighbour(self, index: int, replica: int) -> Neighbour:
+        if (place := Place(index, replica)) not in self._neighbours:
+            self._neighbours[place] = Neighbour(self._client, self._name, self._place, place)
+        return self._neighbours[place]
 
-    def _stop(self, failure: FailureNotice, seconds: float) -> None:
-        """Tell the neighbours, which tell theirs. All are told before any is waited for, or a ring would stall."""
-        self._failure, neighbours = failure, self._links.values()
-        for neighbour in neighbours:
-            neighbour.announce(failure)
-        deadline = monotonic() + seconds
-        for neighbour in neighbours:
-            neighbour.await_echo(deadline)
-        sleep(_LOOKUP_SECONDS)
-        for neighbour in neighbours:
-            neighbour.withdraw_notice()
+    def _among(self, scope: set[str]) -> list[Neighbour]:
+        return [*self._line, *self.replicas.others.values()] if _REPLICAS in scope else self._line
+
+    def _reach(self, scope: set[str]) -> tuple[list[Neighbour], list[Place]]:
+        if _RING in scope:
+            self._scope.add(_RING)
+            self._line = list(dict.fromkeys([self.upstream, self.downstream])) if self._length > 1 else []
+        replicas = range(self.replicas.size) if _REPLICAS in scope else [self._place.replica]
+        return self._among(scope), [Place(index, each) for each in replicas for index in range(self._length)]
+
+    def _join(self, scope: set[str], ring: bool, rejoin: bool) -> None:
+        """Hold a roll call, unless the round goes on. If that fails, `scope` takes in all whom it has concerned."""
+        callers, slot = _last_callers.setdefault(self._client, {}), (self._name, self._place)
+        if callers.get(slot) is not self._mark or rejoin:
+            callers[slot] = self._mark
+            for neighbour in self._neighbours.values():
+                neighbour.leave_round()
+        wanted = self._scope | ({_RING} if ring else set())
+        # The failure of a call that one replica has made alone is nothing to the others.
+        if (scope or not self.round) and not all(each.is_in_round for each in self.replicas.others.values()):
+            wanted.add(_REPLICAS)
+        if self.round and wanted == self._scope and all(each.is_in_round for each in self._line):
+            return
+        try:
+            RollCall(self._client, self._place, self._layout, wanted, self._reach, is_patient=rejoin).run()
+            self.gpus.forget_agreement()
+            if _REPLICAS in wanted and not rejoin and self.on_meeting and (on_meeting := self.on_meeting()):
+                on_meeting()
+        except BaseException as error:
+            scope |= wanted
+            job = _job_scope(self._client)
+            if isinstance(error, LinkTimeout) and not self.round and job is not None and self._name.endswith(job):
+                error.add_note(_ONLY_ITS_JOB)
+            raise
+        self.round += 1
+
+    def _fail(self, scope: set[str], failure: Failure) -> None:
+        for neighbour in self._among(scope):
+            neighbour.leave_round(failure)

@@ -46,6 +46,10 @@ class Gpus:
         self._before, self._after, self._has_agreed = before, after, True
         self.take_turns = self._any(call, bool(self._of_collectives()))
 
+    def forget_agreement(self) -> None:
+        """A stage of the new round may know nothing of it."""
+        self.take_turns = self._has_agreed = False
+
     @contextlib.contextmanager
     def collectives(self, call: str) -> Iterator[None]:
         """Entered on every stage. No transfer of the pipeline's is under way meanwhile."""

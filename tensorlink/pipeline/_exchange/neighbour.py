@@ -1,7 +1,7 @@
-"""The link to one other stage, and whether a death was that stage's.
+"""The way to one other stage: a key in each direction, on which all that the two say comes in program order.
 
-On a key with no sender yet, the client reports the death of any member. So a death counts only if it is, or may be,
-the neighbour's. Its first message says who the neighbour is. Before that, the server does, but only after a death.
+So a stage that waits is listening where bad news will come. That is a failure, a death, or a word of the next roll
+call. Each of them ends the round, but only for a call that needs more than had come before it.
 """
 
 import contextlib
@@ -11,55 +11,90 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ... import GroupClient, LinkTimeout, MismatchError, PeerLost, RecvHandle, SendHandle, TensorlinkError
-from .._tensors.trees import copy_of
+from ... import (
+    GroupClient,
+    LinkTimeout,
+    MismatchError,
+    PeerLost,
+    RecvHandle,
+    SendHandle,
+    TensorlinkError,
+    _make_expendable,
+    wait_any,
+)
 
-_FAILURE = "failure"
-_GRACE_SECONDS = 1.0
-_POLL_SECONDS = 0.04
-_DEAF_SECONDS = 0.1  # how long a stage may send micro-batches without looking for news of a failure
+# These stand where a call's message has the name of its call.
+_INTRODUCTION, _WORD, _FAILURE = "introduction", "roll call", "failure"
+_DEAF_SECONDS = 0.1  # how long a stage may send micro-batches without looking for bad news
 
 
-class FailureNotice(NamedTuple):
+class Place(NamedTuple):
+    stage: int
+    replica: int
+
+    def __str__(self) -> str:
+        return f"stage {self.stage}" + (f" of replica {self.replica}" if self.replica else "")
+
+    @property
+    def in_key(self) -> str:
+        return f"{self.stage}.{self.replica}" if self.replica else str(self.stage)
+
+
+class Failure(NamedTuple):
+    """What the other stages hear of a call that has failed."""
+
     text: str
-    peer: str
+    peer: str = ""
+    clean: bool = False
+    gone: str | None = None  # the place, as in a key, if the cause is that its client has gone
+    is_refusal: bool = False  # no stage is to blame, so all raise `MismatchError`
+
+    def error(self) -> TensorlinkError:
+        return MismatchError(self.text) if self.is_refusal else PeerLost(self.text, self.peer, self.clean)
 
 
-class NeighbourFailed(Exception):
-    """Carries a `FailureNotice` up to `Chain.call`. Unlike a `PeerLost`, it cannot be the module's own."""
+class CallFailed(Exception):
+    """Carries a `Failure` up to `Chain.call`. Unlike a `PeerLost`, it cannot be the module's own."""
 
 
-class Deaths:
-    """Shared by a stage's neighbours, because the client reports each death only once."""
+class Word(NamedTuple):
+    """What a stage says in a roll call."""
 
-    def __init__(self, client: GroupClient, ask: bool) -> None:
-        self.earlier = [each["name"] for each in _ask_server(client, "lost")] if ask else []
-        self.since: list[PeerLost] = []
-        self._unreported = set(self.earlier)
-
-    def add(self, loss: PeerLost) -> None:
-        if loss.peer in self._unreported:
-            self._unreported.remove(loss.peer)
-        else:
-            self.since.append(loss)
+    client: str
+    ticket: str  # random, for one stage and one roll call
+    echo: str | None  # the listener's ticket, as far as the speaker knows
+    layout: dict[str, Any]
+    scope: list[str]
+    roster: dict[str, str]  # the tickets of the places that it knows to be present
 
 
 class Neighbour:
-    def __init__(self, client: GroupClient, name: str, own_index: int, index: int, deaths: Deaths) -> None:
+    """Another stage of this replica, or this stage of another.
+
+    Attributes:
+        is_in_round: it has taken part in this stage's last roll call, and no call of both has failed here since.
+        is_known: it has shown that it is there. Until then the client reports the death of any member on its key.
+        word: its last.
+        end: the bad news, once that has come.
+    """
+
+    def __init__(self, client: GroupClient, name: str, own: Place, place: Place) -> None:
+        self.place = place
+        self.inward = f"{name}/{place.in_key}->{own.in_key}"
+        self.is_in_round = self.is_known = False
+        self.word: Word | None = None
+        self.end: Failure | None = None
         self._client = client
-        self._label = f"stage {index} of {name!r}"
-        self._outward = f"{name}/{own_index}->{index}"
-        self._inward = f"{name}/{index}->{own_index}"
+        self._label = f"{place} of {name!r}"
+        self._outward = f"{name}/{own.in_key}->{place.in_key}"
         self._read_ahead: list[tuple[str, str, Any]] = []  # each with its call and its lane
-        self._stopped = False  # it has failed or gone
-        self._name: str | None = None  # of its client
-        self.has_spoken = False  # from then on, the client tells its loss from that of others
-        self._deaths = deaths
         self._listened_at = -math.inf
-        self._notice: SendHandle | None = None
+        self._has_said_a_word = False  # until then, its place may be another's
         self._posted: list[SendHandle] = []  # the sends that had to wait for room
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
-            client.irecv(self._inward).cancel()  # claims the key, so that the server can say who this stage is
+            _make_expendable(client, self.inward, self._outward)  # each call confirms itself
+            client.irecv(self.inward).cancel()
+            self._say(_INTRODUCTION, None)
 
     def send(
         self, call: str, content: Any, lane: str = "", may_block: bool = True, compress: str | None = None
@@ -67,25 +102,28 @@ class Neighbour:
         """Messages keep their order within a lane, and `recv` may take one lane ahead of another."""
         if not lane or monotonic() - self._listened_at > _DEAF_SECONDS:
             self._read_what_has_come()  # it may have failed, or left between two calls
-        while True:
-            if self._deaths.since:
-                self._rule_out_its_death()
+        if self.end is not None:
+            raise CallFailed(self.end)
+        message = call, lane, content
+        try:
             try:
-                self._post((call, lane, content), may_block, compress)
+                self._client.send(self._outward, message, grad="off", compress=compress, timeout=0)
                 return
-            except (PeerLost, LinkTimeout) as error:
-                self._read_what_has_come()  # its last words say more
-                if isinstance(error, LinkTimeout):
-                    raise
-                self._judge(error)
+            except LinkTimeout:  # there is no room, and nothing has been sent
+                self._posted.append(self._client.isend(self._outward, message, grad="off", compress=compress))
+        except PeerLost as loss:
+            raise self._failed_by(loss) from None
+        if may_block:
+            self.flush()
+        else:
+            self._read_what_has_come()
 
-    def recv(self, call: str, lane: str = "") -> Any:
+    def recv(self, call: str, lane: str = "", timeout: float | None = None) -> Any:
         for position in itertools.count():
             while position == len(self._read_ahead):
-                if self._deaths.since:
-                    self._rule_out_its_death()
-                if position == len(self._read_ahead):
-                    self._read()
+                if self.end is not None:
+                    raise CallFailed(self.end)
+                self._read(timeout)
             its_call, its_lane, _ = self._read_ahead[position]
             if its_call != call:
                 raise MismatchError(
@@ -96,92 +134,101 @@ class Neighbour:
                 return self._read_ahead.pop(position)[2]
 
     def flush(self) -> None:
+        """It reads meanwhile, since a neighbour that has failed, or waits for room itself, would never make any."""
         while self._posted:
-            self._posted.pop(0).wait()
+            while not self._posted[0].done():
+                if self.end is not None:
+                    raise CallFailed(self.end)
+                news = self._client.irecv(self.inward)
+                try:
+                    wait_any([self._posted[0], news])
+                finally:
+                    news.cancel()
+                self._read_what_has_come()
+            try:
+                self._posted.pop(0).wait()
+            except PeerLost as loss:
+                raise self._failed_by(loss) from None
 
-    def announce(self, failure: FailureNotice) -> None:
-        with contextlib.suppress(TensorlinkError):
-            while self._posted:
-                self._posted.pop().cancel()
-            self._notice = self._client.isend(self._outward, (_FAILURE, "", tuple(failure)), grad="off")
-
-    def await_echo(self, deadline: float) -> None:
-        """Discard what it sends until it stops too, so that it is not left blocked in a send."""
-        with contextlib.suppress(TensorlinkError, NeighbourFailed):
-            while not self._stopped:
-                self._read(max(deadline - monotonic(), 0))
+    def leave_round(self, failure: Failure | None = None) -> None:
+        """Drop all that is left of it. The neighbour hears of the failure at once, or else of the next roll call."""
+        self.is_in_round, self.end = False, None
         self._read_ahead.clear()
+        self._posted.clear()
+        if failure is not None and self._has_said_a_word:
+            self.is_known &= failure.gone != self.place.in_key  # a death is raised once
+            with contextlib.suppress(TensorlinkError):
+                self._client.discard(self._outward)
+                self._say(_FAILURE, tuple(failure))
 
-    def withdraw_notice(self) -> None:
-        """If a neighbour that has stopped has not got it by now, it may have left, and `close()` would wait."""
-        if self._stopped and self._notice:
-            self._notice.cancel()
+    def say(self, word: Word) -> None:
+        self._has_said_a_word = True
+        self._say(_WORD, tuple(word))
 
-    def _post(self, message: Any, may_block: bool, compress: str | None) -> None:
-        try:
-            self._client.send(self._outward, message, grad="off", compress=compress, timeout=0)
-            return
-        except LinkTimeout:
-            pass  # there is no room, and nothing has been sent
-        self._read_what_has_come()  # it would never make room if it has failed, or waits for room itself
-        if may_block:
-            self._client.send(self._outward, message, grad="off", compress=compress)
-        else:  # a copy, since the module may reuse its memory
-            copy = copy_of(message, into_objects=True)
-            self._posted.append(self._client.isend(self._outward, copy, grad="off", compress=compress))
+    def hear(self) -> Word | Failure | PeerLost | None:
+        """In a roll call: its next word or failure, or a death on its key. None if nothing more has come."""
+        while True:
+            try:
+                call, lane, content = self._client.recv(self.inward, timeout=0)
+            except LinkTimeout:
+                return None
+            except PeerLost as loss:
+                if loss.messages:  # the program's own jobs
+                    raise
+                return loss
+            if call == _WORD:
+                self._read_ahead.clear()  # that was of an earlier round
+                return Word(*content)
+            if call == _FAILURE:
+                return Failure(*content)
+            if call == _INTRODUCTION:
+                self.is_known = True
+            else:
+                self._read_ahead.append((call, lane, content))
 
-    def _judge(self, loss: PeerLost) -> None:
-        if loss.peer == self._name:
-            self._stopped = True
-            raise loss
-        self._deaths.add(loss)
+    def gone(self, loss: PeerLost) -> Failure:
+        self.is_known, self.word = False, None
+        return Failure(f"{self._label} has gone: {loss}", loss.peer, loss.clean, self.place.in_key)
 
-    def _rule_out_its_death(self) -> None:
-        """After a death, a neighbour that has not spoken yet has a moment to show that it is alive."""
-        if self.has_spoken:
-            return
-        deadline = monotonic() + _GRACE_SECONDS
-        while self._name is None and monotonic() < deadline:
-            self._name = self._look_up()
-            with contextlib.suppress(LinkTimeout):
-                self._read(0 if self._name else _POLL_SECONDS)
-        for loss in self._deaths.since:
-            if not self.has_spoken and self._name in (None, loss.peer):
-                self._stopped = True
-                raise loss
+    def _say(self, kind: str, content: Any) -> None:
+        """It never waits. What was lost with an earlier holder of that place is of no interest."""
+        while True:
+            with contextlib.suppress(PeerLost):
+                self._client.isend(self._outward, (kind, "", content))
+                return
 
-    def _look_up(self) -> str | None:
-        keys = _ask_server(self._client, "keys")
-        return next((each["receiver"] for each in keys if each["key"] == self._outward), None)
+    def _failed_by(self, loss: PeerLost) -> BaseException:
+        """For the error of a send."""
+        self._read_what_has_come()  # its last words say more
+        if self.end is None and self.word is not None and loss.peer != self.word.client:
+            return loss
+        return CallFailed(self.end or self.gone(loss))
 
     def _read_what_has_come(self) -> None:
-        while (handle := self._client.irecv(self._inward)).done():
+        while self.end is None:
+            handle = self._client.irecv(self.inward)
+            if not handle.done():
+                handle.cancel()
+                break
             self._read(handle=handle)
-        handle.cancel()
         self._listened_at = monotonic()
 
     def _read(self, timeout: float | None = None, handle: RecvHandle | None = None) -> None:
         try:
-            if handle is None and self.has_spoken:
-                call, lane, content = self._client.recv(self._inward, timeout=timeout)
-            else:
-                call, lane, content = self._take(handle or self._client.irecv(self._inward), timeout)
+            call, lane, content = handle.wait() if handle else self._client.recv(self.inward, timeout=timeout)
         except PeerLost as loss:
-            self._judge(loss)
+            if loss.messages:
+                raise
+            self.end = self.gone(loss)
             return
         if call == _FAILURE:
-            self._stopped = True
-            raise NeighbourFailed(FailureNotice(*content))
-        self._read_ahead.append((call, lane, content))
-
-    def _take(self, handle: RecvHandle, timeout: float | None) -> Any:
-        """A handle costs more than a `recv`, but only it tells who the sender is."""
-        try:
-            message = handle.wait(timeout)
-        finally:
-            handle.cancel()
-        self._name, self.has_spoken = handle.sender, True
-        return message
+            self.end = Failure(*content)
+        elif call == _WORD:
+            self.word = Word(*content)
+            cause = "it has been replaced or made anew, or is in load()"
+            self.end = Failure(f"{self._label} on {self.word.client!r} has started over: {cause}", self.word.client)
+        elif call != _INTRODUCTION:
+            self._read_ahead.append((call, lane, content))
 
 
 def fold(call: str, before: Neighbour | None, after: Neighbour | None, own: Any, combine: Callable[..., Any]) -> Any:
@@ -192,12 +239,3 @@ def fold(call: str, before: Neighbour | None, after: Neighbour | None, own: Any,
     if before:
         before.send(call, result)
     return result
-
-
-def _ask_server(client: GroupClient, topic: str) -> list[dict[str, Any]]:
-    """Nothing if the server is away, which must not stop stages that have found each other."""
-    try:
-        groups = client.status(timeout=_GRACE_SECONDS)["groups"]
-    except TensorlinkError:
-        return []
-    return [entry for group in groups if group["name"] == client.group for entry in group[topic]]

@@ -9,20 +9,24 @@ import torch
 from ... import MismatchError
 from .._checks import MicroBatches, check_one_each
 from .._tensors.sizes import Column, classes_in, columns_of, have_equal_shapes, labels_in, rows_of
+from .neighbour import CallFailed, Failure
 
 
 @dataclass
 class Plan:
     settings: dict[str, Any]  # what all stages must agree on; None agrees with anything
     count: int  # of micro-batches
+    steps: int = 0  # that the first stage has made
+    is_first_of_round: bool = False  # so a stage may be new, and know nothing of the others
+    is_training: bool = False  # whether a stage so far is in grad mode
     has_targets: bool = False
     weights: list[float] | None = None
     scale: float | None = None
     tied: dict[str, list[str]] = field(default_factory=dict)  # for each name, the identities of its copies
-    parameters: list[str] = field(default_factory=list)  # in the first step, the identities of all so far
+    parameters: list[str] = field(default_factory=list)  # in a round's first step, the identities of all so far
     seeds: list[Any] = field(default_factory=list)  # of the stages so far that draw from their process's generators
     has_epilogue: bool = False  # whether a stage so far has work after its last gradient has left
-    is_replicated: bool = False  # whether a stage so far is under DDP or FSDP
+    is_replicated: bool = False  # whether a stage so far has replicas, or is under DDP or FSDP
     agrees_on_gpus: bool = False  # whether a stage so far is on a GPU for the first time
 
     # The sizes of the micro-batches, for a step without weights.
@@ -53,6 +57,11 @@ class Plan:
             first = self.settings[setting]
             if own != first and None not in (own, first):
                 raise MismatchError(f"the {setting} is {own!r} here but {first!r} on the first stage")
+
+    def check_steps(self, index: int, steps: int) -> None:
+        if steps != self.steps:
+            text = f"the number of earlier step() calls is {steps} on stage {index} but {self.steps} on the first stage"
+            raise CallFailed(Failure(f"{text}. Have all stages load() one checkpoint", is_refusal=True))
 
     def add_data(self, targets: MicroBatches, weights: list[float] | None) -> None:
         for what, own, is_given in [("targets", targets, self.has_targets), ("weights", weights, self.weights)]:

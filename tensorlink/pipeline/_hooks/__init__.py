@@ -2,7 +2,8 @@
 
 1. `begin`, between the plan's arrival and its passing on;
 2. for each backward pass, `scale` if it starts from a loss, and then `before_backward`;
-3. `end`, after the last pass.
+3. `after_passes`, and when all hooks have had that, `end`;
+4. `on_failure`, if the step has failed at any point.
 """
 
 import torch
@@ -26,6 +27,12 @@ class StepHook:
     def before_backward(self, roots: list[torch.Tensor], is_final: bool) -> list[torch.Tensor]:
         """Returns more roots for the pass. A final pass completes all gradients, and collectives may run during it."""
         return []
+
+    def after_passes(self, plan: Plan) -> None:
+        """This stage has run its last pass."""
+
+    def on_failure(self) -> None:
+        """The stage clears its parameters' gradients after this, if it is in grad mode."""
 
     def end(self, plan: Plan, chain: Chain) -> None:
         """Its messages are part of the step, so all stages must have their hooks in one order."""

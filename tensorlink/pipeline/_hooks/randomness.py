@@ -51,7 +51,8 @@ class Randomness:
     ) -> None:
         """`ranks` are this stage's among its replicas."""
         self.seed = seed
-        self.calls = {"step": 0, "forward": 0}
+        self.calls = {"step": 0, "forward": 0}  # that have succeeded, without the steps that have only evaluated
+        self.evaluations = 0  # since the last step that has trained
         self._position = position
         self._replica = tuple(ranks) if any(ranks) else ()
         self._devices = devices
@@ -70,6 +71,10 @@ class Randomness:
             self._has_twin |= other != process and not seeds.isdisjoint(its_seeds)
         return [[process, *seeds]]
 
+    def count_step(self, has_trained: bool) -> None:
+        self.calls["step"] += has_trained
+        self.evaluations = 0 if has_trained else self.evaluations + 1
+
     def apart(self) -> contextlib.AbstractContextManager[None]:
         """Encloses the passes that `streams` was last asked for."""
         return self._reseeded() if self._takes_generators else _NOTHING
@@ -80,7 +85,9 @@ class Randomness:
             _stage_threads.add(threading.current_thread())
         if self.seed is not None:
             devices, part = self._devices(), self._position.part
-            place = self.seed, *self._replica, call, self.calls[call]
+            # A run that is resumed may repeat a validation, which must not shift the masks of its training.
+            repeats = [self.evaluations] if self.evaluations and call == "step" and not torch.is_grad_enabled() else []
+            place = self.seed, *self._replica, call, self.calls[call] + 1, *repeats
             return lambda action: RandomStream(derive_seed(*place, part(action.chunk), action.micro_batch), devices)
         is_alone = not _has_other_threads()
         self._takes_generators = self._has_twin and is_alone

@@ -1,148 +1,199 @@
-"""Makes `DistributedDataParallel` and FSDP2 reduce once a step.
+"""`replicas=`: copies of the pipeline, which each take their own micro-batches, and hold the same weights.
 
-DDP arms its reducer in a forward pass and fires it in whichever backward pass comes next. In a pipeline that is
-another micro-batch's. So every forward pass runs under `no_sync`, and the reducer is armed by hand.
-
-FSDP gathers its parameters once and keeps them until the call ends. Its collectives then do not depend on how many
-micro-batches a replica has or skips, and a weight gradient that has been put off still finds its weights.
-
-Both give every replica the same weight. So a replica's gradients are scaled, on their way back, by how its
-micro-batches weigh beside those of the others. The first replicated stage that they reach does that.
+A replica's losses are scaled by its part of the whole batch, so the sum of the replicas' gradients is the batch's. What
+`.grad` held before the step is the same in all. Only the first replica keeps that, and the sum then counts it once.
 """
 
-import contextlib
-import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from ..._torch.parallel import (
-    finish_fsdp_backward,
-    fsdp_held_back,
-    fsdp_process_groups,
-    prepare_ddp_forward,
-    store_of,
-    takes_cpu_tensors,
-)
-from .._exchange.gpus import Gpus
+from ... import GradientError, MismatchError
+from ..._collectives import all_reduce, broadcast
+from .._exchange.chain import Chain
+from .._exchange.neighbour import CallFailed, Failure
 from .._exchange.plan import Plan
-from .._tensors.backward import is_custom, nodes_below, run_backward
+from .._tensors.backward import nodes_below
+from .._tensors.sharded import local
 from . import StepHook
+from .randomness import Randomness
+from .ties import Ties, identity_of
 
-# Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
-_NEVER_REENTRANT = ("_EnterBackward", "_DDPSinkBackward", "CompiledFunctionBackward")
+_BUCKET_BYTES = 1 << 20  # smaller tensors travel together
+_FROZEN, _NONE, _DENSE, _SPARSE = range(4)  # a parameter's gradient
+
+
+class Weights(Protocol):
+    def named_parameters(self) -> Mapping[str, nn.Parameter]: ...
+
+    def named_buffers(self) -> Mapping[str, torch.Tensor]: ...
+
+    def state(self) -> Mapping[str, Any]: ...
 
 
 class Replicas(StepHook):
-    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
-        self._everything = list(dict.fromkeys(each for module in modules for each in module.modules()))
-        self.sharded = self._find_sharded()
-        self._wrappers: list[Any] = [each for each in self._everything if isinstance(each, DistributedDataParallel)]
-        groups = [each.process_group for each in self._wrappers]
-        self._groups = list(dict.fromkeys(groups + [each for one in self.sharded for each in fsdp_process_groups(one)]))
-        self.ranks = [group.rank() for group in self._groups]  # which replica this is
-        self._due: list[Any] = []  # the wrappers that are still to reduce in this call
-        self.has_collectives = bool(self._wrappers or self.sharded)
-        self.watches_passes = bool(self._wrappers)
-        if any(wrapper.static_graph for wrapper in self._wrappers):
-            raise ValueError("DistributedDataParallel cannot accumulate micro-batches with static_graph=True")
+    """Only a stage that has replicas has this hook."""
+
+    def __init__(self, chain: Chain, weights: Weights, ties: Ties, randomness: Randomness) -> None:
+        self.watches_passes = True  # in the first step
+        self._chain = chain
+        self._group = chain.replicas
+        self._weights = weights
+        self._ties = ties
+        self._randomness = randomness
+        self._is_new = True  # it has weights of its own
+        self._stored: set[str] | None = None  # the names in the state, which leaves out caches
+        self._totals: list[float] = []
+        chain.on_meeting = weakref.WeakMethod(self.start_equal)
+
+    def start_equal(self) -> None:
+        """New replicas take the weights of the first that is not new, or else those of the first."""
+        tensors = {**self._weights.named_parameters(), **self._buffers()}
+        kinds = {name: f"{each.dtype} of shape {tuple(each.shape)}" for name, each in tensors.items()}
+        identities = [identity_of(each) for each in self._weights.named_parameters().values()]
+        reports = self._group.gather("start", (self._is_new, kinds, identities))
+        for replica, (_, its_kinds, its_identities) in enumerate(reports):
+            for name in (name for name in kinds | its_kinds if kinds.get(name) != its_kinds.get(name)):
+                raise MismatchError(
+                    f"{name!r} is {kinds.get(name, 'missing')} here but {its_kinds.get(name, 'missing')} in replica "
+                    f"{replica}. All replicas need the same model, cut in the same places"
+                )
+            if replica != self._group.rank and not set(identities).isdisjoint(its_identities):
+                raise ValueError(f"replica {replica} holds the same parameter objects. Give each a copy of the module")
+        are_new = [is_new for is_new, *_ in reports]
+        source = 0 if all(are_new) else are_new.index(False)
+        for name in sorted(tensors) if any(are_new) else ():
+            tensor = local(tensors[name].detach())
+            copy = tensor if self._is_new or self._group.rank == source else torch.empty_like(tensor)
+            with torch.inference_mode(False):
+                broadcast(self._group._replace(call="start", device=copy.device), copy, source)
+        self._is_new = False
+
+    def on_loaded(self) -> None:
+        self._is_new = False
 
     def begin(self, plan: Plan) -> None:
-        if len(self._find_sharded()) != len(self.sharded):
-            raise ValueError("this stage's module was sharded after Stage() was made. Call fully_shard() before that")
-        if self.has_collectives:
-            self._reshard()  # the caller may have run the module since
-            plan.has_epilogue = True
-            plan.is_replicated |= torch.is_grad_enabled()
+        plan.is_replicated = True
+        self._plan, self._totals = plan, []
+        if self._group.rank and torch.is_grad_enabled():
+            for parameter in self._parameters():
+                if parameter.requires_grad:
+                    parameter.grad = None
 
     def factor_for(self, total: float) -> float:
-        """For the gradients of a replica whose weights add up to `total`. All replicas ask, once in a step."""
-        mean = total
-        for group in self._groups:
-            mean = _sum_over(group, mean) / group.size()
-        return total / mean if mean else 1.0
-
-    def around_passes(self, gpus: Gpus, call: str) -> contextlib.AbstractContextManager[None]:
-        """A stage without collectives must take its turns too, if another has any."""
-        return self._held_back(gpus, call) if self.has_collectives or gpus.take_turns else contextlib.nullcontext()
+        """For the losses of a replica whose weights add up to `total`. The last stages ask, once in a step."""
+        own = {
+            "number of earlier step() calls": self._randomness.calls["step"],
+            "grad mode": self._plan.is_training,
+            "use of weights": self._plan.weights is not None,
+            "scale of the scaler": self._plan.scale,
+        }
+        reports = self._group.gather("step", (total, own))
+        for replica, (_, settings) in enumerate(reports):
+            for setting in (each for each in own if settings[each] != reports[0][1][each]):
+                found = f"{settings[setting]!r} in replica {replica} but {reports[0][1][setting]!r} in the first"
+                raise CallFailed(Failure(f"the {setting} is {found}", is_refusal=True))
+        self._totals = [each for each, _ in reports]
+        return total / sum(self._totals) if total else 0.0
 
     def before_backward(self, roots: list[torch.Tensor], is_final: bool) -> list[torch.Tensor]:
-        """Have DDP reduce during the final pass, where that is safe."""
-        if not (is_final and self._due):
-            return []
-        if any(is_custom(node) and node.name() not in _NEVER_REENTRANT for node in nodes_below(roots)):
-            return []
-        due, self._due = self._due, []
-        return [_arm(wrapper) for wrapper in due]
+        leaves = (getattr(node, "variable", None) for node in nodes_below(roots))
+        strays = {each for each in leaves if isinstance(each, nn.Parameter)}
+        strays.difference_update(self._weights.named_parameters().values())
+        known = set(map(id, self._weights.state().values())) if strays else ()
+        for parameter in (each for each in strays if id(each) not in known):
+            raise GradientError(
+                f"the step reaches a parameter of shape {tuple(parameter.shape)} that is outside this stage, so its "
+                "replicas would drift apart. Put it in the module, or in a loss_fn that is a module, or freeze it"
+            )
+        return []
 
-    def _find_sharded(self) -> list[Any]:
-        kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-        return [each for each in self._everything if isinstance(each, kind)] if kind else []
+    def after_passes(self, plan: Plan) -> None:
+        if plan.has_epilogue:  # a later stage's thread may still be writing to a parameter that this one holds too
+            self._chain.gather("step", None)
+        if torch.is_grad_enabled():
+            self.watches_passes = False
+            with torch.no_grad():
+                self._sum_gradients(self._parameters())
+        if buffers := self._buffers():
+            self._follow_first(buffers)
 
-    def _reshard(self) -> None:
-        """Make FSDP's modules show the parameters that an optimizer holds, and not gathered ones."""
-        for module in self.sharded:
-            module.reshard()
+    def loss(self, own: torch.Tensor) -> torch.Tensor:
+        """Of all replicas' micro-batches. On the last stages."""
+        losses, whole = self._group.gather("step", own), sum(self._totals)
+        parts = [each.to(own) * (total / whole) for each, total in zip(losses, self._totals, strict=True) if total]
+        return torch.stack(parts).sum() if parts else own
 
-    @contextlib.contextmanager
-    def _held_back(self, gpus: Gpus, call: str) -> Iterator[None]:
-        """Encloses a call's passes, and then reduces whatever the caller has not held back itself."""
-        is_training = torch.is_grad_enabled()
-        self._due = [each for each in self._wrappers if each.require_backward_grad_sync and is_training]
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._reshard)
-            with fsdp_held_back(self.sharded):
-                for wrapper in self._due:
-                    stack.enter_context(wrapper.no_sync())
-                if gpus.take_turns:
-                    with gpus.collectives(call):  # those of the first forward pass
-                        for wrapper in self._wrappers:
-                            prepare_ddp_forward(wrapper)
-                        for module in self.sharded:
-                            module.unshard()
-                yield
-            with gpus.collectives(call):
-                for wrapper in reversed(self._due):
-                    root = _arm(wrapper)
-                    run_backward([root], [torch.ones_like(root)])
-                if is_training:
-                    finish_fsdp_backward(self.sharded)
+    def _parameters(self) -> list[nn.Parameter]:
+        """An empty one may stand for a remote module, which keeps its gradients at its owner."""
+        parameters = self._weights.named_parameters()
+        in_order = (parameters[name] for name in sorted(parameters))
+        return [each for each in in_order if each.numel() and not self._ties.is_of_earlier_stage(each)]
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        if self._stored is None:
+            self._stored = self._weights.named_buffers().keys() & self._weights.state().keys()
+        buffers = self._weights.named_buffers() if self._stored else {}
+        return {name: each for name, each in buffers.items() if name in self._stored}
+
+    def _sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """A parameter that no replica has used keeps None."""
+        dense = []
+        kinds = zip(*self._group.gather("step", bytes(map(_kind_of, parameters))), strict=True)
+        for parameter, its_kinds in zip(parameters, kinds, strict=True):
+            if _FROZEN in its_kinds and any(its_kinds):
+                raise MismatchError(f"a parameter of shape {tuple(parameter.shape)} is frozen in only some replicas")
+            if _DENSE in its_kinds:
+                gradient = parameter.grad
+                if gradient is None or gradient.is_sparse:
+                    parameter.grad = gradient = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                dense.append(local(gradient))
+            elif _SPARSE in its_kinds:
+                parts = [each for each in self._group.gather("step", parameter.grad) if each is not None]
+                parameter.grad = sum(parts[1:], parts[0]).coalesce().to(parameter.device)
+        for bucket in _in_buckets(dense):
+            peers = self._group._replace(call="step", device=bucket[0].device)
+            if len(bucket) == 1:
+                all_reduce(peers, bucket[0])
+                continue
+            all_reduce(peers, flat := torch.cat([each.reshape(-1).to(peers.device) for each in bucket]))
+            for gradient, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+    def _follow_first(self, buffers: dict[str, torch.Tensor]) -> None:
+        """As under DDP, running statistics are those of the first replica."""
+        group = self._group._replace(call="step")
+        if group.rank == 0:
+            for other in group.others:
+                group.send(other, {name: local(each.detach()) for name, each in buffers.items()})
+            return
+        for name, value in group.recv(0).items():
+            own = local(buffers[name].detach())
+            if own.shape != value.shape:
+                raise MismatchError(f"the buffer {name!r} has another shape here than in the first replica")
+            own.copy_(value)
 
 
-def _sum_over(group: Any, own: float) -> float:
-    """Transfers are under way, beside which NCCL could deadlock. So it is summed on the CPU."""
-    if not takes_cpu_tensors(group):
-        return sum_in_store(store_of(group), group.rank(), group.size(), own)
-    total = torch.tensor(own, dtype=torch.float64, device="cpu")
-    torch.distributed.all_reduce(total, group=group)
-    return float(total)
+def _kind_of(parameter: nn.Parameter) -> int:
+    if not parameter.requires_grad:
+        return _FROZEN
+    return _NONE if parameter.grad is None else _SPARSE if parameter.grad.is_sparse else _DENSE
 
 
-def sum_in_store(store: Any, rank: int, size: int, own: float) -> float:
-    number = store.add(f"tensorlink/sums/{rank}", 1)
-    store.set(f"tensorlink/sum{number}/{rank}", repr(own))
-    total = sum(float(store.get(f"tensorlink/sum{number}/{each}")) for each in range(size))
-    if number > 1:  # all have begun this sum, so they are done with the one before
-        store.delete_key(f"tensorlink/sum{number - 1}/{rank}")
-    return total
-
-
-def _arm(wrapper: Any) -> torch.Tensor:
-    """Returns a root that reaches all its parameters, including those that the last micro-batch left out."""
-    parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
-    root: torch.Tensor = _Reach.apply(*parameters)  # type: ignore[no-untyped-call]
-    wrapper.reducer.prepare_for_backward([root])
-    wrapper.require_forward_param_sync = True  # the next step starts by broadcasting the buffers, as usual
-    return root
-
-
-class _Reach(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
+def _in_buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """The replicas may be on different devices, so only the dtypes and sizes decide."""
+    filling: dict[torch.dtype, tuple[int, list[torch.Tensor]]] = {}
+    for tensor in tensors:
+        if tensor.nbytes >= _BUCKET_BYTES // 4:
+            yield [tensor]
+            continue
+        size, bucket = filling.pop(tensor.dtype, (0, []))
+        bucket.append(tensor)
+        if size + tensor.nbytes >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[tensor.dtype] = size + tensor.nbytes, bucket
+    yield from (bucket for _, bucket in filling.values())

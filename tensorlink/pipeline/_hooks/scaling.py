@@ -1,7 +1,6 @@
 """Keeps the stages' `GradScaler`s at one scale, and makes them skip the same steps."""
 
 import math
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,7 +59,7 @@ class Scaling(StepHook):
         self._counts = {}
         with chain.gpus.collectives("step"):
             own = has_overflowed(gradients)
-        if overflowed := chain.fold("step", own, operator.or_):
+        if overflowed := any(chain.gather_all("step", own)):
             for gradient in gradients:
                 _elements(gradient).fill_(math.inf)
         self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)

@@ -56,7 +56,7 @@ class Ties(StepHook):
         self._tended: dict[str, torch.Tensor] = {}  # in this step: the copies that no earlier stage holds
         self._set_aside: dict[str, torch.Tensor | None] = {}
         self._reports: dict[str, Any] = {}
-        self._of_earlier: set[torch.Tensor] | None = None  # the parameters that an earlier stage's thread holds too
+        self._of_earlier: set[torch.Tensor] = set()  # the parameters that an earlier stage's thread holds too
         self._thread: threading.Thread | None = None  # this stage's, if there are any
 
     def declare(self, tied: Mapping[str, torch.Tensor]) -> None:
@@ -74,9 +74,16 @@ class Ties(StepHook):
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(parameter)
 
+    def is_of_earlier_stage(self, parameter: torch.Tensor) -> bool:
+        return parameter in self._of_earlier
+
+    def on_failure(self) -> None:
+        self._put_back()
+
     def begin(self, plan: Plan) -> None:
         """The plan has the copies of the earlier stages, and gets this one's."""
-        if self._of_earlier is None:
+        if plan.is_first_of_round:
+            self._compared = set()
             self._find_shared(plan)
         self._tended, self._set_aside, self._reports = {}, {}, dict.fromkeys(self._declared)
         held = set(self._parameters() if self._declared else ())
@@ -101,21 +108,25 @@ class Ties(StepHook):
         """With an epilogue of any kind, no stage returns from here before all have finished their passes."""
         if not plan.has_epilogue:
             return
-        stages, trained = zip(*chain.gather("step", (self._reports, torch.is_grad_enabled())), strict=True)
+        stages = chain.gather("step", self._reports)
         names = dict.fromkeys(name for stage in stages for name in stage)
         for name in names:
             _check_copies(
                 name, {index: stage[name] for index, stage in enumerate(stages) if name in stage}, len(stages)
             )
         self._compared.update(names)
-        set_aside, self._set_aside = self._set_aside, {}
-        if not any(trained):
-            for name, gradient in set_aside.items():
-                self._tended[name].grad = gradient
+        if not plan.is_training:
+            self._put_back()
         elif names:
+            self._set_aside = {}
             self._sum(chain)
             if any(report is None for stage in stages for report in stage.values()):
                 chain.gather("step", None)  # another thread writes that stage's gradient
+
+    def _put_back(self) -> None:
+        while self._set_aside:
+            name, gradient = self._set_aside.popitem()
+            self._tended[name].grad = gradient
 
     def _find_shared(self, plan: Plan) -> None:
         own = {identity_of(each): each for each in self._parameters()}
@@ -127,7 +138,7 @@ class Ties(StepHook):
 
     def _check_update(self, updated: Iterator[torch.Tensor]) -> None:
         """The first holder's update comes before its next plan, and so before any stage uses the parameter again."""
-        if self._thread is threading.current_thread() and self._of_earlier and self._of_earlier.intersection(updated):
+        if self._thread is threading.current_thread() and self._of_earlier.intersection(updated):
             raise GradientError(
                 "this optimizer has a parameter that an earlier stage holds as the same object, and would update it "
                 "beside that stage. Give it only to the first holder's optimizer, or give each stage a copy in tied="

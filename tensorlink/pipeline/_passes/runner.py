@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from .._exchange.plan import Plan
 from .._exchange.trace import Tracer
 from .._hooks import StepHook
 from .._hooks.randomness import StreamFor
-from .._hooks.replicas import Replicas
 from .._schedules import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Action, Position
 from .._tensors.backward import SplitBackward, run_backward
 from .._tensors.sharded import local
@@ -98,8 +97,8 @@ class StepRunner(Runner):
     would be deaf to the key on which a failure is announced, and a token keeps the graph that `recompute` must drop.
 
     Args:
-        plan: its `has_epilogue` is known at first of the stages so far. The later ones add their word to gradients.
-        replicas: if this stage has any.
+        plan: its `has_epilogue` and `is_training` are at first those of the stages so far. Gradients bring the others'.
+        factor_for: if this stage has replicas, gives the factor for its gradients from the total of its weights.
         hooks: those that watch the passes.
         final: the action that is final for them, if any is.
     """
@@ -110,7 +109,7 @@ class StepRunner(Runner):
         inputs: MicroBatches,
         targets: MicroBatches,
         plan: Plan,
-        replicas: Replicas | None,
+        factor_for: Callable[[float], float] | None,
         hooks: Sequence[StepHook],
         final: Action | None,
     ) -> None:
@@ -118,7 +117,7 @@ class StepRunner(Runner):
         self._targets = targets
         self._plan = plan
         self.weighing: Any = Weighing(plan) if self._ends_model[-1] else None
-        self._replicas = replicas
+        self._factor_for = factor_for
         self._factor: float | None = None  # for this replica's gradients
         self._hooks = hooks
         self._final = final
@@ -166,12 +165,14 @@ class StepRunner(Runner):
             total = self.weighing.total if self._plan.is_replicated else None
         else:
             with self._span("wait", "wait for gradients", chunk, number) if self._span else NO_SPAN:
-                has_epilogue, total, *gradients = self._chain.downstream.recv(self._context.call, "gradients")
+                has_epilogue, is_training, total, *gradients = self._chain.downstream.recv("step", "gradients")
             self._plan.has_epilogue |= has_epilogue
+            self._plan.is_training |= is_training
         with self._span("pass", *action) if self._span else NO_SPAN:
             roots, seeds = batch.roots_and_seeds(gradients)
-            if self._replicas and total is not None:
-                seeds, total = self._among_replicas(self._replicas, seeds, total), None
+            if self._factor_for and total is not None:  # it goes back with the gradients until a stage has done this
+                self._factor = self._factor_for(total) if self._factor is None else self._factor
+                seeds, total = seeds if self._factor == 1 else [seed * self._factor for seed in seeds], None
             more: list[torch.Tensor] = []
             for hook in self._hooks:
                 more += hook.before_backward(roots, action is self._final)
@@ -183,7 +184,7 @@ class StepRunner(Runner):
                 else:
                     run_backward(roots + more, [*seeds, *map(torch.ones_like, more)])
         if not self._begins_model[chunk]:
-            message = self._plan.has_epilogue, total, *map(pack_gradient, batch.gradients)
+            message = self._plan.has_epilogue, self._plan.is_training, total, *map(pack_gradient, batch.gradients)
             self._send(self._chain.upstream, "gradients", action, message, batch.compress)
 
     def _take_weight_gradient(self, action: Action) -> None:
@@ -193,12 +194,6 @@ class StepRunner(Runner):
             batch.stream.in_backward() if batch.stream else NO_SPAN,
         ):
             split.weight_gradient()
-
-    def _among_replicas(self, replicas: Replicas, seeds: list[torch.Tensor], total: float) -> list[torch.Tensor]:
-        """`total` is that of this replica's weights. It goes back with the gradients until a stage has done this."""
-        if self._factor is None:
-            self._factor = replicas.factor_for(total)
-        return seeds if self._factor == 1 else [seed * self._factor for seed in seeds]
 
     def _loss_gradient(self, number: int) -> torch.Tensor | None:
         """The gradient of the mean with respect to one loss."""

@@ -47,11 +47,35 @@ class Share:
     def parameters(self) -> list[nn.Parameter]:
         return list(dict.fromkeys(parameter for module in self.modules() for parameter in module.parameters()))
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        names: dict[nn.Parameter, str] = {}
+        for prefix, module in self._named_modules():
+            for name, parameter in module.named_parameters():
+                names.setdefault(parameter, prefix + name)
+        return {name: parameter for parameter, name in names.items()}
+
+    def named_buffers(self) -> dict[str, torch.Tensor]:
+        return {prefix + name: each for prefix, module in self._named_modules() for name, each in module.named_buffers()}
+
+    def state(self) -> dict[str, Any]:
+        """The entries of the modules' `state_dict()` of which this stage has a value, with the tensors themselves."""
+        states = ((prefix, module.state_dict(keep_vars=True)) for prefix, module in self._named_modules())
+        return {prefix + key: value for prefix, state in states for key, value in state.items()}
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
     def devices(self) -> list[torch.device]:
         devices = [tensor.device for tensor in (*self.parameters(), *self._buffers())]
         if torch.cuda.is_initialized():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        """Each with the prefix of its names."""
+        named = [(f"{number}." if len(self.chunks) > 1 else "", each) for number, each in enumerate(self.chunks)]
+        return [*named, ("loss_fn.", self.loss_fn)] if isinstance(self.loss_fn, nn.Module) else named
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for chunk in self.chunks for buffer in chunk.buffers()]
