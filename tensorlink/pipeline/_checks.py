@@ -27,7 +27,9 @@ def check_int(what: str, value: Any) -> int:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
 
 
-def find_place(client: GroupClient, index: Any, num_stages: Any, replica: Any, replicas: Any) -> tuple[int, int, int, int]:
+def find_place(
+    client: GroupClient, index: Any, num_stages: Any, replica: Any, replicas: Any
+) -> tuple[int, int, int, int]:
     """Those four, each as it is given, or else from the process's rank."""
     if (replicas := check_int("replicas", replicas)) < 1:
         raise ValueError(f"replicas must be at least 1, not {replicas}")

@@ -23,7 +23,7 @@ from ._checks import (
 )
 from ._exchange.chain import Chain
 from ._exchange.gpus import Gpus
-from ._exchange.plan import Plan
+from ._exchange.plan import Plan, check_steps
 from ._exchange.trace import Tracer
 from ._hooks import StepHook
 from ._hooks.process_groups import ProcessGroups
@@ -241,12 +241,15 @@ class Stage:
             self._chain.confirm("forward", self._chain.after, self._chain.before)
         return runner.results
 
-    def _step(self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None) -> tuple[Plan, StepRunner]:
+    def _step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
+    ) -> tuple[Plan, StepRunner]:
         callers_graph = CallersGraph((inputs, targets))
         inputs, targets = callers_graph.value
         has_late_gradients = bool(callers_graph.cuts) or self._schedule == "zero-bubble"
         plan = self._receive_plan("step", inputs)
-        plan.check_steps(self.index, self._randomness.calls["step"])
+        plan.steps.append(self._randomness.calls["step"])
+        check_steps(plan.steps)
         plan.is_training |= torch.is_grad_enabled()
         plan.add_data(targets, weights)
         if inputs is not None:
@@ -288,8 +291,7 @@ class Stage:
             "number of earlier forward() calls": self._randomness.calls[call] if is_seeded else None,
         }
         if not self._chain.before:
-            is_first = self._round_of_last_step != self._chain.round
-            return Plan(settings, len(inputs or ()), self._randomness.calls["step"], is_first)
+            return Plan(settings, len(inputs or ()), is_first_of_round=self._round_of_last_step != self._chain.round)
         with self._tracer.span("wait", "wait for the first stage"):
             plan = Plan.unpack(self._chain.before.recv(call))
         plan.check(settings)

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import GroupClient
 from .._torch import is_compiled
-from ..pipeline._checks import check_int, check_place, check_type
+from ..pipeline._checks import check_int, check_type, find_place
 from ._checkpoint import Checkpoint
 from ._cuts.choice import check_cuts, choose_cuts
 from ._cuts.partition import Partition
@@ -26,6 +26,8 @@ def split(
     index: int | None = None,
     num_stages: int | None = None,
     *,
+    replicas: int = 1,
+    replica: int | None = None,
     at: list[str] | tuple[str, ...] | None = None,
     chunks: int = 1,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -36,8 +38,10 @@ def split(
     Args:
         model: any module, the same on every stage. By the end of the first call it holds only this stage's share.
         client: carries the traffic.
-        index: this stage's place, from 0. By default, `client.rank`.
-        num_stages: by default, `client.world_size`, which is 1 without a launcher.
+        index: this stage's place, from 0. By default `client.rank % num_stages`.
+        num_stages: by default `client.world_size // replicas`, which is 1 without a launcher.
+        replicas: how many copies of the pipeline train together, each on micro-batches of its own.
+        replica: this stage's copy, from 0. By default `client.rank // num_stages`.
         at: the submodules at which the second and later parts begin, in the order in which they run.
             By default the cuts fall between repeated blocks, balanced by parameter bytes.
         chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
@@ -47,7 +51,7 @@ def split(
     """
     check_type("model", model, nn.Module)
     check_type("client", client, GroupClient)
-    index, num_stages = _place(client, index, num_stages)
+    index, num_stages, replica, replicas = find_place(client, index, num_stages, replica, replicas)
     if (chunks := check_int("chunks", chunks)) < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
     if chunks > 1 and options.setdefault("schedule", "interleaved") != "interleaved":
@@ -61,20 +65,10 @@ def split(
     holdings = Holdings(model, partition, index)
     if weights:
         weights.fill(holdings)
-    stage = SplitStage(model, client, index, partition, holdings, **options)
+    stage = SplitStage(model, client, index, partition, holdings, replicas=replicas, replica=replica, **options)
     if weights:
         weights.finish()
     return stage
-
-
-def _place(client: GroupClient, index: int | None, num_stages: int | None) -> tuple[int, int]:
-    if client._job is not None:
-        rank, size = client.rank, client.world_size
-    elif "RANK" not in os.environ and (index is None) != (num_stages is None):
-        raise ValueError("without a launcher such as torchrun, pass split() both index and num_stages")
-    else:  # one of these makes no job, but a process that has it must not take itself for the only stage
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    return check_place(rank if index is None else index, size if num_stages is None else num_stages)
 
 
 def _check_model(model: nn.Module) -> None:

@@ -38,7 +38,6 @@ class Generation(TorchFunctionMode):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._first_stages(args, kwargs)
         check_generation(self._share.model, kwargs)
-        self._chain.close_ring(_CALL)
         self._share.on_call = self._pass
         try:
             with self._share.running(), self:

@@ -5,9 +5,11 @@ turns out to use. It then keeps a copy, which is renewed before each call and wh
 """
 
 import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -36,9 +38,11 @@ class Holdings:
         self._holders = partition.holders
         self._index = index
         self._sources = {name: min(stages) for name, stages in self._holders.items()}  # who has the true value
-        self._loans: set[str] = set()  # of all stages
+        self._loans: dict[str, set[int]] = {}  # with the stages that have borrowed each
+        self._round = 0  # the last in which the stages have compared what they know
+        self._is_any_unsettled = True
         self._borrowed: set[str] = set()
-        self._offered: dict[str, torch.Tensor] = {}  # by `load_state_dict`, for weights that may yet be borrowed
+        self._offered: dict[str, Callable[[], torch.Tensor]] = {}  # what was loaded, for those that may yet be borrowed
         self._changers: dict[str, int] = {}
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         names = {each: name for name, each in itertools.chain(model.named_parameters(), model.named_buffers())}
@@ -93,9 +97,9 @@ class Holdings:
             if not self._holds(name) and self[name].is_meta:
                 mark(self[name], self.device)
 
-    def offer(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+    def offer(self, tensor: torch.Tensor, read: Callable[[], torch.Tensor]) -> None:
         if not self.is_settled and id(tensor) in self.names:
-            self._offered[self.names[id(tensor)]] = values
+            self._offered[self.names[id(tensor)]] = read
 
     def state(self) -> dict[str, Any]:
         """The model's `state_dict(keep_vars=True)`, in which the other stages' entries may have no values."""
@@ -124,24 +128,44 @@ class Holdings:
     @contextlib.contextmanager
     def call(self, chain: Chain, call: str) -> Iterator[None]:
         """Encloses a call in which all stages run the model."""
-        with chain.call(), torch.no_grad():
+        with torch.no_grad():
+            self.catch_up(chain, call)
             self._survey()
             self._renew_loans(chain, call)
             watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
         yield
-        with chain.call(), torch.no_grad():
+        with torch.no_grad():
             changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
             used = {name: len(self._users[name]) or int(name in self._borrowed) for name in (*watched, *self._borrowed)}
             reports = chain.gather(call, (changed, used, [] if self.is_settled else sorted(self._borrowed)))
             for stage, (_, _, borrowed) in enumerate(reports):
                 for name in borrowed:
-                    self._loans.add(name)
-                    self._plan.note_loan(name, stage)
+                    self._note_loan(name, stage)
             self._check_changes(reports)
-            if not self.is_settled:
+            if self._is_any_unsettled:
                 self._settle(chain, call)
             if call == "step":
                 self._repay(chain)
+
+    def catch_up(self, chain: Chain, call: str) -> None:
+        """Once in a round, since a stage may be new, or its first call may have failed half way."""
+        if self._round == chain.round:
+            return
+        own = {name: sorted(stages) for name, stages in self._loans.items()}
+        reports = chain.gather(call, (self.is_settled, own, self._changers))
+        self._round, self._is_any_unsettled = chain.round, not all(is_settled for is_settled, _, _ in reports)
+        for _, loans, changers in reports:
+            self._changers |= changers
+            self._sources |= changers
+            for name, stages in loans.items():
+                for stage in stages:
+                    self._note_loan(name, stage)
+        for name in [name for name, stages in self._loans.items() if self._index in stages and not self._holds(name)]:
+            mark(self[name], None)
+            if self[name].is_meta:  # its values come with the next call
+                empty = torch.empty(self[name].shape, dtype=self[name].dtype, device=self.device())
+                torch.utils.swap_tensors(self[name], nn.Parameter(empty) if name in self._parameters else empty)
+            self._borrowed.add(name)
 
     def borrow(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, Placeholder):
@@ -160,12 +184,18 @@ class Holdings:
             if self.load:
                 self.load(name)
             if name in self._offered:
-                tensor.detach().copy_(self._offered[name])
+                with ThreadPoolExecutor(1) as thread:  # which is in none of the pass's modes
+                    tensor.detach().copy_(thread.submit(self._offered[name]).result())
             tensor.grad = None
         self._borrowed.add(name)
 
     def _holds(self, name: str) -> bool:
         return self._index in self._holders[name] or name in self._borrowed
+
+    def _note_loan(self, name: str, stage: int) -> None:
+        if stage not in self._loans.setdefault(name, set()):
+            self._loans[name].add(stage)
+            self._plan.note_loan(name, stage)
 
     def _is_watched(self, name: str) -> bool:
         is_copied = len(self._holders[name]) > 1 or name in self._loans or len(self._users[name]) > 1
@@ -245,13 +275,12 @@ class Holdings:
                 mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
         self._surveyed = {id(self[name]): name for name in self._present}
-        self.is_settled, self.load, self._offered = True, None, {}
+        self.is_settled, self._is_any_unsettled, self.load, self._offered = True, False, None, {}
 
     def _repay(self, chain: Chain) -> None:
-        if not self._loans:
-            return
         own = {name: self[name].grad for name in self._borrowed if self[name].grad is not None}
-        totals = chain.fold("step", own, add_by_name)
+        totals = chain.fold("step", own, add_by_name) if self._loans else {}
+        totals = functools.reduce(add_by_name, chain.replicas.gather("step", totals))
         for name, total in totals.items():
             if name in self._borrowed:
                 self[name].grad = None

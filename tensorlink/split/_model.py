@@ -38,6 +38,8 @@ class ModelShare(Share):
         self._partition = partition
         self._holdings = holdings
         self._index = index
+        is_last = index == partition.num_stages - 1
+        self._loss_module = loss_fn if is_last and isinstance(loss_fn, nn.Module) else None
         self._pass: Pass | None = None
         self._entry: Place | None = None
         self._outer = [place for place in partition.places.values() if not place.is_unit]
@@ -106,14 +108,36 @@ class ModelShare(Share):
             current.borrow, current.device, current.module = before
 
     def parameters(self) -> list[nn.Parameter]:
-        is_last = self._index == self._partition.num_stages - 1
-        of_loss = self.loss_fn.parameters() if is_last and isinstance(self.loss_fn, nn.Module) else ()
-        return list(dict.fromkeys([*self._holdings.parameters().values(), *of_loss]))
+        return list(self.named_parameters().values())
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        own = self._holdings.parameters()
+        if self._loss_module is None:
+            return own
+        known = set(own.values())
+        return own | {name: each for name, each in self._loss_module.named_parameters("loss_fn") if each not in known}
+
+    def named_buffers(self) -> dict[str, torch.Tensor]:
+        share = set(self._holdings.share)
+        own = {name: each for name, each in self._holdings.buffers().items() if each is not None and name in share}
+        return own | dict(() if self._loss_module is None else self._loss_module.named_buffers("loss_fn"))
+
+    def state(self) -> dict[str, Any]:
+        return self._holdings.state() | self._state_of_loss()
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        for name in self._holdings.held():
+            if self._holdings[name] is not None:
+                self._holdings[name].grad = None
 
     def loss(self, output: Any, target: Any) -> Any:
         with self.running():
             current.module = "loss_fn"
             return super().loss(output(), target)
+
+    def _state_of_loss(self) -> dict[str, Any]:
+        return {} if self._loss_module is None else self._loss_module.state_dict(prefix="loss_fn.", keep_vars=True)
 
     def _buffers(self) -> list[torch.Tensor]:
         return []  # the model has those of the other stages too

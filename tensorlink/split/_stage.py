@@ -12,7 +12,9 @@ from torch import nn
 
 from .. import GradientError, GroupClient, MismatchError
 from .._torch import state_dict_metadata, with_state_dict_metadata
-from ..pipeline._checks import MicroBatches, check_data, check_weights
+from ..pipeline._checks import MicroBatches
+from ..pipeline._exchange.plan import Plan, check_steps
+from ..pipeline._passes.runner import StepRunner
 from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
@@ -52,21 +54,11 @@ class SplitStage(Stage):
             inputs = None
         if 0 < self.index < self.num_stages - 1:
             targets = weights = None
-        check_data(self.index, self.num_stages, inputs, targets)
-        check_weights(self.index, self.num_stages, weights, inputs or targets)
-        with self._running("step", (targets is not None, weights is not None)) as given:
-            if self.index > 0:
-                targets, weights = None if given[0][0] else targets, None if given[0][1] else weights
-            elif inputs is not None and targets is None and not given[-1][0]:
-                targets = [None] * len(inputs)
-            return super().step(inputs, targets, weights)
+        return super().step(inputs, targets, weights)
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of the model's outputs on the last stage."""
-        inputs = None if self.index else inputs
-        check_data(self.index, self.num_stages, inputs, None)
-        with self._running("forward"), torch.no_grad():
-            outputs = super().forward(inputs)
+        outputs = super().forward(None if self.index else inputs)
         return outputs and [output() for output in outputs]
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +74,7 @@ class SplitStage(Stage):
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
         with self._chain.call():
+            check_steps(self._chain.gather("full_state_dict", self._randomness.calls["step"]))
             copies: dict[int, Any] = {}
             state = self._holdings.own_state()
             for value in state.values():
@@ -101,28 +94,45 @@ class SplitStage(Stage):
         return whole
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Called on every stage. Together they write what the unsplit model's `save_pretrained` would.
+        """Called on every stage of every replica. Together they write what the unsplit model's `save_pretrained` would.
 
         An earlier checkpoint in the folder is replaced whole, or not at all.
         """
         check_saving(self._model.model)
-        with self._chain.call():
-            save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
+        with self._chain.call(all_replicas=True):
+            check_steps(self._chain.gather("save_pretrained", self._randomness.calls["step"]))
+            if self.replica == 0:
+                save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
 
+    def _step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
+    ) -> tuple[Plan, StepRunner]:
+        with self._running("step", (targets is not None, weights is not None)) as given:
+            if self.index > 0:
+                targets, weights = None if given[0][0] else targets, None if given[0][1] else weights
+            elif inputs is not None and targets is None and not given[-1][0]:
+                targets = [None] * len(inputs)
+            return super()._step(inputs, targets, weights)
+
+    def _forward(self, inputs: MicroBatches) -> list[Any]:
+        with self._running("forward"):
+            return super()._forward(inputs)
+
     @contextlib.contextmanager
-    def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
-        """Yields every stage's `note`."""
+    def _running(self, call: str, note: Any = None, ring: bool = False) -> Iterator[list[Any]]:
+        """Encloses a call in which all stages run the model. Yields every stage's `note`."""
         is_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         # An inference tensor has no version, by which a change to it could be noticed.
-        with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
-            with self._chain.call():
-                self._model.check()
-                cuts, notes = zip(*self._chain.gather(call, (self.plan.at, note)), strict=True)
-                if cuts[0] != self.plan.at:
-                    raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
+        with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), self._chain.call(ring=ring):
+            self._model.check()
+            own = self._randomness.calls["step"], self.plan.at, note
+            steps, cuts, notes = zip(*self._chain.gather(call, own), strict=True)
+            check_steps(steps)
+            if cuts[0] != self.plan.at:
+                raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
             try:
                 with self._holdings.call(self._chain, call):
                     yield list(notes)

@@ -36,7 +36,7 @@ class WholeModel:
         """torch would warn of each. `state` is its own copy of the caller's dict."""
         for key, tensor in _absent(module).items():
             if isinstance(given := state.get(prefix + key), torch.Tensor):
-                self._holdings.offer(tensor, given)
+                self._holdings.offer(tensor, given.detach)
                 state[prefix + key] = given.detach().to("meta")
 
     def _check_clipping(self, parameters: list[torch.Tensor]) -> None:

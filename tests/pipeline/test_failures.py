@@ -12,7 +12,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
-from ..support.helpers import in_background, in_processes
+from ..support.helpers import eventually, in_background, in_processes
 from .support import batches, dealt, layers, on_stages, step, unsplit_step
 
 
@@ -94,27 +94,19 @@ def test_a_failure_in_a_weight_gradient_that_was_put_off_reaches_the_first_stage
     assert [type(error) for error in errors] == [tl.PeerLost, tl.PeerLost, ZeroDivisionError]
 
 
-def test_after_a_failure_the_stages_refuse_and_the_clients_work(join):
-    clients, modules, data = [join(), join()], layers(2), batches(3)
-
-    def work(stage):
-        outcome(step, stage, *data)
-        step(stage, *data)
-
-    for error in outcomes(clients, [modules[0], Failing("forward", 2)], work):
-        assert isinstance(error, tl.PeerLost) and "has stopped" in str(error) and "the real cause" in str(error)
-    _, loss = outcomes(clients, modules, lambda stage: step(stage, *data), lambda i: {"name": "again"})
-    torch.testing.assert_close(loss, unsplit_step(modules, *data))
-    for client in clients:
-        client.close()  # with nothing unread or undelivered
-
-
-@pytest.mark.slow
-def test_a_stage_that_starts_late_hears_of_the_failure(join):
+def test_a_stage_that_calls_late_hears_of_the_failure_in_that_call(join):
+    clients, modules, data = [join(), join()], layers(2), batches(2)
+    modules[0].append(Failing("forward", 3))
+    first, last = (Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2))
+    in_background(last.step)
+    first.step(*data)
     with pytest.raises(ZeroDivisionError):
-        Stage(Failing("forward", 1), join(), 0, 2).step(*batches(2))
+        first.step(*data)
+    again = in_background(first.step, *data)
+    eventually(lambda: last.losses)
     with pytest.raises(tl.PeerLost, match="the real cause"):
-        Stage(nn.Identity(), join(), 1, 2, loss_fn=mse_loss).step()
+        last.step()
+    torch.testing.assert_close([last.step(), again.result()], [unsplit_step(modules, *data), None])
 
 
 def test_a_failure_in_the_last_micro_batch_of_an_evaluation_reaches_the_first_stage(join):
@@ -177,10 +169,10 @@ def test_deaths_before_the_stages_were_made_do_not_count(join):
     torch.testing.assert_close(results, [None, unsplit_step(modules, *batches(2))])
 
 
-def test_a_timeout_names_those_who_died_before_the_stage_was_made(join):
+def test_a_timeout_names_the_missing_stage_and_those_who_have_died(join):
     client = join(timeout=0.5)
     fail(join("old"), client)
-    with pytest.raises(tl.LinkTimeout, match=r"had died: \['old'\]"):
+    with pytest.raises(tl.LinkTimeout, match=r"no call has come from stage 0. These members have gone: \['old'\]"):
         Stage(nn.Identity(), client, 1, 2, loss_fn=mse_loss).step()
 
 
@@ -198,15 +190,24 @@ def test_the_death_of_a_bystander_does_not_count(join, when):
     torch.testing.assert_close([each.result() for each in steps], [None, expected])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_stage_that_dies_before_its_first_message_stops_the_others(join, victim):
+def test_a_stage_that_dies_before_its_first_call_stops_the_others(join, victim):
     clients = [join(f"c{i}") for i in range(3)]
-    stages = [Stage(module, clients[i], i, 3, loss_fn=mse_loss) for i, module in enumerate(layers(3)) if i != victim]
+    stages = [Stage(module, clients[i], i, 3, loss_fn=mse_loss) for i, module in enumerate(layers(3))]
+    del stages[victim]
+    steps = [in_background(outcome, late_step, stage, 0) for stage in stages]
+    time.sleep(0.2)
     fail(clients.pop(victim), *clients)
-    # The middle stage hears of the death while it waits for the first, whoever it was.
-    steps = [in_background(outcome, late_step, stage, 0 if stage.index else 0.2) for stage in stages]
     assert [(type(each.result()), each.result().peer) for each in steps] == [(tl.PeerLost, f"c{victim}")] * 2
+
+
+def test_the_death_of_a_namesake_does_not_count_against_a_stage_that_has_yet_to_be_made(join):
+    modules, client = layers(2), join("rank0")
+    stepping = in_background(late_step, Stage(modules[0], client, 0, 2), 0)
+    fail(join("rank1"), client)
+    time.sleep(0.2)
+    loss = Stage(modules[1], join("rank1"), 1, 2, loss_fn=mse_loss).step()
+    torch.testing.assert_close([stepping.result(), loss], [None, unsplit_step(modules, *batches(2))])
 
 
 def _step(stage):

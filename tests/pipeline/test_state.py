@@ -46,14 +46,15 @@ def test_a_file_of_the_first_version_loads_and_gives_the_masks_that_followed_it(
     assert stage.step([torch.ones(64)], [None]) == saved["next loss"]
 
 
-def test_a_stage_that_has_not_loaded_its_state_is_noticed():
+@pytest.mark.parametrize("seed", [0, None])
+def test_all_refuse_a_step_if_one_has_not_loaded_its_state(seed):
     def work(stage):
         if stage.index == 0:
             stage.load_state_dict(stage.state_dict() | {"steps": 7})
-        step(stage, *batches(1))
+        with pytest.raises(tl.MismatchError, match=r"different numbers of steps, \[7, 0\]"):
+            step(stage, *batches(1))
 
-    with pytest.raises(tl.MismatchError, match=r"earlier step\(\) calls is 0 here but 7"):
-        on_stages(layers(2), work, seed=0)
+    on_stages(layers(3), work, seed=seed)
 
 
 @pytest.mark.parametrize(

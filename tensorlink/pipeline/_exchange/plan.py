@@ -1,5 +1,6 @@
 """What a call will do. The first stage begins the plan, and each stage checks it, adds to it and passes it on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from .neighbour import CallFailed, Failure
 class Plan:
     settings: dict[str, Any]  # what all stages must agree on; None agrees with anything
     count: int  # of micro-batches
-    steps: int = 0  # that the first stage has made
+    steps: list[int] = field(default_factory=list)  # that each stage so far has made
     is_first_of_round: bool = False  # so a stage may be new, and know nothing of the others
     is_training: bool = False  # whether a stage so far is in grad mode
     has_targets: bool = False
@@ -58,11 +59,6 @@ class Plan:
             if own != first and None not in (own, first):
                 raise MismatchError(f"the {setting} is {own!r} here but {first!r} on the first stage")
 
-    def check_steps(self, index: int, steps: int) -> None:
-        if steps != self.steps:
-            text = f"the number of earlier step() calls is {steps} on stage {index} but {self.steps} on the first stage"
-            raise CallFailed(Failure(f"{text}. Have all stages load() one checkpoint", is_refusal=True))
-
     def add_data(self, targets: MicroBatches, weights: list[float] | None) -> None:
         for what, own, is_given in [("targets", targets, self.has_targets), ("weights", weights, self.weights)]:
             if own is not None:
@@ -82,3 +78,10 @@ class Plan:
             self.classes = classes_in(inputs) if are_public and not has_labels else []
             self.rows = rows_of(inputs)
             self.has_equal_shapes = self.rows is None and have_equal_shapes(inputs)
+
+
+def check_steps(steps: Sequence[int]) -> None:
+    """Of the stages, in order. A stage that is behind has missed a step, or is new and has loaded nothing."""
+    if len(set(steps)) > 1:
+        text = f"the stages have made different numbers of steps, {list(steps)}. Have them all load() one checkpoint"
+        raise CallFailed(Failure(text, is_refusal=True))

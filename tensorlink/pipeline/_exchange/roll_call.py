@@ -110,7 +110,7 @@ class RollCall:
                 raise MismatchError(f"the {setting} is {own!r} here but {layout[setting]!r} on {place}")
 
     def _roster(self, words: dict[Neighbour, Word]) -> dict[str, str]:
-        """Each place is taken from the one neighbour on the way there, so that no old ticket can go round in a circle."""
+        """A place is taken only from the neighbour on the way there, so no old ticket can go round in a circle."""
         roster = {self._own.in_key: self._ticket}
         by_place = {each.place: word for each, word in words.items() if word.layout == self._layout}
         for place in self._reach(self.scope)[1]:

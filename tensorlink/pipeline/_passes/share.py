@@ -55,7 +55,9 @@ class Share:
         return {name: parameter for parameter, name in names.items()}
 
     def named_buffers(self) -> dict[str, torch.Tensor]:
-        return {prefix + name: each for prefix, module in self._named_modules() for name, each in module.named_buffers()}
+        return {
+            prefix + name: each for prefix, module in self._named_modules() for name, each in module.named_buffers()
+        }
 
     def state(self) -> dict[str, Any]:
         """The entries of the modules' `state_dict()` of which this stage has a value, with the tensors themselves."""
