@@ -266,7 +266,7 @@ class Stage:
         watchers = [hook for hook in self._hooks if hook.watches_passes]
         context = self._context("step", is_replayed=self._recompute and torch.is_grad_enabled())
         replicas = self._groups if self._groups.has_collectives and torch.is_grad_enabled() else self._replicas
-        runner = StepRunner(context, inputs, targets, plan, replicas and replicas.factor_for, watchers, final)
+        runner = StepRunner(context, inputs, targets, plan, replicas.factor_for if replicas else None, watchers, final)
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
         with self._groups.around_passes(self._gpus, "step"), self._randomness.apart():
             runner.run(actions)
