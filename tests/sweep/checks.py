@@ -139,7 +139,7 @@ def _unsplit(function, *arguments):
 def _is_repeatable(family):
     with torch.no_grad():
         losses = [loss_of(copy.deepcopy(family.model).train()(**family.batches[0])) for _ in range(3)]
-    return losses[0] == losses[1] == losses[2]
+    return bool(losses[0] == losses[1] == losses[2])
 
 
 def _tensors(model):
@@ -167,7 +167,8 @@ def _cuts(model):
 def _blocks(prefix, module):
     for key, member in members_in_order(module):
         if isinstance(member, nn.Module) and key.rpartition(".")[2].isdecimal() and "." in key:
-            yield from [prefix + key] if any(member.children()) and any(True for _ in member.parameters()) else []
+            is_block = type(member).forward is not nn.Module.forward and any(True for _ in member.children())
+            yield from [prefix + key] if is_block and any(True for _ in member.parameters()) else []
         elif isinstance(member, nn.Module):
             yield from _blocks(f"{prefix}{key}.", member)
 

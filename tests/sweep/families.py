@@ -59,7 +59,7 @@ def _build(kind, size, folder):
     settings = _merged(shrunk(kind.config_class().to_dict(), **size), SETTINGS.get(kind.config_class.model_type, {}))
     for key in ("pad_token_id", "decoder_start_token_id") if settings.get("is_encoder_decoder") else ():
         settings[key] = settings.get(key) or 0
-    if kind.__name__.endswith(("ForCausalLM", "LMHeadModel", "Decoder")) and "is_decoder" in settings:
+    if kind.__name__.endswith(("ForCausalLM", "LMHeadModel", "LMHead", "Decoder")) and "is_decoder" in settings:
         settings["is_decoder"] = True
     config = kind.config_class.from_dict(settings)
     with torch.device("meta"):
@@ -72,9 +72,8 @@ def _build(kind, size, folder):
             each.add_(torch.randn_like(each), alpha=0.02)
     batches = _batches(model)
     model.save_pretrained(folder)
-    model = kind.from_pretrained(folder)
     loss_of(model(**batches[0])).backward()
-    model.zero_grad()
+    model = kind.from_pretrained(folder)
     skipped = ("labels", "decoder_input_ids")
     prompts = [{key: each for key, each in batch.items() if key not in skipped} for batch in batches]
     return Family(model, folder, batches, prompts if model.can_generate() else [])
@@ -99,7 +98,7 @@ def _batches(model):
         for number in range(len(form(model, 0))):
             with contextlib.suppress(_Unfit):
                 return [_fitted(model, form(model, extra)[number], errors) for extra in (0, 2)]
-    raise errors[-1]
+    raise errors[0]
 
 
 class _Unfit(Exception):
@@ -118,7 +117,8 @@ def _fitted(model, make, errors):
         except Exception as error:
             errors.append(error)
             if len(counts) == 1 and (wanted := re.search(r"features:? (\d+)", str(error))):
-                counts += [each for each in (int(wanted[1]) // 2, int(wanted[1]) // 64) if 0 < each < 300]
+                guesses = (int(wanted[1]) // 2, int(wanted[1]) // 64, int(wanted[1]), 16)
+                counts += [each for each in dict.fromkeys(guesses) if 0 < each < 300]
     raise _Unfit
 
 
@@ -144,8 +144,9 @@ def _pictures(model):
         grid = {"image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
         width = 3 * _setting(model, "temporal_patch_size", default=1) * patch * patch
         return [grid | {"pixel_values": torch.randn(32, *shape)} for shape in [(width,), (3, patch, patch)]]
-    sizes = {"image_sizes": torch.tensor([[size, size]] * 2)} if "image_sizes" in takes else {}
-    return [sizes | {"pixel_values": each} for each in (images, images[:, None], images[:, None].repeat(1, 2, 1, 1, 1))]
+    sizes = [{}, {"image_sizes": torch.tensor([[size, size]] * 2)}] if "image_sizes" in takes else [{}]
+    shapes = (images, images[:, None], images[:, None].repeat(1, 2, 1, 1, 1))
+    return [given | {"pixel_values": each} for given in sizes for each in shapes]
 
 
 def _sounds(model):
@@ -153,8 +154,8 @@ def _sounds(model):
     bins = _setting(model, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
     if "input_features" not in takes:
         return [{"input_values": torch.randn(2, *shape)} for shape in [(4000,), (1, 4000), (32, bins)]]
-    length = 2 * min(_setting(model, "max_source_positions", default=32), 32)
-    return [{"input_features": torch.randn(2, *shape)} for shape in [(bins, length), (length, bins)]]
+    masks = [{}] if "input_ids" in takes else [{}, {"attention_mask": torch.ones(2, 64, dtype=torch.long)}]
+    return [mask | {"input_features": torch.randn(2, *shape)} for mask in masks for shape in [(bins, 64), (64, bins)]]
 
 
 def _with_media(model, extra):
@@ -168,6 +169,7 @@ def _with_media(model, extra):
     def make(each, count):
         batch = _text(6 + extra, () if token is None else [WORDS[0], *[token] * count]) | each
         types = {"mm_token_type_ids", "token_type_ids"} & set(takes) if token is not None else ()
+        batch |= {"qformer_input_ids": batch["input_ids"][:, -3:]} if "qformer_input_ids" in takes else {}
         return batch | {key: (batch["input_ids"] == token).long() for key in types}
 
     return [lambda count, each=each: make(each, count) for each in media]
