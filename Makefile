@@ -102,6 +102,7 @@ soak: $(VENV)/.dev
 
 sweep: $(VENV)/.dev $(VENV)/.examples
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep --jobs $(JOBS) $(ARGS)
+	$(PYTEST) --dist load tests/sweep/check_real.py
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest $(VENV)-cuda build dist *.egg-info $(ACCELERATOR)/*.so

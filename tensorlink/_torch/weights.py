@@ -88,9 +88,9 @@ def is_finding_modules_device() -> bool:
 
 
 def _callers() -> Iterator[FrameType]:
-    """The nearest outside tensorlink, and the one that called it, since the first is often a lambda or a generator."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("tensorlink."):
+    """Where the torch call was made, and that frame's caller, since the first is often a lambda or a generator."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name == "__torch_function__":  # those of modes too, such as a default device's
         frame = frame.f_back
     return filter(None, (frame, frame and frame.f_back))
 

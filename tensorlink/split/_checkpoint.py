@@ -15,7 +15,7 @@ from ._holdings import Holdings
 from ._transformers.files import PlainWeights
 from ._transformers.loading import Pretrained
 from ._transformers.models import base_of
-from ._weights import named_tensors, put, values_of
+from ._weights import named_tensors, put, refill, values_of
 
 _UNTIED = "untied_by_split"  # on a parameter that the model no longer has: its name
 
@@ -57,13 +57,12 @@ class Checkpoint:
             if loaded not in new:
                 old = own[name]
                 empty = torch.empty(loaded.shape, dtype=self._source.dtype_of(old, loaded), device="meta")
-                if isinstance(old, nn.Parameter):
-                    empty = nn.Parameter(empty, self._source.is_trained(old, loaded))
+                new[loaded] = old
                 if len(becomes[old]) > 1:
-                    vars(old)[_UNTIED], new[loaded] = name, empty
-                else:  # the same object, for an optimizer that has it already
-                    torch.utils.swap_tensors(old, empty)
-                    new[loaded] = old
+                    new[loaded] = nn.Parameter(empty, False) if isinstance(old, nn.Parameter) else empty.detach()
+                    vars(old)[_UNTIED] = name
+                refill(new[loaded], empty)
+                new[loaded].requires_grad = self._source.is_trained(old, loaded)
             put(self._model, name, new[loaded])
 
     def _read(self, holdings: Holdings, names: Collection[str], device: torch.device) -> None:
@@ -75,10 +74,7 @@ class Checkpoint:
                 raise SplitError(
                     f"{name!r} is not in the checkpoint, and cannot be initialised from this stage's share"
                 )
-            new = new.to(device, old.dtype)
-            torch.utils.swap_tensors(
-                old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            )
+            refill(old, new.to(device, old.dtype))
 
 
 class _Optimizers:

@@ -21,6 +21,13 @@ def put(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     (parameter_slots(module) if key in parameter_slots(module) else buffer_slots(module))[key] = tensor
 
 
+def refill(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """It stays the same object, for an optimizer that has it already, even if it moves from the meta device."""
+    new = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values.detach()
+    vars(new).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, new)
+
+
 def uncompiled(name: str) -> str:
     """Without what `torch.compile(module)` adds to it."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -27,7 +27,8 @@ def test_it_is_converted_and_loaded_on_every_stage():
     def work(stage):
         model = stage.module
         stage.step(rows())
-        assert model.device == torch.device("cpu")
+        with torch.device("cpu"):
+            assert model.device == torch.device("cpu")
         assert model.to("cpu", torch.float16).cpu().double().to(model.device) is model
         assert {each.dtype for each in (*model.parameters(), *model.buffers())} == {torch.float64}
         assert {each for each in model.parameters() if each.device.type != "meta"} == set(stage.parameters())

@@ -10,7 +10,7 @@ import torch
 from .._errors import SplitError
 from .files import deferred_tensors
 
-_OLDEST, _TOO_NEW = (5, 10), (6, 0)
+_OLDEST, _TOO_NEW = (5, 13), (6, 0)
 # What `from_pretrained` leaves on a model, apart from its weights.
 _RESULTS = ("generation_config", "name_or_path", "all_tied_weights_keys", "_weight_conversions")
 
@@ -52,6 +52,8 @@ def from_pretrained_deferred(
 def copy_results(loaded: Any, model: Any) -> None:
     vars(model).update({key: vars(loaded)[key] for key in _RESULTS if key in vars(loaded)})
     model.config.name_or_path = loaded.config.name_or_path
+    for config in filter(None, (model.config, *(getattr(model.config, key) for key in model.config.sub_configs))):
+        config.dtype = loaded.config.dtype
 
 
 def is_never_stored(model: Any, name: str) -> bool:

@@ -110,7 +110,7 @@ class Pretrained:
         vars(config)["transformers_weights"] = getattr(self._stored, "transformers_weights", None)
         pairs = [(config, self._stored), (config.get_text_config(), self._stored.get_text_config())]
         own, stored = (getattr(each, "vocab_size", None) for each in pairs[1])
-        if own != stored and self._stored.architectures:
+        if own != stored:
             self._tokens = own
             for key in ("vocab_size", "decoder_vocab_size", "pad_token_id"):
                 for ours, theirs in pairs:

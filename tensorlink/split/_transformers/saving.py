@@ -154,10 +154,9 @@ def _adapter_keys(model: Any, outline: dict[str, Any]) -> list[str]:
     return [key for key, each in outline.items() if id(each) in picked or names.intersection(key.split("."))]
 
 
-def _settings(path: Path) -> Any:
-    """peft writes its sets in any order."""
-    settings = json.loads(path.read_bytes()) if path.exists() else {}
-    return {key: sorted(map(repr, each)) if isinstance(each, list) else each for key, each in settings.items()}
+def _settings(path: Path) -> list[bytes]:
+    """Its lines, since peft writes the members of a set in any order."""
+    return sorted(line.rstrip(b",") for line in path.read_bytes().splitlines()) if path.exists() else []
 
 
 @contextlib.contextmanager
