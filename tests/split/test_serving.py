@@ -126,7 +126,7 @@ def test_the_later_stages_wait_without_limit_and_go_on_afterwards():
                 assert stage.module.blocks[3].linear.weight.is_meta
                 time.sleep(1.5)
             with pytest.raises(RuntimeError, match="serving"):
-                stage.generate(ONES, 1) if index else stage.forward([ONES])
+                stage.generate(ONES, 1) if index else stage.broadcast()
         return stage.generate(ONES, 2)
 
     found = run_peers(*(functools.partial(work, index) for index in range(2)), timeout=1)

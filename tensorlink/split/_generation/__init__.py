@@ -28,36 +28,37 @@ class Generation:
         self._chain = chain
         self._one_call = threading.RLock()
         self._driver: Driver | None = None
-        self.is_serving = False
+        self._is_serving = False
 
     def generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        while not self._one_call.acquire(timeout=0 if self.is_serving else 0.05):
-            if self.is_serving:
-                return self._serve(args, kwargs)
-        try:
-            if self.is_serving:
-                return self._serve(args, kwargs)
-            if self._driver is not None:  # from a streamer, say
-                return self._driver.generate(Request(), args, kwargs)
-            return self._generate(call, args, kwargs)
-        finally:
-            self._one_call.release()
+        if self._is_serving:
+            return self._serve(args, kwargs)
+        with self._one_call:
+            if not self._is_serving:  # which it may have begun meanwhile
+                if self._driver is not None:  # from a streamer, say
+                    return self._driver.generate(Request(), args, kwargs)
+                return self._generate(call, args, kwargs)
+        return self._serve(args, kwargs)
 
     @contextlib.contextmanager
     def serving(self, call: Call) -> Iterator[None]:
-        if self.is_serving:
-            raise RuntimeError("this stage is serving already")
-        with self._one_call, call("serving", None), contextlib.ExitStack() as stack:
-            driver = stack.enter_context(self._driving("serving")) if self._chain.index == 0 else None
-            self.is_serving = True
+        with contextlib.ExitStack() as stack:
+            with self._one_call:
+                stack.enter_context(call("serving", None))
+                driver = stack.enter_context(self._driving("serving")) if self._chain.index == 0 else None
+                self._is_serving, self._chain.refusal = True, "the stages make no other call inside serving()"
             try:
                 yield
                 if driver:
                     driver.close()
                 else:
                     follow(self._passes, self._chain, "serving", self._settle)
+            except BaseException as error:
+                if driver:
+                    driver.abort(error)
+                raise
             finally:
-                self.is_serving = False
+                self._is_serving, self._chain.refusal = False, None
 
     def _generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         streamer, caches = kwargs.get("streamer"), [each for each in (*args, *kwargs.values()) if is_cache(each)]
@@ -87,9 +88,6 @@ class Generation:
         driver = self._driver = Driver(self._passes, self._chain, call, self._settle)
         try:
             yield driver
-        except BaseException as error:
-            driver.abort(error)
-            raise
         finally:
             self._driver = None
 

@@ -13,7 +13,7 @@ from ...pipeline._exchange.chain import Chain
 from ...pipeline._exchange.neighbour import CallFailed
 from .._cuts.partition import Place
 from .._values import pack
-from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from
+from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from, is_ring
 from .passes import Load, Passes
 
 
@@ -140,8 +140,8 @@ class Driver:
             return
         self._check()
         leased, orders, tensors = self._passes.entries.news()
-        message = kind, serial, part, (pack((leased, orders)), *tensors), content
-        compress = self._passes.compress if kind == PASS and not tensors else None
+        news = pack((leased, orders)), *tensors
+        message, compress = (kind, serial, part, news, content), self._passes.compression(kind, news)
         if kind == PASS:
             self._awaited[serial] = None  # first, since another thread may read the reply at once
         try:
@@ -161,8 +161,9 @@ class Driver:
                 self._check()
                 self._is_reading = True
             try:
+                source = self._chain.upstream if is_ring(self._chain, self._call) else self._chain.downstream
                 with self._talking():
-                    kind, its_serial, part, _, content = self._chain.upstream.recv(self._call, self._call)
+                    kind, its_serial, part, _, content = source.recv(self._call, self._call)
                 self._awaited[its_serial] = kind, part, content
             finally:
                 with self._changed:
@@ -175,7 +176,7 @@ class Driver:
             if self._failure is not None:
                 return
             is_idle = not self._requests and not self._awaited
-            if has_succeeded and is_idle and not self._passes.share.holdings.is_settled:
+            if has_succeeded and is_idle and self._passes.share.holdings.is_any_unsettled:
                 self._send(SETTLE, 0, 0, None)
                 with self._talking():
                     self._settle()

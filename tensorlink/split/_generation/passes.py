@@ -19,6 +19,7 @@ from .._replay.snapshots import Path, Snapshot, repeat
 from .._transformers.caches import Caches
 from .._transformers.entries import Entries, Lease
 from .._values import Indescribable, describe, pack, rebuild, unpack
+from .messages import PASS
 from .packing import Packer, Unpacker
 from .state import ModelState
 
@@ -44,6 +45,10 @@ class Passes:
         self.entries = Entries(position.stage, share.holdings.device)
         self.state = ModelState(share)
         self._tracer = tracer
+
+    def compression(self, kind: str, news: Any) -> str | None:
+        """It is for activations, and not for the tensors that come with orders."""
+        return self.compress if kind == PASS and len(news or ()) <= 1 else None
 
     def start(self, serial: int, place: Place, args: Any, kwargs: Any) -> tuple[Load, list[Any]]:
         """Runs the first part. Also returns the caches among the arguments."""
