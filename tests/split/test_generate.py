@@ -108,6 +108,7 @@ def test_assisted_decoding(family, chunks):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("is_prefilled", [False, True])
 def test_a_cache_is_kept_copied_and_cropped_between_calls(is_prefilled):
     def converse(target):

@@ -116,20 +116,20 @@ def test_each_request_has_the_models_state_to_itself():
     torch.testing.assert_close(serve(Recurrent(), 3, work), [Recurrent().generate(x, 3) for x in (ONES, -ONES)])
 
 
+@pytest.mark.slow
 def test_the_later_stages_wait_without_limit_and_go_on_afterwards():
-    def work(index, client):
-        stage = split(Iterated(), client, index, 2)
-        stage.broadcast()
+    def work(model, index, client):
+        stage = split(model, client, index, 2)
         with stage.serving():
             if index == 0:
                 stage.generate(ONES, 1)
                 assert stage.module.blocks[3].linear.weight.is_meta
-                time.sleep(1.5)
+                time.sleep(3.5)
             with pytest.raises(RuntimeError, match="serving"):
                 stage.generate(ONES, 1) if index else stage.broadcast()
         return stage.generate(ONES, 2)
 
-    found = run_peers(*(functools.partial(work, index) for index in range(2)), timeout=1)
+    found = run_peers(*(functools.partial(work, Iterated(), index) for index in range(2)), timeout=3)
     torch.testing.assert_close(found, [Iterated().generate(ONES, 2)] * 2)
 
 

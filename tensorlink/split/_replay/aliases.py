@@ -27,13 +27,16 @@ class Aliases:
         at: the module at which this part begins.
     """
 
+    _bases: dict[int, str | int]  # the name of a weight, or the number of an outside tensor
+    _arrays_of: dict[int, int]  # for an array's place among `_arrays`, its tensor
+
     def __init__(self, holdings: Holdings, received: Mapping[int, torch.Tensor], earlier: Any, at: str) -> None:
         self._holdings = holdings
         self._at = at
         self._bases, shared, self._arrays_of = earlier or ({}, {}, {})
         self._tensors = {number: received[number] for number in (*self._bases, *self._arrays_of.values())}
         self._versions = {number: version(each) for number, each in self._tensors.items()}
-        tensors = {(number,): received[number] for number in shared}
+        tensors: dict[Any, torch.Tensor] = {(number,): received[number] for number in shared}
         self._shared = Views({(number,): View(*each) for number, each in shared.items()}, tensors)
         self._arrays: list[weakref.ref[Any]] = []  # the results of `numpy()` and the like
         self._watched: list[tuple[Any, int]] = []

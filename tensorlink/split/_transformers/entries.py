@@ -53,7 +53,7 @@ class Entry(Placeholder):
         if name in _OPERATIONS or name in _MOVES:
             with without_torch_function():
                 return _order(name, args, kwargs or {})
-        if func == torch.Tensor.device.__get__ and args[0].lease:  # type: ignore[attr-defined]
+        if func == torch.Tensor.device.__get__ and args[0].lease:
             return args[0].lease.entries.device()  # where the cache's own code then puts its indices
         return Placeholder.__torch_function__(func, types, args, kwargs)
 
@@ -113,7 +113,7 @@ class Entries:
             del self._kept[serial]
 
     def _carry_out(self, result: Origin, name: str, arguments: Any, tensors: Sequence[torch.Tensor]) -> None:
-        def find(description: Any) -> torch.Tensor:
+        def find(description: Any) -> Any:
             if description[0] == "tensor":
                 return tensors[description[1]].to(self.device())
             return self._kept[description[1][1]][description[1][2]]
