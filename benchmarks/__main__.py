@@ -69,7 +69,11 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("names", nargs="*", default=["pingpong"], metavar="NAME", help="sections, rows, or all (default: pingpong)")
-    add("--sizes", type=lambda text: [*map(size, text.split(","))], help="for pingpong and one-core, such as 1K,16M")
+    add(
+        "--sizes",
+        type=lambda text: [*map(size, text.split(","))],
+        help="for pingpong, one-core and all_reduce, such as 1K,16M",
+    )
     add("--only", type=lambda text: [*map(contender, text.split(","))], help=f"some of {','.join(_CONTENDERS)}")
     add("--seconds", type=float, default=6.0, help="roughly how long to time each row or size (default: 6)")
     add("--plot", metavar="PATH", help="draw the ping-pong table, as .png or .svg")

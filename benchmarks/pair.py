@@ -75,7 +75,7 @@ class Pair:
 
     def share(self, value: T) -> list[T]:
         """Each process's value, by rank."""
-        values = [value, value]
+        values = [value] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 

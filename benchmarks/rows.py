@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from . import (
+    backend,
     bulk,
     compression,
     encryption,
@@ -40,6 +41,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "one-core": pingpong.one_core,
         "encryption": encryption.sealed_links,
     },
+    "backend": {"all-reduce": backend.all_reduce, "ddp": backend.ddp, "four-ranks": backend.four_ranks},
     "split": {
         "split-step": splitting.step,
         "split-token": splitting.token,
@@ -61,5 +63,5 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
-NEED_MPI = {"pingpong", "forms", "backward"}
+NEED_MPI = {"pingpong", "all-reduce", "forms", "backward"}
 NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", "compress-loss", *SECTIONS["split"]}

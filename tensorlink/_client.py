@@ -29,7 +29,7 @@ from ._core.core import Core
 from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
-from ._runtime.jobs.launchers import current_job
+from ._runtime.jobs.launchers import Job, current_job
 from ._runtime.leaving import HASTY_FLUSH
 from ._runtime.lifetime import Lifetime
 from ._runtime.member import Member
@@ -84,7 +84,7 @@ class GroupClient:
     ) -> None:
         if replace and name is None:
             raise ValueError("replace=True needs name=, to say which member this client replaces")
-        self._job = job = current_job()
+        self._job = job = self._find_job()
         self._settings = settings = Settings(
             group=check_label("group", group),
             name=default_name(job) if name is None else check_label("name", name),
@@ -352,6 +352,9 @@ class GroupClient:
             "a GroupClient cannot be pickled, because it holds live connections. Save the model's state_dict() "
             "instead, and give another process the server's address so that it makes its own client"
         )
+
+    def _find_job(self) -> Job | None:
+        return current_job()
 
     def _join(self) -> None:
         try:

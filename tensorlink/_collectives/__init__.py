@@ -8,8 +8,8 @@ that is the caller's job. The tensors may have any shape, strides and device, an
 - No call deadlocks, even if each `send` waits until all of that rank's earlier messages have been received.
 """
 
-from .peers import Combine, Peers
-from .rings import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
+from .peers import Combine, Peers, flat, write_back
+from .rings import all_gather, all_reduce, all_to_all, barrier, reduce_scatter, reduces_by_doubling
 from .trees import broadcast, gather, reduce, scatter
 
 __all__ = [
@@ -20,8 +20,11 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "flat",
     "gather",
     "reduce",
     "reduce_scatter",
+    "reduces_by_doubling",
     "scatter",
+    "write_back",
 ]

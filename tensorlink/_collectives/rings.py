@@ -17,7 +17,7 @@ _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add) -> None:
     """Replace `tensor` by the combination of all ranks' tensors."""
     size, elements = peers.size, flat(tensor)
-    if size == 2 or elements.nbytes <= SMALL_BYTES:
+    if reduces_by_doubling(size, elements.nbytes):
         for piece in pieces(elements):
             _all_reduce_by_doubling(peers, piece, combine)
     elif size > 1:
@@ -26,6 +26,11 @@ def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add)
             _reduce_around(peers, chunks, chunks[peers.rank], combine)
             _pass_around(peers, chunks)
     write_back(tensor, elements)
+
+
+def reduces_by_doubling(size: int, nbytes: int) -> bool:
+    """Whether `all_reduce` takes the way of fewest rounds, in which a rank's partners depend on `size` alone."""
+    return size == 2 or nbytes <= SMALL_BYTES
 
 
 def reduce_scatter(

@@ -342,6 +342,10 @@ class Core:
         """Whether we receive on it or publish it. Needs no lock."""
         return key in self.mailboxes or key in self._many.publications.by_key
 
+    def departures(self) -> list[Departure]:
+        """Every death in the group, and the clean exits of our counterparts. Needs no lock."""
+        return self._departures.all()
+
     def stamp(self) -> int:
         return self._server.stamp or 0
 

@@ -89,6 +89,9 @@ class Departures:
             self._deaths[departure.member] = departure
         return departure
 
+    def all(self) -> list[Departure]:
+        return list(self._by_member.values())
+
     def of(self, member: bytes) -> Departure | None:
         """None once the member has a link again."""
         return self._by_member.get(member)

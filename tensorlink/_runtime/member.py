@@ -74,6 +74,7 @@ class Member:
         self.before_next_call, self.run_urgent_soon = loop.before_next_call, loop.run_urgent_soon
         self._nudge = loop.nudge
         self.wait, self.wait_briefly, self.wait_async = self._waits.wait, self._waits.briefly, self._waits.wait_async
+        self.shown = self._waits.shown
 
     @property
     def is_running(self) -> bool:

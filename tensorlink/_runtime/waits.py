@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from time import monotonic
@@ -15,6 +15,7 @@ from tensorlink_server.wire.protocol import MemberInfo, printable
 from .._base.errors import LinkTimeout, TensorlinkError, log
 from .._core.core import Core
 from .._core.operation import ENTRIES_REPORTED, PEERS_NAMED, Blocked, Operation
+from .._core.server import Question
 from .._torch import span
 from .loop import Loop
 
@@ -140,6 +141,21 @@ class Waits:
         finally:
             wait.detach()
         return operation.done
+
+    @contextlib.contextmanager
+    def shown(self, blocked: Blocked) -> Iterator[None]:
+        """Have the server show one long wait, for a caller that makes many short ones. Needs no lock."""
+        wait = _Wait([Question(0, ("",), blocked, False)], 0, monotonic(), self._loop.changed)
+
+        def begin() -> None:
+            self._long[wait] = None
+            self._report_soon()
+
+        try:
+            self._loop.call(begin)
+            yield
+        finally:
+            self._end(wait)
 
     def report(self) -> None:
         """Bring the server's view of our long waits and our backlogs up to date."""

@@ -40,7 +40,7 @@ def _first_store():
 def _apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TENSORLINK_HOME", str(tmp_path))
     monkeypatch.setattr(meeting, "_posts", {})
-    monkeypatch.setattr(boards, "_everywhere", lambda: "127.0.0.1")
+    monkeypatch.setattr(boards, "everywhere", lambda: "127.0.0.1")
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
 
 

@@ -65,6 +65,7 @@ WAIT_PHRASES = {
     "gradient": "the gradient of {}",
     "call": "a reply of the service {}",
     "barrier": "barrier {}",
+    "ranks": "other ranks in {}",
     "close": "{} to be delivered before it closes",
     "transfer": "a transfer on {}",
     "server": "the server at {}",

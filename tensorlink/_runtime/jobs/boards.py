@@ -80,7 +80,7 @@ class FolderBoard:
         return present
 
     def placement(self) -> tuple[str, str | None]:
-        return ("127.0.0.1", "127.0.0.1") if self._job.is_on_one_host else (_everywhere(), socket.gethostname())
+        return ("127.0.0.1", "127.0.0.1") if self._job.is_on_one_host else (everywhere(), socket.gethostname())
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{self._job.id}.{number}"
@@ -133,7 +133,7 @@ class StoreBoard:
     def placement(self) -> tuple[str, str | None]:
         if self._job.rank == 0 or os.environ.get("GROUP_RANK") == "0" or self._interface.is_loopback:
             # The store's own node cannot tell how others reach it: its name may resolve to 127.0.1.1 here.
-            return _everywhere(), None
+            return everywhere(), None
         return self._interface.host, self._interface.host
 
 
@@ -143,5 +143,5 @@ def _open_store(master: Address, host: bool) -> "TCPStore":
     return TCPStore(*master, is_master=host, timeout=_STORE_TIMEOUT, wait_for_workers=False, multi_tenant=host)
 
 
-def _everywhere() -> str:
+def everywhere() -> str:
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"

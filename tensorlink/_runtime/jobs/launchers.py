@@ -75,7 +75,7 @@ def _from_mpi(step: Job | None) -> Job | None:
     is_on_one_host = size == 1 or local_size == str(size)
     marks = list(filter(None, map(_get, _MPI_IDS))) or _hydra_marks()
     if not marks and (is_on_one_host or not local_size):
-        marks = [_this_host(), str(_launcher_process(rank_variable))]
+        marks = [this_host(), str(_launcher_process(rank_variable))]
     job_id = _digest(marks, is_on_one_host) if marks else None
     return Job("mpiexec", rank, size, job_id, is_on_one_host, _master_beyond_loopback())
 
@@ -138,11 +138,11 @@ def _master_beyond_loopback() -> Address | None:
 
 
 def _digest(marks: list[str], is_local: bool) -> str:
-    marks = [*marks, _this_host()] if is_local else marks
+    marks = [*marks, this_host()] if is_local else marks
     return hashlib.sha256(os.fsencode("\0".join(marks))).hexdigest()[:12]
 
 
-def _this_host() -> str:
+def this_host() -> str:
     """Containers may have the same name, and a loopback each."""
     try:
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/net')}"

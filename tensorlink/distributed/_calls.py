@@ -1,0 +1,254 @@
+"""Each collective of torch's: its checks, its signature, and the algorithm that carries it out."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _collectives as collectives
+from .._collectives import flat, write_back
+from .._torch import sparse_parts
+from . import _arguments as arguments
+from ._arguments import Reduction, amount, dtype_name, plain
+from ._exchange import Collective, Exchange
+
+Tensors = Sequence[torch.Tensor]
+
+_LONGEST_LIST = 200  # characters in a signature
+
+
+class Calls:
+    """Makes the collectives of one rank, without running them."""
+
+    def __init__(self, ranks: Sequence[int], rank: int) -> None:
+        self._ranks, self._rank, self._size = ranks, rank, len(ranks)
+
+    def barrier(self) -> Collective:
+        return Collective("barrier()", Exchange.agree, (), [])
+
+    def all_reduce(self, given: torch.Tensor, op: Any) -> Collective:
+        tensor = plain(given, may_be_sparse=True)
+        how = arguments.reduction(op, (tensor,))
+        if not tensor.is_sparse:
+            signature = _reducing("all_reduce", how.name, tensor.numel(), tensor.dtype)
+            return Collective(signature, _all_reduce, (tensor, how), [given])
+        if how.name != "SUM":
+            raise RuntimeError("unsupported reduction operation: all_reduce of sparse tensors takes only ReduceOp.SUM")
+        form = f"sparse {tuple(tensor.shape)} {dtype_name(tensor.dtype)} with sparse_dim={tensor.sparse_dim()}"
+        return Collective(f"all_reduce(SUM, {form})", _all_reduce_sparse, (tensor,), [given])
+
+    def reduce(self, given: torch.Tensor, root: int, op: Any) -> Collective:
+        tensor = plain(given)
+        how = arguments.reduction(op, (tensor,))
+        signature = f"reduce({how.name}, {amount(tensor)}, dst={self._root('reduce', root)})"
+        return Collective(signature, _reduce, (tensor, root, how), [given])
+
+    def broadcast(self, given: torch.Tensor, root: int) -> Collective:
+        tensor = plain(given)
+        signature = f"broadcast({amount(tensor)}, src={self._root('broadcast', root)})"
+        return Collective(signature, _rooted, (collectives.broadcast, tensor, root), [given])
+
+    def all_gather(self, given: Tensors, tensor: torch.Tensor) -> Collective:
+        tensor, outputs = plain(tensor), arguments.for_each_rank("all_gather", given, self._size, tensor)
+        arguments.check_size("all_gather", outputs[self._rank], tensor, self._rank)
+        signature = f"all_gather({_amounts(outputs)})"
+        return Collective(signature, _all_gather, (outputs, tensor), list(given))
+
+    def all_gather_single(self, given: torch.Tensor, tensor: torch.Tensor) -> Collective:
+        output, tensor = plain(given), plain(tensor)
+        arguments.check_whole("all_gather_into_tensor", output, tensor, self._size)
+        return Collective(f"all_gather({amount(tensor)})", _into_parts, (_all_gather, output, tensor), [given])
+
+    def reduce_scatter(self, given: torch.Tensor, inputs: Tensors, op: Any) -> Collective:
+        output, inputs = plain(given), arguments.for_each_rank("reduce_scatter", inputs, self._size, given)
+        arguments.check_size("reduce_scatter", inputs[self._rank], output, self._rank)
+        how = arguments.reduction(op, (output,))
+        signature = f"reduce_scatter({how.name}, {_amounts(inputs)})"
+        return Collective(signature, _reduce_scatter, (output, inputs, how), [given])
+
+    def reduce_scatter_single(self, given: torch.Tensor, tensor: torch.Tensor, op: Any) -> Collective:
+        output, tensor = plain(given), plain(tensor)
+        arguments.check_whole("reduce_scatter_tensor", tensor, output, self._size)
+        how = arguments.reduction(op, (output,))
+        signature = _reducing("reduce_scatter", how.name, output.numel(), output.dtype)
+        return Collective(signature, _reduce_scatter_single, (output, tensor, how), [given])
+
+    def gather(self, given: Tensors, tensor: torch.Tensor, root: int) -> Collective:
+        tensor = plain(tensor)
+        signature = f"gather({amount(tensor)}, dst={self._root('gather', root)})"
+        outputs = self._at_root("gather", given, tensor, root)
+        return Collective(signature, _rooted, (collectives.gather, outputs, tensor, root), list(given))
+
+    def gather_single(self, given: torch.Tensor, tensor: torch.Tensor, root: int) -> Collective:
+        if root != self._rank:
+            return self.gather([], tensor, root)
+        output, tensor = plain(given), plain(tensor)
+        arguments.check_whole("gather_single", output, tensor, self._size)
+        signature = f"gather({amount(tensor)}, dst={self._ranks[root]})"
+        return Collective(signature, _into_parts, (_gather, output, tensor, root), [given])
+
+    def scatter(self, given: torch.Tensor, inputs: Tensors, root: int) -> Collective:
+        output = plain(given)
+        signature = f"scatter({amount(output)}, src={self._root('scatter', root)})"
+        inputs = self._at_root("scatter", inputs, output, root)
+        return Collective(signature, _rooted, (collectives.scatter, output, inputs, root), [given])
+
+    def all_to_all(self, given: Tensors, inputs: Tensors) -> Collective:
+        like = inputs[0] if inputs else torch.empty(0)
+        inputs, outputs = (arguments.for_each_rank("all_to_all", each, self._size, like) for each in (inputs, given))
+        return Collective(f"all_to_all({dtype_name(like.dtype)})", _all_to_all, (outputs, inputs), list(given))
+
+    def all_to_all_single(
+        self, given: torch.Tensor, tensor: torch.Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
+    ) -> Collective:
+        output, tensor = plain(given), plain(tensor)
+        arguments.check_dtype("all_to_all_single", output, tensor)
+        sizes = (arguments.split_sizes(*each, self._size) for each in ((output, output_rows), (tensor, input_rows)))
+        return Collective(
+            f"all_to_all({dtype_name(tensor.dtype)})", _all_to_all_single, (output, tensor, *sizes), [given]
+        )
+
+    def coalesced(self, parts: Sequence[Collective]) -> Collective:
+        if not parts:
+            raise RuntimeError("a coalesced collective requires a non-empty tensor list")
+        if len(parts) == 1:
+            return parts[0]
+        signature = f"coalesced({_shortened(', '.join(part.signature for part in parts))})"
+        return Collective(signature, _in_turn, (parts,), [output for part in parts for output in part.outputs])
+
+    def _root(self, call: str, root: int) -> int:
+        arguments.check_rank(call, "root", root, self._size)
+        return self._ranks[root]
+
+    def _at_root(self, call: str, tensors: Tensors, like: torch.Tensor, root: int) -> Tensors:
+        if root != self._rank:
+            if tensors:
+                raise RuntimeError(f"{call}: requires an empty tensor list on a rank that is not the root")
+            return ()
+        tensors = arguments.for_each_rank(call, tensors, self._size, like)
+        for index, tensor in enumerate(tensors):
+            arguments.check_size(call, tensor, like, index)
+        return tensors
+
+
+# Signatures
+
+
+def _amounts(tensors: Tensors) -> str:
+    sizes = [each.numel() for each in tensors]
+    return amount(tensors[0]) if len(set(sizes)) == 1 else f"{_shortened(str(sizes))} {dtype_name(tensors[0].dtype)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _reducing(kind: str, op: str, size: int, dtype: torch.dtype) -> str:
+    return f"{kind}({op}, {size} {dtype_name(dtype)})"
+
+
+def _shortened(text: str) -> str:
+    """Texts that differ stay different."""
+    return text if len(text) <= _LONGEST_LIST else f"{text[:_LONGEST_LIST]}... #{_digest(text):x}"
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
+
+
+# Bodies. With two ranks, a ring's first round is that of the agreement.
+
+
+def _all_reduce(exchange: Exchange, tensor: torch.Tensor, how: Reduction) -> None:
+    if not collectives.reduces_by_doubling(exchange.size, tensor.nbytes):
+        exchange.agree()
+    collectives.all_reduce(exchange, tensor, how.combine)
+    if how.is_mean:
+        tensor.div_(exchange.size)
+
+
+def _all_reduce_sparse(exchange: Exchange, tensor: torch.Tensor) -> None:
+    indices, values = sparse_parts(tensor.detach().coalesce())
+    counts = values.new_zeros(exchange.size, dtype=torch.int64)
+    counts[exchange.rank] = len(values)
+    collectives.all_reduce(exchange, counts)
+    sizes = counts.tolist()
+    all_indices = indices.new_empty(sum(sizes), len(indices))
+    all_values = values.new_empty(sum(sizes), *values.shape[1:])
+    collectives.all_gather(exchange, all_indices.split(sizes), indices.t())
+    collectives.all_gather(exchange, all_values.split(sizes), values)
+    tensor.copy_(torch.sparse_coo_tensor(all_indices.t(), all_values, tensor.shape, check_invariants=True).coalesce())
+
+
+def _reduce(exchange: Exchange, tensor: torch.Tensor, root: int, how: Reduction) -> None:
+    _rooted(exchange, collectives.reduce, tensor, root, how.combine)
+    if how.is_mean and exchange.rank == root:
+        tensor.div_(exchange.size)
+
+
+def _rooted(exchange: Exchange, algorithm: Callable[..., None], *rest: Any) -> None:
+    exchange.agree()
+    algorithm(exchange, *rest)
+
+
+def _gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor, root: int) -> None:
+    _rooted(exchange, collectives.gather, outputs, tensor, root)
+
+
+def _all_gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor) -> None:
+    if exchange.size > 2:
+        exchange.agree()
+    collectives.all_gather(exchange, outputs, tensor)
+
+
+def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Tensor, *rest: Any) -> None:
+    elements = flat(output)
+    body(exchange, elements.tensor_split(exchange.size), *rest)
+    write_back(output, elements)
+
+
+def _reduce_scatter(exchange: Exchange, output: torch.Tensor, inputs: Tensors, how: Reduction) -> None:
+    if exchange.size > 2:
+        exchange.agree()
+    collectives.reduce_scatter(exchange, output, inputs, how.combine)
+    if how.is_mean:
+        output.div_(exchange.size)
+
+
+def _reduce_scatter_single(exchange: Exchange, output: torch.Tensor, tensor: torch.Tensor, how: Reduction) -> None:
+    _reduce_scatter(exchange, output, flat(tensor).tensor_split(exchange.size), how)
+
+
+def _all_to_all(exchange: Exchange, outputs: Tensors, inputs: Tensors) -> None:
+    _agree_on_sizes(exchange, [each.numel() for each in outputs], [each.numel() for each in inputs])
+    written = {each.untyped_storage().data_ptr() for each in outputs}
+    inputs = [each.clone() if each.untyped_storage().data_ptr() in written else each for each in inputs]
+    collectives.all_to_all(exchange, outputs, inputs)
+
+
+def _all_to_all_single(
+    exchange: Exchange, output: torch.Tensor, tensor: torch.Tensor, output_sizes: list[int], input_sizes: list[int]
+) -> None:
+    elements = flat(output)
+    _all_to_all(exchange, elements.split(output_sizes), flat(tensor).split(input_sizes))
+    write_back(output, elements)
+
+
+def _agree_on_sizes(exchange: Exchange, expected: list[int], sent: list[int]) -> None:
+    """Each pair has its own size, so no signature covers them. But what is sent and what is expected must cancel."""
+    rank, peers = exchange.rank, range(exchange.size)
+    balance = sum(_digest(f"{rank}>{to}:{sent[to]}") - _digest(f"{to}>{rank}:{expected[to]}") for to in peers)
+    total = torch.tensor([(balance + 2**63) % 2**64 - 2**63], device="cpu")
+    collectives.all_reduce(exchange, total)
+    if total.item():
+        table = total.new_empty(exchange.size, 2, exchange.size)
+        collectives.all_gather(exchange, table.unbind(), total.new_tensor([sent, expected]))
+        source, target = (table[:, 0] != table[:, 1].t()).nonzero()[0].tolist()
+        raise exchange.disagree(
+            (source, f"all_to_all(input sizes {_shortened(str(table[source, 0].tolist()))})"),
+            (target, f"all_to_all(output sizes {_shortened(str(table[target, 1].tolist()))})"),
+        )
+
+
+def _in_turn(exchange: Exchange, parts: Sequence[Collective]) -> None:
+    for part in parts:
+        part.body(exchange, *part.arguments)

@@ -1,0 +1,58 @@
+"""The backend's errors are tensorlink's, and also the `RuntimeError` that a program for gloo catches."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from .._base.errors import LinkTimeout, MismatchError, PeerLost, TensorlinkError, listed
+from .._core.departures import Departure
+
+
+class RankLost(PeerLost, dist.DistBackendError):
+    """A rank that the call needs has gone."""
+
+
+class RankTimeout(LinkTimeout, dist.DistBackendError):
+    """Some ranks did not come in time."""
+
+
+class RankMismatch(MismatchError, dist.DistBackendError):
+    """Two ranks made calls that do not fit together."""
+
+
+_KINDS = {kind.__name__: kind for kind in (RankLost, RankTimeout, RankMismatch)}
+_FAREWELL = re.compile(rf"gave up with ({'|'.join(_KINDS)}) over (\w+): (.*)", re.DOTALL)
+
+
+class Failure(NamedTuple):
+    """What has broken a group. The rank that finds it leaves, and says why, so that all ranks raise the same."""
+
+    kind: type[TensorlinkError]
+    culprit: str  # a rank's name
+    story: str
+
+    @classmethod
+    def after(cls, departure: Departure) -> "Failure":
+        if told := _FAREWELL.fullmatch(departure.cause or ""):
+            return cls(_KINDS[told[1]], told[2], told[3])
+        return cls(RankLost, departure.name, str(departure))
+
+    @property
+    def farewell(self) -> str:
+        return f"gave up with {self.kind.__name__} over {self.culprit}: {self.story}"
+
+    def error(self, call: str) -> TensorlinkError:
+        text = f"{call} failed: {self.story}"
+        return RankLost(text, self.culprit) if self.kind is RankLost else self.kind(text)
+
+
+def name_of(rank: int) -> str:
+    """That of its client. Like all ranks in messages, it counts in the default group."""
+    return f"rank{rank}"
+
+
+def ranks_that_have(ranks: Iterable[int]) -> str:
+    numbers = list(map(str, ranks))
+    return f"rank {numbers[0]} has" if len(numbers) == 1 else f"ranks {listed(numbers)} have"
