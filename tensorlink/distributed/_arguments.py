@@ -1,4 +1,4 @@
-"""Checks of a call's own arguments. They raise gloo's `RuntimeError` before anything is sent, so the group is intact."""
+"""Checks of a call's own arguments. They raise what gloo does, before anything is sent, so the group is intact."""
 
 import math
 from collections.abc import Sequence
