@@ -91,7 +91,7 @@ def _through(group: Any) -> Callable[[torch.Tensor], Step]:
 def _through_mpi() -> Callable[[torch.Tensor], Step]:
     from mpi4py import MPI
 
-    return lambda tensor: lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, tensor)
+    return lambda tensor: lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, tensor.numpy())  # faster than the tensor
 
 
 def _race(pair: Pair, size: int, ways: dict[str, Callable[[torch.Tensor], Step]]) -> dict[str, Timing]:

@@ -13,9 +13,11 @@ from torch.distributed import distributed_c10d as c10d
 from . import plainly
 
 _CPU = torch.device("cpu")
+_ProcessGroup: Any = dist.ProcessGroup  # whose stubs differ from its bindings, and from one torch to the next
+_bindings: Any = torch._C._distributed_c10d
 
 
-class PythonGroup(dist.ProcessGroup):
+class PythonGroup(_ProcessGroup):  # type: ignore[misc]
     """A group for CPU tensors. torch asks its backends for these things, and a Python group has none."""
 
     _name = _description = ""
@@ -64,10 +66,9 @@ has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 def let_graphs_wait(work: dist.Work, outputs: Iterable[torch.Tensor]) -> None:
     """For `allow_inflight_collective_as_graph_input_ctx`, under which `wait_tensor` must find an eager call's work."""
-    bindings: Any = torch._C._distributed_c10d
-    if bindings._allow_inflight_collective_as_graph_input():
+    if _bindings._allow_inflight_collective_as_graph_input():
         for output in outputs:
-            bindings._register_work(output, work)
+            _bindings._register_work(output, work)
 
 
 def requested_backends() -> dict[str, str]:
@@ -93,18 +94,18 @@ def _for_python_groups(original: Callable[..., None]) -> Callable[..., None]:
     def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         chosen = dist.group.WORLD if group is None else group
         if not isinstance(chosen, PythonGroup):
-            return original(group, timeout, wait_all_ranks)
-        limit = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
-        return chosen.monitored_barrier(limit, wait_all_ranks)
+            original(group, timeout, wait_all_ranks)
+        else:
+            chosen.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout)
 
     return monitored_barrier
 
 
 def _all_gather_into_tensor_out(tensor: torch.Tensor, size: int, name: Any, *, out: torch.Tensor) -> Any:
     """Inductor emits this operator, whose C++ calls a method that Python cannot override."""
-    group = c10d._resolve_process_group(name) if isinstance(name, str) else name
+    group = _bindings._resolve_process_group(name) if isinstance(name, str) else name
     if not isinstance(group, PythonGroup):
         operator, usual = torch.ops._c10d_functional.all_gather_into_tensor_out.default, torch._C.DispatchKey
         return operator._op_dk(usual.CompositeExplicitAutograd, tensor, size, name, out=out)
-    torch._C._distributed_c10d._register_work(out, group.all_gather_single(out, tensor))
+    _bindings._register_work(out, group.all_gather_single(out, tensor))
     return out

@@ -52,7 +52,7 @@ class WithoutData(Exception):
 
 
 def reduction(op: Any, tensors: Sequence[torch.Tensor]) -> Reduction:
-    kind = op.op if type(op) is ReduceOp else op
+    kind = getattr(op, "op", op)
     found = _REDUCTIONS.get(kind.value)
     if found is None:
         raise RuntimeError(f"Cannot use ReduceOp.{kind.name} with tensorlink")

@@ -52,14 +52,14 @@ class RankClient(GroupClient):
         self._roll_called_at = -math.inf
         self._missed_once: set[int] = set()
         self._missed_twice: set[int] = set()
-        address, secret = meeting.hold and str(meeting.hold.address), meeting.secret and meeting.secret.value
+        address = None if meeting.hold is None else str(meeting.hold.address)
         try:
             super().__init__(
                 address,
                 group=f"torch.distributed/{meeting.word}/{group}",
                 name=name_of(ranks[rank]),
                 timeout=timeout,
-                secret=secret,
+                secret=None if meeting.secret is None else meeting.secret.value,
                 max_pending_bytes=_PENDING_BYTES,
             )
         except AuthError:
@@ -118,7 +118,7 @@ class RankClient(GroupClient):
 
     def has_news(self) -> bool:
         """Whether `check` or `left` has anything to say."""
-        return self.failure is not None or bool(self._member.read(Core.departures))
+        return self.failure is not None or bool(self._missed_twice or self._member.read(Core.departures))
 
     def left(self) -> set[int]:
         """The peers that are known to have closed."""
@@ -130,9 +130,10 @@ class RankClient(GroupClient):
         if self.failure is None and monotonic() > self._roll_called_at + _ROLL_CALL_INTERVAL:
             self._roll_called_at = monotonic()
             linked = {self._peers.get(name) for name in self._member.read(_names_of_peers)}
-            missed = set() if linked.issuperset(peers) else self._absent(SLICE).difference(linked)
-            # Twice, since the members of a server that has been restarted come back one by one.
-            self._missed_once, self._missed_twice = missed, missed & self._missed_once
+            if not linked.issuperset(peers):
+                # Twice, since the members of a server that has been restarted come back one by one.
+                missed = self._absent(SLICE).difference(linked)
+                self._missed_once, self._missed_twice = missed, missed & self._missed_once
         return self.left().issuperset(peers)
 
     def farewell_of(self, peers: Collection[int], call: str) -> RankLost:
@@ -172,8 +173,15 @@ class RankClient(GroupClient):
         """torch has placed this rank already, and may have been told more than the environment says."""
 
     def _death(self) -> Failure | None:
-        deaths = (each for each in self._member.read(Core.departures) if not each.clean)
-        return next(map(Failure.after, deaths), None)
+        death = next((each for each in self._member.read(Core.departures) if not each.clean), None)
+        if death is None:
+            return None
+        if not death.final:  # a link that was still being made carries no farewell, but the server has it
+            with contextlib.suppress(TensorlinkError):
+                groups = self.status(timeout=_ROLL_CALL_INTERVAL)["groups"]
+                for lost in (lost for group in groups if group["name"] == self.group for lost in group["lost"]):
+                    return Failure.after(lost["name"], lost["cause"])
+        return Failure.after(death.name, str(death.cause))
 
     def _absent(self, timeout: float) -> set[int]:
         try:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from tensorlink_server.wire.protocol import printable
+
 from .._base.errors import LinkTimeout, MismatchError, PeerLost, TensorlinkError, listed
-from .._core.departures import Departure
 
 
 class RankLost(PeerLost, dist.DistBackendError):
@@ -23,7 +24,7 @@ class RankMismatch(MismatchError, dist.DistBackendError):
 
 
 _KINDS = {kind.__name__: kind for kind in (RankLost, RankTimeout, RankMismatch)}
-_FAREWELL = re.compile(rf"gave up with ({'|'.join(_KINDS)}) over (\w+): (.*)", re.DOTALL)
+_FAREWELL = re.compile(rf"gave up with ({'|'.join(_KINDS)}) over (\w+): (.*)")
 
 
 class Failure(NamedTuple):
@@ -34,10 +35,11 @@ class Failure(NamedTuple):
     story: str
 
     @classmethod
-    def after(cls, departure: Departure) -> "Failure":
-        if told := _FAREWELL.fullmatch(departure.cause or ""):
+    def after(cls, name: str, cause: str) -> "Failure":
+        """Of a rank that has gone. The cause completes a sentence about it."""
+        if told := _FAREWELL.fullmatch(printable(cause)):
             return cls(_KINDS[told[1]], told[2], told[3])
-        return cls(RankLost, departure.name, str(departure))
+        return cls(RankLost, name, f"{name!r} {printable(cause)}")
 
     @property
     def farewell(self) -> str:

@@ -41,6 +41,8 @@ class Exchange:
     def run(self, collective: Collective, timeout: float) -> None:
         self._number += 1
         self._signature, self._timeout, self._told = collective.signature, timeout, set()
+        if self._client is not None and self._client.has_news():
+            self._client.check(self._call)  # else what a rank had sent before it failed could see us through
         try:
             on_memory(collective.body, self, *collective.arguments)
         except BaseException as error:

@@ -10,8 +10,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .._runtime.exit import failure_cause
 from .._runtime.leaving import HASTY_FLUSH
@@ -25,14 +25,12 @@ from .._torch.process_groups import (
     requested_backends,
 )
 from ._arguments import NCCL_ADVICE, WithoutData, check_rank, one, one_list, plain, seconds
-from ._calls import Calls
+from ._calls import Calls, Tensors
 from ._client import RankClient
 from ._exchange import Collective, Exchange
 from ._mail import Mail
 from ._rendezvous import Meeting, meet
 from ._work import Runner, Work
-
-Tensor, Tensors = torch.Tensor, Sequence[torch.Tensor]
 
 _NAME = "tensorlink"
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -132,8 +133,8 @@ class Mail:
     def stop(self) -> None:
         self._is_stopped.set()
         self._is_needed.set()
-        if self._thread not in (None, threading.current_thread()):
-            self._thread.join()  # type: ignore[union-attr]
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
 
     def close(self, timeout: float, cause: str | None) -> None:
         """Raises if a send may be lost. A collective's last message is no loss to a rank that has died."""
@@ -207,7 +208,8 @@ class Mail:
         return ended
 
     def _fill(self, transfer: Transfer, source: int, message: torch.Tensor) -> bool:
-        tensor, error = transfer.tensor, None
+        tensor = transfer.tensor
+        error: Exception | None = None
         if message.dtype != tensor.dtype or message.numel() != tensor.numel():
             sent = self._describe("send", message, self._client.place, transfer.tag)
             error = RankMismatch(f"{self._call(transfer)} failed: rank {self._client.ranks[source]} called {sent}")
@@ -283,7 +285,7 @@ def _copy(message: torch.Tensor, tensor: torch.Tensor) -> None:
     tensor.copy_(message if message.shape == tensor.shape else message.reshape(tensor.shape))
 
 
-def _remove(lists: dict[int, list[object]], tag: int, index: int) -> None:
+def _remove(lists: dict[int, list[Any]], tag: int, index: int) -> None:
     del lists[tag][index]
     if not lists[tag]:
         del lists[tag]

@@ -136,9 +136,9 @@ def _whereabouts(store: Any, host: str | None, port: int, door: int, token: str)
 
 
 def _tcp_store(store: Any) -> Any:
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, dist.PrefixStore):  # type: ignore[attr-defined]
         store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
+    return store if isinstance(store, dist.TCPStore) else None  # type: ignore[attr-defined]
 
 
 def _host() -> str:

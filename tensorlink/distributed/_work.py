@@ -52,7 +52,8 @@ class Work(PythonWork):
     def get_future(self) -> "Future[Any]":
         with _settling:
             if self._future is None:
-                self._future = future = Future()
+                future: Future[Any] = Future()
+                self._future = future
                 if self.is_done and self.error is None:
                     future.set_result(self._outputs)
                 else:

@@ -195,7 +195,8 @@ def handles(rank):
 
     assert dist.all_reduce(tensor, async_op=True).get_future().then(again).wait()[0].tolist() == [81, 81]
     group = dist.group.WORLD  # and torch's overloads
-    assert group.allreduce(tensor, ReduceOp.MAX).wait() and group.broadcast(tensor := torch.tensor(rank), 2).wait()
+    tensor = torch.tensor(rank)
+    assert group.broadcast(tensor, 2).wait() and group.allreduce(tensor, ReduceOp.MAX).wait()
     assert group.reduce(tensor, 0, ReduceOp.SUM).wait() and tensor == (2 if rank else 6)
     dist.monitored_barrier(timeout=timedelta(seconds=30), wait_all_ranks=True)
 

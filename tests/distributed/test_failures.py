@@ -61,10 +61,9 @@ def disagreeing(rank):
         for odd_call, usual_call, *names in DISAGREEMENTS:
             group = dist.new_group(range(size))
             if rank < size:
-                dist.barrier(group)
                 for call in (odd_call if rank == size - 1 else usual_call), dist.barrier:  # and it stays broken
                     with pytest.raises(
-                        tl.MismatchError, match=f"collective 2, rank . .* rank {size - 1} called"
+                        tl.MismatchError, match=f"collective 1, rank . .* rank {size - 1} called"
                     ) as caught:
                         call(group)
                     assert isinstance(caught.value, RuntimeError) and all(each in str(caught.value) for each in names)
