@@ -16,6 +16,7 @@ from ._exchange import Collective, Exchange
 
 Tensors = Sequence[torch.Tensor]
 
+_WINDOW = 4  # pieces, which is well within a client's credit
 _LONGEST_LIST = 200  # characters in a signature
 
 
@@ -161,7 +162,7 @@ def _digest(text: str) -> int:
 def _all_reduce(exchange: Exchange, tensor: torch.Tensor, how: Reduction) -> None:
     if not collectives.reduces_by_doubling(exchange.size, tensor.nbytes):
         exchange.agree()
-    collectives.all_reduce(exchange, tensor, how.combine)
+    collectives.all_reduce(exchange, tensor, how.combine, _WINDOW)
     if how.is_mean:
         tensor.div_(exchange.size)
 
@@ -197,7 +198,7 @@ def _gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor, root: in
 def _all_gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor) -> None:
     if exchange.size > 2:
         exchange.agree()
-    collectives.all_gather(exchange, outputs, tensor)
+    collectives.all_gather(exchange, outputs, tensor, _WINDOW)
 
 
 def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Tensor, *rest: Any) -> None:
@@ -209,7 +210,7 @@ def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Ten
 def _reduce_scatter(exchange: Exchange, output: torch.Tensor, inputs: Tensors, how: Reduction) -> None:
     if exchange.size > 2:
         exchange.agree()
-    collectives.reduce_scatter(exchange, output, inputs, how.combine)
+    collectives.reduce_scatter(exchange, output, inputs, how.combine, _WINDOW)
     if how.is_mean:
         output.div_(exchange.size)
 
@@ -222,7 +223,7 @@ def _all_to_all(exchange: Exchange, outputs: Tensors, inputs: Tensors) -> None:
     _agree_on_sizes(exchange, [each.numel() for each in outputs], [each.numel() for each in inputs])
     written = {each.untyped_storage().data_ptr() for each in outputs}
     inputs = [each.clone() if each.untyped_storage().data_ptr() in written else each for each in inputs]
-    collectives.all_to_all(exchange, outputs, inputs)
+    collectives.all_to_all(exchange, outputs, inputs, _WINDOW)
 
 
 def _all_to_all_single(
