@@ -6,11 +6,11 @@ from tensorlink_server.wire.version import __version__
 from ._base import command as _command
 
 if not _command.is_status():  # which needs nothing of this, and so starts without torch
-    from . import distributed as distributed  # registers the backend
     from ._base import supported as _supported
 
     _supported.check()  # before an import can fail for that reason
 
+    from . import distributed as distributed  # registers the backend
     from ._base.errors import (
         Aborted,
         AuthError,

@@ -5,7 +5,7 @@ caller then carries out `core.effects`. What changes with every message is the c
 messages that have to wait or that somebody is asleep on. Layouts and payloads pass through, and only sizes are read.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlink_server.wire.protocol import SHARED, SOLE, MemberInfo, ProtocolError, Wait
@@ -342,8 +342,8 @@ class Core:
         """Whether we receive on it or publish it. Needs no lock."""
         return key in self.mailboxes or key in self._many.publications.by_key
 
-    def departures(self) -> list[Departure]:
-        """Every death in the group, and the clean exits of our counterparts. Needs no lock."""
+    def departures(self) -> Collection[Departure]:
+        """A live view of every death in the group, and of the clean exits of our counterparts."""
         return self._departures.all()
 
     def stamp(self) -> int:

@@ -4,6 +4,7 @@ Moments here are numbers from `Step.next_number`, not times.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tensorlink_server.wire.protocol import printable
@@ -89,8 +90,8 @@ class Departures:
             self._deaths[departure.member] = departure
         return departure
 
-    def all(self) -> list[Departure]:
-        return list(self._by_member.values())
+    def all(self) -> Collection[Departure]:
+        return self._by_member.values()
 
     def of(self, member: bytes) -> Departure | None:
         """None once the member has a link again."""

@@ -17,6 +17,7 @@ NCCL_ADVICE = (
     "init_process_group('nccl'), and new_group(backend='tensorlink') for the rest"
 )
 
+_NO_TIME = timedelta(0)
 _FLOATING = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _COMPLEX = {torch.complex64, torch.complex128}
 _INTEGRAL = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -26,17 +27,15 @@ class Reduction(NamedTuple):
     name: str
     combine: Combine
     dtypes: set[torch.dtype]
-
-    @property
-    def is_mean(self) -> bool:
-        return self.name == "AVG"
+    is_mean: bool = False
 
 
+# By hash, which a `ReduceOp` shares with its kind, and which costs a tenth of comparing them.
 _REDUCTIONS = {
-    getattr(ReduceOp, each.name).value: each
+    hash(getattr(ReduceOp, each.name)): each
     for each in (
         Reduction("SUM", torch.add, _FLOATING | _INTEGRAL | _COMPLEX),
-        Reduction("AVG", torch.add, _FLOATING | _COMPLEX),
+        Reduction("AVG", torch.add, _FLOATING | _COMPLEX, is_mean=True),
         Reduction("PRODUCT", torch.mul, _FLOATING | _INTEGRAL),
         Reduction("MIN", torch.minimum, _FLOATING | _INTEGRAL),
         Reduction("MAX", torch.maximum, _FLOATING | _INTEGRAL),
@@ -51,21 +50,19 @@ class WithoutData(Exception):
     """The call's tensors are meta or fake ones, so there is nothing to do."""
 
 
-def reduction(op: Any, tensors: Sequence[torch.Tensor]) -> Reduction:
-    kind = getattr(op, "op", op)
-    found = _REDUCTIONS.get(kind.value)
+def reduction(op: Any, dtype: torch.dtype) -> Reduction:
+    found = _REDUCTIONS.get(hash(op))
     if found is None:
-        raise RuntimeError(f"Cannot use ReduceOp.{kind.name} with tensorlink")
-    for tensor in tensors:
-        if tensor.dtype not in found.dtypes:
-            what = "non-integral dtype" if found.dtypes == _INTEGRAL else "dtype"
-            raise RuntimeError(f"Cannot use ReduceOp.{found.name} with {what} {tensor.dtype}")
+        raise RuntimeError(f"Cannot use ReduceOp.{getattr(op, 'op', op).name} with tensorlink")
+    if dtype not in found.dtypes:
+        what = "non-integral dtype" if found.dtypes == _INTEGRAL else "dtype"
+        raise RuntimeError(f"Cannot use ReduceOp.{found.name} with {what} {dtype}")
     return found
 
 
 def one(tensors: Any) -> Any:
     """torch wraps each argument in a list, which once had an entry for each of a process's devices."""
-    if isinstance(tensors, torch.Tensor):
+    if type(tensors) is not list and isinstance(tensors, torch.Tensor):  # the second test alone is slow
         return tensors
     if len(tensors) != 1:
         raise RuntimeError(f"the tensorlink backend requires a single-element tensor list, but got {len(tensors)}")
@@ -145,7 +142,7 @@ def split_sizes(tensor: torch.Tensor, rows: Sequence[int], size: int) -> list[in
 
 def seconds(timeout: timedelta | None, default: float) -> float:
     """torch passes 0, or a negative time, where the caller has given none."""
-    return limit if timeout is not None and (limit := timeout.total_seconds()) > 0 else default
+    return timeout.total_seconds() if timeout is not None and timeout > _NO_TIME else default
 
 
 def dtype_name(dtype: torch.dtype) -> str:

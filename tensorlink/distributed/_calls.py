@@ -16,7 +16,7 @@ from ._exchange import Collective, Exchange
 
 Tensors = Sequence[torch.Tensor]
 
-_WINDOW = 4  # pieces, which is well within a client's credit
+_WINDOW = 2  # pieces, which is well within a client's credit
 _LONGEST_LIST = 200  # characters in a signature
 
 
@@ -31,7 +31,7 @@ class Calls:
 
     def all_reduce(self, given: torch.Tensor, op: Any) -> Collective:
         tensor = plain(given, may_be_sparse=True)
-        how = arguments.reduction(op, (tensor,))
+        how = arguments.reduction(op, tensor.dtype)
         if not tensor.is_sparse:
             signature = _reducing("all_reduce", how.name, tensor.numel(), tensor.dtype)
             return Collective(signature, _all_reduce, (tensor, how), [given])
@@ -42,7 +42,7 @@ class Calls:
 
     def reduce(self, given: torch.Tensor, root: int, op: Any) -> Collective:
         tensor = plain(given)
-        how = arguments.reduction(op, (tensor,))
+        how = arguments.reduction(op, tensor.dtype)
         signature = f"reduce({how.name}, {amount(tensor)}, dst={self._root('reduce', root)})"
         return Collective(signature, _reduce, (tensor, root, how), [given])
 
@@ -65,14 +65,14 @@ class Calls:
     def reduce_scatter(self, given: torch.Tensor, inputs: Tensors, op: Any) -> Collective:
         output, inputs = plain(given), arguments.for_each_rank("reduce_scatter", inputs, self._size, given)
         arguments.check_size("reduce_scatter", inputs[self._rank], output, self._rank)
-        how = arguments.reduction(op, (output,))
+        how = arguments.reduction(op, output.dtype)
         signature = f"reduce_scatter({how.name}, {_amounts(inputs)})"
         return Collective(signature, _reduce_scatter, (output, inputs, how), [given])
 
     def reduce_scatter_single(self, given: torch.Tensor, tensor: torch.Tensor, op: Any) -> Collective:
         output, tensor = plain(given), plain(tensor)
         arguments.check_whole("reduce_scatter_tensor", tensor, output, self._size)
-        how = arguments.reduction(op, (output,))
+        how = arguments.reduction(op, output.dtype)
         signature = _reducing("reduce_scatter", how.name, output.numel(), output.dtype)
         return Collective(signature, _reduce_scatter_single, (output, tensor, how), [given])
 

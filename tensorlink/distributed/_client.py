@@ -19,7 +19,7 @@ from .._core.operation import Blocked
 from .._runtime import exit as at_exit
 from .._runtime.waits import WARN_AFTER
 from ._errors import Failure, RankLost, RankTimeout, name_of, ranks_that_have
-from ._rendezvous import Meeting
+from ._rendezvous import Rendezvous
 
 T = TypeVar("T")
 
@@ -45,28 +45,29 @@ class RankClient(GroupClient):
     failure: Failure | None = None
     on_failure: Callable[[], object] = object
 
-    def __init__(self, meeting: Meeting, group: str, ranks: Sequence[int], rank: int, timeout: float) -> None:
+    def __init__(self, rendezvous: Rendezvous, group: str, ranks: Sequence[int], rank: int, timeout: float) -> None:
         self.ranks, self.place, self.timeout = ranks, rank, timeout
-        self._word, self._peers = meeting.word, {name_of(each): peer for peer, each in enumerate(ranks)}
+        self._word, self._peers = rendezvous.word, {name_of(each): peer for peer, each in enumerate(ranks)}
         self._failing = threading.Lock()
         self._roll_called_at = -math.inf
         self._missed_once: set[int] = set()
         self._missed_twice: set[int] = set()
-        address = None if meeting.hold is None else str(meeting.hold.address)
+        address = None if rendezvous.hold is None else str(rendezvous.hold.address)
         try:
             super().__init__(
                 address,
-                group=f"torch.distributed/{meeting.word}/{group}",
+                group=f"torch.distributed/{rendezvous.word}/{group}",
                 name=name_of(ranks[rank]),
                 timeout=timeout,
-                secret=None if meeting.secret is None else meeting.secret.value,
+                secret=None if rendezvous.secret is None else rendezvous.secret.value,
                 max_pending_bytes=_PENDING_BYTES,
             )
         except AuthError:
-            if meeting.secret is None:
+            if rendezvous.secret is None:
                 raise
-            raise AuthError(meeting.secret.explain_mismatch(str(address))) from None
+            raise AuthError(rendezvous.secret.explain_mismatch(str(address))) from None
         self._settings = dataclasses.replace(self._settings, timeout=SLICE)
+        self._departures = self._member.read(Core.departures)  # without the lock, only `list` may go through it
 
     def wait_for_all(self) -> None:
         """Until every rank has joined, so that from then on an absent one has left."""
@@ -75,10 +76,7 @@ class RankClient(GroupClient):
         except LinkTimeout:
             late = [self.ranks[peer] for peer in sorted(self._absent(_STATUS_SECONDS))]
             story = f"{ranks_that_have(late)} not arrived" if late else "the server does not answer"
-            failure = Failure(RankTimeout, self.name, f"{story} after {self.timeout:g} s")
-            raise self.give_up(failure).error("making a group") from None
-        except BaseException as error:
-            raise self.blame(error, "making a group") from None
+            raise RankTimeout(f"{story} after {self.timeout:g} s") from None
 
     def close_at_exit_by(self, close: at_exit.Closer) -> None:
         at_exit.register(self._member, close)
@@ -118,11 +116,11 @@ class RankClient(GroupClient):
 
     def has_news(self) -> bool:
         """Whether `check` or `left` has anything to say."""
-        return self.failure is not None or bool(self._missed_twice or self._member.read(Core.departures))
+        return self.failure is not None or bool(self._missed_twice or self._departures)
 
     def left(self) -> set[int]:
         """The peers that are known to have closed."""
-        closed = (each.name for each in self._member.read(Core.departures) if each.clean)
+        closed = (each.name for each in list(self._departures) if each.clean)
         return self._missed_twice.union(self._peers[name] for name in closed if name in self._peers)
 
     def have_left(self, peers: Collection[int]) -> bool:
@@ -149,7 +147,8 @@ class RankClient(GroupClient):
             rank = self.ranks[self._peers[error.peer]]
             failure = Failure(RankLost, error.peer, f"rank {rank} has left the group")
         else:
-            failure = Failure(RankLost, getattr(error, "peer", "") or self.name, str(error))
+            kind = RankTimeout if isinstance(error, RankTimeout) else RankLost
+            failure = Failure(kind, getattr(error, "peer", "") or self.name, str(error))
         return self.give_up(self._death() or failure).error(call)
 
     def give_up(self, failure: Failure) -> Failure:
@@ -173,7 +172,7 @@ class RankClient(GroupClient):
         """torch has placed this rank already, and may have been told more than the environment says."""
 
     def _death(self) -> Failure | None:
-        death = next((each for each in self._member.read(Core.departures) if not each.clean), None)
+        death = next((each for each in list(self._departures) if not each.clean), None)
         if death is None:
             return None
         if not death.final:  # a link that was still being made carries no farewell, but the server has it

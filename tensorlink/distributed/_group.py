@@ -29,7 +29,7 @@ from ._calls import Calls, Tensors
 from ._client import RankClient
 from ._exchange import Collective, Exchange
 from ._mail import Mail
-from ._rendezvous import Meeting, meet
+from ._rendezvous import Rendezvous
 from ._work import Runner, Work
 
 _NAME = "tensorlink"
@@ -38,7 +38,7 @@ _NAME = "tensorlink"
 class ProcessGroupTensorlink(PythonGroup):
     """Each group has a client of its own, so that a failure in one leaves the others as they are."""
 
-    _meeting: Meeting | None = None
+    _rendezvous: Rendezvous | None = None
     _client: RankClient | None = None
     _mail: Mail | None = None
     _is_shut_down = False
@@ -211,19 +211,24 @@ class ProcessGroupTensorlink(PythonGroup):
 
     def _join(self, name: str, ranks: list[int], rank: int) -> None:
         world = dist.group.WORLD
-        with contextlib.ExitStack() as on_failure:
-            if isinstance(world, ProcessGroupTensorlink) and world._meeting is not None:
+        try:
+            if isinstance(world, ProcessGroupTensorlink) and world._rendezvous is not None:
                 # torch may give a group the name of one that has gone, or of one among other ranks.
-                meeting, name = world._meeting, f"{name}-{hashlib.sha256(str(ranks).encode()).hexdigest()[:8]}"
+                name = f"{name}-{hashlib.sha256(str(ranks).encode()).hexdigest()[:8]}"
                 world._times_made[name] += 1
                 name = f"{name}-{world._times_made[name]}"
+                self._client = client = RankClient(world._rendezvous, name, ranks, rank, self._timeout)
             else:
-                meeting = self._meeting = meet(self._store, ranks, rank, self._timeout)
-                on_failure.callback(meeting.release)
-            self._client = client = RankClient(meeting, name, ranks, rank, self._timeout)
+                self._rendezvous = rendezvous = Rendezvous(self._store, ranks, rank, self._timeout)
+                with rendezvous.joining():
+                    self._client = client = RankClient(rendezvous, name, ranks, rank, self._timeout)
             self._mail = Mail(client, self._label)
             client.wait_for_all()
-            on_failure.pop_all()
+        except BaseException as error:
+            blamed = error if self._client is None else self._client.blame(error, f"making {self._label}")
+            if self._rendezvous is not None:
+                self._rendezvous.release()
+            raise blamed from None
         client.close_at_exit_by(self._close)
         client.on_failure = partial(atexit.register, self._stop_threads)
 
@@ -234,8 +239,8 @@ class ProcessGroupTensorlink(PythonGroup):
         self._is_shut_down = True
         client, mail = self._client, self._mail
         with contextlib.ExitStack() as at_the_end:
-            if self._meeting is not None:
-                at_the_end.callback(self._meeting.release)
+            if self._rendezvous is not None:
+                at_the_end.callback(self._rendezvous.release)
             at_the_end.callback(atexit.unregister, self._stop_threads)
             at_the_end.callback(self._stop_threads)
             if client is not None and mail is not None:

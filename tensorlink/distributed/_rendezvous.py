@@ -7,6 +7,7 @@ its own:
     "call" = A               ──────────>
                              <──────────    "A/rank" = B, and its host
     "B" = the server         ──────────>
+                             <──────────    "A/rank/joined" = nothing, or why it could not
 """
 
 import contextlib
@@ -15,17 +16,18 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
 from tensorlink_server.sidecar import Hold, Whereabouts, hold_sidecar, start_sidecar
 from tensorlink_server.wire.addresses import ADDRESS_VARIABLE, from_sockaddr
 from tensorlink_server.wire.auth import Secret, find_secret
+from tensorlink_server.wire.protocol import printable
 
-from .._base.errors import log
+from .._base.errors import describe_failure, log
 from .._runtime.jobs.boards import everywhere
 from .._runtime.jobs.launchers import this_host
 from .._runtime.waits import WARN_AFTER
@@ -35,88 +37,103 @@ _ANSWER_SECONDS = 15.0
 _POLL_SECONDS = 0.01
 
 
-class Meeting(NamedTuple):
-    word: str  # sets these ranks apart from the server's other jobs
-    hold: Hold | None = None  # on a server that they have started. Else they use TENSORLINK_ADDRESS
-    secret: Secret | None = None
+class Rendezvous:
+    """One rank's part in it. The first rank starts the server, unless TENSORLINK_ADDRESS names one."""
+
+    hold: Hold | None = None  # on the server that it has started
+    word = ""  # sets these ranks apart from the server's other jobs
+
+    def __init__(self, store: Any, ranks: Sequence[int], rank: int, timeout: float) -> None:
+        self._store, self._ranks, self._own, self._timeout = store, ranks, ranks[rank], timeout
+        self._began, self._has_warned = time.monotonic(), False
+        has_server = os.environ.get(ADDRESS_VARIABLE, "").strip()
+        self.secret = None if has_server else Secret(find_secret(None), f"rank {self._own}")
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Find the server, for the block to join. The first rank then raises if any other could not."""
+        if self._own == self._ranks[0]:
+            self._lead()
+            yield
+            for rank, problem in self._collect("/joined").items():
+                if problem:
+                    raise RankLost(f"{name_of(rank)!r} {printable(problem)}", name_of(rank))
+            return
+        self.word, server = self._follow()
+        outcome = f"{self.word}/{self._own}/joined"
+        try:
+            self._reach(server)
+            yield
+        except BaseException as error:
+            self._store.set(outcome, describe_failure(error))
+            raise
+        self._store.set(outcome, "")
 
     def release(self) -> None:
         if self.hold is not None:
             self.hold.release()
 
+    def _lead(self) -> None:
+        self.word, server = secrets.token_hex(8), None
+        self._store.set("call", self.word)
+        words, hosts = zip(*map(json.loads, self._collect().values()), strict=True)
+        if self.secret is not None:
+            bind, host = _placement(self._store, set(hosts) == {_host()})
+            started = start_sidecar(bind, self.secret.value)
+            server = [host, *started.whereabouts[1:]]
+            self.hold = Hold(_whereabouts(self._store, *server), started.connection)
+        for word in words:
+            self._store.set(word, json.dumps([self.word, server]))
 
-def meet(store: Any, ranks: Sequence[int], rank: int, timeout: float) -> Meeting:
-    has_server = bool(os.environ.get(ADDRESS_VARIABLE, "").strip())
-    secret = None if has_server else Secret(find_secret(None), f"rank {ranks[rank]}")
-    patience = _Patience(ranks[rank], timeout)
-    return _lead(store, ranks, secret, patience) if rank == 0 else _follow(store, ranks, rank, secret, patience)
+    def _collect(self, suffix: str = "") -> dict[int, str]:
+        keys = self._keys(self.word, suffix)
+        while not self._store.check(list(keys.values())):
+            self._pause(keys)
+        return {rank: self._store.get(key).decode() for rank, key in keys.items()}
 
+    def _follow(self) -> Any:
+        store, own_word, answered = self._store, secrets.token_hex(8), ""
+        while not store.check([own_word]):
+            if store.check(["call"]) and (call := store.get("call").decode()) != answered:
+                store.set(f"{call}/{self._own}", json.dumps([own_word, _host()]))
+                answered = call
+            self._pause(self._keys(answered) if answered else {})
+        return json.loads(store.get(own_word))
 
-class _Patience:
-    def __init__(self, rank: int, timeout: float) -> None:
-        self._rank, self._timeout, self._began, self._has_warned = rank, timeout, time.monotonic(), False
+    def _reach(self, server: Any) -> None:
+        first = self._ranks[0]
+        if (server is None) != (self.secret is None):
+            raise ValueError(f"{ADDRESS_VARIABLE} is set on only one of ranks {first} and {self._own}: set it on all")
+        if server is None:
+            return
+        whereabouts, problem = _whereabouts(self._store, *server), "it is not there"
+        try:
+            self.hold = hold_sidecar(whereabouts, _ANSWER_SECONDS)
+        except OSError as error:
+            problem = str(error)
+        if self.hold is None:
+            raise RankLost(
+                f"rank {self._own} cannot reach the server that rank {first} has started on {whereabouts.host} "
+                f"({problem}). Let the hosts find each other by that name, and reach each other's ports through the "
+                f"firewall, or set {ADDRESS_VARIABLE} to a tensorlink-server",
+                name_of(first),
+            )
 
-    def pause(self, explain: Callable[[], str]) -> None:
+    def _keys(self, word: str, suffix: str = "") -> dict[int, str]:
+        return {rank: f"{word}/{rank}{suffix}" for rank in self._ranks[1:]}
+
+    def _pause(self, awaited: dict[int, str]) -> None:
         waited = time.monotonic() - self._began
-        if waited >= self._timeout:
-            raise RankTimeout(f"rank {self._rank} timed out after {self._timeout:g} s in making a group: {explain()}")
-        if waited >= WARN_AFTER and not self._has_warned:
+        if waited >= self._timeout or (waited >= WARN_AFTER and not self._has_warned):
+            late = [rank for rank, key in awaited.items() if not self._store.check([key])] or self._ranks[:1]
+            text = (
+                f"rank {self._own} has waited {waited:.1f} s to make a group, and {ranks_that_have(late)} not arrived"
+            )
+            if waited >= self._timeout:
+                raise RankTimeout(text)
+            log.warning("%s", text)
             self._has_warned = True
-            log.warning("rank %d has waited %g s in making a group: %s", self._rank, WARN_AFTER, explain())
         time.sleep(_POLL_SECONDS)
-
-
-def _lead(store: Any, ranks: Sequence[int], secret: Secret | None, patience: _Patience) -> Meeting:
-    word = secrets.token_hex(8)
-    store.set("call", word)
-    keys = {each: f"{word}/{each}" for each in ranks[1:]}
-    while not store.check(list(keys.values())):
-        patience.pause(lambda: _not_arrived([each for each, key in keys.items() if not store.check([key])]))
-    replies = [json.loads(store.get(key)) for key in keys.values()]
-    hold = host = None
-    if secret is not None:
-        bind, host = _placement(store, {host for _, host in replies} == {_host()})
-        hold = start_sidecar(bind, secret.value)
-    with contextlib.ExitStack() as on_failure:
-        if hold is not None:
-            on_failure.callback(hold.release)
-            hold = hold._replace(whereabouts=_whereabouts(store, host, *hold.whereabouts[1:]))
-        for their_word, _ in replies:
-            store.set(their_word, json.dumps([word, hold and [host, *hold.whereabouts[1:]]]))
-        on_failure.pop_all()
-    return Meeting(word, hold, secret)
-
-
-def _follow(store: Any, ranks: Sequence[int], rank: int, secret: Secret | None, patience: _Patience) -> Meeting:
-    own_word, answered = secrets.token_hex(8), None
-    while not store.check([own_word]):
-        if store.check(["call"]) and (call := store.get("call").decode()) != answered:
-            store.set(f"{call}/{ranks[rank]}", json.dumps([own_word, _host()]))
-            answered = call
-        keys = {each: f"{answered}/{each}" for each in ranks[1:] if answered}
-        patience.pause(lambda keys=keys: _not_arrived([r for r in keys if not store.check([keys[r]])] or ranks[:1]))  # type: ignore[misc]
-    word, server = json.loads(store.get(own_word))
-    if (server is None) != (secret is None):
-        raise ValueError(f"{ADDRESS_VARIABLE} is set on only one of ranks {ranks[0]} and {ranks[rank]}: set it on all")
-    if server is None:
-        return Meeting(word)
-    whereabouts = _whereabouts(store, *server)
-    try:
-        hold, problem = hold_sidecar(whereabouts, _ANSWER_SECONDS), "it is not there"
-    except OSError as error:
-        hold, problem = None, str(error)
-    if hold is None:
-        raise RankLost(
-            f"rank {ranks[rank]} cannot reach the server that rank {ranks[0]} has started on {whereabouts.host} "
-            f"({problem}). Let the hosts find each other by that name, and reach each other's ports through the "
-            f"firewall, or set {ADDRESS_VARIABLE} to a tensorlink-server",
-            name_of(ranks[0]),
-        )
-    return Meeting(word, hold, secret)
-
-
-def _not_arrived(ranks: Sequence[int]) -> str:
-    return f"{ranks_that_have(ranks)} not arrived" if ranks else "the last rank came too late"
 
 
 def _placement(store: Any, is_on_one_host: bool) -> tuple[str, str | None]:

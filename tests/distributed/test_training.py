@@ -1,5 +1,8 @@
 """torch's parallel styles train to the weights of a single process."""
 
+import importlib.util
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,9 +24,9 @@ def batches():
     return torch.randn(STEPS, 2, ROWS, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
 
-def train(model, part=0, parts=1, backward=None):
+def train(model, part=0, parts=1, backward=None, steps=None):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    for x, y in batches():
+    for x, y in steps or batches():
         optimizer.zero_grad()
         if backward is None:
             mse_loss(model(x.chunk(parts)[part]), y.chunk(parts)[part]).backward()
@@ -118,3 +121,38 @@ def sharded(rank, folder):
 @pytest.mark.timeout(120)
 def test_fsdp_tensor_parallelism_pipelining_and_checkpoints(tmp_path):
     on_ranks(4, sharded, tmp_path, limit=110)
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = new_model()
+
+    def forward(self, x, labels):
+        return {"loss": mse_loss(self.layers(x), labels)}
+
+
+def with_the_trainer(rank, folder):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    from transformers import Trainer, TrainingArguments
+
+    x, y = batches()[0]
+    options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    arguments = TrainingArguments(
+        folder, use_cpu=True, per_device_train_batch_size=ROWS // 2, max_steps=STEPS, disable_tqdm=True, **options
+    )
+    rows = [{"x": row, "labels": label} for row, label in zip(x, y, strict=True)]
+    trainer = Trainer(Regression(), arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    assert dist.get_backend(trainer.model_wrapped.process_group) == "tensorlink"
+    expected = train(new_model(), steps=[(x, y)] * STEPS)
+    torch.testing.assert_close(trainer.model.layers.state_dict(), expected.state_dict())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(mse_loss(expected(x), y).item())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+def test_the_trainer_of_transformers_uses_the_group_that_it_finds(tmp_path):
+    if not all(map(importlib.util.find_spec, ["transformers", "accelerate"])):
+        pytest.skip("needs transformers and accelerate")
+    on_ranks(2, with_the_trainer, tmp_path, limit=110)
