@@ -74,7 +74,8 @@ class Rendezvous:
             self.hold.release()
 
     def _lead(self) -> None:
-        self.word, server = secrets.token_hex(8), None
+        self.word = secrets.token_hex(8)
+        server: Any = None
         self._store.set("call", self.word)
         words, hosts = zip(*map(json.loads, self._collect().values()), strict=True)
         if self.secret is not None:
