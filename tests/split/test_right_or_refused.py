@@ -1,7 +1,9 @@
 """The ways in which a split model could differ in silence."""
 
 import functools
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -96,13 +98,24 @@ def draws_of_a_seeded_process(index, client):
 
     model = Net(drawing)  # which seeds the process
     model.forward = functools.partial(drawing, model)
-    return split(model, client, index, 2).forward(rows())
+    random.seed(index), np.random.seed(index)
+    draws = split(model, client, index, 2).forward(rows())
+    return draws, split(Net(with_other_draws), client, index, 2, name="other").forward(rows()), random.random()
+
+
+def with_other_draws(net, x):
+    scale, noise = random.random(), torch.tensor(np.random.rand(*x.shape)).float()
+    return in_turn(net, x + noise) * scale
 
 
 @pytest.mark.slow
-def test_processes_with_one_seed_draw_different_numbers():
-    _, draws = run_peers(*(functools.partial(draws_of_a_seeded_process, index) for index in range(2)), processes=True)
+def test_processes_with_one_seed_draw_different_numbers_and_follow_the_firsts_of_python():
+    peers = (functools.partial(draws_of_a_seeded_process, index) for index in range(2))
+    _, (draws, outputs, next_draw) = run_peers(*peers, processes=True)
     assert len(torch.cat(draws).unique()) == 12
+    random.seed(0), np.random.seed(0)
+    torch.testing.assert_close(outputs, list(map(Net(with_other_draws), rows())))
+    assert next_draw == random.Random(1).random()
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from tensorlink import PeerLost, RemoteError
-from tensorlink.pipeline import split
+from tensorlink import PeerLost, RemoteError, TensorlinkError
+from tensorlink.pipeline import SplitError, split
 from tensorlink.testing import run_peers
 
 from .families import make, prompt
@@ -114,6 +114,44 @@ def test_each_request_has_the_models_state_to_itself():
         return [each.result() for each in at_once(first, second)]
 
     torch.testing.assert_close(serve(Recurrent(), 3, work), [Recurrent().generate(x, 3) for x in (ONES, -ONES)])
+
+
+class Summing(Block):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(6))
+
+    def forward(self, x):
+        return super().forward(self.total.add_(x))
+
+
+def test_a_request_whose_buffer_another_has_changed_is_refused():
+    def work(stage):
+        stage.generate(ONES, 2)
+        with pytest.raises(SplitError, match="its buffer 'total'"):
+            stage.generate(ONES, 2, lambda _: at_once(lambda: stage.generate(ONES, 1))[0].result())
+
+    model = Iterated()
+    model.blocks[0] = Summing()
+    serve(model, 2, work)
+
+
+def serve_until_a_death(index, client):
+    stage, errors = split(Iterated(), client, index, 3), []
+    if index == 1:
+        passes = iter(range(20))
+        stage.module.blocks[0].register_forward_hook(
+            lambda *_: None if next(passes, None) is not None else client.abort("x")
+        )
+    with pytest.raises(TensorlinkError), stage.serving():
+        if index == 0:
+            errors = [type(each.exception()) for each in at_once(*[lambda: stage.generate(ONES, 10**9)] * 3)]
+    return errors
+
+
+def test_the_loss_of_a_stage_ends_every_request_and_the_block():
+    peers = (functools.partial(serve_until_a_death, index) for index in range(3))
+    assert run_peers(*peers)[0] == [PeerLost] * 3
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from ... import PeerLost, TensorlinkError
 from ...pipeline._exchange.chain import Chain
 from ...pipeline._exchange.neighbour import CallFailed
 from .._cuts.partition import Place
+from .._errors import SplitError
 from .._values import pack
 from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from, is_ring
 from .passes import Load, Passes
@@ -24,6 +25,7 @@ class Request:
         self.keeps_cache = keeps_cache
         self.cache: Any = None  # that of its last pass
         self.resume: Callable[[], None] | None = None  # puts the model's state as that pass has left it
+        self.buffers: list[tuple[str, Any, int]] = []  # those that its last pass has changed, as it has left them
 
 
 class Driver:
@@ -33,6 +35,7 @@ class Driver:
         self._passes = passes
         self._chain = chain
         self._call = call
+        self._is_serving = call == "serving"
         self._settle = settle
         _, self._length, chunks = passes.position
         self._parts = self._length * chunks
@@ -66,8 +69,7 @@ class Driver:
             with self._changed:
                 self._requests -= 1
                 self._changed.notify_all()
-            with contextlib.suppress(PeerLost):  # the next request will meet it, and so will the end of the block
-                self._tidy_up(has_succeeded)
+            self._tidy_up(has_succeeded)
 
     def tell(self, kind: str, content: Any = None) -> None:
         with self._turn:
@@ -82,8 +84,9 @@ class Driver:
             self._await(serial)
         if self._failure is not None:
             raise self._failure
-        self.tell(END, content)
-        self._failure = RuntimeError("the serving() block has ended")
+        with self._turn:  # or a request that has just finished might still tidy up
+            self._send(END, 0, 0, content)
+            self._failure = RuntimeError("the call has ended")
 
     def abort(self, error: BaseException) -> None:
         """The requests fail at their next pass. None of them uses the chain once this has returned."""
@@ -96,17 +99,13 @@ class Driver:
     def _pass(self, request: Request, place: Place, args: Any, kwargs: Any) -> Any:
         passes = self._passes
         if self._parts == 1:
-            with self._turn:
-                self._check()
+            with self._turn, self._running_for(request):
                 return passes.run_alone(place, args, kwargs)
         lease = passes.entries.lease()
         try:
             with self._turn:
-                self._check()
-                if self._last is not request and request.resume:
-                    request.resume()
-                self._last = request
-                load, given = passes.start(lease.serial, place, args, kwargs)
+                with self._running_for(request):
+                    load, given = passes.start(lease.serial, place, args, kwargs)
                 kind, part, content = self._pass_on(lease.serial, 1, load)
             while kind != REPLY:
                 kind, part, content = self._await(lease.serial)
@@ -126,6 +125,24 @@ class Driver:
                 resume()
                 request.resume, self._last = resume, request
         return output
+
+    @contextlib.contextmanager
+    def _running_for(self, request: Request) -> Iterator[None]:
+        """Attributes are put back as the request has left them. The buffers of all stages cannot be."""
+        self._check()
+        if self._last is not request and request.resume:
+            request.resume()
+        self._last = request
+        before = {(id(each), count) for _, each, count in self._passes.state.buffers()} if self._is_serving else None
+        for name, buffer, count in request.buffers if before else ():
+            if (id(buffer), count) not in before:
+                raise SplitError(
+                    f"the model keeps a request's state in its buffer {name!r}, which another request has changed. "
+                    "Make one request at a time, or pass that state as an argument of forward"
+                )
+        yield
+        if before is not None:
+            request.buffers = [each for each in self._passes.state.buffers() if (id(each[1]), each[2]) not in before]
 
     def _pass_on(self, serial: int, part: int, load: Any) -> tuple[str, int, Any]:
         if self._length > 1:
@@ -181,7 +198,8 @@ class Driver:
                 with self._talking():
                     self._settle()
             else:
-                self._send(NEWS, 0, 0, None)
+                with contextlib.suppress(PeerLost):  # the next request will meet it, and so will the end of the block
+                    self._send(NEWS, 0, 0, None)
 
     def _check(self) -> None:
         if (failure := self._failure) is None:
@@ -198,7 +216,7 @@ class Driver:
             yield
         except (TensorlinkError, CallFailed) as error:
             self._failure = self._failure or error
-            if self._call != "serving":
+            if not self._is_serving:
                 raise
             self._check()
 

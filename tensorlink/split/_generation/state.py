@@ -14,10 +14,11 @@ from ..._torch.replay import BUFFERS, forward_hooks, next_hook_number
 from .._cuts.choice import is_entry
 from .._errors import SplitError, label
 from .._model import ModelShare
+from .._placeholders import is_foreign
 from .._replay.code import names_read_by
 from .._replay.snapshots import Change, Path, Snapshot
 from .._transformers.capturing import INSTALLED, is_capturing_hook
-from .._values import Indescribable, describe, is_from_library, package_of, rebuild
+from .._values import Indescribable, describe, is_from_library, package_of, rebuild, version
 
 Refer = Callable[[Any], Any]
 
@@ -41,6 +42,7 @@ class ModelState:
             for key, buffer in each.named_buffers(recurse=False, remove_duplicate=False)
             if id(buffer) in self._registered
         }
+        self._custom = custom
         self._shared: dict[Path, bool] = {}  # each with whether it has only been changed in place
         self._seen: Snapshot | None = None
         self._first_hook = 0
@@ -54,6 +56,11 @@ class ModelState:
     def begin(self) -> None:
         """On the first stage. What the program has changed between calls, it has changed on every stage."""
         self._seen, self._first_hook = self.snapshot(), next_hook_number()
+
+    def buffers(self) -> list[tuple[str, Any, int]]:
+        """Those of the modules that may keep a request's state in one, each with its name and version."""
+        named = (each for module in self._custom for each in module.named_buffers(recurse=False))
+        return [(name, buffer, version(buffer)) for name, buffer in named if not is_foreign(buffer)]
 
     def share(self, changed: list[tuple[Path, bool]]) -> None:
         for path, is_in_place in changed:

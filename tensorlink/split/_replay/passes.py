@@ -28,6 +28,7 @@ from .._transformers.caches import Caches
 from .._values import Indescribable, Unknown, describe, outline, pack, rebuild, unpack
 from .aliases import Aliases, memory_of
 from .checks import check_path, variables_of
+from .draws import Draws
 from .effects import Configs, Effects
 from .generators import Generators
 from .snapshots import Snapshot
@@ -37,7 +38,7 @@ Handover = dict[str, Any]
 
 _RUN = ("run",)  # in place of a result: the later parts must make this call themselves
 _END = "the end"
-_CACHES = "the caches"
+_CACHES, _DRAWS = "the caches", "the draws"  # events that say how a part found things when it went live
 _DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
@@ -63,6 +64,7 @@ class Pass(TorchFunctionMode):
         self._handover: Handover | None = None
         self._cuts_seen: set[int] = set()
         self._generators = Generators()
+        self._draws = Draws()
         self._operands: list[torch.Tensor] = []  # which this keeps in use
         self._outside_count = 0  # when this part went live
         self._imported = len(sys.modules)
@@ -80,6 +82,7 @@ class Pass(TorchFunctionMode):
         self._tensors.go_live()
         self.caches.is_live = True
         if not self._is_last:
+            self._draws.go_live()
             self._log.append(self._describe(arguments, "is passed", self._refer_to_argument))
         self.caches.given = self.caches.all.copy()
         return arguments
@@ -89,7 +92,9 @@ class Pass(TorchFunctionMode):
         self._tensors = Tensors(self._holdings, handover["tensors"])
         self._aliases = Aliases(self._holdings, handover["tensors"], unpack(handover["aliases"]), handover["at"])
         self._pending = [event for log in handover["logs"] for event in unpack(log)][::-1]
-        return rebuild(self._pending.pop(), self._find)
+        arguments = rebuild(self._pending.pop(), self._find)
+        self._follow_next_part()
+        return arguments
 
     def run(self, module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The model's output in the last part, and the handover in the others."""
@@ -102,6 +107,8 @@ class Pass(TorchFunctionMode):
             if self._tensors.is_live or isinstance(error, SplitError):
                 raise
             raise self._divergence(f"it raised {type(error).__name__}: {error}") from error
+        finally:
+            self._draws.restore()
         with without_torch_function():
             if self._handover is None:
                 self._arrive(_END)
@@ -293,10 +300,17 @@ class Pass(TorchFunctionMode):
             raise SplitError(f"{current.module} caught an exception of a torch call, which later stages cannot repeat")
         return rebuild(result, self._find)
 
+    def _follow_next_part(self) -> None:
+        while self._pending and self._pending[-1][0] in (_CACHES, _DRAWS):
+            kind, found = self._pending.pop()
+            if kind == _CACHES:
+                self.caches.take_over(unpack(found), self._find)
+            else:
+                self._draws.repeat(*found)
+
     def _arrive(self, where: str) -> None:
         """Goes live if the log ends here."""
-        if self._pending and self._pending[-1][0] == _CACHES:
-            self.caches.take_over(unpack(self._pending.pop()[1]), self._find)
+        self._follow_next_part()
         if self._tensors.is_live or (self._pending and where != _END):
             return
         if self._pending or where != self._earlier["at"]:
@@ -312,6 +326,10 @@ class Pass(TorchFunctionMode):
         self._outside_count = len(self._tensors.outside) if len(self._tensors) == count else -1
         self._tensors.go_live()
         self._aliases.go_live()
+        if self._is_last:
+            self._draws.restore()
+        else:
+            self._draws.go_live()
         self._generators.take_over(unpack(self._earlier["generators"]))
 
     def _stop(self, where: str) -> None:
@@ -329,6 +347,8 @@ class Pass(TorchFunctionMode):
         # If this part's log may refer to what it found in the caches, a replay must find the same there.
         if self.part and caches and len(self._tensors.outside) != self._outside_count:
             self._log.insert(0, (_CACHES, self._earlier["caches"]))
+        if draws := self._draws.hand_on():
+            self._log.insert(0 if self.part else 1, (_DRAWS, draws))  # after the arguments
         self._handover = {
             "tensors": tensors,
             "aliases": pack(self._aliases.among(tensors, self._tensors.outside)),
