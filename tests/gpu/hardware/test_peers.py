@@ -112,11 +112,13 @@ def test_that_test_fails_if_nccl_never_connects():
 def exchange_with_channels(settings, expected, client):
     os.environ.update(settings)
     rank = int(client.name[-1])
+    take_a_gpu(rank, 2)
     client.barrier("ready", 2)
     client.send(f"to{1 - rank}", torch.ones(1, device="cuda"))
     assert client.recv(f"to{rank}").item() == 1
     eventually(lambda: simulator.simulator_channels() == expected)
     client.barrier("counted", 2)
+    return client.stats()[f"to{1 - rank}"].reason
 
 
 @needs_the_simulator
@@ -126,4 +128,5 @@ def test_a_peer_takes_few_channels():
 
 @needs_the_simulator
 def test_a_communicator_that_fails_at_once_is_aborted():
-    on_gpus(*[functools.partial(exchange_with_channels, {"SIMULATED_BROKEN_NCCL": "1"}, 0)] * 2, by="host")
+    peer = functools.partial(exchange_with_channels, {"SIMULATED_BROKEN_NCCL": "1"}, 0)
+    assert all("the first connection failed" in reason for reason in on_gpus(peer, peer, by="host"))
