@@ -5,7 +5,7 @@ caller then carries out `core.effects`. What changes with every message is the c
 messages that have to wait or that somebody is asleep on. Layouts and payloads pass through, and only sizes are read.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlink_server.wire.protocol import SHARED, SOLE, MemberInfo, ProtocolError, Wait
@@ -105,6 +105,9 @@ class Core:
         for send in sends:
             self._replies.on_discarded(send)
         return len(sends)
+
+    def make_expendable(self, keys: tuple[str, ...]) -> None:
+        self._outboxes.losses.expendable.update(keys)
 
     def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
         return self._many.publications.publish(key, layout, payload, nbytes)
@@ -342,6 +345,10 @@ class Core:
         """Whether we receive on it or publish it. Needs no lock."""
         return key in self.mailboxes or key in self._many.publications.by_key
 
+    def departures(self) -> Collection[Departure]:
+        """A live view of every death in the group, and of the clean exits of our counterparts."""
+        return self._departures.all()
+
     def stamp(self) -> int:
         return self._server.stamp or 0
 
@@ -360,7 +367,7 @@ class Core:
         return next(self._replies.owed_by(owner), None)
 
     def unread(self) -> list[tuple[str, int]]:
-        return list(self._mailboxes.unread())
+        return [each for each in self._mailboxes.unread() if each[0] not in self._outboxes.losses.expendable]
 
     def stats(self) -> dict[str, KeyStats]:
         return summarise(self._reporting.traffic()) if self._final_stats is None else dict(self._final_stats)
@@ -369,4 +376,6 @@ class Core:
         return self._watcher.describe(operation)
 
     def _new_flush(self) -> Flush:
+        for box in [each for each in self._outboxes.unrouted if each.key in self._outboxes.losses.expendable]:
+            self.discard(box.key)
         return Flush(self._settings.name, self._step.now, self._outboxes, self._many, self.peers)

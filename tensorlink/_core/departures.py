@@ -4,6 +4,7 @@ Moments here are numbers from `Step.next_number`, not times.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tensorlink_server.wire.protocol import printable
@@ -88,6 +89,9 @@ class Departures:
         if not departure.clean and not self.elastic and not isinstance(departure, Replacement):
             self._deaths[departure.member] = departure
         return departure
+
+    def all(self) -> Collection[Departure]:
+        return self._by_member.values()
 
     def of(self, member: bytes) -> Departure | None:
         """None once the member has a link again."""
