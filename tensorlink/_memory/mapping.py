@@ -13,7 +13,7 @@ from typing import Any
 from tensorlink_server.wire.descriptors import explained
 
 from .._base.descriptor import Descriptor
-from .._base.finalizers import Finalizer, together
+from .._base.finalizers import NOTHING, Finalizer, together
 
 # Mapped through libc, because Python's mmap holds a descriptor for each mapping.
 libc = ctypes.CDLL(None, use_errno=True)
@@ -26,6 +26,7 @@ libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _madvise_briefly = ctypes.PyDLL(None, use_errno=True).madvise  # keeps the GIL
 _madvise_briefly.argtypes = libc.madvise.argtypes
+_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Linux's numbers. A Python that was built against an old C library, as conda's and uv's are, lacks these names.
@@ -111,7 +112,7 @@ def _mapped(address: int, size: int) -> int:
     return address
 
 
-class Mapping(Finalizer):
+class Mapping:
     """A range of address space, unmapped when nothing refers to it. With a `file`, it is shared."""
 
     def __init__(self, size: int, file: Descriptor | None = None) -> None:
@@ -124,7 +125,11 @@ class Mapping(Finalizer):
         self._views = [address]  # all that it has mapped, each of `size` bytes
         granules = range(address >> _GRANULE_BITS, (address + size - 1 >> _GRANULE_BITS) + 1)
         forget, unmap = map(_ours.pop, granules, itertools.repeat(None)), map(libc.munmap, self._views, [size] * 3)
-        self.__del__ = together(partial(list, forget), partial(list, unmap))
+        # The collector finalizes a whole cycle at once. A block in it would then be handed back to the janitor, who
+        # would release pages that are no longer ours. Hidden from the collector, this waits for the last reference.
+        self._unmapper = Finalizer()
+        self._unmapper.__del__ = together(partial(list, forget), partial(list, unmap), file.close if file else NOTHING)
+        _hide_from_collector(self._unmapper)
         self._shared_view = address  # where the file's own pages can be reached
         self._private_view = 0
         _ours.update(dict.fromkeys(granules, (address, address + size)))

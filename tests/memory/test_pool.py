@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import itertools
 import os
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorlink._memory import mapping
 from tensorlink._memory import pool as _memory
 from tensorlink._memory.pool import SEGMENT_BYTES, Pool
 
@@ -58,3 +60,19 @@ def test_idle_memory_goes_back_and_live_blocks_stay(pool, monkeypatch):
 def test_a_segment_cannot_be_shrunk(pool):
     with pytest.raises(PermissionError):
         os.ftruncate(pool.allocate(1).mapping.fd, 0)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_segment_stays_mapped_for_a_block_that_the_collector_hands_back(shared):
+    """Else the block's pages would be released at addresses that by then are somebody else's."""
+    pool, handed_back = Pool(shared), []
+    cycle = [pool.allocate(1 << 16)]
+    cycle.append(cycle)
+    address = cycle[0].address
+    pool.close()
+    cycle[0].mapping.take_back = handed_back.append
+    del pool, cycle
+    gc.collect()
+    assert handed_back and address >> mapping._GRANULE_BITS in mapping._ours and mapping.is_readable(address)
+    handed_back.clear()
+    assert mapping._ours.get(address >> mapping._GRANULE_BITS, [None])[0] != address
