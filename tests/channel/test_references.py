@@ -292,7 +292,8 @@ def test_a_call_leaks_nothing(it, name):
     assert gc.isenabled()
     assert kept < ROUNDS * sys.getsizeof(object())
     assert references(*vars(it).values()) == given
-    assert references(None, True, False) == pytest.approx(shared, abs=ROUNDS // 2)
+    if sys.version_info < (3, 12):  # they are immortal from then on, and their counts mean nothing
+        assert references(None, True, False) == pytest.approx(shared, abs=ROUNDS // 2)
 
 
 def test_cycles_through_the_objects_are_collected(rings):
