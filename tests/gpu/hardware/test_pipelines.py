@@ -16,6 +16,7 @@ from ...support.gpus import contexts, needs_three_gpus, on_gpus, simulator
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 WIDTH = 32
+PLACES = [(index, replica) for replica in range(2) for index in range(2)]
 
 
 class Layer(nn.Linear):
@@ -117,12 +118,26 @@ def run_replicated(kind, folder, index, replica, client):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_collectives_and_transfers_take_turns(kind, tmp_path):
-    places = [(index, replica) for index in range(2) for replica in range(2)]
-    results = on_gpus(*(functools.partial(run_replicated, kind, tmp_path, *place) for place in places))
+    results = on_gpus(*(functools.partial(run_replicated, kind, tmp_path, *place) for place in PLACES))
     expected = unsplit_gradients(layers(2), seeds=(0, 1))
-    for (index, _), (gradient, overlaps) in zip(places, results, strict=True):
+    for (index, _), (gradient, overlaps) in zip(PLACES, results, strict=True):
         torch.testing.assert_close(gradient, expected[index])
         assert not overlaps
+
+
+def run_as_a_replica(index, replica, client):
+    layer = layers(2)[index].cuda()
+    with torch.no_grad():
+        layer.weight += replica  # the first replica's weights count
+    step(Stage(layer, client, index, 2, replicas=2, replica=replica, loss_fn=mse_loss), seed=replica)
+    return layer.weight.grad.cpu()
+
+
+@pytest.mark.parametrize("by", ["nccl", "host"])
+def test_replicas_get_the_same_bits_of_the_whole_batchs_gradient(by):
+    gradients = on_gpus(*(functools.partial(run_as_a_replica, *place) for place in PLACES), by=by)
+    torch.testing.assert_close(gradients[:2], unsplit_gradients(layers(2), seeds=(0, 1)))
+    torch.testing.assert_close(gradients[2:], gradients[:2], rtol=0, atol=0)
 
 
 def draw_in_a_compiled_checkpoint(client):
