@@ -32,6 +32,7 @@ class Holdings:
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
         self.is_listing = False
         self.part = index  # the one that is running
+        self.memories: dict[Any, str] | None = None  # where the parameters lie, once a pass of this call has looked
         self._users: dict[str, set[int]] = defaultdict(set)  # this stage's parts that have used each tensor
         self._model = model
         self._plan = partition.plan
@@ -40,7 +41,7 @@ class Holdings:
         self._sources = {name: min(stages) for name, stages in self._holders.items()}  # who has the true value
         self._loans: dict[str, set[int]] = {}  # with the stages that have borrowed each
         self._round = 0  # the last in which the stages have compared what they know
-        self._is_any_unsettled = True
+        self.is_any_unsettled = True
         self._borrowed: set[str] = set()
         self._offered: dict[str, Callable[[], torch.Tensor]] = {}  # what was loaded, for those that may yet be borrowed
         self._changers: dict[str, int] = {}
@@ -142,7 +143,7 @@ class Holdings:
                 for name in borrowed:
                     self._note_loan(name, stage)
             self._check_changes(reports)
-            if self._is_any_unsettled:
+            if self.is_any_unsettled:
                 self._settle(chain, call)
             if call == "step":
                 self._repay(chain)
@@ -153,7 +154,7 @@ class Holdings:
             return
         own = {name: sorted(stages) for name, stages in self._loans.items()}
         reports = chain.gather(call, (self.is_settled, own, self._changers))
-        self._round, self._is_any_unsettled = chain.round, not all(is_settled for is_settled, _, _ in reports)
+        self._round, self.is_any_unsettled = chain.round, not all(is_settled for is_settled, _, _ in reports)
         for _, loans, changers in reports:
             self._changers |= changers
             self._sources |= changers
@@ -188,6 +189,7 @@ class Holdings:
                     tensor.detach().copy_(thread.submit(self._offered[name]).result())
             tensor.grad = None
         self._borrowed.add(name)
+        self.memories = None
 
     def _holds(self, name: str) -> bool:
         return self._index in self._holders[name] or name in self._borrowed
@@ -208,6 +210,8 @@ class Holdings:
             self.names.pop(key, None)
         self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
         self.names |= self._surveyed
+        self.memories = None
+        self._alive = self.buffers()  # or one that `forward` replaces would leave its id to an activation
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):
@@ -275,7 +279,8 @@ class Holdings:
                 mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
         self._surveyed = {id(self[name]): name for name in self._present}
-        self.is_settled, self._is_any_unsettled, self.load, self._offered = True, False, None, {}
+        self._alive = self.buffers()
+        self.is_settled, self.is_any_unsettled, self.load, self._offered = True, False, None, {}
 
     def _repay(self, chain: Chain) -> None:
         own = {name: self[name].grad for name in self._borrowed if self[name].grad is not None}

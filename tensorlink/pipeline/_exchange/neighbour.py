@@ -7,6 +7,7 @@ call. Each of them ends the round, but only for a call that needs more than had 
 import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
@@ -89,6 +90,7 @@ class Neighbour:
         self._outward = f"{name}/{own.in_key}->{place.in_key}"
         self._read_ahead: list[tuple[str, str, Any]] = []  # each with its call and its lane
         self._listened_at = -math.inf
+        self._reading = threading.Lock()  # one thread may be in `recv` while another sends without blocking
         self._has_said_a_word = False  # until then, its place may be another's
         self._posted: list[SendHandle] = []  # the sends that had to wait for room
         with contextlib.suppress(TensorlinkError):  # the first call will meet it again
@@ -117,13 +119,17 @@ class Neighbour:
             self.flush()
         else:
             self._read_what_has_come()
+            while self._posted and self._posted[0].done():  # a call may last for days
+                self._finish_send()
 
     def recv(self, call: str, lane: str = "", timeout: float | None = None) -> Any:
         for position in itertools.count():
             while position == len(self._read_ahead):
                 if self.end is not None:
                     raise CallFailed(self.end)
-                self._read(timeout)
+                with self._reading:
+                    if position == len(self._read_ahead) and self.end is None:
+                        self._read(timeout)
             its_call, its_lane, _ = self._read_ahead[position]
             if its_call != call:
                 raise MismatchError(
@@ -145,10 +151,7 @@ class Neighbour:
                 finally:
                     news.cancel()
                 self._read_what_has_come()
-            try:
-                self._posted.pop(0).wait()
-            except PeerLost as loss:
-                raise self._failed_by(loss) from None
+            self._finish_send()
 
     def leave_round(self, failure: Failure | None = None) -> None:
         """Drop all that is left of it. The neighbour hears of the failure at once, or else of the next roll call."""
@@ -197,6 +200,12 @@ class Neighbour:
                 self._client.isend(self._outward, (kind, "", content))
                 return
 
+    def _finish_send(self) -> None:
+        try:
+            self._posted.pop(0).wait()
+        except PeerLost as loss:
+            raise self._failed_by(loss) from None
+
     def _failed_by(self, loss: PeerLost) -> BaseException:
         """For the error of a send."""
         self._read_what_has_come()  # its last words say more
@@ -205,12 +214,17 @@ class Neighbour:
         return CallFailed(self.end or self.gone(loss))
 
     def _read_what_has_come(self) -> None:
-        while self.end is None:
-            handle = self._client.irecv(self.inward)
-            if not handle.done():
-                handle.cancel()
-                break
-            self._read(handle=handle)
+        if not self._reading.acquire(blocking=False):
+            return
+        try:
+            while self.end is None:
+                handle = self._client.irecv(self.inward)
+                if not handle.done():
+                    handle.cancel()
+                    break
+                self._read(handle=handle)
+        finally:
+            self._reading.release()
         self._listened_at = monotonic()
 
     def _read(self, timeout: float | None = None, handle: RecvHandle | None = None) -> None:
