@@ -71,7 +71,7 @@ def token(pair: Pair, report: Report) -> None:
 
 def serving(pair: Pair, report: Report) -> None:
     """Four requests to distilgpt2 in two stages, at once and one at a time"""
-    model, count = distilgpt2(pair.options.quick), pair.sized(12, 2)
+    model, count = distilgpt2(pair.options.quick), pair.sized(20, 2)
     requests = [_request(number, count) for number in range(4)]
     expected = [model.generate(**each) for each in requests] if pair.first else []
 

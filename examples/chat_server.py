@@ -7,6 +7,7 @@ programs on other hosts.
 """
 
 import argparse
+import contextlib
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,12 @@ class Answer(TextStreamer):
         return torch.full((len(tokens),), self.cancelled.is_set())
 
 
+def next_request(client):
+    while True:
+        with contextlib.suppress(tl.PeerLost):  # clients come and go
+            return client.recv("chat", timeout=float("inf"))
+
+
 def serve(stage, tokenizer, client):
     """Takes requests until it is told to stop. Each gets a thread, and their passes overlap."""
     answers = {}
@@ -57,8 +64,7 @@ def serve(stage, tokenizer, client):
         client.send(answer.key, ("end", ending))
 
     with ThreadPoolExecutor(8) as pool:
-        while (request := client.recv("chat", timeout=float("inf"))) != "stop":
-            kind, key, question = request
+        for kind, key, question in iter(lambda: next_request(client), "stop"):
             if kind == "ask":
                 answers[key] = Answer(client, key, tokenizer)
                 pool.submit(respond, answers[key], question)
