@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tensorlink
 from tensorlink import _torch
-from tensorlink._torch import parallel
+from tensorlink._torch import parallel, scalers
 from tensorlink._torch.compiled_draws import compiling_for_default_generators
 
 from .support.helpers import in_background, in_processes
@@ -245,8 +245,8 @@ def test_a_scaler_can_be_shown_an_overflow_and_can_step_without_gradients():
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
     witness = scaler.scale(torch.zeros(()))
     witness.grad = torch.tensor(torch.inf)
-    _torch.check_for_overflow(scaler, types.SimpleNamespace(param_groups=[{"params": [witness]}]))
-    _torch.allow_steps_without_gradients(scaler)
+    scalers.check_for_overflow(scaler, types.SimpleNamespace(param_groups=[{"params": [witness]}]))
+    scalers.allow_steps_without_gradients(scaler)
     scaler.step(torch.optim.SGD([nn.Parameter(torch.ones(1))]))
     scaler.update()
     assert scaler.get_scale() == 2

@@ -205,23 +205,6 @@ def arguments_of(operator: Any) -> Any:
     return operator._schema.arguments
 
 
-def check_for_overflow(scaler: Any, optimizer: Any) -> None:
-    """Have a `GradScaler` look at an optimizer's gradients for its next `update()`, without unscaling them."""
-    scaler._check_inf_per_device(optimizer)
-
-
-def allow_steps_without_gradients(scaler: Any) -> None:
-    """`GradScaler.step` refuses an optimizer that has no gradients, unless this has been called."""
-    vars(scaler)["_unscale_grads_"] = functools.partial(_unscale_even_nothing, scaler)
-
-
-def _unscale_even_nothing(
-    scaler: Any, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
-) -> Any:
-    found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
-    return found or {found_inf.device: found_inf}
-
-
 def active_dispatch_modes() -> list[Any]:
     """This thread's modes, the innermost last."""
     return _get_current_dispatch_mode_stack()

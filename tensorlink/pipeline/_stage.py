@@ -11,6 +11,9 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from .. import GradientError, GroupClient, _job_scope
+from ._checkpoints.loading import load
+from ._checkpoints.member import Member, check_folder, check_stateful
+from ._checkpoints.saving import save
 from ._checks import (
     MicroBatches,
     check_chunks,
@@ -108,7 +111,7 @@ class Stage:
         seed = None if seed is None else check_int("seed", seed)
         self._recompute = bool(recompute)
         self._compress = check_compress(compress)
-        self._has_scaler = scaler is not None and scaler.is_enabled()
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._groups = ProcessGroups(self._share.modules())
         if replicas > 1 and self._groups.has_collectives:
             raise ValueError("replicas= does the work of DDP and FSDP, so use it on a module that is under neither")
@@ -117,7 +120,7 @@ class Stage:
         self._ties.declare({} if tied is None else tied)
         self._gpus = Gpus(self._share.parameters, self._groups.has_collectives)
         self._chain = Chain(client, name, self._position, replica, replicas, self._gpus)  # last: it claims keys
-        self._reductions = Reductions(self._chain, self._ties, scaler if self._has_scaler else None)
+        self._reductions = Reductions(self._chain, self._ties, self._scaler)
         self._tracer = Tracer(self._chain)
         self._round_of_last_step = 0
         # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
@@ -126,8 +129,8 @@ class Stage:
         if replicas > 1:
             self._replicas = Replicas(self._chain, self._share, self._ties, self._randomness)
             self._hooks.append(self._replicas)
-        if scaler is not None and self._has_scaler:
-            self._hooks.append(Scaling(scaler, self._share.parameters, self._share.devices()[0]))
+        if self._scaler:
+            self._hooks.append(Scaling(self._scaler, self._share.parameters, self.device))
 
     @property
     def device(self) -> torch.device:
@@ -211,14 +214,40 @@ class Stage:
             raise norm
         return norm
 
+    def save(self, folder: str | os.PathLike[str], **stateful: Any) -> None:
+        """Write a checkpoint of the weights, this stage's state, and each object given, as in `optimizer=optimizer`.
+
+        All stages of all replicas call it, with a folder that they share. Each writes its own share, and an earlier
+        checkpoint there is replaced whole or not at all. An object needs `state_dict` and `load_state_dict`, or is a
+        `torch.Generator`. None is skipped.
+        """
+        member = self._member("save", folder, stateful)
+        with self._chain.call(all_replicas=True), torch.inference_mode(False), torch.no_grad():
+            save(member)
+
+    def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, **stateful: Any) -> int:
+        """Go on from what `save` has written, with no gradients. Returns how many steps had trained by then.
+
+        All stages of all replicas call it, and it waits for the replacement of any that has died. A checkpoint that
+        is damaged or does not fit raises `MismatchError` on all, and changes nothing. With `missing_ok`, a folder
+        without one gives 0, unless a stage has already made a step.
+        """
+        member = self._member("load", folder, stateful)
+        with self._chain.call(all_replicas=True, rejoin=True), torch.inference_mode(False), torch.no_grad():
+            steps = load(member, missing_ok)
+            if self._replicas and steps is None:
+                self._replicas.start_equal()
+            elif self._replicas:
+                self._replicas.on_loaded()
+        return steps or 0
+
     def state_dict(self) -> dict[str, Any]:
         """What a seeded run needs to go on exactly, apart from the weights, the optimizer and the scaler."""
         return write_state(self._position, self._randomness.seed, self._randomness.calls)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from this stage's `state_dict()`, with the seed that is in it."""
-        self._randomness.seed, self._randomness.calls = read_state(self._position, state)
-        self._randomness.evaluations = 0
+        self._randomness.restore(*read_state(self._position, state))
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Enter this on every stage. At its end, the first writes a Chrome trace with a row for each stage."""
@@ -230,6 +259,12 @@ class Stage:
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> Share:
         return Share(chunks, loss_fn)
+
+    def _member(self, call: str, folder: Any, stateful: dict[str, Any]) -> Member:
+        given = check_folder(folder), check_stateful(stateful, [self, self.module])
+        return Member(
+            call, *given, self._chain, self._position, self._share, self._randomness, self._scaler, self._groups
+        )
 
     def _forward(self, inputs: MicroBatches) -> list[Any]:
         plan = self._receive_plan("forward", inputs)
@@ -278,7 +313,7 @@ class Stage:
                 hook.after_passes(plan)
             for hook in self._hooks:
                 hook.end(plan, self._chain)
-            if not (plan.has_epilogue or self._has_scaler or self._replicas):  # each makes all wait for each other
+            if not (plan.has_epilogue or self._scaler or self._replicas):  # each makes all wait for each other
                 self._chain.confirm("step", self._chain.before, self._chain.after)
         return plan, runner
 
@@ -286,7 +321,7 @@ class Stage:
         is_seeded = call == "forward" and self._randomness.seed is not None
         settings = {
             "schedule": self._schedule,
-            "use of a scaler": self._has_scaler,
+            "use of a scaler": self._scaler is not None,
             # A stage that has not loaded its state would draw the numbers of the first calls again.
             "number of earlier forward() calls": self._randomness.calls[call] if is_seeded else None,
         }

@@ -88,6 +88,9 @@ class Holdings:
     def has_all(self, names: list[str]) -> bool:
         return all(map(self._holds, names))
 
+    def is_absent(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.names and not self._holds(self.names[id(tensor)])
+
     def device(self) -> torch.device:
         return next((self[name].device for name in self.share if self[name] is not None), torch.device("cpu"))
 
@@ -130,7 +133,6 @@ class Holdings:
         """Encloses a call in which all stages run the model."""
         with torch.no_grad():
             self.catch_up(chain, call)
-            self._survey()
             self._renew_loans(chain, call)
             watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
         yield
@@ -148,7 +150,8 @@ class Holdings:
                 self._repay(chain)
 
     def catch_up(self, chain: Chain, call: str) -> None:
-        """Once in a round, since a stage may be new, or its first call may have failed half way."""
+        """They compare once in a round, since a stage may be new, or its first call may have failed half way."""
+        self._survey()
         if self._round == chain.round:
             return
         own = {name: sorted(stages) for name, stages in self._loans.items()}

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._torch import is_compiled, outside_graphs, wrap_call
+from ..pipeline._exchange.chain import Chain
 from ..pipeline._passes.share import Share
 from ._cuts.partition import Partition, Place
 from ._errors import SplitError, label
@@ -33,6 +34,7 @@ class ModelShare(Share):
     def __init__(self, model: nn.Module, partition: Partition, holdings: Holdings, index: int, loss_fn: Any) -> None:
         super().__init__([model] * ((len(partition.cuts) + 1) // partition.num_stages), loss_fn or _own_loss)
         self.model = model
+        self.cuts = partition.cuts
         self.shifts_labels = shifts_labels(model)
         self.on_call: Callable[[Place, Any, Any, Any], Any] | None = None  # takes the calls outside of a pass
         self._partition = partition
@@ -123,7 +125,21 @@ class ModelShare(Share):
         return own | dict(() if self._loss_module is None else self._loss_module.named_buffers("loss_fn"))
 
     def state(self) -> dict[str, Any]:
-        return self._holdings.state() | self._state_of_loss()
+        with self._holdings.listing():
+            return super().state()
+
+    def own_state(self) -> dict[str, Any]:
+        of_loss = {} if self._loss_module is None else self._loss_module.state_dict(prefix="loss_fn.", keep_vars=True)
+        return self._holdings.own_state() | of_loss
+
+    def is_absent(self, tensor: torch.Tensor) -> bool:
+        return self._holdings.is_absent(tensor)
+
+    def offer(self, tensor: torch.Tensor, read: Callable[[], torch.Tensor]) -> None:
+        self._holdings.offer(tensor, read)
+
+    def catch_up(self, chain: Chain, call: str) -> None:
+        self._holdings.catch_up(chain, call)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
@@ -136,8 +152,8 @@ class ModelShare(Share):
             current.module = "loss_fn"
             return super().loss(output(), target)
 
-    def _state_of_loss(self) -> dict[str, Any]:
-        return {} if self._loss_module is None else self._loss_module.state_dict(prefix="loss_fn.", keep_vars=True)
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [("", self.model), *([] if self._loss_module is None else [("loss_fn.", self._loss_module)])]
 
     def _buffers(self) -> list[torch.Tensor]:
         return []  # the model has those of the other stages too

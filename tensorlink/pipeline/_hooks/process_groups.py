@@ -11,6 +11,7 @@ micro-batches weigh beside those of the others. The first replicated stage that 
 """
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from ..._torch.parallel import (
 from .._exchange.gpus import Gpus
 from .._exchange.plan import Plan
 from .._tensors.backward import is_custom, nodes_below, run_backward
+from .._tensors.sharded import is_sharded
 from . import StepHook
 
 # Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
@@ -68,6 +70,22 @@ class ProcessGroups(StepHook):
             mean = _sum_over(group, mean) / group.size()
         return total / mean if mean else 1.0
 
+    def place_among_all(self) -> tuple[list[int], int]:
+        """Its ranks in all its groups, also those of tensor parallelism, and how many ranks those reach together."""
+        groups = self._all_groups()
+        return [group.rank() for group in groups], math.prod(group.size() for group in groups)
+
+    def of_first(self, own: int) -> int:
+        """The number of the rank that is first in all those groups. A float must hold it."""
+        for group in self._all_groups():
+            own = int(_sum_over(group, 0 if group.rank() else own))
+        return own
+
+    def on_any(self, own: bool) -> bool:
+        for group in self._all_groups():
+            own = bool(_sum_over(group, float(own)))
+        return own
+
     def around_passes(self, gpus: Gpus, call: str) -> contextlib.AbstractContextManager[None]:
         """A stage without collectives must take its turns too, if another has any."""
         return self._held_back(gpus, call) if self.has_collectives or gpus.take_turns else contextlib.nullcontext()
@@ -80,6 +98,12 @@ class ProcessGroups(StepHook):
             return []
         due, self._due = self._due, []
         return [_arm(wrapper) for wrapper in due]
+
+    def _all_groups(self) -> list[Any]:
+        parameters: Iterator[Any] = (each for module in self._everything for each in module.parameters(recurse=False))
+        meshes = dict.fromkeys(each.device_mesh for each in parameters if is_sharded(each))
+        groups = dict.fromkeys([*self._groups, *(each for mesh in meshes for each in mesh.get_all_groups())])
+        return [each for each in groups if each.size() > 1]
 
     def _find_sharded(self) -> list[Any]:
         kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)

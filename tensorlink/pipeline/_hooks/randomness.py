@@ -72,6 +72,9 @@ class Randomness:
             self._has_twin |= other != process and not seeds.isdisjoint(its_seeds)
         return [[process, *seeds]]
 
+    def restore(self, seed: int | None, calls: dict[str, int]) -> None:
+        self.seed, self.calls, self.evaluations = seed, calls, 0
+
     def count_step(self, has_trained: bool) -> None:
         self.calls["step"] += has_trained
         self.evaluations = 0 if has_trained else self.evaluations + 1

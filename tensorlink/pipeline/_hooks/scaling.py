@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from ..._torch import allow_steps_without_gradients, check_for_overflow, sparse_parts
+from ..._torch import sparse_parts
+from ..._torch.scalers import allow_steps_without_gradients, check_for_overflow
 from .._exchange.chain import Chain
 from .._exchange.plan import Plan
 from .._tensors.backward import nodes_below

@@ -1,7 +1,7 @@
 """A stage's share of the model. Nothing else in the pipeline calls a module or the loss function."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from ..._torch import is_compiled
 from .._checks import check_type
+from .._exchange.chain import Chain
 from .._exchange.gpus import near
 from .._tensors.sharded import is_sharded
 
@@ -16,6 +17,7 @@ from .._tensors.sharded import is_sharded
 class Share:
     shifts_labels = False  # whether the model leaves out the first of each row of `labels`, where it does not show
     passes_inputs_on = False  # whether the later stages get the inputs
+    cuts: list[str] | None = None  # if all stages have the whole model, and so the same names for its weights
 
     def __init__(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> None:
         self.chunks = chunks
@@ -60,9 +62,29 @@ class Share:
         }
 
     def state(self) -> dict[str, Any]:
-        """The entries of the modules' `state_dict()` of which this stage has a value, with the tensors themselves."""
+        """The modules' `state_dict()`, with the tensors themselves."""
         states = ((prefix, module.state_dict(keep_vars=True)) for prefix, module in self._named_modules())
         return {prefix + key: value for prefix, state in states for key, value in state.items()}
+
+    def own_state(self) -> dict[str, Any]:
+        """The entries of that which this stage saves."""
+        return self.state()
+
+    def load_entries(self, entries: Mapping[str, Any]) -> None:
+        """Some of that, by way of the modules' own `load_state_dict`."""
+        for prefix, module in self._named_modules() if entries else ():
+            own = {key.removeprefix(prefix): each for key, each in entries.items() if key.startswith(prefix)}
+            module.load_state_dict(own, strict=False)
+
+    def is_absent(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of the state is another stage's."""
+        return False
+
+    def offer(self, tensor: torch.Tensor, read: Callable[[], torch.Tensor]) -> None:
+        """How to get the values of an absent tensor, in case this stage turns out to need them."""
+
+    def catch_up(self, chain: Chain, call: str) -> None:
+        """Learn what the other stages have found out about the model."""
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters():

@@ -80,6 +80,27 @@ def put_together(share: torch.Tensor, sharding: Sharding | None, nearby: Iterabl
     )
 
 
+def describe_shard(tensor: Any) -> Sharding | None:
+    """Which shard this rank has, as JSON. Unlike `take_apart`, it takes no communication, whatever the placements."""
+    if not is_sharded(tensor):
+        return None
+    return {"shape": list(tensor.shape), "mesh": _place_in(tensor.device_mesh), "placements": _named(tensor.placements)}
+
+
+def from_shard(share: torch.Tensor, shard: Sharding, nearby: Iterable[Any]) -> torch.Tensor:
+    """The reverse, with a mesh and placements of the `nearby` tensors."""
+    library, like = _library(), torch.empty(shard["shape"], device="meta")
+    for near in (each for each in nearby if is_sharded(each) and _place_in(each.device_mesh) == shard["mesh"]):
+        kinds = [library.Replicate(), *map(library.Shard, range(like.ndim)), *near.placements]
+        placements = list(map(dict(zip(_named(kinds), kinds, strict=True)).get, shard["placements"]))
+        if None not in placements:
+            tensor: torch.Tensor = library.DTensor.from_local(
+                share, near.device_mesh, placements, shape=like.shape, stride=like.stride()
+            )
+            return tensor
+    raise MismatchError(f"a DTensor was saved as {shard}, and no parameter of this stage is sharded in that way")
+
+
 def norms(tensors: Sequence[Any], order: float = 2) -> list[float]:
     """The norm of each whole tensor, for an `order` of 2 or infinity. It takes one collective for each sharding."""
     groups: dict[Any, dict[int, torch.Tensor]] = {}
@@ -114,3 +135,13 @@ def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
 def _settled(tensor: Any) -> list[Any]:
     """Its placements, once the sums that are pending have been taken."""
     return [_library().Replicate() if each.is_partial() else each for each in tensor.placements]
+
+
+def _place_in(mesh: Any) -> list[list[int]]:
+    return [list(mesh.shape), list(mesh.get_coordinate())]
+
+
+def _named(placements: Sequence[Any]) -> list[list[Any]]:
+    return [
+        [type(each).__name__, getattr(each, "dim", None), getattr(each, "split_factor", None)] for each in placements
+    ]

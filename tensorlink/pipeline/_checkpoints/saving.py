@@ -1,0 +1,65 @@
+"""`Stage.save`. Each stage writes its own files, and the first then makes them the checkpoint."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .._exchange.plan import check_steps
+from .folder import Manifest, commit, member_name, subfolder_name, tidy, write_index
+from .member import Member, state_of, stored_name
+from .optimizers import encode_optimizer
+from .tensors import TensorWriter
+from .values import encode
+
+
+def save(member: Member) -> None:
+    chain, folder, (stage, num_stages, chunks) = member.chain, member.folder, member.position
+    steps, tokens = zip(*chain.gather_all("save", (member.randomness.calls["step"], secrets.randbits(48))), strict=True)
+    check_steps(steps)
+    (copy, widest), token = member.copy(), tokens[0]
+    if copy:
+        token = chain.gather("save", member.groups.of_first(token))[widest]
+    manifest = Manifest(
+        subfolder_name(steps[0], token), steps[0], num_stages, chunks, chain.replicas.size, member.share.cuts
+    )
+    subfolder, leads = folder / manifest.subfolder, stage == member.replica == 0 and not copy.strip("0.")
+    try:
+        with member.together(copy):
+            if leads:
+                tidy(folder)  # what a crash has left may fill the disk
+                subfolder.mkdir(parents=True)
+        with member.together(copy):
+            if not subfolder.is_dir():
+                raise member.not_shared()
+            _write(member, subfolder, member_name(stage, member.replica, copy))
+        with member.together(copy):
+            if leads:
+                commit(folder, manifest)
+    finally:
+        if leads:
+            tidy(folder)
+
+
+def _write(member: Member, subfolder: Path, name: str) -> None:
+    writer = TensorWriter(subfolder, name)
+
+    def encoded(value: Any, name: str) -> Any:
+        return encode(value, name, writer.add)
+
+    own = {
+        "seed": member.randomness.seed,
+        "forwards": member.randomness.calls["forward"],
+        "scaler": encoded(member.scaler and member.scaler.state_dict(), "scaler"),
+    }
+    index: dict[str, Any] = {"stage": own, "weights": {}, "optimizers": {}, "objects": {}}
+    if member.replica == 0:  # the others have the same
+        index["weights"] = {stored_name(key): encoded(each, key) for key, each in member.share.own_state().items()}
+    for label, each in member.stateful.items():
+        if not isinstance(each, Optimizer):
+            index["objects"][label] = {"class": type(each).__name__, "state": encoded(state_of(each), label)}
+        elif member.replica == 0:
+            index["optimizers"][label] = encode_optimizer(label, each, member.parameter_names(), encoded)
+    writer.write()
+    write_index(subfolder, name, index)
