@@ -10,6 +10,7 @@ if not _command.is_status():  # which needs nothing of this, and so starts witho
 
     _supported.check()  # before an import can fail for that reason
 
+    from . import distributed as distributed  # registers the backend
     from ._base.errors import (
         Aborted,
         AuthError,

@@ -2,9 +2,13 @@
 
 They go in rounds, and in each a rank sends at most one message and then receives at most one. So a send that waits for
 earlier messages to be received waits only for earlier rounds, which cannot be waiting for it.
+
+With a `window` above 1, that many pieces are under way at once, which keeps a network busy while a rank copies and
+combines. The caller must then be sure that so many pieces can be sent to a rank before it receives any.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 import torch
@@ -13,43 +17,48 @@ from .peers import SMALL_BYTES, Combine, Peers, flat, pieces, write_back
 
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+Rounds = Iterator[None]  # the course of one piece, which pauses between each send and its receive
 
-def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add) -> None:
+
+def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add, window: int = 1) -> None:
     """Replace `tensor` by the combination of all ranks' tensors."""
     size, elements = peers.size, flat(tensor)
-    if size == 2 or elements.nbytes <= SMALL_BYTES:
-        for piece in pieces(elements):
-            _all_reduce_by_doubling(peers, piece, combine)
+    if elements.nbytes <= SMALL_BYTES:
+        for _ in _by_doubling(peers, elements, combine):
+            pass
+    elif size == 2:
+        _overlap((_by_doubling(peers, piece, combine) for piece in pieces(elements)), window)
     elif size > 1:
         # Each piece goes all the way round before the next begins, while it is in the cache.
-        for chunks in zip_longest(*map(pieces, elements.tensor_split(size)), fillvalue=elements[:0]):
-            _reduce_around(peers, chunks, chunks[peers.rank], combine)
-            _pass_around(peers, chunks)
+        _overlap((_twice_around(peers, each, combine) for each in _side_by_side(elements.tensor_split(size))), window)
     write_back(tensor, elements)
 
 
+def reduces_by_doubling(size: int, nbytes: int) -> bool:
+    """Whether `all_reduce` takes the way of fewest rounds, in which a rank's partners depend on `size` alone."""
+    return size == 2 or nbytes <= SMALL_BYTES
+
+
 def reduce_scatter(
-    peers: Peers, output: torch.Tensor, inputs: Sequence[torch.Tensor], combine: Combine = torch.add
+    peers: Peers, output: torch.Tensor, inputs: Sequence[torch.Tensor], combine: Combine = torch.add, window: int = 1
 ) -> None:
     """Fill `output` on rank `r` with the combination of all ranks' `inputs[r]`. The inputs may differ in size."""
     elements = flat(output)
-    results = iter(pieces(elements))
-    for chunks in zip_longest(*(pieces(flat(each)) for each in inputs), fillvalue=elements[:0]):
-        _reduce_around(peers, chunks, next(results, chunks[peers.rank]), combine)
+    laps = _side_by_side([*map(flat, inputs), elements])
+    _overlap((_reduce_around(peers, each[:-1], each[-1], combine) for each in laps), window)
     write_back(output, elements)
 
 
-def all_gather(peers: Peers, outputs: Sequence[torch.Tensor], tensor: torch.Tensor) -> None:
+def all_gather(peers: Peers, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, window: int = 1) -> None:
     """Fill `outputs[r]` with the `tensor` of rank `r`. Those may differ in size."""
     blocks = [flat(each) for each in outputs]
     blocks[peers.rank].copy_(flat(tensor))
-    for chunks in zip_longest(*map(pieces, blocks), fillvalue=blocks[0][:0]):
-        _pass_around(peers, chunks)
+    _overlap((_pass_around(peers, each) for each in _side_by_side(blocks)), window)
     for output, block in zip(outputs, blocks, strict=True):
         write_back(output, block)
 
 
-def all_to_all(peers: Peers, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+def all_to_all(peers: Peers, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], window: int = 1) -> None:
     """Fill `outputs[r]` with what rank `r` has in its `inputs` for this rank. The two must not overlap."""
     rank, size = peers.rank, peers.size
     for distance in range(size):
@@ -58,11 +67,8 @@ def all_to_all(peers: Peers, outputs: Sequence[torch.Tensor], inputs: Sequence[t
         if distance == 0:
             incoming.copy_(outgoing)
         else:
-            for piece, place in zip_longest(pieces(outgoing), pieces(incoming)):
-                if piece is not None:
-                    peers.send(target, piece)
-                if place is not None:
-                    place.copy_(peers.recv(source))
+            pairs = zip_longest(pieces(outgoing), pieces(incoming))
+            _overlap((_swap(peers, target, piece, source, place) for piece, place in pairs), window)
         write_back(outputs[source], incoming)
 
 
@@ -75,13 +81,35 @@ def barrier(peers: Peers) -> None:
         distance *= 2
 
 
-def _all_reduce_by_doubling(peers: Peers, mine: torch.Tensor, combine: Combine) -> None:
+def _side_by_side(blocks: Sequence[torch.Tensor]) -> Iterable[Sequence[torch.Tensor]]:
+    """The first piece of each block, then the second of each, and so on."""
+    cut = list(map(pieces, blocks))
+    return (blocks,) if max(map(len, cut)) == 1 else zip_longest(*cut, fillvalue=blocks[0][:0])
+
+
+def _overlap(courses: Iterable[Rounds], window: int) -> None:
+    """The courses take turns in the same order on every rank, so their messages cannot be confused."""
+    running: deque[Rounds] = deque()
+
+    def advance(course: Rounds) -> None:
+        for _ in course:
+            running.append(course)
+            break
+
+    for course in courses:
+        advance(course)
+        while len(running) >= window:
+            advance(running.popleft())
+    while running:
+        advance(running.popleft())
+
+
+def _by_doubling(peers: Peers, mine: torch.Tensor, combine: Combine) -> Rounds:
     """Pairs swap all that they have, and then pairs of pairs. A rank beyond the last power of two has a proxy."""
     rank, size = peers.rank, peers.size
     paired = 1 << size.bit_length() - 1
     if rank >= paired:
-        peers.send(rank - paired, mine)
-        mine.copy_(peers.recv(rank - paired))
+        yield from _swap(peers, rank - paired, mine, rank - paired, mine)
         return
     is_proxy = rank + paired < size
     if is_proxy:
@@ -90,6 +118,7 @@ def _all_reduce_by_doubling(peers: Peers, mine: torch.Tensor, combine: Combine) 
     while distance < paired:
         partner = rank ^ distance
         peers.send(partner, mine)
+        yield
         # The same order on both: the maximum of 0.0 and -0.0 depends on it, and so does the sum of two NaNs.
         if rank < partner:
             combine(mine, peers.recv(partner), out=mine)
@@ -100,7 +129,12 @@ def _all_reduce_by_doubling(peers: Peers, mine: torch.Tensor, combine: Combine) 
         peers.send(rank + paired, mine)
 
 
-def _reduce_around(peers: Peers, chunks: Sequence[torch.Tensor], result: torch.Tensor, combine: Combine) -> None:
+def _twice_around(peers: Peers, chunks: Sequence[torch.Tensor], combine: Combine) -> Rounds:
+    yield from _reduce_around(peers, chunks, chunks[peers.rank], combine)
+    yield from _pass_around(peers, chunks)
+
+
+def _reduce_around(peers: Peers, chunks: Sequence[torch.Tensor], result: torch.Tensor, combine: Combine) -> Rounds:
     """Chunk `r` starts at the rank after `r`, takes up each rank's share on its way round, and ends in `result`."""
     rank, size = peers.rank, peers.size
     partial = chunks[rank - 1]
@@ -108,13 +142,21 @@ def _reduce_around(peers: Peers, chunks: Sequence[torch.Tensor], result: torch.T
         result.copy_(partial)
     for passed in range(2, size + 1):
         peers.send((rank + 1) % size, partial)
+        yield
         partial = peers.recv((rank - 1) % size)
         combine(partial, chunks[rank - passed], out=result if passed == size else partial)
 
 
-def _pass_around(peers: Peers, chunks: Sequence[torch.Tensor]) -> None:
+def _pass_around(peers: Peers, chunks: Sequence[torch.Tensor]) -> Rounds:
     """Chunk `r` starts at rank `r`, and leaves a copy with each rank on its way round."""
     rank, size = peers.rank, peers.size
     for passed in range(size - 1):
-        peers.send((rank + 1) % size, chunks[rank - passed])
-        chunks[rank - passed - 1].copy_(peers.recv((rank - 1) % size))
+        yield from _swap(peers, (rank + 1) % size, chunks[rank - passed], (rank - 1) % size, chunks[rank - passed - 1])
+
+
+def _swap(peers: Peers, target: int, piece: torch.Tensor | None, source: int, place: torch.Tensor | None) -> Rounds:
+    if piece is not None:
+        peers.send(target, piece)
+    yield
+    if place is not None:
+        place.copy_(peers.recv(source))

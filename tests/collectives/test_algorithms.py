@@ -42,10 +42,10 @@ class Strict:
         return tensor
 
 
-def run(size, program):
+def run(size, program, window=1):
     queues = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
     credits = [queue.SimpleQueue() for _ in range(size)]
-    for credit in credits:
+    for credit in credits * window:
         credit.put(None)
     with ThreadPoolExecutor(size) as pool:
         results = list(pool.map(program, [Strict(rank, queues, credits) for rank in range(size)]))
@@ -62,9 +62,9 @@ def same(tensor, expected):
     return torch.equal(tensor.flatten(), expected)
 
 
-@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("strided", "window"), [(False, 1), (True, 3)])
 @pytest.mark.parametrize("size", SIZES)
-def test_every_collective_gives_the_plain_result(size, strided):
+def test_every_collective_gives_the_plain_result(size, strided, window):
     def program(peers):
         rank, ranks = peers.rank, range(size)
         for length in LENGTHS:
@@ -74,7 +74,7 @@ def test_every_collective_gives_the_plain_result(size, strided):
                 return numbers(length + extra, rank, *seed, strided=strided)
 
             total = sum(numbers(length, each) for each in ranks)
-            collectives.all_reduce(peers, tensor := mine())
+            collectives.all_reduce(peers, tensor := mine(), window=window)
             assert same(tensor, total)
             collectives.reduce(peers, tensor := mine(), root)
             assert same(tensor, total if rank == root else numbers(length, rank))
@@ -84,20 +84,20 @@ def test_every_collective_gives_the_plain_result(size, strided):
 
             # From here on, the ranks' parts differ in size.
             parts = [numbers(length + 5 * each, each) for each in ranks]
-            collectives.all_gather(peers, outputs := [mine(5 * each, 1) for each in ranks], mine(5 * rank))
+            collectives.all_gather(peers, outputs := [mine(5 * each, 1) for each in ranks], mine(5 * rank), window)
             assert all(map(same, outputs, parts))
             collectives.gather(peers, outputs := [mine(5 * each, 1) for each in ranks], mine(5 * rank), root)
             assert rank != root or all(map(same, outputs, parts))
             inputs = [mine(5 * each, each) for each in ranks]
             collectives.scatter(peers, tensor := mine(5 * rank), inputs, root)
             assert same(tensor, numbers(length + 5 * rank, root, rank))
-            collectives.reduce_scatter(peers, tensor := mine(5 * rank), inputs, torch.maximum)
+            collectives.reduce_scatter(peers, tensor := mine(5 * rank), inputs, torch.maximum, window)
             assert same(tensor, torch.stack([numbers(length + 5 * rank, each, rank) for each in ranks]).amax(0))
-            collectives.all_to_all(peers, outputs := [mine(5 * rank) for _ in ranks], inputs)
+            collectives.all_to_all(peers, outputs := [mine(5 * rank) for _ in ranks], inputs, window)
             assert all(same(outputs[each], numbers(length + 5 * rank, each, rank)) for each in ranks)
             assert all(same(inputs[each], numbers(length + 5 * each, rank, each)) for each in ranks)
 
-    run(size, program)
+    run(size, program, window)
 
 
 @pytest.mark.parametrize("combine", [torch.add, torch.maximum])
