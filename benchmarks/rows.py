@@ -9,6 +9,7 @@ from . import (
     encryption,
     forms,
     growth,
+    long_runs,
     one_to_many,
     pingpong,
     remote,
@@ -47,6 +48,11 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "split-token": splitting.token,
         "split-layers": splitting.layers,
         "split-memory": splitting.memory,
+    },
+    "long-runs": {
+        "checkpoints": long_runs.checkpoints,
+        "replicas": long_runs.replicas,
+        "replacement": long_runs.replacement,
     },
     "one-to-many": {
         "publish": one_to_many.publish,

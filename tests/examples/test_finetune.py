@@ -1,5 +1,7 @@
 """This downloads distilgpt2 (350 MB) from Hugging Face, once."""
 
+import contextlib
+import os
 import re
 import runpy
 import subprocess
@@ -8,7 +10,8 @@ import sys
 import pytest
 import torch
 
-from .scripts import ROOT, TORCHRUN
+from ..support.helpers import eventually
+from .scripts import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -23,14 +26,29 @@ def original():
     return pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(MODEL)
 
 
-def test_it_trains_every_stages_share_under_torchrun(original, tmp_path):
+def test_it_trains_every_stages_share_and_outlives_a_killed_process(original, server, tmp_path):
     transformers = pytest.importorskip("transformers")
     (tmp_path / "text.txt").write_text(TEXT)
-    command = [*TORCHRUN, "--nproc-per-node=2", SCRIPT, MODEL, "text.txt", "--steps=2"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"stage 1: .* lm_head\nsample: The lighthouse keeper", done.stdout)
-    assert re.search(r"100%.*2/2.*loss=", done.stderr)
+
+    def start(rank):
+        place = {"RANK": str(rank), "WORLD_SIZE": "3", "TENSORLINK_ADDRESS": server.address}
+        command = [sys.executable, SCRIPT, MODEL, "text.txt", "--steps=2"]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": tmp_path}
+        process = stack.enter_context(subprocess.Popen(command, env=os.environ | place, **options))
+        stack.callback(process.kill)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        first, middle, last = map(start, range(3))
+        eventually((tmp_path / "finetuned/run/tensorlink.json").exists, 300)
+        middle.kill()
+        processes = [first, start(1), last]
+        outputs = [each.communicate()[0] for each in processes]
+    assert [each.returncode for each in processes] == [0] * 3, outputs
+    assert re.search(
+        r"(?s)stage 2: .* lm_head\n.*waiting for its replacement.*sample: The lighthouse keeper", outputs[2]
+    )
+    assert re.search(r"100%.*2/2.*loss=", outputs[2])
 
     load = transformers.AutoModelForCausalLM.from_pretrained
     tuned, report = load(tmp_path / "finetuned", output_loading_info=True)

@@ -7,6 +7,7 @@ import itertools
 import os
 import pkgutil
 from unittest import mock
+from warnings import catch_warnings
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
+import tensorlink as tl
 from tensorlink.pipeline import Stage
 
 from ..support.helpers import in_processes
@@ -134,6 +136,34 @@ def overflow_in_one_shard(client, index, rank, mesh):
     return outcomes
 
 
+def fail_and_resume(client, index, rank, mesh, variant, folder):
+    """The weights after each of two steps: the second as it was, after a bad batch, and from the checkpoint."""
+    blocks = [copy.deepcopy(model()[index])]
+    shard(blocks, [index], mesh, variant)
+    stage = Stage(blocks[0], client, index, 2, loss_fn=mse_loss, name=f"resume/{variant}/{rank}")
+    optimizer, (inputs, targets, _) = torch.optim.AdamW(stage.parameters(), lr=0.1), data(0, rank, variant)
+
+    def train():
+        optimizer.zero_grad()
+        step(stage, inputs, targets)
+        optimizer.step()
+        return [each.full_tensor() for each in stage.parameters()]
+
+    first = train()
+    stage.save(folder, optimizer=optimizer)
+    results = [train()]
+    for is_disturbed in (False, True):
+        assert stage.load(folder, optimizer=optimizer) == 1
+        if is_disturbed:  # in the last stage, after both have run backward passes
+            with (
+                pytest.raises((RuntimeError, tl.PeerLost), match="must match the size"),
+                catch_warnings(action="ignore"),
+            ):
+                step(stage, inputs, [*targets[:-1], torch.ones(1, 2)])
+        results.append(train())
+    return first, results
+
+
 def member(folder, index, rank, client):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
@@ -143,6 +173,8 @@ def member(folder, index, rank, client):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))["shard"]
     results = {case: run_case(client, index, rank, mesh, *case) for case in CASES}
     results["overflow"] = overflow_in_one_shard(client, index, rank, mesh)
+    for variant in ("fsdp", "tp"):
+        results[variant] = fail_and_resume(client, index, rank, mesh, variant, folder / variant)
     dist.destroy_process_group()
     return results
 
@@ -175,3 +207,10 @@ def test_gradients_clipping_and_ties_equal_those_of_one_process(results, schedul
 
 def test_an_overflow_in_one_shard_makes_every_rank_skip(results):
     assert [by_case["overflow"] for by_case in results] == [[(4, False), (2, True)]] * 4
+
+
+@pytest.mark.parametrize("variant", ["fsdp", "tp"])
+def test_all_ranks_save_one_checkpoint_and_go_on_from_it_or_after_a_bad_batch(results, variant):
+    for first, (second, *again) in (by_case[variant] for by_case in results):
+        torch.testing.assert_close(again, [second] * 2, rtol=0, atol=0)
+        assert not any(map(torch.equal, first, second))
