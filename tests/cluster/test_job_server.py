@@ -120,6 +120,16 @@ def test_the_server_outlasts_the_store_while_it_has_members(agent):
             assert second.recv("new") == 7
 
 
+def test_a_new_rank_0_finds_the_others_although_the_store_has_ended_with_the_old(agent, launch):
+    with tl.GroupClient(name="survivor"):
+        launch(by_torchrun(0, 2, agent.port, nodes=2))
+        tl.GroupClient().close()
+        assert agent.store.delete_key("tensorlink/none")
+        meeting._posts.clear()
+        with tl.GroupClient(name="new") as new:
+            assert new.members() == ["survivor", "new"]
+
+
 def test_a_server_that_was_killed_is_replaced(board, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     with tl.GroupClient() as orphan:

@@ -7,6 +7,7 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import mse_loss
@@ -163,8 +164,14 @@ class Trap:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def survive(address, transport, folder, rank, allowed, reached, traps):
-    with tl.GroupClient(address, transport=transport, timeout=60) as client:
+def shared_numbers(home, mode):
+    """How many steps may be made, how many each rank has made, and its trap."""
+    return np.split(np.memmap(home / "numbers", np.int32, mode, shape=9), [1, 5])
+
+
+def survive(address, home, rank):
+    folder, (allowed, reached, traps) = home / "run", shared_numbers(home, "r+")
+    with tl.GroupClient(address, transport="zmq" if rank == 1 else "auto", timeout=60) as client:
         stage = stage_of(client, rank, STAGES, REPLICAS, dropout=0.2)
         stateful = training(stage.named_parameters()) | {"trap": Trap(traps, rank)}
         while True:
@@ -172,7 +179,7 @@ def survive(address, transport, folder, rank, allowed, reached, traps):
                 for number in range(stage.load(folder, missing_ok=True, **stateful), STEPS):
                     if number % 2 == 0:
                         stage.save(folder, **stateful)
-                    while stage.broadcast(number >= allowed.value):
+                    while stage.broadcast(number >= int(allowed[0])):
                         time.sleep(0.01)
                     train_step(stage, number, **stateful)
                     reached[rank] = number + 1
@@ -182,13 +189,13 @@ def survive(address, transport, folder, rank, allowed, reached, traps):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_run_whose_stages_are_killed_at_random_ends_as_one_that_never_failed(server, tmp_path, route):
+def test_a_run_whose_stages_are_killed_at_random_ends_as_one_that_never_failed(server, tmp_path):
     context, ranks, chance = multiprocessing.get_context("forkserver"), range(STAGES * REPLICAS), random.Random(0)
-    allowed, reached, traps = context.RawValue("i", 0), context.RawArray("i", 4), context.RawArray("i", 4)
+    allowed, reached, traps = shared_numbers(tmp_path, "w+")
     processes = {}
 
     def start(rank):
-        arguments = server.address, route, tmp_path / "run", rank, allowed, reached, traps
+        arguments = server.address, tmp_path, rank
         processes[rank] = context.Process(target=survive, args=arguments)
         processes[rank].start()
 
@@ -203,15 +210,15 @@ def test_a_run_whose_stages_are_killed_at_random_ends_as_one_that_never_failed(s
         for kill in range(KILLS):
             victim, other = chance.sample(ranks, 2)
             traps[other] = {1: SAVING, 3: LOADING}.get(kill % 5, 0)
-            allowed.value += STEPS_FOR_EACH
+            allowed[0] += STEPS_FOR_EACH
             time.sleep(chance.uniform(0, 0.05))
             processes[victim].kill()
             replace(victim)
             if kill % 5 in (1, 3):
                 replace(other)
             if kill % 5 != 4:  # else the next kill comes while they look for each other
-                eventually(lambda: min(reached) == allowed.value, 60)
-        allowed.value = STEPS
+                eventually(lambda: min(reached) == allowed[0], 60)
+        allowed[0] = STEPS
         for process in processes.values():
             process.join(60)
         assert [each.exitcode for each in processes.values()] == [0] * 4

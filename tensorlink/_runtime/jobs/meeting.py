@@ -16,10 +16,11 @@ from tensorlink_server.wire.home import HOME_VARIABLE
 
 from ..._base.errors import LinkTimeout, TensorlinkError, log
 from ..waits import WARN_AFTER
-from .boards import NotYet, open_board
+from .boards import FolderBoard, NotYet, StoreBoard, open_board
 from .launchers import TORCHRUN, Job
 
 _ANSWER_SECONDS = 15.0  # generous, because replacing a server that is only slow would split the job
+_NOTED_SECONDS = 3.0  # for one that may be an earlier job's, on a host that has gone
 _RETRY_SECONDS = 0.05
 
 _posts: dict[Job, str] = {}  # remembered, because the store may end before this rank does
@@ -63,7 +64,10 @@ def advice_when_alone(job: Job) -> str:
 
 def _agree_on_server(job: Job, secret: bytes) -> Hold:
     board = open_board(job)
+    notes = _notes_of(job) if isinstance(board, StoreBoard) else None
     post = board.read()
+    if not post and notes and _is_running(job, noted := notes.read()):
+        post = board.replace("", noted)
     while not (post and (hold := _try_server(job, post))):
         bind, host = board.placement()
         with contextlib.ExitStack() as unless_chosen:
@@ -76,7 +80,24 @@ def _agree_on_server(job: Job, secret: bytes) -> Hold:
                 log.info("rank %d started the job's server at %s", job.rank, hold.address)
                 break
     _posts[job] = post
+    if notes and (noted := notes.read()) != post:
+        notes.replace(noted, post)
     return hold
+
+
+def _notes_of(job: Job) -> FolderBoard | None:
+    """The store may end with rank 0. A copy of the post lets that rank's replacement find the ranks that live on."""
+    with contextlib.suppress(TensorlinkError, OSError):
+        return FolderBoard(job) if job.rank == 0 else None
+    return None
+
+
+def _is_running(job: Job, post: str) -> bool:
+    with contextlib.suppress(OSError):
+        if hold := post and hold_sidecar(_parse(job, post), _NOTED_SECONDS):
+            hold.release()
+            return True
+    return False
 
 
 def _parse(job: Job, post: str) -> Whereabouts:
