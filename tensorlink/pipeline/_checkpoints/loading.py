@@ -64,7 +64,7 @@ class _Checkpoint:
         # The saved stage that has had this one's role comes first.
         others = range(0 if share.cuts is None else manifest.num_stages)
         stages = dict.fromkeys([_counterpart(stage, num_stages, manifest.num_stages), *others])
-        read = functools.cache(lambda *place: read_index(subfolder, member_name(*place, copy)))
+        read = functools.cache(lambda stage, replica: read_index(subfolder, member_name(stage, replica, copy)))
         self._of_first = [read(each, 0) for each in stages]  # replica, which has saved what all have alike
         self._of_own = [read(each, member.replica % manifest.replicas) for each in stages]
         self._in_place: list[tuple[torch.Tensor, Reference]] = []

@@ -51,7 +51,7 @@ class SavedOptimizer:
         self._label = label
         self._stages = stages
         self._reader = reader
-        self._state = optimizer.state_dict() | {"state": {}}
+        self._state: dict[str, Any] = optimizer.state_dict() | {"state": {}}
         self._found: list[tuple[int, torch.Tensor, dict[str, Any]]] = []
         first = next(filter(None, stages))
         check_class(label, optimizer, stages)
@@ -117,7 +117,7 @@ def regrouped(states: Sequence[Any], origins: Sequence[tuple[int, int] | None]) 
     sources, state = [each if each in known else known[0] for each in origins], dict(base)
     for key, value in base.items():
         if key in _BY_GROUP and isinstance(value, list):
-            state[key] = [states[stage][key][group] for stage, group in sources]  # type: ignore[misc]
+            state[key] = [states[stage][key][group] for stage, group in sources]
         elif key == "_schedulers":
             state[key] = [regrouped([each and each[key][i] for each in states], origins) for i in range(len(value))]
     return state

@@ -75,7 +75,7 @@ def without_places(encoded: Any) -> Any:
 
 
 _BUILDERS: Mapping[str, Callable[[Any], Any]] = {
-    **{tag: lambda pairs, kind=kind: kind(dict(pairs)) for tag, kind in _MAPPINGS.items()},  # type: ignore[misc]
+    **{tag: lambda pairs, kind=kind: kind(dict(pairs)) for tag, kind in _MAPPINGS.items()},
     **_COLLECTIONS,
     "deque": lambda parts: deque(*parts),
     "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce(),

@@ -141,7 +141,10 @@ def _place_in(mesh: Any) -> list[list[int]]:
     return [list(mesh.shape), list(mesh.get_coordinate())]
 
 
-def _named(placements: Sequence[Any]) -> list[list[Any]]:
+def _named(placements: Sequence[Any]) -> list[str]:
+    """In words that do not depend on torch's version."""
+    details = ("dim", "split_factor")
     return [
-        [type(each).__name__, getattr(each, "dim", None), getattr(each, "split_factor", None)] for each in placements
+        " ".join([type(one).__name__, *(str(getattr(one, each)) for each in details if hasattr(one, each))])
+        for one in placements
     ]
