@@ -46,6 +46,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "split": {
         "split-step": splitting.step,
         "split-token": splitting.token,
+        "split-serving": splitting.serving,
         "split-layers": splitting.layers,
         "split-memory": splitting.memory,
     },
