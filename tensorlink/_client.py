@@ -370,6 +370,17 @@ class GroupClient:
         return self._member.call(group_calls.ask, self._member, question, limit)
 
 
+# What a pipeline needs of its client beyond the public calls.
+
+
+def _is_launched(client: GroupClient) -> bool:
+    return client._job is not None
+
+
+def _peer_timeout(client: GroupClient) -> float:
+    return client._settings.peer_timeout
+
+
 def _job_scope(client: GroupClient) -> str | None:
     """What sets the client's launched job apart from others, if it may share its server with them."""
     return client._scope

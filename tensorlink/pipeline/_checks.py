@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import GradientError, GroupClient
+from .. import GradientError, GroupClient, _is_launched
 from ._schedules import SCHEDULES
 from ._tensors.trees import Tree
 
@@ -33,7 +33,7 @@ def find_place(
     """Those four, each as it is given, or else from the process's rank."""
     if (replicas := check_int("replicas", replicas)) < 1:
         raise ValueError(f"replicas must be at least 1, not {replicas}")
-    if client._job is not None:
+    if _is_launched(client):
         rank, size = client.rank, client.world_size
     elif "RANK" in os.environ:  # that makes no job, but a process that has it must not take itself for the only stage
         rank, size = int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))

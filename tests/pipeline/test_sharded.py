@@ -147,7 +147,7 @@ def fail_and_resume(client, index, rank, mesh, variant, folder):
         optimizer.zero_grad()
         step(stage, inputs, targets)
         optimizer.step()
-        return [each.full_tensor() for each in stage.parameters()]
+        return [each.full_tensor().clone() for each in stage.parameters()]
 
     first = train()
     stage.save(folder, optimizer=optimizer)

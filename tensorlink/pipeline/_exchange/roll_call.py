@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, sleep
 from typing import Any
 
-from ... import GroupClient, KeyConflict, LinkTimeout, MismatchError, PeerLost, wait_any
+from ... import GroupClient, KeyConflict, LinkTimeout, MismatchError, PeerLost, _peer_timeout, wait_any
 from .neighbour import CallFailed, Failure, Neighbour, Place, Word
 
 # A word is lost if it leaves just before the client learns that its receiver has been replaced.
@@ -77,7 +77,7 @@ class RollCall:
         """Nothing is said before its key is ours. A replacement may be here before the server has missed the dead."""
         neighbour.leave_round()
         self._told[neighbour] = None
-        deadline = monotonic() + (self._client._settings.peer_timeout + 2 if self._is_patient else 0)
+        deadline = monotonic() + (_peer_timeout(self._client) + 2 if self._is_patient else 0)
         while monotonic() < deadline:
             with contextlib.suppress(KeyConflict):
                 return self._listen(neighbour)
