@@ -4,7 +4,6 @@ A new torch may change any of it. tests/test_torch.py checks each name here, and
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
