@@ -4,7 +4,6 @@ A new torch may change any of it. tests/test_torch.py checks each name here, and
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -202,23 +201,6 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 def arguments_of(operator: Any) -> Any:
     """The arguments in an operator's schema, each with a `name`, a `type` and a `default_value`."""
     return operator._schema.arguments
-
-
-def check_for_overflow(scaler: Any, optimizer: Any) -> None:
-    """Have a `GradScaler` look at an optimizer's gradients for its next `update()`, without unscaling them."""
-    scaler._check_inf_per_device(optimizer)
-
-
-def allow_steps_without_gradients(scaler: Any) -> None:
-    """`GradScaler.step` refuses an optimizer that has no gradients, unless this has been called."""
-    vars(scaler)["_unscale_grads_"] = functools.partial(_unscale_even_nothing, scaler)
-
-
-def _unscale_even_nothing(
-    scaler: Any, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
-) -> Any:
-    found = type(scaler)._unscale_grads_(scaler, optimizer, inv_scale, found_inf, allow_fp16)
-    return found or {found_inf.device: found_inf}
 
 
 def active_dispatch_modes() -> list[Any]:
