@@ -2,10 +2,13 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 
-from .scripts import ROOT, TORCHRUN
+from .scripts import ROOT
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 @pytest.mark.slow
