@@ -133,15 +133,15 @@ class Driver:
         if self._last is not request and request.resume:
             request.resume()
         self._last = request
-        before = {(id(each), count) for _, each, count in self._passes.state.buffers()} if self._is_serving else None
-        for name, buffer, count in request.buffers if before else ():
+        before = {(id(each), count) for _, each, count in self._passes.state.buffers()} if self._is_serving else set()
+        for name, buffer, count in request.buffers:
             if (id(buffer), count) not in before:
                 raise SplitError(
                     f"the model keeps a request's state in its buffer {name!r}, which another request has changed. "
                     "Make one request at a time, or pass that state as an argument of forward"
                 )
         yield
-        if before is not None:
+        if self._is_serving:
             request.buffers = [each for each in self._passes.state.buffers() if (id(each[1]), each[2]) not in before]
 
     def _pass_on(self, serial: int, part: int, load: Any) -> tuple[str, int, Any]:

@@ -47,5 +47,5 @@ def _states() -> Any:
 def _set_states(states: Any) -> None:
     random.setstate(states[0])
     if states[1] is not None:
-        kind, key, *rest = states[1]
-        np.random.set_state((kind, np.frombuffer(key, np.uint32), *rest))
+        kind, key, position, has_gauss, gauss = states[1]
+        np.random.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
