@@ -31,6 +31,7 @@ class Holdings:
         self.is_settled = False  # after the first call, when the other stages' weights have gone
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
         self.is_listing = False
+        self.has_run = False  # a pass has come to its end on this stage
         self.part = index  # the one that is running
         self.memories: dict[Any, str] | None = None  # where the parameters lie, once a pass of this call has looked
         self._users: dict[str, set[int]] = defaultdict(set)  # this stage's parts that have used each tensor
@@ -45,6 +46,7 @@ class Holdings:
         self._borrowed: set[str] = set()
         self._offered: dict[str, Callable[[], torch.Tensor]] = {}  # what was loaded, for those that may yet be borrowed
         self._changers: dict[str, int] = {}
+        self._watched: dict[str, Any] = {}  # during a call, the states of the tensors that it might change
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         names = {each: name for name, each in itertools.chain(model.named_parameters(), model.named_buffers())}
         for module in model.modules():
@@ -135,20 +137,22 @@ class Holdings:
         with torch.no_grad():
             self.catch_up(chain, call)
             self._renew_loans(chain, call)
-            watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
-        yield
+            self._watch()
+        try:
+            yield
+            with torch.no_grad():
+                self._compare(chain, call)
+                if call == "step":
+                    self._repay(chain)
+        finally:
+            self._watched = {}
+
+    def settle_midway(self, chain: Chain, call: str) -> None:
+        """What the end of the first call does, for one that may go on for days."""
         with torch.no_grad():
-            changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
-            used = {name: len(self._users[name]) or int(name in self._borrowed) for name in (*watched, *self._borrowed)}
-            reports = chain.gather(call, (changed, used, [] if self.is_settled else sorted(self._borrowed)))
-            for stage, (_, _, borrowed) in enumerate(reports):
-                for name in borrowed:
-                    self._note_loan(name, stage)
-            self._check_changes(reports)
-            if self.is_any_unsettled:
-                self._settle(chain, call)
-            if call == "step":
-                self._repay(chain)
+            self._compare(chain, call)
+            self._watch()
+            self.memories = None
 
     def catch_up(self, chain: Chain, call: str) -> None:
         """They compare once in a round, since a stage may be new, or its first call may have failed half way."""
@@ -201,6 +205,23 @@ class Holdings:
         if stage not in self._loans.setdefault(name, set()):
             self._loans[name].add(stage)
             self._plan.note_loan(name, stage)
+
+    def _watch(self) -> None:
+        self._watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
+
+    def _compare(self, chain: Chain, call: str) -> None:
+        changed = [name for name, state in self._watched.items() if _has_changed(self[name], state)]
+        used = {
+            name: len(self._users[name]) or int(name in self._borrowed) for name in (*self._watched, *self._borrowed)
+        }
+        own = (changed, used, [] if self.is_settled else sorted(self._borrowed))
+        reports, have_run = zip(*chain.gather(call, (own, self.has_run)), strict=True)
+        for stage, (_, _, borrowed) in enumerate(reports):
+            for name in borrowed:
+                self._note_loan(name, stage)
+        self._check_changes(list(reports))
+        if self.is_any_unsettled and have_run[-1]:  # otherwise nobody knows yet what it needs to borrow
+            self._settle(chain, call)
 
     def _is_watched(self, name: str) -> bool:
         is_copied = len(self._holders[name]) > 1 or name in self._loans or len(self._users[name]) > 1

@@ -135,6 +135,7 @@ class ModelShare(Share):
                         f"{label(effects.name)} changes an attribute or a global variable in its forward, which runs "
                         "once for each chunk of a stage. Use chunks=1"
                     )
+            self.holdings.has_run |= part == len(self._partition.cuts)
             # As a function, the output is not searched for tensors to send, which for a cache takes long.
             return (lambda: result) if part == len(self._partition.cuts) else result
 

@@ -18,6 +18,7 @@ from ..pipeline._passes.runner import StepRunner
 from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
+from ._errors import SplitError
 from ._generation import Generation
 from ._generation.passes import Passes
 from ._holdings import Holdings
@@ -159,6 +160,8 @@ class SplitStage(Stage):
             try:
                 with self._holdings.call(self._chain, call):
                     yield list(notes)
+            except SplitError:  # which names its module already
+                raise
             except GradientError as error:
                 starts = self.plan.at[(self.index - 1) % self.num_stages :: self.num_stages]
                 error.args = (f"{error} (this stage begins at {', '.join(map(repr, starts)) or 'the inputs'})",)

@@ -1,10 +1,13 @@
+import contextlib
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
+from tensorlink import PeerLost
 from tensorlink.pipeline import SplitError
 
 from .families import batches, make, prompt
@@ -245,3 +248,47 @@ def test_a_hook_that_generate_registers_is_refused():
 
     with pytest.raises(SplitError, match=r"a hook was registered on 'blocks.3'"):
         on_stages(Recurrent(), 2, work)
+
+
+def test_a_hook_that_generate_registers_on_the_model_itself_is_run():
+    def doubled(target, model):
+        return target.generate(torch.ones(6), 3, lambda _: model.register_forward_hook(lambda *each: 2 * each[2]))
+
+    whole = Recurrent()
+    found = on_stages(Recurrent(), 2, lambda stage: doubled(stage, stage.module))
+    torch.testing.assert_close(found, [doubled(whole, whole)] * 2)
+
+
+class Answer:
+    def __init__(self, values):
+        self.values, self.lock = values, threading.Lock()
+
+
+class Evaluating(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(Block(), Block(), nn.Dropout())
+        self.answers = 0
+
+    def generate(self, x, on_token=id):
+        self.eval()
+        try:
+            on_token(x := self(x))
+            self.answers += 1
+            return Answer(self(x))
+        finally:
+            self.train()
+
+
+def test_generate_switches_the_mode_on_all_stages_and_returns_an_object_of_its_own():
+    def work(stage):
+        with pytest.raises((TypeError, PeerLost), match="not callable"):
+            stage.generate(torch.ones(6), None)
+        assert all(each.training for each in stage.module.modules())
+        answer = stage.generate(torch.ones(6))
+        assert type(answer) is Answer and all(each.training for each in stage.module.modules())
+        with pytest.raises(SplitError, match="stayed on an earlier") if stage.index else contextlib.nullcontext():
+            answer.lock.locked()
+        return answer.values, stage.module.answers
+
+    torch.testing.assert_close(on_stages(Evaluating(), 2, work), [(Evaluating().generate(torch.ones(6)).values, 1)] * 2)

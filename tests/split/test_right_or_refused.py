@@ -39,6 +39,12 @@ def test_right_or_refused_where_forward_runs_twice_on_a_stage(case, options):
         assert "attribute" in case or "counter" in case or case == "a_buffer_that_is_replaced_at_a_cut"
 
 
+def test_a_view_that_is_changed_after_a_cut_is_a_gradient_error_as_under_stage():
+    with pytest.raises(GradientError) as refusal:
+        assert_model_splits(REFUSED["a_view_changed_after_a_cut"][0](), rows(), num_stages=2)
+    assert isinstance(refusal.value, SplitError)
+
+
 def test_a_buffer_that_two_chunks_of_one_stage_change():
     def counting(net, x):
         x = net.blocks[1](net.blocks[0](x)) + net.count.add_(1)

@@ -1,3 +1,4 @@
+import copy
 import functools
 import threading
 import time
@@ -13,7 +14,7 @@ from tensorlink.testing import run_peers
 
 from .families import make, prompt
 from .support import Block, on_stages
-from .test_generate import Recurrent
+from .test_generate import Recurrent, Writer
 
 ONES = torch.ones(6)
 
@@ -136,6 +137,23 @@ def test_a_request_whose_buffer_another_has_changed_is_refused():
     serve(model, 2, work)
 
 
+def test_a_block_without_a_request_does_not_count_as_the_first_call():
+    def work(stage):
+        with stage.serving():
+            pass
+        return stage.generate(torch.tensor([[1, 2]]), 2).shape  # for which the last stage borrows the embedding
+
+    assert on_stages(Writer(), 2, work) == [(1, 4)] * 2
+
+
+def test_the_first_request_frees_the_copies_by_which_a_change_is_noticed():
+    def work(stage):
+        stage.generate(ONES, 1)
+        return stage._holdings._watched
+
+    assert serve(Iterated(), 2, work) == {}
+
+
 def serve_until_a_death(index, client):
     stage, errors = split(Iterated(), client, index, 3), []
     if index == 1:
@@ -204,3 +222,28 @@ def test_each_request_gets_the_tokens_that_it_would_alone(family):
         return [each.result() for each in at_once(*(functools.partial(stage.generate, **each) for each in calls))]
 
     torch.testing.assert_close(serve(model, 3, work), [model.generate(**each) for each in calls])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", ["prompt", "prefix", "lora"])
+def test_requests_for_which_peft_changes_the_model(kind):
+    peft = pytest.importorskip("peft")
+    config = {
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=16, init_lora_weights=False),
+    }[kind]
+    model = peft.get_peft_model(make("llama"), config).eval()
+    calls = [prompt(5, n) | {"max_new_tokens": 2 + 3 * n} for n in range(3)]
+    calls[1] |= {"adapter_names": ["__base__", "default"]} if kind == "lora" else {}
+
+    def work(stage):
+        found = [each.result() for each in at_once(*(functools.partial(stage.generate, **each) for each in calls))]
+        with stage.module.disable_adapter():
+            return found, stage.generate(**calls[2])
+
+    whole = copy.deepcopy(model)
+    expected = [whole.generate(**each) for each in calls]
+    with whole.disable_adapter():
+        torch.testing.assert_close(serve(model, 2, work), (expected, whole.generate(**calls[2])))

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...pipeline._exchange.chain import Chain
-from .._errors import SplitError
 from .._transformers import is_cache
 from .driving import Driver, Request, Tee
 from .following import follow
@@ -42,17 +41,16 @@ class Generation:
 
     @contextlib.contextmanager
     def serving(self, call: Call) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with self._one_call:
-                stack.enter_context(call("serving", None))
-                driver = stack.enter_context(self._driving("serving")) if self._chain.index == 0 else None
-                self._is_serving, self._chain.refusal = True, "the stages make no other call inside serving()"
+        driving = self._driving("serving") if self._chain.index == 0 else contextlib.nullcontext()
+        with self._one_call, call("serving", None), self._passes.state.settings.call(), driving as driver:
+            self._is_serving, self._chain.refusal = True, "the stages make no other call inside serving()"
             try:
-                yield
-                if driver:
-                    driver.close()
-                else:
-                    follow(self._passes, self._chain, "serving", self._settle)
+                with _released(self._one_call):
+                    yield
+                    if driver:
+                        driver.close()
+                    else:
+                        follow(self._passes, self._chain, "serving", self._settle)
             except BaseException as error:
                 if driver:
                     driver.abort(error)
@@ -62,7 +60,7 @@ class Generation:
 
     def _generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         streamer, caches = kwargs.get("streamer"), [each for each in (*args, *kwargs.values()) if is_cache(each)]
-        with call("generate", (streamer is not None, bool(caches))) as notes:
+        with call("generate", (streamer is not None, bool(caches))) as notes, self._passes.state.settings.call():
             if self._chain.index:
                 reply = follow(self._passes, self._chain, "generate", self._settle, streamer)
                 return self._passes.result_from_first(reply, caches)
@@ -77,10 +75,6 @@ class Generation:
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (driver := self._driver) is None:
             raise RuntimeError("inside serving(), only the first stage calls generate()")
-        if kwargs.get("adapter_names") is not None:
-            raise SplitError(
-                "peft applies adapter_names= to every request that is under way, so it cannot be used in serving()"
-            )
         return driver.serve(args, kwargs)
 
     @contextlib.contextmanager
@@ -92,5 +86,13 @@ class Generation:
             self._driver = None
 
     def _settle(self) -> None:
-        with self._passes.share.holdings.call(self._chain, "serving"):
-            pass
+        self._passes.share.holdings.settle_midway(self._chain, "serving")
+
+
+@contextlib.contextmanager
+def _released(lock: threading.RLock) -> Iterator[None]:
+    lock.release()
+    try:
+        yield
+    finally:
+        lock.acquire()

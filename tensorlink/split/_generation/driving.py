@@ -13,6 +13,7 @@ from ...pipeline._exchange.chain import Chain
 from ...pipeline._exchange.neighbour import CallFailed
 from .._cuts.partition import Place
 from .._errors import SplitError
+from .._transformers.models import generate_changes_model
 from .._values import pack
 from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from, is_ring
 from .passes import Load, Passes
@@ -21,8 +22,9 @@ from .passes import Load, Passes
 class Request:
     """One call of the model's `generate`."""
 
-    def __init__(self, keeps_cache: bool = False) -> None:
+    def __init__(self, keeps_cache: bool = False, runs_alone: bool = False) -> None:
         self.keeps_cache = keeps_cache
+        self.runs_alone = runs_alone
         self.cache: Any = None  # that of its last pass
         self.resume: Callable[[], None] | None = None  # puts the model's state as that pass has left it
         self.buffers: list[tuple[str, Any, int]] = []  # those that its last pass has changed, as it has left them
@@ -42,7 +44,7 @@ class Driver:
         self._turn = threading.Lock()  # to run the model, and to send
         self._last: Request | None = None  # whose state the model is in
         self._changed = threading.Condition()  # guards the rest
-        self._requests = 0
+        self._requests: list[Request] = []  # in the order in which they came
         self._is_open = True
         self._failure: BaseException | None = None
         self._is_reading = False
@@ -56,18 +58,21 @@ class Driver:
             return share.model.generate(*args, **kwargs)  # type: ignore[operator]
 
     def serve(self, args: Any, kwargs: Any) -> Any:
+        request = Request(runs_alone=generate_changes_model(self._passes.share.model, kwargs))
         with self._changed:
             if not self._is_open:
                 raise RuntimeError("this stage is leaving its serving() block, and takes no more requests")
-            self._requests += 1
+            self._requests.append(request)
         has_succeeded = False
         try:
-            result = self.generate(Request(), args, kwargs)
+            with self._changed:
+                self._changed.wait_for(lambda: self._may_begin(request))
+            result = self.generate(request, args, kwargs)
             has_succeeded = True
             return result
         finally:
             with self._changed:
-                self._requests -= 1
+                self._requests.remove(request)
                 self._changed.notify_all()
             self._tidy_up(has_succeeded)
 
@@ -85,7 +90,7 @@ class Driver:
         if self._failure is not None:
             raise self._failure
         with self._turn:  # or a request that has just finished might still tidy up
-            self._send(END, 0, 0, content)
+            self._send(END, 0, 0, (self._passes.last_news() if self._length > 1 else None, content))
             self._failure = RuntimeError("the call has ended")
 
     def abort(self, error: BaseException) -> None:
@@ -95,6 +100,10 @@ class Driver:
             self._changed.notify_all()
         with self._turn, self._changed:
             self._changed.wait_for(lambda: not self._is_reading)
+
+    def _may_begin(self, request: Request) -> bool:
+        earlier = self._requests[: self._requests.index(request)]
+        return not any(request.runs_alone or each.runs_alone for each in earlier)
 
     def _pass(self, request: Request, place: Place, args: Any, kwargs: Any) -> Any:
         passes = self._passes

@@ -25,7 +25,8 @@ def follow(passes: Passes, chain: Chain, call: str, settle: Callable[[], None], 
             elif kind == END_OF_STREAM and streamer is not None:
                 streamer.end()
             elif kind == END:
-                return content
+                passes.take_last_news(content[0])
+                return content[1]
 
 
 def _pass_on(passes: Passes, chain: Chain, call: str, message: Any) -> tuple[str, Any]:

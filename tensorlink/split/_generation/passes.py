@@ -20,7 +20,7 @@ from .._transformers.caches import Caches
 from .._transformers.entries import Entries, Lease
 from .._values import Indescribable, describe, pack, rebuild, unpack
 from .messages import PASS
-from .packing import Packer, Unpacker
+from .packing import OwnObjects, Packer, Unpacker
 from .state import ModelState
 
 
@@ -55,7 +55,7 @@ class Passes:
         packer, kind = Packer(self.share.configs), current.device.type
         with without_torch_function():
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            news = self.state.news(packer.refer), self.state.new_hooks(packer.refer)
+            news = self.state.news(packer.refer), self.state.new_hooks(place.module, packer.refer)
             setting = pack((place.name, autocast and str(autocast).removeprefix("torch."), *news))
             exact = [each.clone() for each in packer.tensors]  # as they are before this part
         caches = Caches(self.entries, serial)
@@ -88,7 +88,7 @@ class Passes:
         with contextlib.ExitStack() as stack, self._tracer.span("pass", FORWARD, chunk, 0):
             if news or hooks:
                 find = Unpacker(self.share.configs, [each.clone() for each in exact]).find
-                repeat(self.state.roots, news, find)
+                self.state.catch_up(news, find)
                 self.state.register(hooks if stage else (), find, stack)
             if autocast:
                 stack.enter_context(torch.autocast(current.device.type, vars(torch)[autocast]))
@@ -115,18 +115,20 @@ class Passes:
 
         return rebuild(output, unpacker.find), unpacker.cache(0) if described else None, resume if of_model else None
 
+    def last_news(self) -> Reply:
+        """What `generate` has done to the model since its last pass."""
+        packer = Packer(self.share.configs)
+        return pack(self.state.news(packer.refer)), packer.tensors
+
+    def take_last_news(self, news: Reply) -> None:
+        self.state.catch_up(unpack(news[0]), Unpacker(self.share.configs, news[1]).find)
+
     def result_for_others(self, result: Any, cache: Any) -> Reply:
         """What `generate` has returned, and the cache that it has filled."""
         caches = Caches(self.entries)
         caches.is_live = True
         packer = Packer(self.share.configs, caches, keeps=False)
-        try:
-            description = describe((cache, result), packer.refer)
-        except Indescribable as error:
-            raise SplitError(
-                f"generate() returns a {error}, which cannot be sent to the later stages. Use tensors and plain data, "
-                "call tensorlink.register_type, or generate inside stage.serving()"
-            ) from None
+        description = describe((cache, result), OwnObjects(self.share.model, packer.refer).refer)
         return pack((description, packer.described())), packer.tensors
 
     def result_from_first(self, reply: Reply, own_caches: list[Any]) -> Any:
@@ -135,7 +137,7 @@ class Passes:
         unpacker = Unpacker(self.share.configs, reply[1], Caches.for_program(self.entries, None), described)
         if own_caches and description[1] is not None:
             unpacker.cache(0, own_caches[0])
-        return rebuild(description[2], unpacker.find)
+        return rebuild(description[2], OwnObjects(self.share.model, unpacker.find).find)
 
     def _load(self, setting: bytes, exact: list[torch.Tensor], handover: Any, touched: Any) -> Load:
         tensors = handover.pop("tensors")

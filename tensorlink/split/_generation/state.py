@@ -16,9 +16,10 @@ from .._errors import SplitError, label
 from .._model import ModelShare
 from .._placeholders import is_foreign
 from .._replay.code import names_read_by
-from .._replay.snapshots import Change, Path, Snapshot
+from .._replay.snapshots import Change, Path, Snapshot, repeat
 from .._transformers.capturing import INSTALLED, is_capturing_hook
 from .._values import Indescribable, describe, is_from_library, package_of, rebuild, version
+from .settings import Settings
 
 Refer = Callable[[Any], Any]
 
@@ -26,6 +27,7 @@ Refer = Callable[[Any], Any]
 class ModelState:
     def __init__(self, share: ModelShare) -> None:
         model = share.model
+        self.settings = Settings(model)
         self._model = model
         self._registered = share.holdings.names
         custom = [each for each in model.modules() if not is_from_library(type(each))]
@@ -67,13 +69,19 @@ class ModelState:
             if path[0] != "arguments" and not self._stays(path):
                 self._shared[path] = is_in_place and self._shared.get(path, True)
 
-    def news(self, refer: Refer) -> list[Change]:
-        """On the first stage, before a pass."""
+    def news(self, refer: Refer) -> Any:
+        """On the first stage, before a pass and at the end of a call."""
         assert self._seen is not None
         if changed := self._seen.changed():
             self.share(changed)
             self._seen = self.snapshot()
-        return self.describe(self._seen, list(self._shared.items()), refer)
+        news = self.settings.changes(), self.describe(self._seen, list(self._shared.items()), refer)
+        return news if any(news) else None
+
+    def catch_up(self, news: Any, find: Refer) -> None:
+        if news:
+            self.settings.apply(news[0])
+            repeat(self.roots, news[1], find)
 
     def describe(self, snapshot: Snapshot, changed: list[tuple[Path, bool]], refer: Refer) -> list[Change]:
         changes, paths = [], {path for path, _ in changed}
@@ -93,12 +101,15 @@ class ModelState:
                     ) from None
         return changes
 
-    def new_hooks(self, refer: Refer) -> list[Any]:
+    def new_hooks(self, called: Any, refer: Refer) -> list[Any]:
         """Those that `generate` has registered. peft does that to tell each layer which adapters a batch uses."""
-        found = []
-        for name, module in self._model.named_modules() if next_hook_number() != self._first_hook else ():
+        found, are_any, next_number = [], False, next_hook_number()
+        for name, module in self._model.named_modules() if next_number != self._first_hook else ():
             for number, function, is_before, takes_kwargs in forward_hooks(module):
                 if number < self._first_hook or number in self._hooks or is_capturing_hook(function):
+                    continue
+                are_any = True
+                if module is called or module is self._model:  # it runs around the pass, on the first stage alone
                     continue
                 is_partial = type(function) is functools.partial and is_before
                 if not is_partial or package_of(peft := function.func) != "peft":  # type: ignore[attr-defined]
@@ -108,8 +119,8 @@ class ModelState:
                     )
                 arguments = describe((function.args, function.keywords), refer)  # type: ignore[attr-defined]
                 found.append((name, peft.__module__, peft.__name__, arguments, takes_kwargs))
-        if not found:
-            self._first_hook = next_hook_number()
+        if not are_any:
+            self._first_hook = next_number
         return found
 
     @contextlib.contextmanager

@@ -19,6 +19,10 @@ from .._values import version
 Outside = Mapping[int, tuple[torch.Tensor, int, str]]  # for a number: the tensor, its version, and who first used it
 
 
+class _ViewError(SplitError, GradientError):
+    """A refusal, and also what a `Stage` raises for the same fault."""
+
+
 class Aliases:
     """Watches the tensors that a part has received.
 
@@ -54,7 +58,7 @@ class Aliases:
         try:
             self._shared.check()
         except GradientError:
-            raise SplitError(
+            raise _ViewError(
                 f"{current.module} changes a tensor in place that shares its memory with another from before the cut "
                 f"at {self._at!r}, where the two have parted. Change it out of place, or take the view after the cut"
             ) from None

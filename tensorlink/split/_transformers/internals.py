@@ -62,6 +62,12 @@ def is_never_stored(model: Any, name: str) -> bool:
     return is_listed or name.endswith(".num_batches_tracked")
 
 
+def reuses_static_cache(model: Any) -> bool:
+    """Older versions keep one on the model, for all calls of `generate`."""
+    prepare = getattr(model, "_prepare_static_cache", None)
+    return prepare is not None and "_cache" in prepare.__code__.co_names
+
+
 def as_writer(model: torch.nn.Module) -> Any:
     """Where there is a process group, `save_pretrained` would write on its first rank only."""
     writer = copy.copy(model)
