@@ -21,6 +21,7 @@ _RETURN_SECONDS = 1.0  # for a sender whose link has broken to make another
 
 class Links:
     leaving = False
+    _cause: str | None = None  # of that, for a link that is made only now
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Links:
         self._many.acks.leave()
         for peer in self.peers:
             peer.say_goodbye(cause)
-        self.leaving = True
+        self.leaving, self._cause = True, cause
 
     def on_link(self, peer: Peer) -> None:
         other = peer.info
@@ -58,7 +59,7 @@ class Links:
             return
         self.peers[peer] = None
         if self.leaving:
-            peer.say_goodbye(None)
+            peer.say_goodbye(self._cause)
         elif other.id not in self.peer_of:  # a link to ourselves has both its ends here
             self.peer_of[other.id] = peer
             self._departures.forget(other.id)

@@ -84,7 +84,8 @@ class ProcessGroupTensorlink(PythonGroup):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that have not arrived."""
-        self.barrier(timeout=timeout).wait()
+        limit = None if timeout is None else max(timeout, timedelta.resolution)  # only here does 0 mean no time
+        self.barrier(timeout=limit).wait()
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, *, op: Any = None) -> Work:
         return self._start(opts, timeout, self._calls.all_reduce, one(tensors), _op(opts, op))

@@ -222,7 +222,9 @@ class Mail:
         transfer.settle(error)
         return error is None
 
-    def _fail(self, transfer: Transfer, error: Exception) -> None:
+    def _fail(self, transfer: Transfer, error: BaseException) -> None:
+        if type(error) is TensorlinkError:  # another thread has just closed the client
+            error = self._client.blame(error, self._call(transfer))
         if transfer.handle is None or transfer.handle.cancel() or self._client.failure is not None:
             self._finish(transfer, error)
         else:  # it has left after all
