@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .pair import KIB, MIB, Options, Pair, Step, Timing
@@ -25,7 +26,8 @@ _TARGETS: dict[tuple[str, str], list[float | None]] = {
     ("shm", "mpi4py"): [4, 1.5, 1.25, 1.1],
     ("zmq", "gloo"): [None] * 4,
 }
-_MODELS = {"small": (64, 2, 32), "large": (1024, 4, 32)}  # the width, the layers and the rows of a batch
+_MODELS = [(64, 2), (256, 4), (1024, 4)]  # the width, and the number of layers
+_ROWS = 32
 
 
 def all_reduce(pair: Pair, report: Report) -> None:
@@ -43,14 +45,16 @@ def all_reduce(pair: Pair, report: Report) -> None:
 def ddp(pair: Pair, report: Report) -> None:
     """A training step under DistributedDataParallel"""
     with _group("shm") as group:
-        for name, (width, layers, rows) in list(_MODELS.items())[: pair.sized(None, 1)]:
+        for width, layers in pair.sized(_MODELS, _MODELS[:1]):
             torch.manual_seed(0)
             model = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(width, width), nn.Tanh())))
-            batch = torch.randn(2, rows, width)[pair.rank]
+            batch = torch.randn(2, _ROWS, width)[pair.rank]
             steps = {"tensorlink": _training(model, batch, group), "gloo": _training(model, batch, None)}
+            steps["silent"] = _training(model, batch, None, noop_hook)
             times = pair.race(steps, lambda loss: bool(loss.isfinite()))
             weights = sum(each.numel() for each in model.parameters())
-            report.ratio(f"a DDP step of a {name} model, {weights:,} weights", times, "tensorlink", "gloo", 0.6)
+            report.ratio(f"a DDP step with {weights:,} weights", times, "tensorlink", "gloo", 0.6)
+            report.ratio("  the same if nothing is sent", times, "silent", "gloo", None)
 
 
 def four_ranks(pair: Pair, report: Report) -> None:
@@ -107,8 +111,10 @@ def _race(pair: Pair, size: int, ways: dict[str, Callable[[torch.Tensor], Step]]
     return pair.race(steps, lambda _: not tensor.any())
 
 
-def _training(model: nn.Module, batch: torch.Tensor, group: Any) -> Step:
+def _training(model: nn.Module, batch: torch.Tensor, group: Any, hook: Any = None) -> Step:
     wrapped = DistributedDataParallel(copy.deepcopy(model), process_group=group)
+    if hook is not None:
+        wrapped.register_comm_hook(None, hook)
     optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.001)
 
     def step() -> torch.Tensor:

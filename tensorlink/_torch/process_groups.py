@@ -1,6 +1,7 @@
 """What a `ProcessGroup` that is written in Python needs of torch's private API."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -10,17 +11,35 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import plainly
+from . import outside_graphs, plainly
 
 _CPU = torch.device("cpu")
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs differ from its bindings, and from one torch to the next
 _bindings: Any = torch._C._distributed_c10d
 
 
-class PythonGroup(_ProcessGroup):  # type: ignore[misc]
-    """A group for CPU tensors. torch asks its backends for these things, and a Python group has none."""
+def _keep_out_of_graphs(cls: type) -> None:
+    """The compiler would trace into a subclass's methods, where gloo's are opaque to it."""
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method):
+            setattr(cls, name, outside_graphs(method))
 
+
+class PythonGroup(_ProcessGroup):  # type: ignore[misc]
+    """A group for CPU tensors. torch asks a group's backends for these things, so it stands in for them."""
+
+    __init_subclass__ = classmethod(_keep_out_of_graphs)
     _name = _description = ""
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _get_backend(self, device: torch.device) -> "PythonGroup":
+        """For any device, since a new group inherits the GPU that the default one is bound to."""
+        return self
+
+    get_backend = _get_backend
 
     def getGroupName(self) -> str:
         return self._name
@@ -38,14 +57,18 @@ class PythonGroup(_ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         return [_CPU]
 
+    @outside_graphs
     def _allgather_base(self, *arguments: Any, **options: Any) -> Any:
         return self.all_gather_single(*arguments, **options)
 
+    @outside_graphs
     def _reduce_scatter_base(self, *arguments: Any, **options: Any) -> Any:
         return self.reduce_scatter_single(*arguments, **options)
 
 
 class PythonWork(dist.Work):
+    __init_subclass__ = classmethod(_keep_out_of_graphs)
+
     def _source_rank(self) -> int:
         return self.source_rank()
 

@@ -105,7 +105,8 @@ class RankClient(GroupClient):
                 if warns:
                     has_warned, own = True, self.ranks[self.place]
                     reason = self._explain(wait, details)
-                    log.warning("rank %d has waited %g s in %s: %s", own, WARN_AFTER, wait.call, reason)
+                    advice = f"To see the whole job, run on {self._settings.host}: {self._status_command()}"
+                    log.warning("rank %d has waited %g s in %s: %s %s", own, WARN_AFTER, wait.call, reason, advice)
 
     def check(self, call: str) -> None:
         """Raise if the group is broken, which any rank's death does."""
@@ -170,6 +171,9 @@ class RankClient(GroupClient):
 
     def _find_job(self) -> None:
         """torch has placed this rank already, and may have been told more than the environment says."""
+
+    def _status_command(self) -> str:
+        return self._member.call(self._member.status_command)
 
     def _death(self) -> Failure | None:
         death = next((each for each in list(self._departures) if not each.clean), None)

@@ -15,7 +15,7 @@ from ._arguments import seconds
 from ._errors import RankTimeout
 from ._exchange import Collective, Exchange
 
-_settling = threading.Lock()
+_settling = threading.RLock()
 
 
 class Work(PythonWork):
@@ -124,9 +124,9 @@ class Runner:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may call in
         self._queue: deque[Queued] = deque()
-        self._is_busy = False  # a collective is running
+        self._busy: int | None = None  # the thread on which a collective is running
         self._is_called = False  # a worker is on its way to the queue
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_stopping = False
@@ -135,12 +135,14 @@ class Runner:
 
     def start(self, collective: Collective, timeout: float, is_async: bool) -> Work:
         with self._lock:
-            is_queued = (is_async and self._exchange.size > 1) or self._is_busy or self._queue
+            if self._busy and not is_async and self._busy == threading.get_ident():
+                raise RuntimeError(f"a signal's handler called {collective.signature} in the middle of a collective")
+            is_queued = (is_async and self._exchange.size > 1) or self._busy or self._queue
             if is_queued:
                 self._queue.append(work := Queued(self, collective, timeout))
                 self._call_worker()
             else:
-                self._is_busy = True
+                self._busy = threading.get_ident()
         if is_queued:
             if not is_async:
                 work.wait()
@@ -153,9 +155,9 @@ class Runner:
 
     def lend_a_hand(self, work: Queued) -> None:
         with self._lock:
-            if self._is_busy or not self._queue or self._queue[0] is not work:
+            if self._busy or not self._queue or self._queue[0] is not work:
                 return
-            self._is_busy = True
+            self._busy = threading.get_ident()
             self._queue.popleft()
         try:
             work.run(self._exchange)
@@ -175,12 +177,12 @@ class Runner:
 
     def _make_way(self) -> None:
         with self._lock:
-            self._is_busy = False
+            self._busy = None
             if self._queue:
                 self._call_worker()
 
     def _call_worker(self) -> None:
-        if self._is_busy or self._is_called:
+        if self._busy or self._is_called:
             return
         self._is_called = True
         if self._idle:
@@ -196,15 +198,15 @@ class Runner:
                 self._make_way()
                 work.notify()
             else:
-                self._is_busy = False
+                self._busy = None
             del work  # and its tensors
 
     def _next(self) -> Queued | None:
         while True:
             with self._lock:
                 self._is_called = False
-                if self._queue and not self._is_busy:
-                    self._is_busy = True
+                if self._queue and not self._busy:
+                    self._busy = threading.get_ident()
                     return self._queue.popleft()
                 if self._is_stopping:
                     return None

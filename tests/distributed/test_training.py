@@ -85,6 +85,28 @@ def test_ddp_and_functional_collectives():
     on_ranks(2, in_turn, data_parallel, functional)
 
 
+def compiled(rank):
+    def traced(x):
+        dist.all_reduce(x)
+        return x + 1
+
+    def untraced(x):
+        dist.barrier()
+        dist.all_reduce(x, async_op=True).wait()
+        return x + 1
+
+    assert torch.compile(traced, backend="aot_eager", fullgraph=True)(torch.ones(1)) == 3
+    assert torch.compile(untraced, backend="eager")(torch.ones(1)) == 3
+    wrapped = DistributedDataParallel(new_model())
+    train(torch.compile(wrapped, backend="eager"), rank, 2)
+    check(wrapped.module)
+
+
+@pytest.mark.slow
+def test_under_torch_compile():
+    on_ranks(2, compiled)
+
+
 def in_turn(rank, *parts):
     for part in parts:
         part(rank)
