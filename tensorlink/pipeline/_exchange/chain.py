@@ -31,6 +31,7 @@ class Chain:
 
     Attributes:
         round: counts the roll calls. What the stages have told each other once, they must tell again in a new round.
+        refusal: why no call may begin now, if none may.
         on_meeting: is called after a roll call of all replicas, as part of the call that began with it. It is weak,
             so that a stage that is dropped lets go of its client at once.
     """
@@ -43,6 +44,7 @@ class Chain:
         self.gpus = gpus
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
         self.round = 0
+        self.refusal: str | None = None
         self.on_meeting: WeakMethod[Callable[[], None]] | None = None
         self._client, self._name, self._length = client, name, length
         self._place = Place(index, replica)
@@ -77,6 +79,8 @@ class Chain:
             ring: the first stage and the last talk to each other, as they do anyway if they have several chunks.
             rejoin: it begins a new round, for which it waits until the dead have been replaced.
         """
+        if self.refusal is not None:
+            raise RuntimeError(self.refusal)
         if self._is_in_call:
             yield
             return

@@ -6,6 +6,7 @@ A wrong guess costs memory and time, but not the result: a stage borrows what it
 import ast
 import functools
 import inspect
+import itertools
 import textwrap
 import threading
 from collections import Counter
@@ -60,6 +61,9 @@ class _Uses(ast.NodeVisitor):
         self.ranks: dict[str, int] = {}
         self.loops: dict[str, ast.AST] = {}
         self._counts: Counter[str] = Counter()
+        self._next_rank = itertools.count()
+        # As in `self.decoder.embed(ids)`. If the member itself is called later, that is when most of it runs.
+        self._borrowed_from: set[str] = set()
         self._kind = kind
         self._loop: ast.AST | None = None
         self._followed: set[Any] = set()
@@ -88,15 +92,21 @@ class _Uses(ast.NodeVisitor):
             self.visit(argument)
         if not isinstance(node.func, ast.Attribute) or _is_self(node.func.value):
             self.visit(node.func)
+            if isinstance(node.func, ast.Attribute) and node.func.attr in self._borrowed_from:
+                self._borrowed_from.remove(node.func.attr)
+                self.ranks[node.func.attr] = next(self._next_rank)
         elif ast.unparse(node.func.value).startswith("super("):
             self.follow(node.func.attr)
         else:
-            self.visit(node.func.value)
+            member = node.func.value
+            if isinstance(member, ast.Attribute) and _is_self(member.value) and member.attr not in self.ranks:
+                self._borrowed_from.add(member.attr)
+            self.visit(member)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         if _is_self(node.value):
             self._counts[node.attr] += 1
-            self.ranks.setdefault(node.attr, len(self.ranks))
+            self.ranks.setdefault(node.attr, next(self._next_rank))
             if self._loop is not None:
                 self.loops.setdefault(node.attr, self._loop)
             self.follow(node.attr)
