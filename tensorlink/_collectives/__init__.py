@@ -9,7 +9,7 @@ that is the caller's job. The tensors may have any shape, strides and device, an
 """
 
 from .peers import Combine, Peers, flat, write_back
-from .rings import all_gather, all_reduce, all_to_all, barrier, reduce_scatter, reduces_by_doubling
+from .rings import all_gather, all_reduce, all_reduce_by_doubling, all_to_all, barrier, is_one_message, reduce_scatter
 from .trees import broadcast, gather, reduce, scatter
 
 __all__ = [
@@ -17,14 +17,15 @@ __all__ = [
     "Peers",
     "all_gather",
     "all_reduce",
+    "all_reduce_by_doubling",
     "all_to_all",
     "barrier",
     "broadcast",
     "flat",
     "gather",
+    "is_one_message",
     "reduce",
     "reduce_scatter",
-    "reduces_by_doubling",
     "scatter",
     "write_back",
 ]

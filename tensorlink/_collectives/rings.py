@@ -13,30 +13,58 @@ from itertools import zip_longest
 
 import torch
 
-from .peers import SMALL_BYTES, Combine, Peers, flat, pieces, write_back
+from .peers import PIECE_BYTES, SMALL_BYTES, Combine, Peers, flat, pieces, write_back
 
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-Rounds = Iterator[None]  # the course of one piece, which pauses between each send and its receive
+Rounds = Iterator[int]  # the course of one piece, which pauses before each receive and says whom that is from
 
 
 def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add, window: int = 1) -> None:
     """Replace `tensor` by the combination of all ranks' tensors."""
+    if is_one_message(peers.size, tensor.nbytes):
+        deque(all_reduce_by_doubling(peers, tensor, combine), maxlen=0)
+        return
     size, elements = peers.size, flat(tensor)
-    if elements.nbytes <= SMALL_BYTES:
-        for _ in _by_doubling(peers, elements, combine):
-            pass
-    elif size == 2:
-        _overlap((_by_doubling(peers, piece, combine) for piece in pieces(elements)), window)
+    if size == 2:
+        _overlap((all_reduce_by_doubling(peers, piece, combine) for piece in pieces(elements)), window)
     elif size > 1:
         # Each piece goes all the way round before the next begins, while it is in the cache.
         _overlap((_twice_around(peers, each, combine) for each in _side_by_side(elements.tensor_split(size))), window)
     write_back(tensor, elements)
 
 
-def reduces_by_doubling(size: int, nbytes: int) -> bool:
-    """Whether `all_reduce` takes the way of fewest rounds, in which a rank's partners depend on `size` alone."""
-    return size == 2 or nbytes <= SMALL_BYTES
+def is_one_message(size: int, nbytes: int) -> bool:
+    """Whether so many ranks had best reduce a tensor whole, by doubling."""
+    return nbytes <= (PIECE_BYTES if size == 2 else SMALL_BYTES)
+
+
+def all_reduce_by_doubling(peers: Peers, tensor: torch.Tensor, combine: Combine) -> Rounds:
+    """The way of fewest rounds, for a caller that drives them. Whom a rank meets does not depend on the tensor.
+
+    Pairs swap all that they have, and then pairs of pairs. A rank beyond the last power of two has a proxy.
+    """
+    rank, size, mine = peers.rank, peers.size, flat(tensor)
+    paired = 1 << size.bit_length() - 1
+    is_proxy, distance = rank + paired < size, 1
+    if rank >= paired:
+        yield from _swap(peers, rank - paired, mine, rank - paired, mine)
+    elif is_proxy:
+        yield rank + paired
+        combine(mine, peers.recv(rank + paired), out=mine)
+    while rank < paired and distance < paired:
+        partner = rank ^ distance
+        peers.send(partner, mine)
+        yield partner
+        # The same order on both: the maximum of 0.0 and -0.0 depends on it, and so does the sum of two NaNs.
+        if rank < partner:
+            combine(mine, peers.recv(partner), out=mine)
+        else:
+            combine(peers.recv(partner), mine, out=mine)
+        distance *= 2
+    if is_proxy:
+        peers.send(rank + paired, mine)
+    write_back(tensor, mine)
 
 
 def reduce_scatter(
@@ -104,31 +132,6 @@ def _overlap(courses: Iterable[Rounds], window: int) -> None:
         advance(running.popleft())
 
 
-def _by_doubling(peers: Peers, mine: torch.Tensor, combine: Combine) -> Rounds:
-    """Pairs swap all that they have, and then pairs of pairs. A rank beyond the last power of two has a proxy."""
-    rank, size = peers.rank, peers.size
-    paired = 1 << size.bit_length() - 1
-    if rank >= paired:
-        yield from _swap(peers, rank - paired, mine, rank - paired, mine)
-        return
-    is_proxy = rank + paired < size
-    if is_proxy:
-        combine(mine, peers.recv(rank + paired), out=mine)
-    distance = 1
-    while distance < paired:
-        partner = rank ^ distance
-        peers.send(partner, mine)
-        yield
-        # The same order on both: the maximum of 0.0 and -0.0 depends on it, and so does the sum of two NaNs.
-        if rank < partner:
-            combine(mine, peers.recv(partner), out=mine)
-        else:
-            combine(peers.recv(partner), mine, out=mine)
-        distance *= 2
-    if is_proxy:
-        peers.send(rank + paired, mine)
-
-
 def _twice_around(peers: Peers, chunks: Sequence[torch.Tensor], combine: Combine) -> Rounds:
     yield from _reduce_around(peers, chunks, chunks[peers.rank], combine)
     yield from _pass_around(peers, chunks)
@@ -142,7 +145,7 @@ def _reduce_around(peers: Peers, chunks: Sequence[torch.Tensor], result: torch.T
         result.copy_(partial)
     for passed in range(2, size + 1):
         peers.send((rank + 1) % size, partial)
-        yield
+        yield (rank - 1) % size
         partial = peers.recv((rank - 1) % size)
         combine(partial, chunks[rank - passed], out=result if passed == size else partial)
 
@@ -157,6 +160,6 @@ def _pass_around(peers: Peers, chunks: Sequence[torch.Tensor]) -> Rounds:
 def _swap(peers: Peers, target: int, piece: torch.Tensor | None, source: int, place: torch.Tensor | None) -> Rounds:
     if piece is not None:
         peers.send(target, piece)
-    yield
+    yield source
     if place is not None:
         place.copy_(peers.recv(source))

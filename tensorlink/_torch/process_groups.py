@@ -5,13 +5,15 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import outside_graphs, plainly
+
+T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs differ from its bindings, and from one torch to the next
@@ -73,10 +75,10 @@ class PythonWork(dist.Work):
         return self.source_rank()
 
 
-def on_memory(function: Callable[..., object], *arguments: Any) -> None:
+def on_memory(function: Callable[..., T], *arguments: Any) -> T:
     """Call it as gloo works: on the tensors' memory, unseen by autograd, version counters and the caller's modes."""
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        plainly(function, *arguments)
+        return plainly(function, *arguments)
 
 
 def is_being_traced() -> bool:

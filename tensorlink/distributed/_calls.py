@@ -9,7 +9,7 @@ import torch
 
 from .. import _collectives as collectives
 from .._collectives import flat, write_back
-from .._torch import sparse_parts
+from .._torch import plainly, sparse_parts
 from . import _arguments as arguments
 from ._arguments import Reduction, amount, dtype_name, plain
 from ._exchange import Collective, Exchange
@@ -27,14 +27,16 @@ class Calls:
         self._ranks, self._rank, self._size = ranks, rank, len(ranks)
 
     def barrier(self) -> Collective:
-        return Collective("barrier()", Exchange.agree, (), [])
+        return Collective("barrier()", None, (), [])
 
     def all_reduce(self, given: torch.Tensor, op: Any) -> Collective:
         tensor = plain(given, may_be_sparse=True)
         how = arguments.reduction(op, tensor.dtype)
         if not tensor.is_sparse:
             signature = _reducing("all_reduce", how.name, tensor.numel(), tensor.dtype)
-            return Collective(signature, _all_reduce, (tensor, how), [given])
+            if not collectives.is_one_message(self._size, tensor.nbytes):
+                return Collective(signature, _all_reduce, (tensor, how), [given])
+            return Collective(signature, _average if how.is_mean else None, (tensor,), [given], (tensor, how.combine))
         if how.name != "SUM":
             raise RuntimeError("unsupported reduction operation: all_reduce of sparse tensors takes only ReduceOp.SUM")
         form = f"sparse {tuple(tensor.shape)} {dtype_name(tensor.dtype)} with sparse_dim={tensor.sparse_dim()}"
@@ -49,18 +51,19 @@ class Calls:
     def broadcast(self, given: torch.Tensor, root: int) -> Collective:
         tensor = plain(given)
         signature = f"broadcast({amount(tensor)}, src={self._root('broadcast', root)})"
-        return Collective(signature, _rooted, (collectives.broadcast, tensor, root), [given])
+        return Collective(signature, collectives.broadcast, (tensor, root), [given])
 
     def all_gather(self, given: Tensors, tensor: torch.Tensor) -> Collective:
         tensor, outputs = plain(tensor), arguments.for_each_rank("all_gather", given, self._size, tensor)
         arguments.check_size("all_gather", outputs[self._rank], tensor, self._rank)
         signature = f"all_gather({_amounts(outputs)})"
-        return Collective(signature, _all_gather, (outputs, tensor), list(given))
+        return Collective(signature, collectives.all_gather, (outputs, tensor, _WINDOW), list(given))
 
     def all_gather_single(self, given: torch.Tensor, tensor: torch.Tensor) -> Collective:
         output, tensor = plain(given), plain(tensor)
         arguments.check_whole("all_gather_into_tensor", output, tensor, self._size)
-        return Collective(f"all_gather({amount(tensor)})", _into_parts, (_all_gather, output, tensor), [given])
+        signature = f"all_gather({amount(tensor)})"
+        return Collective(signature, _into_parts, (collectives.all_gather, output, tensor, _WINDOW), [given])
 
     def reduce_scatter(self, given: torch.Tensor, inputs: Tensors, op: Any) -> Collective:
         output, inputs = plain(given), arguments.for_each_rank("reduce_scatter", inputs, self._size, given)
@@ -80,7 +83,7 @@ class Calls:
         tensor = plain(tensor)
         signature = f"gather({amount(tensor)}, dst={self._root('gather', root)})"
         outputs = self._at_root("gather", given, tensor, root)
-        return Collective(signature, _rooted, (collectives.gather, outputs, tensor, root), list(given))
+        return Collective(signature, collectives.gather, (outputs, tensor, root), list(given))
 
     def gather_single(self, given: torch.Tensor, tensor: torch.Tensor, root: int) -> Collective:
         if root != self._rank:
@@ -88,28 +91,28 @@ class Calls:
         output, tensor = plain(given), plain(tensor)
         arguments.check_whole("gather_single", output, tensor, self._size)
         signature = f"gather({amount(tensor)}, dst={self._ranks[root]})"
-        return Collective(signature, _into_parts, (_gather, output, tensor, root), [given])
+        return Collective(signature, _into_parts, (collectives.gather, output, tensor, root), [given])
 
     def scatter(self, given: torch.Tensor, inputs: Tensors, root: int) -> Collective:
         output = plain(given)
         signature = f"scatter({amount(output)}, src={self._root('scatter', root)})"
         inputs = self._at_root("scatter", inputs, output, root)
-        return Collective(signature, _rooted, (collectives.scatter, output, inputs, root), [given])
+        return Collective(signature, collectives.scatter, (output, inputs, root), [given])
 
     def all_to_all(self, given: Tensors, inputs: Tensors) -> Collective:
         like = inputs[0] if inputs else torch.empty(0)
         inputs, outputs = (arguments.for_each_rank("all_to_all", each, self._size, like) for each in (inputs, given))
-        return Collective(f"all_to_all({dtype_name(like.dtype)})", _all_to_all, (outputs, inputs), list(given))
+        expected, sent = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
+        return self._swapping(like.dtype, expected, sent, list(given), _all_to_all, outputs, inputs)
 
     def all_to_all_single(
         self, given: torch.Tensor, tensor: torch.Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
     ) -> Collective:
         output, tensor = plain(given), plain(tensor)
         arguments.check_dtype("all_to_all_single", output, tensor)
-        sizes = (arguments.split_sizes(*each, self._size) for each in ((output, output_rows), (tensor, input_rows)))
-        return Collective(
-            f"all_to_all({dtype_name(tensor.dtype)})", _all_to_all_single, (output, tensor, *sizes), [given]
-        )
+        expected = arguments.split_sizes(output, output_rows, self._size)
+        sent = arguments.split_sizes(tensor, input_rows, self._size)
+        return self._swapping(tensor.dtype, expected, sent, [given], _all_to_all_single, output, tensor, expected, sent)
 
     def coalesced(self, parts: Sequence[Collective]) -> Collective:
         if not parts:
@@ -118,6 +121,16 @@ class Calls:
             return parts[0]
         signature = f"coalesced({_shortened(', '.join(part.signature for part in parts))})"
         return Collective(signature, _in_turn, (parts,), [output for part in parts for output in part.outputs])
+
+    def _swapping(
+        self, dtype: torch.dtype, expected: list[int], sent: list[int], outputs: list[torch.Tensor], *rest: Any
+    ) -> Collective:
+        """Each pair has its own size, so no signature covers them. But all that is sent and expected must cancel."""
+        rank, peers = self._rank, range(self._size)
+        own = sum(_digest(f"{rank}>{to}:{sent[to]}") - _digest(f"{to}>{rank}:{expected[to]}") for to in peers)
+        balance = plainly(lambda: torch.tensor([(own + 2**63) % 2**64 - 2**63], device="cpu"))
+        signature = f"all_to_all({dtype_name(dtype)})"
+        return Collective(signature, _if_balanced, (balance, expected, sent, *rest), outputs, (balance, torch.add))
 
     def _root(self, call: str, root: int) -> int:
         arguments.check_rank(call, "root", root, self._size)
@@ -156,15 +169,17 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
-# Bodies. With two ranks, a ring's first round is that of the agreement.
+# Bodies
+
+
+def _average(exchange: Exchange, total: torch.Tensor) -> None:
+    total.div_(exchange.size)
 
 
 def _all_reduce(exchange: Exchange, tensor: torch.Tensor, how: Reduction) -> None:
-    if not collectives.reduces_by_doubling(exchange.size, tensor.nbytes):
-        exchange.agree()
     collectives.all_reduce(exchange, tensor, how.combine, _WINDOW)
     if how.is_mean:
-        tensor.div_(exchange.size)
+        _average(exchange, tensor)
 
 
 def _all_reduce_sparse(exchange: Exchange, tensor: torch.Tensor) -> None:
@@ -181,24 +196,9 @@ def _all_reduce_sparse(exchange: Exchange, tensor: torch.Tensor) -> None:
 
 
 def _reduce(exchange: Exchange, tensor: torch.Tensor, root: int, how: Reduction) -> None:
-    _rooted(exchange, collectives.reduce, tensor, root, how.combine)
+    collectives.reduce(exchange, tensor, root, how.combine)
     if how.is_mean and exchange.rank == root:
-        tensor.div_(exchange.size)
-
-
-def _rooted(exchange: Exchange, algorithm: Callable[..., None], *rest: Any) -> None:
-    exchange.agree()
-    algorithm(exchange, *rest)
-
-
-def _gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor, root: int) -> None:
-    _rooted(exchange, collectives.gather, outputs, tensor, root)
-
-
-def _all_gather(exchange: Exchange, outputs: Tensors, tensor: torch.Tensor) -> None:
-    if exchange.size > 2:
-        exchange.agree()
-    collectives.all_gather(exchange, outputs, tensor, _WINDOW)
+        _average(exchange, tensor)
 
 
 def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Tensor, *rest: Any) -> None:
@@ -208,11 +208,9 @@ def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Ten
 
 
 def _reduce_scatter(exchange: Exchange, output: torch.Tensor, inputs: Tensors, how: Reduction) -> None:
-    if exchange.size > 2:
-        exchange.agree()
     collectives.reduce_scatter(exchange, output, inputs, how.combine, _WINDOW)
     if how.is_mean:
-        output.div_(exchange.size)
+        _average(exchange, output)
 
 
 def _reduce_scatter_single(exchange: Exchange, output: torch.Tensor, tensor: torch.Tensor, how: Reduction) -> None:
@@ -220,7 +218,6 @@ def _reduce_scatter_single(exchange: Exchange, output: torch.Tensor, tensor: tor
 
 
 def _all_to_all(exchange: Exchange, outputs: Tensors, inputs: Tensors) -> None:
-    _agree_on_sizes(exchange, [each.numel() for each in outputs], [each.numel() for each in inputs])
     written = {each.untyped_storage().data_ptr() for each in outputs}
     inputs = [each.clone() if each.untyped_storage().data_ptr() in written else each for each in inputs]
     collectives.all_to_all(exchange, outputs, inputs, _WINDOW)
@@ -234,22 +231,28 @@ def _all_to_all_single(
     write_back(output, elements)
 
 
-def _agree_on_sizes(exchange: Exchange, expected: list[int], sent: list[int]) -> None:
-    """Each pair has its own size, so no signature covers them. But what is sent and what is expected must cancel."""
-    rank, peers = exchange.rank, range(exchange.size)
-    balance = sum(_digest(f"{rank}>{to}:{sent[to]}") - _digest(f"{to}>{rank}:{expected[to]}") for to in peers)
-    total = torch.tensor([(balance + 2**63) % 2**64 - 2**63], device="cpu")
-    collectives.all_reduce(exchange, total)
-    if total.item():
-        table = total.new_empty(exchange.size, 2, exchange.size)
-        collectives.all_gather(exchange, table.unbind(), total.new_tensor([sent, expected]))
-        source, target = (table[:, 0] != table[:, 1].t()).nonzero()[0].tolist()
-        raise exchange.disagree(
-            (source, f"all_to_all(input sizes {_shortened(str(table[source, 0].tolist()))})"),
-            (target, f"all_to_all(output sizes {_shortened(str(table[target, 1].tolist()))})"),
-        )
+def _if_balanced(
+    exchange: Exchange,
+    balance: torch.Tensor,
+    expected: list[int],
+    sent: list[int],
+    body: Callable[..., None],
+    *rest: Any,
+) -> None:
+    if not balance.item():
+        return body(exchange, *rest)
+    table = balance.new_empty(exchange.size, 2, exchange.size)
+    collectives.all_gather(exchange, table.unbind(), balance.new_tensor([sent, expected]))
+    source, target = (table[:, 0] != table[:, 1].t()).nonzero()[0].tolist()
+    raise exchange.disagree(
+        (source, f"all_to_all(input sizes {_shortened(str(table[source, 0].tolist()))})"),
+        (target, f"all_to_all(output sizes {_shortened(str(table[target, 1].tolist()))})"),
+    )
 
 
 def _in_turn(exchange: Exchange, parts: Sequence[Collective]) -> None:
     for part in parts:
-        part.body(exchange, *part.arguments)
+        if part.opening is not None:
+            collectives.all_reduce(exchange, *part.opening)
+        if part.body is not None:
+            part.body(exchange, *part.arguments)

@@ -67,6 +67,7 @@ class RankClient(GroupClient):
                 raise
             raise AuthError(rendezvous.secret.explain_mismatch(str(address))) from None
         self._settings = dataclasses.replace(self._settings, timeout=SLICE)
+        self.is_on_one_host = rendezvous.is_on_one_host
         self._departures = self._member.read(Core.departures)  # without the lock, only `list` may go through it
 
     def wait_for_all(self) -> None:

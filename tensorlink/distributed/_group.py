@@ -55,7 +55,7 @@ class ProcessGroupTensorlink(PythonGroup):
         self._calls = Calls(ranks, rank)
         if len(ranks) > 1:
             self._join(name, ranks, rank)
-        self._runner = Runner(Exchange(self._client, self._label))
+        self._runner = Runner(Exchange(self._client, self._label), self._client is None or self._client.is_on_one_host)
 
     def getBackendName(self) -> str:
         return _NAME

@@ -41,6 +41,7 @@ class Rendezvous:
     """One rank's part in it. The first rank starts the server, unless TENSORLINK_ADDRESS names one."""
 
     hold: Hold | None = None  # on the server that it has started
+    is_on_one_host = False
     word = ""  # sets these ranks apart from the server's other jobs
 
     def __init__(self, store: Any, ranks: Sequence[int], rank: int, timeout: float) -> None:
@@ -59,7 +60,7 @@ class Rendezvous:
                 if problem:
                     raise RankLost(f"{name_of(rank)!r} {printable(problem)}", name_of(rank))
             return
-        self.word, server = self._follow()
+        self.word, self.is_on_one_host, server = self._follow()
         outcome = f"{self.word}/{self._own}/joined"
         try:
             self._reach(server)
@@ -78,13 +79,14 @@ class Rendezvous:
         server: Any = None
         self._store.set("call", self.word)
         words, hosts = zip(*map(json.loads, self._collect().values()), strict=True)
+        self.is_on_one_host = set(hosts) == {_host()}
         if self.secret is not None:
-            bind, host = _placement(self._store, set(hosts) == {_host()})
+            bind, host = _placement(self._store, self.is_on_one_host)
             started = start_sidecar(bind, self.secret.value)
             server = [host, *started.whereabouts[1:]]
             self.hold = Hold(_whereabouts(self._store, *server), started.connection)
         for word in words:
-            self._store.set(word, json.dumps([self.word, server]))
+            self._store.set(word, json.dumps([self.word, self.is_on_one_host, server]))
 
     def _collect(self, suffix: str = "") -> dict[int, str]:
         keys = self._keys(self.word, suffix)

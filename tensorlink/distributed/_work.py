@@ -10,25 +10,28 @@ from typing import Any
 import torch
 from torch.futures import Future
 
+from .._base.errors import TensorlinkError
 from .._torch.process_groups import PythonWork
 from ._arguments import seconds
 from ._errors import RankTimeout
 from ._exchange import Collective, Exchange
 
+# Up to here, overlapping a collective with other work gains less than waking a worker costs.
+_BRIEF_BYTES, _BRIEF_BYTES_ON_ONE_HOST = 64 << 10, 2 << 20
+
 _settling = threading.RLock()
 
 
 class Work(PythonWork):
-    """A call that has succeeded, unless a subclass says otherwise."""
+    """A call that is over, unless a subclass says otherwise."""
 
     is_done = True
-    error: BaseException | None = None
     _promise: "Future[Any] | None" = None
     _future: "Future[Any] | None" = None
 
-    def __init__(self, outputs: list[torch.Tensor]) -> None:
+    def __init__(self, outputs: list[torch.Tensor], error: BaseException | None = None) -> None:
         super().__init__()
-        self._outputs = outputs
+        self._outputs, self.error = outputs, error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self.is_done:
@@ -118,12 +121,14 @@ class Queued(Work):
 class Runner:
     """Runs collectives one at a time, in the order of their calls.
 
-    A blocking call runs on its own thread, and so does a queued one that is waited for before a worker has begun it. A
-    future's callbacks may wait for later collectives, so a worker hands the queue to another before it runs them.
+    A blocking call runs on its own thread. So does a brief asynchronous one unless another rank is late, and any that
+    is waited for before a worker has begun it. A future's callbacks may wait for later collectives, so a worker hands
+    the queue to another before it runs them.
     """
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, is_on_one_host: bool) -> None:
         self._exchange = exchange
+        self._brief_bytes = _BRIEF_BYTES_ON_ONE_HOST if is_on_one_host else _BRIEF_BYTES
         self._lock = threading.RLock()  # a signal's handler may call in
         self._queue: deque[Queued] = deque()
         self._busy: int | None = None  # the thread on which a collective is running
@@ -134,21 +139,29 @@ class Runner:
         self._idle = 0
 
     def start(self, collective: Collective, timeout: float, is_async: bool) -> Work:
+        thread = threading.get_ident()
+        is_for_a_worker = is_async and not self._is_brief(collective)
         with self._lock:
-            if self._busy and not is_async and self._busy == threading.get_ident():
+            if self._busy == thread and not is_async:
                 raise RuntimeError(f"a signal's handler called {collective.signature} in the middle of a collective")
-            is_queued = (is_async and self._exchange.size > 1) or self._busy or self._queue
+            is_queued = is_for_a_worker or self._busy or self._queue
             if is_queued:
                 self._queue.append(work := Queued(self, collective, timeout))
                 self._call_worker()
             else:
-                self._busy = threading.get_ident()
+                self._busy = thread
         if is_queued:
             if not is_async:
                 work.wait()
             return work
         try:
-            self._exchange.run(collective, timeout)
+            if not self._exchange.run(collective, timeout, is_hasty=is_async):
+                self._queue.appendleft(work := Queued(self, collective, timeout))
+                return work
+        except TensorlinkError as error:
+            if not is_async:
+                raise
+            return Work(collective.outputs, error)
         finally:
             self._make_way()
         return Work(collective.outputs)
@@ -174,6 +187,11 @@ class Runner:
         for worker in self._workers:  # which may still grow
             if worker is not threading.current_thread():
                 worker.join()
+
+    def _is_brief(self, collective: Collective) -> bool:
+        if self._exchange.size == 1:
+            return True
+        return sum(math.inf if each.is_sparse else each.nbytes for each in collective.outputs) <= self._brief_bytes
 
     def _make_way(self) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ PATIENCE = 20
 @pytest.fixture(autouse=True)
 def tiny_limits(monkeypatch):
     monkeypatch.setattr(cutting, "PIECE_BYTES", 64)
+    monkeypatch.setattr(rings, "PIECE_BYTES", 64)
     monkeypatch.setattr(rings, "SMALL_BYTES", 48)
     monkeypatch.setattr(trees, "SMALL_BYTES", 48)
 
