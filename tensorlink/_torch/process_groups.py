@@ -30,7 +30,7 @@ def _keep_out_of_graphs(cls: type) -> None:
 class PythonGroup(_ProcessGroup):  # type: ignore[misc]
     """A group for CPU tensors. torch asks a group's backends for these things, so it stands in for them."""
 
-    __init_subclass__ = classmethod(_keep_out_of_graphs)
+    __init_subclass__: Any = classmethod(_keep_out_of_graphs)
     _name = _description = ""
     supports_coalescing = supports_splitting = supports_time_estimate = False
 
@@ -69,7 +69,7 @@ class PythonGroup(_ProcessGroup):  # type: ignore[misc]
 
 
 class PythonWork(dist.Work):
-    __init_subclass__ = classmethod(_keep_out_of_graphs)
+    __init_subclass__: Any = classmethod(_keep_out_of_graphs)
 
     def _source_rank(self) -> int:
         return self.source_rank()

@@ -47,9 +47,9 @@ class Exchange:
         if self._opening is None:
             self._number, self._signature, self._timeout = self._number + 1, collective.signature, timeout
         client = self._client
-        if client is not None and client.has_news():
-            client.check(self._call)  # else what a rank had sent before it failed could see us through
         try:
+            if client is not None and client.has_news():
+                client.check(self._call)  # else what a rank had sent before it failed could see us through
             return on_memory(self._run, collective, is_hasty)
         except BaseException as error:
             self._opening = None
