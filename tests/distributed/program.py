@@ -15,7 +15,11 @@ rank, size = dist.get_rank(), dist.get_world_size()
 for group in (None, dist.new_group()):
     dist.all_reduce(total := torch.ones(1 << 18), group=group)
     assert total.eq(size).all()
-if len(sys.argv) == 1:
+if len(sys.argv) > 1:
+    input("linked\n")
+    dist.all_reduce(total)
+    assert total.eq(size * size).all()
+else:
     with tl.GroupClient() as client:
         client.send(f"to {(rank + 1) % size}", rank)
         assert client.recv(f"to {rank}") == (rank - 1) % size

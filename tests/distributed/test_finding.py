@@ -13,7 +13,10 @@ import torch.distributed as dist
 import tensorlink as tl
 
 from ..cluster.conftest import namespaces_work, network, start  # noqa: F401
+from ..cluster.launching import by_hand
 from ..cluster.processes import LIMIT, TORCHRUN, run
+from ..cluster.wiring import reset
+from ..docs.pages import blocks
 from .ranks import PATIENCE, on_ranks
 
 PROGRAM = Path(__file__).with_name("program.py")
@@ -69,6 +72,16 @@ def test_the_store_admits_no_rank_that_lacks_the_secret(tmp_path):
     on_ranks(2, with_another_secret, tmp_path, backend=None)
 
 
+def as_in_the_manual(rank, port):
+    os.environ.update({name: str(value) for name, value in by_hand(rank, 2, port).items()})
+    (code,) = blocks("docs/distributed.md", "python")
+    exec(code, {})
+
+
+def test_the_example_of_the_manual():
+    on_ranks(2, as_in_the_manual, free_port(), backend=None)
+
+
 @pytest.mark.slow
 def test_importing_needs_no_distributed_support():
     code = "import sys, torch.distributed as d; d.is_available = bool; del d.Backend; import tensorlink"
@@ -86,11 +99,17 @@ def test_under_torchrun_beside_a_client(start):  # noqa: F811
 @pytest.mark.slow
 @pytest.mark.timeout(2 * LIMIT)
 @pytest.mark.parametrize("method", ["tcp://head:29500", "file://{}/store"])
-def test_on_two_hosts(network, tmp_path, method):  # noqa: F811
+def test_on_two_hosts_whose_connections_are_reset(network, tmp_path, method):  # noqa: F811
     head, other = network.hosts("head", "other", own_ip="127.0.1.1")
     hosts = [head, other, other] if method.startswith("tcp") else [other, head]
     ranks = [
         host.start(sys.executable, PROGRAM, method.format(tmp_path), rank, len(hosts))
         for rank, host in enumerate(hosts)
     ]
+    for each in ranks:
+        each.expect("linked")
+    for host in hosts:
+        assert reset(host)
+    for each in ranks:
+        each.proceed()
     assert all("zmq]" in each.finish() for each in ranks)
