@@ -35,8 +35,8 @@ def all_reduce(peers: Peers, tensor: torch.Tensor, combine: Combine = torch.add,
 
 
 def is_one_message(size: int, nbytes: int) -> bool:
-    """Whether so many ranks had best reduce a tensor whole, by doubling."""
-    return nbytes <= (PIECE_BYTES if size == 2 else SMALL_BYTES)
+    """Whether so many ranks had best reduce a tensor whole, by doubling. Up to four then send it at most twice."""
+    return nbytes <= (PIECE_BYTES if size <= 4 else SMALL_BYTES)
 
 
 def all_reduce_by_doubling(peers: Peers, tensor: torch.Tensor, combine: Combine) -> Rounds:

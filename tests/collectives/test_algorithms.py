@@ -115,11 +115,12 @@ def test_all_ranks_and_a_rerun_get_the_same_bits(size, length, combine):
     assert len({*run(size, program), *run(size, program)}) == 1
 
 
-@pytest.mark.parametrize("size", [2, 3, 9])
-def test_a_rank_sends_at_most_twice_a_large_tensor(size):
+@pytest.mark.parametrize("size", [2, 3, 4, 9])
+@pytest.mark.parametrize("length", [16, 200])
+def test_a_rank_sends_at_most_twice_a_large_tensor(size, length):
     def program(peers):
         for collective in (collectives.all_reduce, collectives.broadcast, collectives.reduce):
-            peers.sent, tensor = 0, torch.ones(200)
+            peers.sent, tensor = 0, torch.ones(length)
             collective(peers, tensor)
             assert peers.sent <= 2 * tensor.nbytes
 
