@@ -28,11 +28,6 @@ def refill(tensor: torch.Tensor, values: torch.Tensor) -> None:
     torch.utils.swap_tensors(tensor, new)
 
 
-def uncompiled(name: str) -> str:
-    """Without what `torch.compile(module)` adds to it."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
     """A slice is copied, or it would keep the rest of what was read."""
     values = tensor.read() if isinstance(tensor, Deferred) else tensor.detach()

@@ -17,7 +17,6 @@ from .._passes.share import Share
 from .._schedules import Position
 from .optimizers import Names
 
-# What `torch.compile` and `checkpoint_wrapper` add to names.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -75,6 +74,7 @@ class Member(NamedTuple):
 
 
 def stored_name(name: str) -> str:
+    """Without what `torch.compile` and `checkpoint_wrapper` add to it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 

@@ -97,7 +97,7 @@ class OwnObjects:
         kind = find_class(name := Name(*description[1]), needs_module=False)
         if kind is None or not self._is_own(kind):
             raise SplitError(f"generate() returns a {name}. Import that class on every stage")
-        made = object.__new__(kind)
+        made: Any = object.__new__(kind)
         vars(made).update(rebuild(description[2], self.find))
         return made
 

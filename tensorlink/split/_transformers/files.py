@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ..._torch.weights import Deferred
+from ...pipeline._checkpoints.member import stored_name
 from .._errors import SplitError
-from .._weights import named_tensors, uncompiled
+from .._weights import named_tensors
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -65,9 +66,9 @@ class PlainWeights:
             files = [find(source, name) or index.with_name(name) for name in names]
         else:
             raise FileNotFoundError(f"the checkpoint {source!r} has neither {SINGLE} nor {INDEX}")
-        stored = {uncompiled(key): each for key, each in deferred_tensors(map(str, files)).items()}
+        stored = {stored_name(key): each for key, each in deferred_tensors(map(str, files)).items()}
         own, saved = named_tensors(model), model.state_dict()
-        found = {each: stored[uncompiled(name)] for name, each in reversed(own.items()) if uncompiled(name) in stored}
+        found = {each: stored[stored_name(name)] for name, each in reversed(own.items()) if stored_name(name) in stored}
         for name, tensor in own.items():
             if tensor not in found and (name in saved or tensor.is_meta):
                 raise SplitError(f"the checkpoint {source!r} has no {name!r}")

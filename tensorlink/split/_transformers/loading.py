@@ -18,8 +18,9 @@ import torch
 from torch import nn
 
 from ..._torch import child_slots
+from ...pipeline._checkpoints.member import stored_name
 from .._errors import SplitError
-from .._weights import named_tensors, put, uncompiled, values_of, without_values
+from .._weights import named_tensors, put, values_of, without_values
 from .files import ADAPTER_CONFIG, CONFIG, check_not_quantized, find
 from .internals import check_version, copy_results, from_pretrained_deferred, is_never_stored
 from .models import adapters_of, base_of, is_wrapped
@@ -52,7 +53,7 @@ class Pretrained:
         own = named_tensors(model)
         self._in_twin = {name: self._find_in_twin(name) for name in own}
         # `from_pretrained` thaws what a constructor freezes. If nothing else is frozen, the caller has had no say.
-        self._thaws = frozen == {uncompiled(name) for name, each in model.named_parameters() if not each.requires_grad}
+        self._thaws = frozen == {stored_name(name) for name, each in model.named_parameters() if not each.requires_grad}
         self._untieable = {name for pair in self._base.all_tied_weights_keys.items() for name in pair}
         self._own = {name: (id(each), each.shape) for name, each in own.items()}
         saved = model.state_dict()
@@ -65,7 +66,7 @@ class Pretrained:
             twin = self._changed_twin(wanted, device) if is_changed else self._twin
         found, tensors, tied = named_tensors(twin), {}, {}  # type: ignore[var-annotated]
         for name, (identity, shape) in self._own.items():
-            if (tensor := found.get(uncompiled(name))) is None:
+            if (tensor := found.get(stored_name(name))) is None:
                 if name in self._kept:
                     continue
                 raise SplitError(f"the checkpoint {self._source!r} has no {name!r}")

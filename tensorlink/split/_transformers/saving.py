@@ -21,9 +21,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...pipeline._checkpoints.member import stored_name
 from ...pipeline._exchange.chain import Chain
 from .._holdings import Holdings
-from .._weights import uncompiled, without_values
+from .._weights import without_values
 from .files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
 from .internals import as_writer
 from .models import adapters_of, base_of, is_wrapped
@@ -39,10 +40,10 @@ def check_saving(model: nn.Module) -> None:
 
 
 def save_pretrained(model: Any, holdings: Holdings, chain: Chain, folder: Path) -> None:
-    own = {uncompiled(key): each for key, each in holdings.own_state().items()}
+    own = {stored_name(key): each for key, each in holdings.own_state().items()}
     if adapters_of(model):
         tensors = {key: each for key, each in holdings.state().items() if isinstance(each, torch.Tensor)}
-        outline = {uncompiled(key): without_values(each) for key, each in tensors.items()}
+        outline = {stored_name(key): without_values(each) for key, each in tensors.items()}
         with holdings.listing():  # peft asks some modules for their keys
             _save_adapters(model, own, outline, chain, folder)
     else:
