@@ -119,10 +119,12 @@ class GroupClient:
 
     @property
     def name(self) -> str:
+        """What this client is called in errors, in the status and in `members()`."""
         return self._settings.name
 
     @property
     def group(self) -> str:
+        """The group that it has joined."""
         return self._settings.group
 
     @property
@@ -144,6 +146,7 @@ class GroupClient:
         Returns a token, whose backward pass waits for the gradient and passes it on. `grad="off"` detaches
         the value, and `grad="manual"` leaves the gradient for `recv("<key>:grad")`. `compress`, which is `"bfloat16"`
         or `"int8"`, makes large floating-point tensors and their gradients travel smaller, and less exact.
+        `timeout` limits the wait for room under `max_pending_bytes`, and the token's wait for the gradient.
         """
         member, limit = self._member, self._settings.timeout if timeout is None else self._settings.limit(timeout)
         with span("send", key):
@@ -182,7 +185,8 @@ class GroupClient:
         declines the gradient, and `grad="manual"` leaves it for `send("<key>:grad", ...)`. `plain=True` gives
         objects as dicts and tuples, so that their classes are not needed. With `shared=True` several clients
         may receive on the key, and each message goes to one of them. With `ack=True` as well, it stays with its
-        sender until `ack(key)`, and goes to another if this client dies or closes first.
+        sender until `ack(key)`, and goes to another if this client dies or closes first. `device` is where all the
+        tensors arrive. After `timeout` seconds, by default the client's, it raises `LinkTimeout`.
         """
         is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
         expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)

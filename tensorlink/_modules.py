@@ -44,6 +44,7 @@ class RemoteSend(_Endpoint):
         super().__init__(key, client, grad, compress=compress, timeout=timeout)
 
     def forward(self, value: Any) -> torch.Tensor:
+        """Send `value`, and return the token."""
         return self.client.send(self.key, value, **self._options)
 
 
@@ -69,4 +70,5 @@ class RemoteRecv(_Endpoint):
         self._options |= {"plain": plain, "shared": shared, "ack": ack}
 
     def forward(self, after: Tokens = None) -> Any:
+        """Receive the next value. `after` is the token of the send that it answers, if there is one."""
         return self.client.recv(self.key, after=after, **self._options)

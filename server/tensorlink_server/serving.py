@@ -31,6 +31,7 @@ _MESSAGES_PER_TURN = 1024
 class GroupServer:
     """Matches the senders and receivers of keys, from a background thread, until `close()`.
 
+    It listens at `bind`, which is `host:port` with 0 for any free port, and clients connect to its `address`.
     Tensors never pass through it. Without a `secret` (by default `TENSORLINK_SECRET`) it admits only its own user,
     and listens only on loopback. With `insecure=True` instead, it listens anywhere and admits anybody.
     """

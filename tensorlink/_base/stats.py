@@ -15,13 +15,22 @@ class Route:
 
 @dataclass(frozen=True)
 class KeyStats:
-    """The traffic of one key, as `GroupClient.stats()` shows it."""
+    """The traffic of one key, as `GroupClient.stats()` shows it.
+
+    Attributes:
+        transport: that of the latest message, or None until it has a route.
+        messages: how many there have been.
+        bytes: those of their tensors and arrays, without headers or padding.
+        reason: why no faster transport is in use, or None.
+        wire_bytes: those of the payloads as they travelled, compressed and padded.
+        accelerated: whether the C extension writes and reads the latest message's link.
+    """
 
     __module__ = "tensorlink"
 
-    transport: str | None  # of the latest message; None until that has a route
+    transport: str | None
     messages: int
-    bytes: int  # of tensors and arrays, without headers or padding
-    reason: str | None  # why no faster transport is in use
-    wire_bytes: int = field(default=0, compare=False)  # as they travelled: compressed and padded, without headers
-    accelerated: bool = field(default=False, compare=False)  # whether C code writes and reads its link
+    bytes: int
+    reason: str | None
+    wire_bytes: int = field(default=0, compare=False)
+    accelerated: bool = field(default=False, compare=False)

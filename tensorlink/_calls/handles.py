@@ -51,15 +51,17 @@ class Handle(ABC, Generic[T]):
     # These three make it a coroutine to asyncio, which then tells it of a task that is cancelled before its start.
 
     def send(self, value: None) -> Any:
+        """For asyncio, which resumes an `await` with it. It sends no message."""
         return self._resume(lambda steps: steps.send(value))
 
     def throw(self, *error: Any) -> Any:
+        """For asyncio, which cancels an `await` with it."""
         if asyncio.current_task() not in self._awaits:
             self.cancel()
         return self._resume(lambda steps: steps.throw(*error))
 
     def close(self) -> None:
-        """A task that could not be made has never awaited it."""
+        """For asyncio, if it could not make a task. It does nothing, as that task has not awaited the handle."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self._key!r}, {'done' if self._operation.done else 'pending'}>"

@@ -65,6 +65,7 @@ class Stage:
         compress: `"bfloat16"` or `"int8"`, for the activations that this stage sends and for their gradients.
 
     Attributes:
+        module, index, num_stages, replica, replicas: the arguments, with their defaults worked out.
         losses: on the last stage, the last step's loss for each micro-batch. None elsewhere.
     """
 
@@ -186,7 +187,7 @@ class Stage:
         return iter(self._share.parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The same with their names. With several chunks, a name begins with the chunk's number on this stage."""
+        """`parameters()` with their names. With several chunks, a name begins with the chunk's number here."""
         return iter(self._share.named_parameters().items())
 
     def broadcast(self, value: Any = None, source: int = -1) -> Any:

@@ -59,6 +59,7 @@ class RemoteModule(torch.nn.Module):
 
     @outside_graphs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the target with copies of the arguments, and return its result. Its failure raises `RemoteError`."""
         return Call(self._caller, self._stand_in, "forward", self.chosen_mode).run(args, kwargs)
 
     @outside_graphs
@@ -93,6 +94,7 @@ class RemoteModule(torch.nn.Module):
         self._caller.zero_grad(bool(set_to_none))
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode of this module's calls. Until then, the target runs in the mode that its owner has set."""
         super().train(mode)
         self.chosen_mode = mode
         return self
