@@ -187,7 +187,10 @@ class Stage:
         return iter(self._share.parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """`parameters()` with their names. With several chunks, a name begins with the chunk's number here."""
+        """`parameters()` with their names. Under `split`, these are the unsplit model's.
+
+        Among several chunks that were cut by hand, a name begins with the chunk's number on this stage.
+        """
         return iter(self._share.named_parameters().items())
 
     def broadcast(self, value: Any = None, source: int = -1) -> Any:
