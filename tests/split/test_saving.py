@@ -84,6 +84,15 @@ def test_stages_without_a_shared_folder_on_any_rank_of_a_process_group(monkeypat
     assert_holds(tmp_path / "0", model)
 
 
+def test_fused_experts_are_taken_apart_a_piece_at_a_time(monkeypatch, tmp_path):
+    monkeypatch.setattr("tensorlink.split._transformers.saving._SMALLEST_PIECE", 0)
+    make("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path)
+    model = type(make("mixtral")).from_pretrained(tmp_path)
+    save(model, 1, tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) >= 4
+    assert_holds(tmp_path, model)
+
+
 def test_a_cut_between_weights_that_the_original_format_fuses(tmp_path):
     from transformers import NomicBertConfig, NomicBertModel
 

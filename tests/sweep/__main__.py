@@ -48,6 +48,8 @@ def main():
         checks = [each for each in options.checks if known.get(each, [None])[0] not in ("right", "n/a")]
         if checks or known.get(BUILD, [None])[0] != "right":
             tasks[name] = checks
+    # What has never run comes first, so that a sweep that was interrupted goes on.
+    tasks = dict(sorted(tasks.items(), key=lambda task: task[0] in results))
     options.results.parent.mkdir(parents=True, exist_ok=True)
     for name, outcomes in _in_children(tasks, options.jobs):
         results[name] = results.get(name, {}) | outcomes if outcomes[BUILD][0] == "right" else outcomes

@@ -62,6 +62,11 @@ def is_never_stored(model: Any, name: str) -> bool:
     return is_listed or name.endswith(".num_batches_tracked")
 
 
+def copies_to_save(model: Any) -> bool:
+    """Whether `save_pretrained` takes apart weights that `from_pretrained` has fused, such as a layer's experts."""
+    return any(hasattr(each, "operations") for each in getattr(model, "_weight_conversions", None) or ())
+
+
 def as_writer(model: torch.nn.Module) -> Any:
     """Where there is a process group, `save_pretrained` would write on its first rank only."""
     writer = copy.copy(model)

@@ -16,7 +16,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,12 +25,21 @@ from ...pipeline._exchange.chain import Chain
 from .._holdings import Holdings
 from .._weights import uncompiled, without_values
 from .files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
-from .internals import as_writer
+from .internals import as_writer, copies_to_save
 from .models import adapters_of, base_of, is_wrapped
 
 _CALL = "save_pretrained"
 _DRAFT = ".draft-of-stage-"
 _WEIGHTS = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors|model-[0-9a-f]{8}\.safetensors\.index\.json")
+_PIECES = 5
+_SMALLEST_PIECE = 16 << 20
+
+
+class _Shard(NamedTuple):
+    stage: int
+    path: str  # of its draft, on that stage's host
+    keys: list[str]
+    size: int
 
 
 def check_saving(model: nn.Module) -> None:
@@ -46,7 +55,7 @@ def save_pretrained(model: Any, holdings: Holdings, chain: Chain, folder: Path) 
         with holdings.listing():  # peft asks some modules for their keys
             _save_adapters(model, own, outline, chain, folder)
     else:
-        with _draft(folder, chain.index) as draft:
+        with _draft(folder, chain.index) as draft, torch.no_grad():
             _save_shares(model, own, chain, folder, draft)
     chain.gather(_CALL, None)
 
@@ -59,14 +68,14 @@ def _save_shares(model: Any, own: dict[str, Any], chain: Chain, folder: Path, dr
         strict=True,
     )
     names = [f"model-{tokens[0]}{each}" if any(taken) else f"model{each}" for each in plain]
-    for name, (stage, file, _, _) in zip(names, shards, strict=True):
-        if stage == chain.index:
-            _move(draft / file, folder / name)
+    for name, shard in zip(names, shards, strict=True):
+        if shard.stage == chain.index:
+            _move(Path(shard.path), folder / name)
     chain.gather(_CALL, None)
     if chain.index == 0:
         index = {
-            "metadata": {"total_parameters": model.num_parameters(), "total_size": sum(each[3] for each in shards)},
-            "weight_map": {key: name for name, (_, _, keys, _) in zip(names, shards, strict=True) for key in keys},
+            "metadata": {"total_parameters": model.num_parameters(), "total_size": sum(each.size for each in shards)},
+            "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard.keys},
         }
         _commit(draft, folder, index, f"model-{tokens[0]}.safetensors.index.json")
     chain.gather(_CALL, None)
@@ -78,8 +87,8 @@ def _save_shares(model: Any, own: dict[str, Any], chain: Chain, folder: Path, dr
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) -> list[tuple[int, str, list[str], int]]:
-    """Returns the stage, the file, the keys and the size of every shard.
+def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) -> list[_Shard]:
+    """Returns the shards of all stages.
 
     A checkpoint's original format may fuse weights that a cut inside a block has parted. The model's own names do not.
     """
@@ -87,11 +96,14 @@ def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) ->
     def write(is_original: bool) -> list[Any]:
         from transformers.modeling_utils import load_state_dict
 
-        state = {key: each.detach() if isinstance(each, torch.Tensor) else each for key, each in own.items()}
-        as_writer(model).save_pretrained(draft, state_dict=state, save_original_format=is_original)
-        files = {path.name: load_state_dict(path, "meta") for path in sorted(draft.glob("*.safetensors"))}
-        sizes = {file: sum(each.nbytes for each in tensors.values()) for file, tensors in files.items()}
-        return [(chain.index, file, list(tensors), sizes[file]) for file, tensors in files.items() if tensors]
+        shards = []
+        for number, state in enumerate(_in_pieces(own) if is_original and copies_to_save(model) else [own]):
+            piece = draft / str(number) if number else draft
+            as_writer(model).save_pretrained(piece, state_dict=dict(state), save_original_format=is_original)
+            for path in sorted(piece.glob("*.safetensors")):
+                if tensors := load_state_dict(path, "meta"):
+                    shards.append((chain.index, str(path), list(tensors), _size(tensors)))
+        return shards
 
     written = None
     with contextlib.suppress(RuntimeError, ValueError, LookupError):  # any other cause of these will show again below
@@ -101,7 +113,26 @@ def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) ->
     if None in stages or max(counts.values(), default=0) > 1:
         shutil.rmtree(draft)
         stages = chain.gather(_CALL, write(is_original=False))
-    return [shard for shards in stages for shard in shards]
+    return [_Shard(*shard) for shards in stages for shard in shards]
+
+
+def _in_pieces(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of whole blocks, so that only a piece is copied at a time. A tied weight's names stay together."""
+    blocks: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    homes: dict[int, str] = {}
+    for key, each in state.items():
+        blocks[homes.setdefault(id(each), re.sub(r"(\.\d+)\..*", r"\1", key))][key] = each
+    pieces: list[dict[str, Any]] = [{}]
+    most = max(_size(state) // _PIECES, _SMALLEST_PIECE)
+    for block in blocks.values():
+        if pieces[-1] and _size(pieces[-1]) + _size(block) > most:
+            pieces.append({})
+        pieces[-1] |= block
+    return pieces
+
+
+def _size(state: dict[str, Any]) -> int:
+    return sum(each.nbytes for each in state.values() if isinstance(each, torch.Tensor))
 
 
 def _commit(draft: Path, folder: Path, index: dict[str, Any], temporary: str) -> None:
