@@ -12,11 +12,14 @@ from torch import nn
 
 from .. import GradientError, GroupClient, MismatchError
 from .._torch import state_dict_metadata, with_state_dict_metadata
-from ..pipeline._checks import MicroBatches, check_data, check_weights
+from ..pipeline._checks import MicroBatches
+from ..pipeline._exchange.plan import Plan, check_steps
+from ..pipeline._passes.runner import StepRunner
 from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
 from ._generation import Generation
+from ._generation.passes import Passes
 from ._holdings import Holdings
 from ._model import ModelShare
 from ._transformers.saving import check_saving, save_pretrained
@@ -43,6 +46,8 @@ class SplitStage(Stage):
         self._ties.declare(tied)
         self._model.take_over()
         self._whole = WholeModel(model, holdings)
+        passes = Passes(self._model, self._position, self._tracer, client.name, self._compress)
+        self._generation = Generation(passes, self._chain)
 
     def step(
         self, inputs: MicroBatches = None, targets: MicroBatches = None, weights: Sequence[float] | None = None
@@ -52,36 +57,34 @@ class SplitStage(Stage):
             inputs = None
         if 0 < self.index < self.num_stages - 1:
             targets = weights = None
-        check_data(self.index, self.num_stages, inputs, targets)
-        check_weights(self.index, self.num_stages, weights, inputs or targets)
-        with self._running("step", (targets is not None, weights is not None)) as given:
-            if self.index > 0:
-                targets, weights = None if given[0][0] else targets, None if given[0][1] else weights
-            elif inputs is not None and targets is None and not given[-1][0]:
-                targets = [None] * len(inputs)
-            return super().step(inputs, targets, weights)
+        return super().step(inputs, targets, weights)
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of the model's outputs on the last stage."""
-        inputs = None if self.index else inputs
-        check_data(self.index, self.num_stages, inputs, None)
-        with self._running("forward"), torch.no_grad():
-            outputs = super().forward(inputs)
+        outputs = super().forward(None if self.index else inputs)
         return outputs and [output() for output in outputs]
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's `generate`, with the first stage's arguments. Returns the same tokens on every stage."""
-        if not callable(getattr(self.module, "generate", None)):
-            raise TypeError(f"{type(self.module).__name__} has no generate() method")
-        with self._running("generate", self._randomness.compare([])) as seeds, self._chain.call(), torch.no_grad():
-            self._randomness.compare([each for stage in seeds[: self.index] for each in stage])
-            generation = Generation(self._model, self._context("forward")._replace(call="generate"))
-            with self._randomness.apart():
-                return generation.run(args, kwargs)
+        """Run the model's `generate` on the first stage, with its arguments. Returns the same result on every stage.
+
+        The later stages need pass nothing. Inside `serving()` they do not call it, and the first's threads may at once.
+        """
+        self._check_generates()
+        return self._generation.generate(self._generating, args, kwargs)
+
+    def serving(self) -> contextlib.AbstractContextManager[None]:
+        """Enter this on every stage. Inside it, any number of the first stage's threads may call `generate`.
+
+        Their requests overlap, and one that fails or is stopped disturbs no other. At the end of its block the first
+        stage lets those under way finish. The later stages work at the end of theirs, until then, with no time limit.
+        """
+        self._check_generates()
+        return self._generation.serving(self._generating)
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
         with self._chain.call():
+            check_steps(self._chain.gather("full_state_dict", self._randomness.calls["step"]))
             copies: dict[int, Any] = {}
             state = self._holdings.own_state()
             for value in state.values():
@@ -101,28 +104,58 @@ class SplitStage(Stage):
         return whole
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Called on every stage. Together they write what the unsplit model's `save_pretrained` would.
+        """Called on every stage of every replica. Together they write what the unsplit model's `save_pretrained` would.
 
         An earlier checkpoint in the folder is replaced whole, or not at all.
         """
         check_saving(self._model.model)
-        with self._chain.call():
-            save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
+        with self._chain.call(all_replicas=True):
+            check_steps(self._chain.gather("save_pretrained", self._randomness.calls["step"]))
+            if self.replica == 0:
+                save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
 
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Any) -> Share:
         return self._model
 
+    def _step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
+    ) -> tuple[Plan, StepRunner]:
+        with self._running("step", (targets is not None, weights is not None)) as given:
+            if self.index > 0:
+                targets, weights = None if given[0][0] else targets, None if given[0][1] else weights
+            elif inputs is not None and targets is None and not given[-1][0]:
+                targets = [None] * len(inputs)
+            return super()._step(inputs, targets, weights)
+
+    def _forward(self, inputs: MicroBatches) -> list[Any]:
+        with self._running("forward"):
+            return super()._forward(inputs)
+
+    def _check_generates(self) -> None:
+        if not callable(getattr(self.module, "generate", None)):
+            raise TypeError(f"{type(self.module).__name__} has no generate() method")
+
     @contextlib.contextmanager
-    def _running(self, call: str, note: Any = None) -> Iterator[list[Any]]:
-        """Yields every stage's `note`."""
+    def _generating(self, call: str, note: Any) -> Iterator[list[Any]]:
+        own = self._randomness.compare([]), note
+        with self._running(call, own, ring=call == "serving" and self.num_stages > 2) as notes:
+            self._randomness.compare([each for seeds, _ in notes[: self.index] for each in seeds])
+            self._randomness.streams("forward", False)
+            with self._randomness.apart():
+                yield [note for _, note in notes]
+
+    @contextlib.contextmanager
+    def _running(self, call: str, note: Any = None, ring: bool = False) -> Iterator[list[Any]]:
+        """Encloses a call in which all stages run the model. Yields every stage's `note`."""
         is_enabled = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         # An inference tensor has no version, by which a change to it could be noticed.
-        with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
-            with self._chain.call():
-                self._model.check()
-                cuts, notes = zip(*self._chain.gather(call, (self.plan.at, note)), strict=True)
-                if cuts[0] != self.plan.at:
-                    raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
+        with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), self._chain.call(ring=ring):
+            self._model.check()
+            own = self._randomness.calls["step"], self.plan.at, note
+            steps, cuts, notes = zip(*self._chain.gather(call, own), strict=True)
+            check_steps(steps)
+            if cuts[0] != self.plan.at:
+                raise MismatchError(f"the cuts are at {self.plan.at} here but at {cuts[0]} on the first stage")
             try:
                 with self._holdings.call(self._chain, call):
                     yield list(notes)
