@@ -102,6 +102,11 @@ class Holdings:
         if not self.is_settled and id(tensor) in self.names:
             self._offered[self.names[id(tensor)]] = read
 
+    def lacks(self, tensor: torch.Tensor) -> bool:
+        """Whether it is another stage's, and has no values here, or those from before a load."""
+        name = self.names.get(id(tensor), "")
+        return (is_foreign(tensor) and tensor.is_meta) or (name in self._offered and not self._holds(name))
+
     def state(self) -> dict[str, Any]:
         """The model's `state_dict(keep_vars=True)`, in which the other stages' entries may have no values."""
         with self.listing():

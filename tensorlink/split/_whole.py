@@ -9,7 +9,6 @@ from .._torch import buffer_slots, parameter_slots
 from .._torch.weights import before_clipping
 from ._errors import SplitError
 from ._holdings import Holdings
-from ._placeholders import is_foreign
 
 
 class WholeModel:
@@ -25,7 +24,7 @@ class WholeModel:
                 module.register_load_state_dict_pre_hook(lambda *arguments: self._skip_absent(*arguments))
 
     def _check_state(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        for key in () if self._holdings.is_listing else _absent(module):
+        for key in () if self._holdings.is_listing else self._absent(module):
             if prefix + key in state:
                 raise SplitError(
                     f"the model has been split, and {prefix + key!r} is on another stage, so its state_dict() would "
@@ -34,10 +33,10 @@ class WholeModel:
 
     def _skip_absent(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """torch would warn of each. `state` is its own copy of the caller's dict."""
-        for key, tensor in _absent(module).items():
+        for key, tensor in self._absent(module).items():
             if isinstance(given := state.get(prefix + key), torch.Tensor):
                 self._holdings.offer(tensor, given.detach)
-                state[prefix + key] = given.detach().to("meta")
+                state[prefix + key] = given.detach().to(tensor.device)
 
     def _check_clipping(self, parameters: list[torch.Tensor]) -> None:
         given, own = set(parameters), set(self._holdings.parameters().values())
@@ -51,7 +50,6 @@ class WholeModel:
                 "Call stage.clip_grad_norm_(max_norm) on every stage"
             )
 
-
-def _absent(module: nn.Module) -> dict[str, torch.Tensor]:
-    own = parameter_slots(module) | buffer_slots(module)
-    return {key: each for key, each in own.items() if each is not None and is_foreign(each) and each.is_meta}
+    def _absent(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        own = parameter_slots(module) | buffer_slots(module)
+        return {key: each for key, each in own.items() if each is not None and self._holdings.lacks(each)}
