@@ -286,6 +286,8 @@ class Holdings:
                 self[name] = torch.empty(self[name].shape, dtype=self[name].dtype, device="meta")
                 mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
+        self.names.clear()  # of the buffers that the first call has replaced too, whose ids are about to be free
+        self.names |= {id(self[name]): name for name in self._holders if self[name] is not None}
         self._surveyed = {id(self[name]): name for name in self._present}
         self._alive = self.buffers()
         self.is_settled, self.is_any_unsettled, self.load, self._offered = True, False, None, {}

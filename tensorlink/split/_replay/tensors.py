@@ -106,6 +106,9 @@ class Tensors:
             )
         for number in self._received.keys() & self.outside.keys():
             own, _, module = self.outside[number]
+            if own.is_meta:  # a parameter that `forward` has made of a placeholder, as when it builds a module
+                own.__class__ = Placeholder
+                continue
             own.copy_(self._received[number])
             self.outside[number] = own, version(own), module
             self._changed.add(number)
