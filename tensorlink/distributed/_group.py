@@ -55,7 +55,7 @@ class ProcessGroupTensorlink(PythonGroup):
         self._calls = Calls(ranks, rank)
         if len(ranks) > 1:
             self._join(name, ranks, rank)
-        self._runner = Runner(Exchange(self._client, self._label))
+        self._runner = Runner(Exchange(self._client, self._label), self._client is None or self._client.is_on_one_host)
 
     def getBackendName(self) -> str:
         return _NAME
@@ -84,7 +84,8 @@ class ProcessGroupTensorlink(PythonGroup):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that have not arrived."""
-        self.barrier(timeout=timeout).wait()
+        limit = None if timeout is None else max(timeout, timedelta.resolution)  # only here does 0 mean no time
+        self.barrier(timeout=limit).wait()
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, *, op: Any = None) -> Work:
         return self._start(opts, timeout, self._calls.all_reduce, one(tensors), _op(opts, op))
