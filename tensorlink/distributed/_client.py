@@ -9,7 +9,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Collection, Sequence
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, NamedTuple, TypeVar
 
 from .._base.errors import AuthError, LinkTimeout, PeerLost, TensorlinkError, describe_failure, log
@@ -18,7 +18,7 @@ from .._core.core import Core
 from .._core.operation import Blocked
 from .._runtime import exit as at_exit
 from .._runtime.waits import WARN_AFTER
-from ._errors import Failure, RankLost, RankTimeout, name_of, ranks_that_have
+from ._errors import Failure, RankFailed, RankLost, RankTimeout, name_of, ranks_that_have
 from ._rendezvous import Rendezvous
 
 T = TypeVar("T")
@@ -70,14 +70,29 @@ class RankClient(GroupClient):
         self.is_on_one_host = rendezvous.is_on_one_host
         self._departures = self._member.read(Core.departures)  # without the lock, only `list` may go through it
 
-    def wait_for_all(self) -> None:
-        """Until every rank has joined, so that from then on an absent one has left."""
-        try:
-            self.barrier("all ranks", len(self.ranks), timeout=self.timeout)
-        except LinkTimeout:
-            late = [self.ranks[peer] for peer in sorted(self._absent(_STATUS_SECONDS))]
-            story = f"{ranks_that_have(late)} not arrived" if late else "the server does not answer"
-            raise RankTimeout(f"{story} after {self.timeout:g} s") from None
+    def wait_for_all(self, world: "RankClient | None") -> None:
+        """Until every rank has joined, so that from then on an absent one has left.
+
+        Only the default group's client can hear of a rank that ends before it has joined this one.
+        """
+        began, has_warned = monotonic(), False
+        while late := [self.ranks[peer] for peer in sorted(self._absent(_STATUS_SECONDS))]:
+            self.check("making a group")
+            if world is not None and (end := world.end_of(late)) is not None:
+                raise RankLost(end.story, end.culprit)
+            if (waited := monotonic() - began) >= self.timeout:
+                raise RankTimeout(f"{ranks_that_have(late)} not arrived after {self.timeout:g} s")
+            if waited >= WARN_AFTER and not has_warned:
+                has_warned, own, text = True, self.ranks[self.place], ranks_that_have(late)
+                log.warning("rank %d has waited %g s to make a group, and %s not arrived", own, WARN_AFTER, text)
+            sleep(min(waited / 10 + 0.001, SLICE))
+        self.barrier("all ranks", len(self.ranks), timeout=self.timeout)  # so that none leaves before all have seen it
+
+    def end_of(self, ranks: Collection[int]) -> Failure | None:
+        """What has become of one of these, if it has gone for good. It leaves this group as it is."""
+        news = [Failure.after(each.name, each.cause or "has ended") for each in list(self._departures)]
+        ends = (each for each in (self.failure, *news) if each is not None and each.kind is RankLost)
+        return next((each for each in ends if each.culprit in map(name_of, ranks)), None)
 
     def close_at_exit_by(self, close: at_exit.Closer) -> None:
         at_exit.register(self._member, close)
@@ -143,14 +158,15 @@ class RankClient(GroupClient):
     def blame(self, error: BaseException, call: str) -> BaseException:
         """Break the group over an error that has left a call half done. Returns what the call should raise."""
         if not isinstance(error, TensorlinkError):
-            self.give_up(Failure(RankLost, self.name, f"{self.name!r} {describe_failure(error)}"))
+            self.give_up(Failure(RankFailed, self.name, f"{self.name!r} {describe_failure(error)}"))
             return error
         if isinstance(error, PeerLost) and error.clean and error.peer in self._peers:
             rank = self.ranks[self._peers[error.peer]]
             failure = Failure(RankLost, error.peer, f"rank {rank} has left the group")
+        elif isinstance(error, PeerLost) and error.peer:
+            failure = Failure(RankLost, error.peer, str(error))
         else:
-            kind = RankTimeout if isinstance(error, RankTimeout) else RankLost
-            failure = Failure(kind, getattr(error, "peer", "") or self.name, str(error))
+            failure = Failure(RankTimeout if isinstance(error, LinkTimeout) else RankFailed, self.name, str(error))
         return self.give_up(self._death() or failure).error(call)
 
     def give_up(self, failure: Failure) -> Failure:

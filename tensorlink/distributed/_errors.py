@@ -15,6 +15,10 @@ class RankLost(PeerLost, dist.DistBackendError):
     """A rank that the call needs has gone."""
 
 
+class RankFailed(RankLost):
+    """A rank lives, but has broken off its work in this group."""
+
+
 class RankTimeout(LinkTimeout, dist.DistBackendError):
     """Some ranks did not come in time."""
 
@@ -23,7 +27,7 @@ class RankMismatch(MismatchError, dist.DistBackendError):
     """Two ranks made calls that do not fit together."""
 
 
-_KINDS = {kind.__name__: kind for kind in (RankLost, RankTimeout, RankMismatch)}
+_KINDS = {kind.__name__: kind for kind in (RankLost, RankFailed, RankTimeout, RankMismatch)}
 _FAREWELL = re.compile(rf"gave up with ({'|'.join(_KINDS)}) over (\w+): (.*)")
 
 
@@ -47,7 +51,7 @@ class Failure(NamedTuple):
 
     def error(self, call: str) -> TensorlinkError:
         text = f"{call} failed: {self.story}"
-        return RankLost(text, self.culprit) if self.kind is RankLost else self.kind(text)
+        return self.kind(text, self.culprit) if issubclass(self.kind, RankLost) else self.kind(text)
 
 
 def name_of(rank: int) -> str:

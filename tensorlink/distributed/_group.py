@@ -27,6 +27,7 @@ from .._torch.process_groups import (
 from ._arguments import NCCL_ADVICE, WithoutData, check_rank, one, one_list, plain, seconds
 from ._calls import Calls, Tensors
 from ._client import RankClient
+from ._errors import Failure, RankFailed
 from ._exchange import Collective, Exchange
 from ._mail import Mail
 from ._rendezvous import Rendezvous
@@ -73,7 +74,9 @@ class ProcessGroupTensorlink(PythonGroup):
         self._close(self._timeout if cause is None else HASTY_FLUSH, cause)
 
     def abort(self) -> None:
-        self._close(0, "aborted the group")
+        if (client := self._client) is not None:
+            client.give_up(Failure(RankFailed, client.name, f"{client.name!r} aborted the group"))
+        self._close(0, None)
 
     # In place of its options, a method may be given what they hold, as torch's overloads are.
 
@@ -224,7 +227,7 @@ class ProcessGroupTensorlink(PythonGroup):
                 with rendezvous.joining():
                     self._client = client = RankClient(rendezvous, name, ranks, rank, self._timeout)
             self._mail = Mail(client, self._label)
-            client.wait_for_all()
+            client.wait_for_all(world._client if isinstance(world, ProcessGroupTensorlink) else None)
         except BaseException as error:
             blamed = error if self._client is None else self._client.blame(error, f"making {self._label}")
             if self._rendezvous is not None:

@@ -154,6 +154,16 @@ def dying(rank):
         assert caught.value.peer == "rank3" and not caught.value.clean
     with pytest.raises(RuntimeError, match="'rank3'"):
         model(ones(2)).sum().backward()
+    with pytest.raises(tl.PeerLost, match="'rank3'"):
+        dist.new_group()
+    dist.barrier(survivors)
+    dist.barrier(aborted := dist.new_group([0, 1, 2]))
+    dist.barrier(survivors)
+    if rank == 0:
+        aborted.abort()
+    else:
+        with pytest.raises(tl.PeerLost, match="'rank0' aborted the group"):
+            dist.barrier(aborted)
     dist.barrier(survivors)
     dist.destroy_process_group()
 
@@ -193,7 +203,7 @@ def raising(rank):
         raise ZeroDivisionError("a bug")
     dist.new_group()
     with pytest.raises(tl.PeerLost, match="'rank1' failed with ZeroDivisionError: a bug"):
-        dist.barrier()
+        dist.new_group()
 
 
 def test_a_rank_that_raises_tells_the_others_why():
