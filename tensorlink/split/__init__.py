@@ -38,6 +38,8 @@ def split(
 ) -> SplitStage:
     """Cut a model into stages, and return this one. It gives the unsplit model's result, or raises `SplitError`.
 
+    The result is a `Stage` that also has `generate`, `serving`, `full_state_dict`, `save_pretrained` and `plan`.
+
     Args:
         model: any module, the same on every stage. By the end of the first call it holds only this stage's share.
         client: carries the traffic.
