@@ -68,6 +68,11 @@ def reuses_static_cache(model: Any) -> bool:
     return prepare is not None and "_cache" in prepare.__code__.co_names
 
 
+def copies_to_save(model: Any) -> bool:
+    """Whether `save_pretrained` takes apart weights that `from_pretrained` has fused, such as a layer's experts."""
+    return any(hasattr(each, "operations") for each in getattr(model, "_weight_conversions", None) or ())
+
+
 def as_writer(model: torch.nn.Module) -> Any:
     """Where there is a process group, `save_pretrained` would write on its first rank only."""
     writer = copy.copy(model)
