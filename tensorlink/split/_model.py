@@ -20,7 +20,7 @@ from ._placeholders import current
 from ._replay.effects import Configs, Effects
 from ._replay.passes import Pass
 from ._transformers import shifts_labels
-from ._transformers.caches import Caches
+from ._transformers.caches import Caches, check_whole, filled_in_part
 from ._values import checksum
 
 _MARK = "_is_split_by_tensorlink"
@@ -101,20 +101,20 @@ class ModelShare(Share):
                 wrap_call(place.module, functools.partial(self._gate, place))
 
     def run(self, chunk: int, value: Any) -> Any:
-        args, kwargs = (), {}
-        if self._part(chunk) == 0:
-            if isinstance(value, Mapping):
-                kwargs = dict(value)
-            else:
-                args = value if isinstance(value, tuple) else (value,)
-        return self.run_part(chunk, None, self.model, value if self._part(chunk) else (tuple(args), kwargs), Caches())
+        if self._part(chunk):
+            return self.run_part(chunk, None, self.model, value, Caches())
+        kwargs = dict(value) if isinstance(value, Mapping) else {}
+        args = () if isinstance(value, Mapping) else tuple(value) if isinstance(value, tuple) else (value,)
+        with filled_in_part((*args, *kwargs.values()) if self.cuts else ()):
+            return self.run_part(chunk, None, self.model, (args, kwargs), Caches())
 
     def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
         """`value` is the arguments in the first part, and a handover in the others.
 
         Returns the next handover, or in the last part a function that gives the output.
         """
-        part = self._part(chunk)
+        if not (part := self._part(chunk)):
+            check_whole((*value[0], *value[1].values()))
         this = Pass(self.holdings, self.configs, part, self._index, part == len(self._partition.cuts), caches)
         with self.running():
             with without_torch_function():

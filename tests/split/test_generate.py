@@ -132,6 +132,20 @@ def test_a_cache_is_kept_copied_and_cropped_between_calls(is_prefilled):
 
 
 @slow
+def test_a_cache_that_forward_has_filled_is_refused_until_it_is_cropped_back():
+    def work(stage):
+        cache = pytest.importorskip("transformers").DynamicCache()
+        stage.forward([{"input_ids": ids[:, :-1], "past_key_values": cache}])
+        with pytest.raises((SplitError, PeerLost), match=r"forward\(\) has filled"):
+            stage.generate(ids, max_new_tokens=4, past_key_values=copy.deepcopy(cache))
+        cache.crop(1 - ids.shape[1])
+        return stage.generate(ids, max_new_tokens=4, past_key_values=cache)
+
+    model, ids = make("llama").eval(), prompt()["input_ids"][1:]
+    torch.testing.assert_close(on_stages(model, 2, work), [model.generate(ids, max_new_tokens=4)] * 2)
+
+
+@slow
 def test_no_stage_keeps_a_cache_that_the_program_has_dropped():
     def work(stage):
         stage.generate(**prompt(), max_new_tokens=4, num_beams=2)

@@ -101,6 +101,23 @@ def test_a_request_that_fails_disturbs_no_other(count):
     assert (errors[0].type_name, errors[0].text) == ("ValueError", "too large")
 
 
+class Labelling(Iterated):
+    def forward(self, x, device):
+        return super().forward(x), torch.ones(1, device=device)
+
+    def generate(self, x, device):
+        return self(x, device)[0]
+
+
+def test_a_result_that_cannot_be_sent_fails_only_its_request():
+    def work(stage):
+        with pytest.raises(RemoteError, match="cannot send"):
+            stage.generate(ONES, "meta")
+        return stage.generate(ONES, "cpu")
+
+    torch.testing.assert_close(serve(Labelling(), 2, work), Labelling().generate(ONES, "cpu"))
+
+
 def test_each_request_has_the_models_state_to_itself():
     def work(stage):
         started, has_ended = threading.Event(), threading.Event()

@@ -167,14 +167,17 @@ class Driver:
         self._check()
         leased, orders, tensors = self._passes.entries.news()
         news = pack((leased, orders)), *tensors
-        message, compress = (kind, serial, part, news, content), self._passes.compression(kind, news)
+        send = functools.partial(self._chain.downstream.send, self._call, lane=self._call, may_block=False)
         if kind == PASS:
             self._awaited[serial] = None  # first, since another thread may read the reply at once
         try:
             with self._talking():
-                self._chain.downstream.send(self._call, message, self._call, may_block=False, compress=compress)
+                send((kind, serial, part, news, content), compress=self._passes.compression(kind, news))
         except Exception:
             self._awaited.pop(serial, None)
+            if orders and self._failure is None:  # the content could not be sent, and these may be other requests'
+                with self._talking():
+                    send((NEWS, 0, 0, news, None))
             raise
 
     def _await(self, serial: int) -> Any:

@@ -44,11 +44,21 @@ def _pass_on(passes: Passes, chain: Chain, call: str, message: Any) -> tuple[str
             if call != "serving":
                 raise
             kind, content = FAILURE, describe_failure(error, index, passes.peer)
-    message = kind, serial, part, news if chain.after else None, content
+    try:
+        _send(passes, chain, call, (kind, serial, part, news if chain.after else None, content))
+    except (TypeError, ValueError) as error:  # it holds something that cannot be sent
+        if call != "serving":
+            raise
+        failure = describe_failure(error, index, passes.peer)
+        _send(passes, chain, call, (FAILURE, serial, part, news if chain.after else None, failure))
+    return kind, None if kind in (PASS, REPLY) else content
+
+
+def _send(passes: Passes, chain: Chain, call: str, message: Any) -> None:
+    kind, _, _, news, _ = message
     if chain.after or kind == PASS:
         chain.downstream.send(call, message, call, compress=passes.compression(kind, news))
         if kind == PASS and chain.before and chain.after and not is_ring(chain, call):
             chain.before.send(call, chain.after.recv(call, call), call)
     elif kind in (REPLY, FAILURE):
         (chain.downstream if is_ring(chain, call) else chain.upstream).send(call, message, call)
-    return kind, None if kind in (PASS, REPLY) else content

@@ -3,9 +3,10 @@
 A cache is described cell by cell, where a *cell* is the cache itself, one of its two halves, or a layer.
 """
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from ..._kinds import name_of
 from .._errors import SplitError
 from .._placeholders import Placeholder, current, placeholder
 from .._values import ATOMS, Unknown, cache_class, describe, pack, rebuild, unpack, version
+from . import is_cache
 from .entries import Entries, Entry, Lease, Origin
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 _NESTED = ("layers", *_HALVES)
 _SHAREABLE = ATOMS | {Placeholder, torch.device, torch.dtype}
 _CONSTANT = _SHAREABLE | {Entry}
+_WHOLE_AT = "_length_on_all_stages"  # an attribute, so that a copy of the cache has it too
 _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage needs
 
 Description = tuple[Any, ...]  # the class and the attributes packed, the layers or None, and the halves
@@ -184,6 +187,31 @@ class Caches:
             self._lease.entries.layers.add(cell)
         self._remember(cell, packed)
         return cell
+
+
+@contextlib.contextmanager
+def filled_in_part(arguments: Iterable[Any]) -> Iterator[None]:
+    """Encloses the first part of `step` or `forward`, whose later parts keep nothing of the program's caches."""
+    before = [(each, _length(each)) for each in arguments if is_cache(each)]
+    yield
+    for cache, length in before:
+        vars(cache)[_WHOLE_AT] = -1 if _length(cache) == length else length
+
+
+def check_whole(arguments: Iterable[Any]) -> None:
+    for cache in (each for each in arguments if is_cache(each) and _WHOLE_AT in vars(each)):
+        if vars(cache)[_WHOLE_AT] != _length(cache):
+            raise SplitError(
+                "the model is passed a cache that step() or forward() has filled, and those keep only the first "
+                "stage's layers of it. Fill it with stage.generate(), or pass a new one"
+            )
+        del vars(cache)[_WHOLE_AT]
+
+
+def _length(cache: Any) -> int | None:
+    with contextlib.suppress(ValueError):  # it has only recurrent layers
+        return int(cache.get_seq_length())
+    return None
 
 
 def _cells(cache: Any) -> Iterator[Any]:
