@@ -132,6 +132,7 @@ def test_a_cache_is_kept_copied_and_cropped_between_calls(is_prefilled):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_cache_that_forward_has_filled_is_refused_until_it_is_cropped_back():
     def work(stage):
         cache = pytest.importorskip("transformers").DynamicCache()
