@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from tensorlink_server.wire.auth import find_secret
-from tensorlink_server.wire.protocol import PUBLISHED, SHARED, SOLE
+from tensorlink_server.wire.protocol import SHARED, SOLE
 
 from ._base.errors import PeerLost
 from ._base.keys import check_label
@@ -20,6 +20,7 @@ from ._calls import autograd
 from ._calls import group as group_calls
 from ._calls import send as sending
 from ._calls.expectations import ANYTHING, Device, Expectations, Tokens
+from ._calls.latest import Reading
 from ._calls.listener import Listener
 from ._calls.publish import publish
 from ._calls.receive import Receiving, RecvHandle, acknowledge
@@ -235,17 +236,32 @@ class GroupClient:
 
     @outside_graphs
     def publish(self, key: str, value: Any, *, compress: str | None = None) -> None:
-        """Make a copy of `value` the newest on `key`, for any number of readers. It never waits for one."""
+        """Make a copy of `value` the newest on `key`, for any number of readers. It never waits for one.
+
+        If the value holds DTensors, every rank of their mesh makes the call, and waits for the others. `compress` is as
+        for `send`, or `"delta"`, with which a reader whose `out` holds an earlier version gets only what has changed.
+        """
         with span("send", key):
             publish(self._member, key, value, compress)
 
     @outside_graphs
     def latest(
-        self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
+        self,
+        key: str,
+        *,
+        out: Any = None,
+        device: Device = None,
+        plain: bool = False,
+        cast: bool = False,
+        timeout: float | None = None,
     ) -> Any:
-        """The newest value published on `key` if this client has not had it, or else the next. Otherwise as `recv`."""
+        """The newest value published on `key` if this client has not had it, or else the next. Otherwise as `recv`.
+
+        `out` may hold DTensors. Every rank of their mesh then makes the call, gets the same version, and fetches only
+        its own slices. With `cast=True`, the floating-point dtypes in `out` may differ from the value's.
+        """
         member, limit = self._member, self._settings.limit(timeout)
-        reading = Receiving(member, key, Expectations(None, None, device, out, None, plain), "off", PUBLISHED)
+        reading = Reading(member, key, out, device, plain, cast, is_blocking=True)
         try:
             with span("recv", key):
                 return reading.run(limit)
@@ -256,10 +272,17 @@ class GroupClient:
 
     @outside_graphs
     def ilatest(
-        self, key: str, *, out: Any = None, device: Device = None, plain: bool = False, timeout: float | None = None
+        self,
+        key: str,
+        *,
+        out: Any = None,
+        device: Device = None,
+        plain: bool = False,
+        cast: bool = False,
+        timeout: float | None = None,
     ) -> RecvHandle:
         """A `latest` that never blocks. The handle keeps fetching newer values until its `wait()` returns one."""
-        reading = Receiving(self._member, key, Expectations(None, None, device, out, None, plain), "off", PUBLISHED)
+        reading = Reading(self._member, key, out, device, plain, cast, is_blocking=False)
         return RecvHandle(reading, self._settings.limit(timeout))
 
     @outside_graphs

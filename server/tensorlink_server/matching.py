@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import conflicts, diagnosis
+from . import conflicts, diagnosis, teams
 from .budget import Budget
 from .state import Barrier, Group, Key, MemberRecord
 from .succession import Succession
@@ -50,6 +50,8 @@ _SIGNATURES = {
     "publish": record(is_key),
     "serve": record(is_key, is_flag),
     "meet": record(is_key, is_token),
+    "team": record(is_key, is_count),
+    "unteam": record(many(is_key)),
     "release": record(many(is_key)),
     "want": record(is_key),
     "use": record(many(record(is_key, optional(is_token)))),
@@ -237,13 +239,21 @@ class Matcher:
             self._tell(receiver, "sender", name, member.info)
 
     def _meet(self, member: MemberRecord, name: str, other_id: bytes) -> None:
-        """Two readers of one key want a link. Their tickets come from here, since other links may be plain."""
+        """A reader wants a link to another, or to a rank. Tickets come from here, since other links may be plain."""
         other = member.group.members.get(other_id)
-        if other is not None and name in member.claims and name in other.claims:
+        if other is not None and name in member.claims and (name in other.claims or other.teams):
             self._tell(other, "meet", name, member.info, False)
             self._tell(member, "meet", name, other.info, True)
         else:
             self._tell(member, "absent", other_id)
+
+    def _team(self, member: MemberRecord, label: str, place: int) -> None:
+        for its_place, mate in teams.join(member, label, place):
+            self._tell(mate, "mate", label, place, member.info)
+            self._tell(member, "mate", label, its_place, mate.info)
+
+    def _unteam(self, member: MemberRecord, labels: tuple[str, ...]) -> None:
+        teams.leave(member, labels)
 
     def _use(self, member: MemberRecord, keys: tuple[tuple[str, bytes | None], ...]) -> None:
         for name, known_receiver in keys:
@@ -370,6 +380,7 @@ class Matcher:
         for name in list(group.served):
             self._serve(member, name, False)
         self._unwant(member, tuple(member.wants))
+        teams.leave(member, tuple(member.teams))
         for name in list(member.claims):
             self._unclaim(member, name)
         for name, barrier in list(group.barriers.items()):

@@ -15,6 +15,7 @@ class MemberRecord:
     stamp: int
     claims: dict[str, None] = field(default_factory=dict)  # ordered sets, so that a run can be repeated exactly
     wants: dict[str, None] = field(default_factory=dict)
+    teams: dict[str, None] = field(default_factory=dict)
     waits: list[tuple[Wait, float]] = field(default_factory=list)  # each with the time that it began
     backlogs: dict[str, tuple[int, int]] = field(default_factory=dict)  # unread messages and bytes
     redialling: tuple[str, ...] = ()  # the names of the peers whose links have lost their connections
@@ -47,6 +48,7 @@ class Group:
     published: dict[str, None] = field(default_factory=dict)  # which every member is told of
     served: dict[str, MemberRecord] = field(default_factory=dict)  # likewise
     orphaned: dict[str, tuple[bytes, str, str]] = field(default_factory=dict)  # a dead sender of each unmatched key
+    teams: dict[str, list[dict[int, bytes]]] = field(default_factory=dict)  # by label: each one's members, by place
     barriers: dict[str, Barrier] = field(default_factory=dict)
     deaths: dict[str, str] = field(default_factory=dict)  # recent ones not yet replaced: name to cause
 

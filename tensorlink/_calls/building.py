@@ -1,14 +1,17 @@
 """Makes the value of a message that has been taken, as a receive, a request or a reply."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._channel import Message
-from .._memory.payload import Inline, Payload, Pieces
+from .._memory.payload import Inline, Payload
 from .._runtime.member import Member
 from .._values.decode import Blank, Decoder
 from .._values.layout import Layout
 from .._values.out import fill
+from .._values.parts.orders import Assembler, Order
 from .._values.plain import Attach, plain_value
 from .expectations import Expectations
 
@@ -23,7 +26,7 @@ def build(
 ) -> Any:
     """`attach` gets the tensors that require grad, and returns what stands for them in the value. Needs no lock.
 
-    The payload of a published value `is_shared` with other readers, so nothing may be made on it.
+    If the payload `is_shared`, others may get that very memory, so nothing may be made on it.
     """
     layout: Layout = message.layout
     if expected.out is not None or expected.device is not None or layout.has_cuda or is_shared:
@@ -35,17 +38,30 @@ def build(
     return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
 
 
+def build_version(member: Member, message: Message, expected: Expectations) -> Any:
+    """The same for a published value."""
+    order: Order = message.payload
+    arguments = member, message.layout, order.rest, expected, None, True, partial(Assembler, order)
+    return member.call(member.unlocked, _build_apart, *arguments)
+
+
 def _build_apart(
-    member: Member, layout: Layout, payload: Payload, expected: Expectations, attach: Attach | None, is_shared: bool
+    member: Member,
+    layout: Layout,
+    payload: Payload,
+    expected: Expectations,
+    attach: Attach | None,
+    is_shared: bool,
+    new_decoder: Callable[..., Decoder] = Decoder,
 ) -> Any:
-    if is_shared and (expected.out is None or isinstance(payload, Pieces)):
+    if is_shared and expected.out is None:
         payload = _copy(member, payload)
     if expected.out is not None:
-        return fill(layout.skeleton, expected.out, Decoder(payload, member.cuda, plain=expected.plain))
+        return fill(layout.skeleton, expected.out, new_decoder(payload, member.cuda, None, None, expected.plain))
     target = expected.device
     if target is None and layout.has_cuda:
         target = member.cuda.default_target() if member.cuda else member.settings.device
-    decoder = Decoder(payload, member.cuda, expected.device, target, expected.plain)
+    decoder = new_decoder(payload, member.cuda, expected.device, target, expected.plain)
     return decoder.value(layout) if attach is None else _attached(decoder, layout, attach)
 
 

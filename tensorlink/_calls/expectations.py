@@ -12,7 +12,7 @@ from .._base.settings import check_device
 from .._values.decode import Blank, new_tensor
 from .._values.expect import check_classes, check_tensor
 from .._values.layout import Layout
-from .._values.out import address_in, check_out
+from .._values.out import STRICT, Leeway, address_in, check_out
 from .autograd import is_owed
 
 Tokens = torch.Tensor | Sequence[torch.Tensor] | None
@@ -20,10 +20,17 @@ Device = torch.device | str | int | None
 
 
 class Expectations:
-    __slots__ = ("shape", "dtype", "device", "out", "after", "plain")
+    __slots__ = ("shape", "dtype", "device", "out", "after", "plain", "leeway")
 
     def __init__(
-        self, shape: Sequence[int] | None, dtype: Any, device: Device, out: Any, after: Tokens, plain: bool
+        self,
+        shape: Sequence[int] | None,
+        dtype: Any,
+        device: Device,
+        out: Any,
+        after: Tokens,
+        plain: bool,
+        leeway: Leeway = STRICT,
     ) -> None:
         self.shape = None if shape is None else _check_shape(shape)
         self.dtype = None if dtype is None else _check_dtype(dtype)
@@ -31,6 +38,7 @@ class Expectations:
         self.out = out
         self.after = () if after is None else _check_tokens(after)
         self.plain = bool(plain)
+        self.leeway = leeway
 
     def blanks_for(self, layout: Layout) -> list[Blank] | None:
         """Where the tensors of a message with this plain layout would go, if `check` is sure to pass it."""
@@ -57,7 +65,7 @@ class Expectations:
             if layout.records and not self.plain:
                 check_classes(layout)
             if self.out is not None and not (layout.is_lone and (address := address_in(layout.skeleton, self.out))):
-                check_out(layout.skeleton, self.out)
+                check_out(layout.skeleton, self.out, self.leeway)
         except MismatchError as error:
             raise still_queued(key, sender, error) from None
         if attached and self.out is not None:

@@ -45,6 +45,7 @@ class Receiving(Receive):
 
     poster: Any = None  # the task that made the handle, if there are both
     kept: object = None  # its value's autograd node, which must not report a drop before the message is put back
+    waits_for_ranks = False  # so the other ranks must hear of it, if no message comes
     _is_attached = False  # the value joins the autograd graph
     _address = 0  # in `out`, if the payload can go there as it is
     guess: Layout | None = None  # what its message is expected to be like
@@ -131,11 +132,22 @@ class Receiving(Receive):
         self.member.step(Core.receive, self)
 
     def _take(self, timeout: float) -> Message:
-        member, began = self.member, time.monotonic()
+        began = time.monotonic()
+        self._line_up()
+        message = self._await_message(timeout, began)
+        if self.will_ack:
+            self.owner = current_owner(self.poster)
+        self.member.step(Core.take, self, message, self._check(self.box, message))
+        return message
+
+    def _line_up(self) -> None:
         if self.in_line or self.done:
-            member.check()
+            self.member.check()
         else:
             self._post()
+
+    def _await_message(self, timeout: float, began: float) -> Message:
+        member = self.member
         while not self.done:
             try:
                 member.wait((self,), timeout, began)
@@ -149,9 +161,6 @@ class Receiving(Receive):
             error = member.step(Core.collect_error, self)
             self.has_raised = True
             raise copy.copy(error)
-        if self.will_ack:
-            self.owner = current_owner(self.poster)
-        member.step(Core.take, self, message, self._check(self.box, message))
         return message
 
     def _check(self, box: Mailbox, message: Message) -> Owed | None:
@@ -173,7 +182,7 @@ class Receiving(Receive):
             attach = partial(attach_recv, self, expected.after)
         elif owed is not None and self._grad == "manual" and owed.layout.has_repeats:
             attach = partial(_note_received, owed)
-        is_shared = self.kind is PUBLISHED or self.will_ack  # its sender may give that very memory to another
+        is_shared = self.will_ack  # its sender may give that very memory to another
         try:
             return None if message.layout is None else build(self.member, message, expected, attach, blanks, is_shared)
         except MismatchError as error:
@@ -268,7 +277,7 @@ class RecvHandle(Finalizer, Handle[Any]):
             receiving.guess = None  # `out` may have changed since that was made
             if not receiving.done and receiving.in_line and receiving.kind is SOLE:
                 receiving.look(receiving.box, timeout)
-            if not receiving.done:
+            if not receiving.done and not receiving.waits_for_ranks:
                 self._member.call(self._sleep, timeout)
             elif self._claim.setdefault(None, attempt) is attempt:
                 return True

@@ -9,7 +9,7 @@ from operator import or_
 
 from tensorlink_server.wire.protocol import MemberInfo
 
-from .._base.errors import KeyConflict, TensorlinkError, listed
+from .._base.errors import TensorlinkError, listed
 from .._base.ranges import Ranges
 from .effects import Log
 from .losses import Loss
@@ -69,8 +69,8 @@ class Flush(Operation):
     def review(self, step: Step) -> None:
         """Look at every key, and complete if there is nothing more to wait for."""
         readers = self._many.readers_behind()
-        for _, reader in readers:
-            self._many.hurry(reader)
+        for key, reader in readers:
+            self._many.hurry(key, reader)
         hopeful = list(filter(self._is_hopeful, self._outboxes.unrouted))
         self._mention_deserted(step, hopeful)
         # The last of each, since they tend to be settled in order.
@@ -136,7 +136,7 @@ class Flush(Operation):
             text = f"{counts.total()} message(s) sent on {keys} may never have been read"
             return replace(first, numbers=numbers).error(None if counts.total() == first.count else text)
         wasted = (each.error() for each in self._outboxes.losses if each.concerns_close)
-        return next(chain(wasted, map(KeyConflict, self._many.publications.withdrawn.values())), None)
+        return next(chain(wasted, self._many.publications.failures(), self._many.holdings.failures()), None)
 
     def _losses(self) -> list[Loss]:
         return [each for each in self._outboxes.losses if not each.delivered]
@@ -146,7 +146,7 @@ class Flush(Operation):
         return is_open and step.now - self._began < _NEWS_SECONDS
 
     def _own_readers(self) -> Iterator[tuple[str, MemberInfo]]:
-        return self._many.publications.behind(self._many.publications.by_key)
+        return self._many.own_readers_behind()
 
     def _is_hopeful(self, box: Outbox) -> bool:
         return bool(box.unsent) and not self._outboxes.stranded_by(box.unsent[0])

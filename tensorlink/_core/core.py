@@ -23,6 +23,8 @@ from .links import Links
 from .lookups import Lookups
 from .mailboxes import Mailboxes, Receive
 from .many import OneToMany
+from .many.publications import Value
+from .many.teams import Round, Team
 from .news import News
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
@@ -106,8 +108,24 @@ class Core:
             self._replies.on_discarded(send)
         return len(sends)
 
-    def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
-        return self._many.publications.publish(key, layout, payload, nbytes)
+    def claim(self, key: str) -> Operation | None:
+        return self._many.publications.claim(key)
+
+    def publish(self, key: str, value: Value) -> Operation | None:
+        return self._many.publications.publish(key, value)
+
+    def join_team(self, label: str, key: str, ranks: tuple[int, ...], place: int) -> Team:
+        return self._many.teams.join(label, key, ranks, place)
+
+    def vote(self, team: Team, vote: bytes, value: Value | None = None) -> Round:
+        """With a value, the round is to publish it."""
+        if value is not None:
+            return self._many.publications.propose(team, vote, value)
+        self._many.teams.arrive(round := Round(team, self._step.next_number(), vote))
+        return round
+
+    def withdraw_vote(self, round: Round) -> None:
+        self._many.teams.withdraw(round)
 
     def receive(self, receive: Receive) -> None:
         self._mailboxes.post(receive)
@@ -117,6 +135,10 @@ class Core:
     def settle(self, receive: Receive) -> None:
         """Let a reader whose time is up have a version that has come, even if there may be a newer one."""
         self._many.subscriptions.settle(receive.box)
+
+    def reconsider(self, receive: Receive, rejected: Message | None = None) -> None:
+        if receive.in_line:
+            self._many.subscriptions.reconsider(receive, rejected)
 
     def abandon(self, receive: Receive) -> None:
         """End a receive at any point, so that it has consumed nothing."""
@@ -341,6 +363,10 @@ class Core:
     def has_key(self, key: str) -> bool:
         """Whether we receive on it or publish it. Needs no lock."""
         return key in self.mailboxes or key in self._many.publications.by_key
+
+    def newest_part(self, key: str) -> tuple[int, Any] | None:
+        """The last that we have published on the key, and its ticket."""
+        return self._many.holdings.newest(key)
 
     def stamp(self) -> int:
         return self._server.stamp or 0

@@ -30,6 +30,11 @@ class Departure:
         return self.cause is None
 
     @property
+    def fields(self) -> tuple[bytes, str, str | None]:
+        """For telling another member."""
+        return self.member, self.name, self.cause
+
+    @property
     def said_goodbye(self) -> bool:
         return self.final and not isinstance(self, Replacement)
 

@@ -9,6 +9,7 @@ from tensorlink_server.wire.protocol import (
     is_key,
     is_text,
     is_token,
+    many,
     optional,
     record,
     unpack,
@@ -17,8 +18,12 @@ from tensorlink_server.wire.protocol import (
 SYNC, FAILED, DROPPED, ABORT, GOODBYE, CLAIM, PUT_OUT, REFUSED = range(1, 9)
 NEWS, NOTHING, CLOSING = range(9, 12)  # on shared and on published keys
 ASK, RETURN, HOLD, RELEASE, DONE, FINISHED = range(12, 18)  # from a worker
-FETCH, GOT, BYPASS, PULL, WAITING = range(18, 23)  # from a reader
-VERSION, OFFER, SOURCE, RESIGN, CHUNK, MISSING = range(23, 29)  # to a reader
+FETCH, GOT, UNABLE, UNREAD = range(18, 22)  # from a reader to the publisher
+VERSION, HEAD, STALLED, LAST, ENOUGH, RESIGN = range(22, 28)  # and back
+WANT, BYPASS, FORGOT, PULL = range(28, 32)  # from a reader to a holder, or for a pull to any source
+PART, OFFER, DROPPED_PART, SOURCE, CHUNK, MISSING, WAITING = range(32, 39)  # and back
+ARRIVE, WITHDRAW = range(39, 41)  # from a rank to its leader
+VERDICT, DROP, SERVED = range(41, 44)  # and back
 
 POLL_SECONDS = 0.25  # how long a poll waits for the answer to an ask or a fetch
 
@@ -26,8 +31,11 @@ POLL_SECONDS = 0.25  # how long a poll waits for the answer to an ask or a fetch
 NO_REPLY, FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST = range(4)
 
 
-def _is_layout(layout: object) -> bool:
-    return type(layout) is bytes
+def _is_bytes(value: object) -> bool:
+    return type(value) is bytes
+
+
+_is_departure = record(is_token, is_key, optional(lambda cause: type(cause) is str))  # id, name, cause
 
 
 _FIELDS = {
@@ -48,17 +56,33 @@ _FIELDS = {
     RELEASE: record(is_count),  # it will not
     DONE: record(is_count),  # it is acknowledged
     FINISHED: record(is_count),  # and its results are delivered
-    FETCH: record(is_key, optional(is_token)),  # key, the version that the reader has
+    # key, the version that the reader has, whether it is safe there, the one that it wants, whether it wants all
+    FETCH: record(is_key, optional(is_token), is_flag, _is_bytes, is_flag),
     GOT: record(is_key, is_token),  # key, version
-    BYPASS: record(is_key, is_token, is_token, is_flag),  # key, version, the source that failed, only from you
-    PULL: record(is_key, is_token, is_count),  # key, version, index
-    WAITING: record(is_key),
-    VERSION: record(is_key, is_token, _is_layout),
-    OFFER: record(is_key, is_token, _is_layout, is_count, is_token),  # key, version, layout, size, source
-    SOURCE: record(is_key, is_token, is_token),  # key, version, source
+    UNABLE: record(is_key, is_token, _is_departure),  # key, version, the holder that it has lost
+    UNREAD: record(is_key),
+    VERSION: record(is_key, is_token, _is_bytes),  # key, version, layout
+    HEAD: record(is_key, is_token, _is_bytes, many(record(is_token, is_count, is_count))),  # and its parts' holders
+    STALLED: record(is_key, is_text, optional(_is_departure)),
+    LAST: record(is_key),
+    ENOUGH: record(is_key),
     RESIGN: record(is_key),
-    CHUNK: record(is_key, is_token, is_count),  # key, version, index
-    MISSING: record(is_key, is_token),  # key, version
+    WANT: record(is_key, is_count, is_count, _is_bytes),  # key, ask, ticket, request
+    BYPASS: record(is_key, is_token, is_token, is_flag),  # key, stream, the source that failed, only from you
+    FORGOT: record(is_key, is_token),  # key, stream
+    PULL: record(is_key, is_token, is_count),  # key, stream, index
+    PART: record(is_key, is_count, is_flag),  # key, ask, whether it is the whole part
+    OFFER: record(is_key, is_count, is_token, is_count, is_count, is_token),  # key, ask, stream, chunks, size, source
+    DROPPED_PART: record(is_key, is_count),  # key, ask
+    SOURCE: record(is_key, is_token, is_token),  # key, stream, source
+    CHUNK: record(is_key, is_token, is_count),  # key, stream, index
+    MISSING: record(is_key, is_token),  # key, stream
+    WAITING: record(is_key),
+    ARRIVE: record(is_key, is_count, is_count, _is_bytes),  # team, place, ticket, vote
+    WITHDRAW: record(is_key, is_count),  # team, ticket
+    VERDICT: record(is_key, is_count, many(optional(_is_bytes)), optional(record(is_count, _is_departure))),
+    DROP: record(is_key, is_count),  # key, ticket
+    SERVED: record(is_key, many(is_key)),  # key, the readers that could not be
 }
 
 

@@ -10,6 +10,7 @@ from .effects import CloseLink, Connect, Log, ReportDeath, StopConnecting
 from .frames import PUT_OUT
 from .mailboxes import Mailboxes
 from .many import OneToMany
+from .many.teams import LEADER
 from .outboxes import Outboxes
 from .peer import Peer
 from .replies import Replies
@@ -73,8 +74,10 @@ class Links:
             if len(box.receivers()) == 1:
                 failed += self._outboxes.fail_unsent(box, departure)
         self._replies.on_departure(departure, failed)
-        self._many.on_absent(departure)
         if other.id not in self.peer_of:  # else it has dialled us meanwhile
+            self._many.publications.on_unreachable(departure)
+        self._many.on_absent(departure)
+        if other.id not in self.peer_of:
             self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
 
@@ -93,6 +96,8 @@ class Links:
                 self.on_reader(key, MemberInfo(*reader))
             case "meet", key, other, we_pull:
                 self.on_meeting(key, MemberInfo(*other), we_pull)
+            case "mate", label, place, mate:
+                self.on_mate(label, place, MemberInfo(*mate))
             case "left", member, name, cause:
                 self.on_left(Departure(member, name, cause, self._step.next_number()))
             case "died", key, member, name, cause:
@@ -129,6 +134,10 @@ class Links:
             if not we_pull:
                 self._many.subscriptions.on_meeting(key, other)
 
+    def on_mate(self, label: str, place: int, mate: MemberInfo) -> None:
+        if not self._departures.is_final(mate.id) and self._many.teams.on_mate(label, place, mate):
+            self._connect(mate, as_sender=place == LEADER)
+
     def on_sender(self, key: str, sender: MemberInfo) -> None:
         if not self._departures.is_final(sender.id):
             self._mailboxes.on_sender(key, sender)
@@ -144,6 +153,7 @@ class Links:
             self._watcher.judge_all()
 
     def on_left(self, departure: Departure) -> None:
+        self._many.publications.on_left(departure.member)
         if peer := self.peer_of.get(departure.member):  # the link will tell, after its last messages
             self._step.emit(ReportDeath(peer.link))
         else:

@@ -49,6 +49,8 @@ class Mailbox(Inlet):
     lost_reported_at = math.inf
     joined_at = 0  # the moment at which its newest sender did
     is_pinned = False  # it must not be forgotten
+    stall = ""  # why its publisher has no newer version, if it has said so
+    history: Any = None  # what its reader's last calls have left for the next, which the core ignores
     hint: Any = None  # a receive's guess at the next message, which the core ignores
 
     def __init__(self, ledger: Ledger, key: str, kind: str) -> None:
@@ -77,6 +79,10 @@ class Receive(Operation):
     taken: Message | None = None
     owed: Any = None  # the reply to what it has taken
     has_raised = False  # its own error
+    # On a published key:
+    wish: Any = None  # makes the order for what it needs of a version
+    wanted = b""  # the version that it has to get, if that can still be had
+    is_taking = False  # the program is waiting to take a version, so a newer one need not replace that
 
     def __init__(self, key: str) -> None:
         self.callbacks = []
@@ -93,6 +99,8 @@ class Receive(Operation):
         box = self.box
         kind, verb = ("latest", "publishes") if box.kind == PUBLISHED else ("recv", "sends on")
         notes = [] if box.senders else [f"Nobody {verb} that key."]
+        if box.stall:
+            notes.append(f"The publisher says that {box.stall}.")
         if self.in_line and (ahead := position(box.receives, self)):
             notes.append(f"{ahead} earlier receives are ahead in line; wait() for their handles, or cancel() them.")
         return Blocked(kind, box.key, list(box.senders.values()), notes)
@@ -235,6 +243,9 @@ class Mailboxes:
             count = sum(each.layout is not None and each.wants != FOR_REQUEST for each in box.mail())
             if count and box.kind != PUBLISHED:
                 yield key, count
+
+    def forget(self, boxes: list[Mailbox]) -> None:
+        self._on_forgotten([self.boxes.pop(box.key) for box in boxes if self.boxes.get(box.key) is box])
 
     def claim_again(self) -> None:
         for key, box in self.boxes.items():

@@ -21,7 +21,7 @@ class Reporting:
         self._server = server
         self._outboxes = outboxes
         self._mailboxes = mailboxes
-        self._publications = many.publications
+        self._holdings = many.holdings
         self._peers = peers
         self._rates = Rates()
 
@@ -36,8 +36,8 @@ class Reporting:
         for boxes in (self._outboxes.boxes, self._mailboxes.boxes):
             for key, box in boxes.items():
                 yield from [(key, box.counts), (key + GRAD_SUFFIX, box.gradients), (key + ":reply", box.replies)]
-        yield from ((key, each.counts) for key, each in self._publications.by_key.items())
+        yield from ((key, each.counts) for key, each in self._holdings.by_key.items())
 
     def _sent(self) -> Iterator[tuple[str, Counts]]:
-        for table in (self._outboxes.boxes, self._publications.by_key):
+        for table in (self._outboxes.boxes, self._holdings.by_key):
             yield from ((key, each.counts) for key, each in table.items())

@@ -10,6 +10,7 @@ from .closing import Flush
 from .frames import FOR_REQUEST
 from .losses import Loss
 from .mailboxes import Gap, Mailboxes, Receive
+from .many.teams import Round
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
 from .replies import Replies
@@ -79,7 +80,7 @@ class Watcher:
                     return slot.describe()
                 note = f"No send on {box.key.removesuffix(GRAD_SUFFIX)!r} with grad='manual' awaits a gradient."
                 return Blocked("recv", box.key, notes=[note])
-            case Receive() | Flush() | Slot():
+            case Receive() | Flush() | Slot() | Round():
                 return operation.describe()
             case Send():
                 blocked = operation.describe("send")

@@ -47,11 +47,6 @@ class Payload(ABC):
         [whole] = self.pieces()
         return Pieces([whole[start:end]], self)
 
-    @staticmethod
-    def joined(parts: list["Payload"]) -> "Payload":
-        """The opposite of `part`."""
-        return Pieces([piece for part in parts for piece in part.pieces()], parts)
-
     def chunks(self, limit: int) -> Iterator[memoryview]:
         """The host bytes, at most `limit` at a time. This may use the payload up."""
         for piece in self.pieces():

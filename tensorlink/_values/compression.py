@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+DELTA = "delta"  # it has no codec, since it is a matter between two published versions
 SMALLEST = 2048  # elements; fewer would save too little to be worth their precision
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -18,9 +19,14 @@ _CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 24  # elements at a time, to stay in the 
 _LARGEST, _INFINITY, _NAN = 126, 127, -128
 
 
-def check_compress(compress: object) -> None:
-    if compress is not None and not (isinstance(compress, str) and compress in _METHODS):
-        raise ValueError(f"compress must be None, 'bfloat16' or 'int8', not {compress!r:.80}")
+def check_compress(compress: object, may_be_delta: bool = False) -> None:
+    if compress is None or (
+        isinstance(compress, str) and (compress in _METHODS or (may_be_delta and compress == DELTA))
+    ):
+        return
+    choices = "None, 'bfloat16', 'int8' or 'delta'" if may_be_delta else "None, 'bfloat16' or 'int8'"
+    hint = ", which only publish() takes" * (isinstance(compress, str) and compress == DELTA)
+    raise ValueError(f"compress must be {choices}, not {compress!r:.80}{hint}")
 
 
 @functools.lru_cache(maxsize=256)

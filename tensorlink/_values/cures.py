@@ -47,7 +47,10 @@ def _for_subclass(tensor: torch.Tensor) -> str:
     if tensor.is_nested:
         return "send list(value.unbind())"
     if hasattr(tensor, "full_tensor"):
-        return "send value.full_tensor(), which every rank must call, or value.to_local() for this rank's part"
+        return (
+            "send value.full_tensor(), which every rank must call, or value.to_local() for this rank's part. "
+            "Only publish() takes a DTensor as it is"
+        )
     if hasattr(tensor, "trigger_wait"):  # whose own wait() would cut the graph
         return "send value.clone()"
     return "it only wraps other tensors, so send those"

@@ -1,6 +1,7 @@
 """Builds a value from a layout and a payload."""
 
 import struct
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from .skeleton import (
     as_plain,
     rebuild,
 )
+from .windows import Window
 
 CPU = torch.device("cpu")
 
@@ -80,6 +82,13 @@ def _template(spec: DenseSpec) -> torch.Tensor:
 
 def _empty(spec: DenseSpec) -> torch.Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU)
+
+
+class Pending(ABC):
+    """Elements for a tensor of `out`, which do not lie in one piece."""
+
+    @abstractmethod
+    def write(self, out: torch.Tensor) -> None: ...
 
 
 class Decoder:
@@ -136,23 +145,23 @@ class Decoder:
             return self._derived(spec, target)
         if spec.on_cuda and self._payload.device is not None and spec.nbytes:
             return self._from_device(spec, self._payload.device, target)
-        tensor = host_tensor(spec, self._payload)
+        return self._moved(host_tensor(spec, self._payload), target)
+
+    def pending(self, spec: Any, window: Window, dtype: torch.dtype) -> Pending | None:
+        """Those of a window, if they have come by themselves. `dtype` is that of their target."""
+        return None
+
+    def copy_into(self, source: torch.Tensor | Pending, out: torch.Tensor) -> None:
+        if isinstance(source, Pending):
+            source.write(out)
+        else:
+            copy_elements(source, out)
+        self._finished(out)
+
+    def _moved(self, tensor: torch.Tensor, target: torch.device | None) -> torch.Tensor:
         if target is None or target == CPU:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
-
-    def copy_into(self, source: torch.Tensor, out: torch.Tensor) -> None:
-        if _needs_a_second_core(source, out):
-            copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
-            torch.autograd.graph.increment_version(out)
-            return
-        if out.is_sparse:
-            _copy_sparse(source, out)
-        elif out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1):
-            out.detach().copy_(source)
-        else:
-            as_integers(out.detach()).copy_(as_integers(source))
-        self._finished(out)
 
     def _derived(self, spec: Any, target: torch.device | None) -> torch.Tensor:
         if type(spec) is CopySpec:
@@ -205,6 +214,21 @@ class Decoder:
         return data.decode(errors="surrogatepass") if spec.is_text else data
 
 
+def copy_elements(source: torch.Tensor, out: torch.Tensor) -> None:
+    """Bit for bit, unless their dtypes differ."""
+    if _needs_a_second_core(source, out):
+        copy_on_two_cores([(out.data_ptr(), source.data_ptr(), source.nbytes)], (source, out))
+        torch.autograd.graph.increment_version(out)
+    elif out.is_sparse:
+        _copy_sparse(source, out)
+    elif (
+        out.is_neg() or out.is_complex() or (out.is_floating_point() and out.itemsize > 1) or out.dtype != source.dtype
+    ):
+        out.detach().copy_(source)
+    else:
+        as_integers(out.detach()).copy_(as_integers(source))
+
+
 def _unpack(spec: PackedSpec, packed: torch.Tensor) -> torch.Tensor:
     tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=packed.device)
     spec.codec.unpack(packed, tensor.as_strided((tensor.numel(),), (1,)))
@@ -236,6 +260,7 @@ def _needs_a_second_core(source: torch.Tensor, out: torch.Tensor) -> bool:
         and type(out) in TENSOR_TYPES
         and source.is_cpu
         and out.is_cpu
-        and out.stride() == source.stride()
+        and (out.dtype, out.stride()) == (source.dtype, source.stride())
+        and sum((length - 1) * step for length, step in zip(out.shape, out.stride(), strict=True)) < out.numel()
         and not (out.is_conj() or out.is_neg())
     )

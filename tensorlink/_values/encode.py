@@ -77,11 +77,7 @@ def flatten(
             if on_gpu and cuda is not None:
                 return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
             return Flattened(layout, size, trainable, parts, size)
-    walk = _Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored)
-    try:
-        return walk.finish(walk.node(value, 0), walk.trainable, cuda)
-    except BadLeaf as refusal:
-        raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from refusal.__cause__
+    return Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored).run()
 
 
 def _usual(tensor: torch.Tensor, trains: bool, on_gpu: bool) -> tuple[tuple[Any, bytes, int], int] | None:
@@ -114,7 +110,7 @@ def _learn(kind: _TensorKind) -> tuple[Any, bytes, int]:
     return known
 
 
-class _Walk(Buffers):
+class Walk(Buffers):
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
     _unmeasured: float = _UNMEASURED
@@ -142,6 +138,12 @@ class _Walk(Buffers):
         self._extents: dict[tuple[int, int], list[tuple[int, int]]] = {}  # indices and flags, by address and size
         self._checked: dict[int, int] = {}  # by id: the sparse tensors that are sound, and the lengths of long texts
         self._parts, self._device_parts, self._to_pack = [], [], []
+
+    def run(self) -> Flattened:
+        try:
+            return self.finish(self.node(self._value, 0), self.trainable, self._cuda)
+        except BadLeaf as refusal:
+            raise refusal.kind(f"value{refusal.place:.300} {refusal.complaint}") from refusal.__cause__
 
     def node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -301,8 +303,7 @@ class _Walk(Buffers):
 
     def _dense(self, tensor: torch.Tensor, flags: int, is_whole: bool = False) -> Any:
         """`is_whole` is false for a part of a sparse tensor."""
-        dtype_name = fmt.DTYPE_NAMES.get(tensor.dtype)
-        if dtype_name is None:
+        if tensor.dtype not in fmt.DTYPE_NAMES:
             raise BadLeaf(TypeError, "is a quantized tensor; send value.dequantize()")
         shape = tuple(tensor.shape)
         nbytes = math.prod(shape) * tensor.itemsize  # torch's own count can overflow
@@ -330,6 +331,10 @@ class _Walk(Buffers):
                 raise BadLeaf(ValueError, fault)
         if is_whole and nbytes and (copy := self._copy(tensor, address or tensor.data_ptr(), nbytes, flags)):
             return copy
+        return self._store(tensor, address, nbytes, flags, is_whole)
+
+    def _store(self, tensor: torch.Tensor, address: int, nbytes: int, flags: int, is_whole: bool) -> Any:
+        dtype_name, shape = fmt.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
         if self._compress and (
             codec := codec_for(self._compress, tensor.dtype, shape, bool(flags & fmt.CHANNELS_LAST))
         ):

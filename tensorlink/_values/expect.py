@@ -177,10 +177,17 @@ def shared_keys(skeleton: Any, other: Any, place: str) -> Any:
     return range(len(skeleton))
 
 
-def check_alike(spec: TensorSpec | ArraySpec, other: Any, place: str) -> None:
+def check_alike(spec: TensorSpec | ArraySpec, other: Any, place: str, cast: bool = False) -> None:
+    """With `cast`, any floating-point dtype is like any other."""
     kind = torch.Tensor if isinstance(spec, TensorSpec) else np.ndarray
-    if not isinstance(other, kind) or other.dtype != spec.dtype or tuple(other.shape) != spec.shape:
+    if not isinstance(other, kind) or tuple(other.shape) != spec.shape:
         raise mismatch(spec, other, place)
+    if other.dtype != spec.dtype and not (cast and _is_float(other.dtype) and _is_float(spec.dtype)):
+        raise mismatch(spec, other, place)
+
+
+def _is_float(dtype: Any) -> bool:
+    return bool(dtype.is_floating_point if isinstance(dtype, torch.dtype) else dtype.kind == "f")
 
 
 def mismatch(skeleton: Any, other: Any, place: str) -> MismatchError:

@@ -19,7 +19,7 @@ from .._kinds import KINDS, Name
 from .._memory.payload import Payload
 from .._torch import with_state_dict_metadata
 from .._torch.stand_ins import StandIn
-from .compression import codec_for
+from .compression import check_compress, codec_for
 from .skeleton import (
     ArraySpec,
     BlobSpec,
@@ -30,13 +30,16 @@ from .skeleton import (
     PackedSpec,
     Record,
     SparseSpec,
+    SpreadSpec,
     TensorSpec,
 )
+from .windows import Sharding
 
 ALIGNMENT = 64
 
 TENSOR, SPARSE, ARRAY, BYTES, TEXT, BIG_INT, LIST, TUPLE, DICT, ORDERED_DICT, RECORD, REPEAT, COPY, PACKED = range(14)
 INT, FLOAT = (14,), (15,)  # whole nodes, each for the next of the numbers that follow the host's buffers
+SPREAD = 16
 NUMBER_BYTES, MAX_NUMBERS = 8, 64
 REQUIRES_GRAD, ON_CUDA, CHANNELS_LAST, COALESCED = 1, 2, 4, 8
 
@@ -45,7 +48,7 @@ DTYPE_NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
 }
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, StandIn)  # another subclass may not hold its data as these do
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -66,6 +69,7 @@ class Layout:
         self.has_repeats = False
         self.compress: str | None = None  # how its large tensors have travelled, and so their gradients will
         self.records: dict[tuple[str, Name], Record] = {}
+        self.spread: list[SpreadSpec] = []
         self._tensors: list[TensorSpec] = []
         self._unfolded = 0  # the bytes that the receiver will hold
         self._device_size = 0
@@ -120,6 +124,8 @@ class Layout:
             return self._record(depth, *node[1:])
         if tag == SPARSE:
             return self._note(self._sparse(*node[1:]))
+        if tag == SPREAD:
+            return self._note(self._spread(*node[1:]))
         if tag == ARRAY:
             return self._array(*node[1:])
         if tag in (BYTES, TEXT):
@@ -155,12 +161,12 @@ class Layout:
 
     def _copy(self, index: int, shape: tuple[int, ...], flags: int, source_strides: tuple[int, ...]) -> CopySpec:
         source, (count, strides) = self._earlier(index), _geometry(shape, flags)
-        _require(isinstance(source, DenseSpec | PackedSpec) and 0 < count == math.prod(source.shape))
+        _require(isinstance(source, DenseSpec | PackedSpec | SpreadSpec) and 0 < count == math.prod(source.shape))
         _require(
             type(source_strides) is tuple and all(type(each) is int and 0 <= each <= count for each in source_strides)
         )
         _require(sum((length - 1) * each for length, each in zip(shape, source_strides, strict=True)) < count)
-        self._count(count * source.dtype.itemsize)
+        self._count(0 if isinstance(source, SpreadSpec) else count * source.dtype.itemsize)
         return CopySpec(
             source.dtype, shape, bool(flags & REQUIRES_GRAD), source.on_cuda, strides, source, source_strides
         )
@@ -174,7 +180,7 @@ class Layout:
         return spec
 
     def _dense(self, dtype_name: str, shape: tuple[int, ...], flags: int) -> DenseSpec:
-        dtype, (count, strides) = _DTYPES[dtype_name], _geometry(shape, flags)
+        dtype, (count, strides) = DTYPES[dtype_name], _geometry(shape, flags)
         nbytes = count * dtype.itemsize
         on_cuda = bool(flags & ON_CUDA)
         offset = self._reserve(nbytes, on_cuda)
@@ -184,7 +190,7 @@ class Layout:
         return spec
 
     def _packed(self, dtype_name: str, shape: tuple[int, ...], flags: int, method: str) -> PackedSpec:
-        dtype, (count, strides) = _DTYPES[dtype_name], _geometry(shape, flags)
+        dtype, (count, strides) = DTYPES[dtype_name], _geometry(shape, flags)
         codec = codec_for(method, dtype, shape, bool(flags & CHANNELS_LAST))
         if codec is None:
             raise ValueError("such a tensor is never compressed")
@@ -194,6 +200,21 @@ class Layout:
         self.compress = method
         packed = self._dense("uint8", (codec.nbytes,), flags & ON_CUDA)
         return PackedSpec(dtype, shape, bool(flags & REQUIRES_GRAD), packed.on_cuda, strides, codec, packed)
+
+    def _spread(
+        self, dtype_name: str, shape: tuple[int, ...], flags: int, fields: Any, method: str | None
+    ) -> SpreadSpec:
+        dtype, (count, strides), sharding = DTYPES[dtype_name], _geometry(shape, flags), Sharding(*fields)
+        check_compress(method, may_be_delta=True)
+        _require(_element_count(sharding.mesh) == len(sharding.places) and len(sharding.cuts) == len(sharding.mesh))
+        _require(all(type(place) is int and place >= 0 for place in sharding.places))
+        for dimension, factor in (cut for cut in sharding.cuts if cut is not None):
+            _require(_INT.issuperset([type(dimension), type(factor)]))
+            _require(0 <= dimension < len(shape) and 0 < factor <= limits.MAX_BUFFERS)
+        self.nbytes += count * dtype.itemsize
+        self._count(0)  # the limit is on each part, since nobody need hold them all
+        self.spread.append(SpreadSpec(dtype, shape, False, bool(flags & ON_CUDA), strides, sharding, method))
+        return self.spread[-1]
 
     def _sparse(self, shape: tuple[int, ...], flags: int, index_node: Any, value_node: Any) -> SparseSpec:
         _element_count(shape)

@@ -12,15 +12,27 @@ import torch
 from .._base.errors import MismatchError
 from .._kinds import Kind, Setter, kind_of
 from .._torch import has_own_memory, plainly, sparse_parts
+from .._torch.meshes import is_dtensor, local_tensor
 from .capture import as_integers
-from .decode import Decoder
+from .decode import Decoder, Pending, copy_elements
 from .expect import CONTAINERS, check_alike, is_instance, keyed_like, mismatch, shared_keys
 from .extent import Extent, array_fault, extent_of, overlap, tensor_fault
 from .layout import TENSOR_TYPES
 from .refusals import subscript
 from .skeleton import ArraySpec, CopySpec, DenseSpec, Record, SparseSpec, TensorSpec, as_object, rebuild, specs_in
+from .windows import cut_out, window_of
 
 _PLACES_SHOWN = 5
+
+
+class Leeway(NamedTuple):
+    """How `out` may differ from a message."""
+
+    shards: bool = False  # it may have DTensors
+    cast: bool = False
+
+
+STRICT, _CHECKED = Leeway(), Leeway(True, True)
 
 
 def address_in(spec: DenseSpec, out: Any) -> int:
@@ -39,10 +51,10 @@ def address_in(spec: DenseSpec, out: Any) -> int:
     return address if start and address + spec.nbytes <= start + storage.nbytes() and storage.resizable() else 0
 
 
-def check_out(skeleton: Any, out: Any) -> None:
+def check_out(skeleton: Any, out: Any, leeway: Leeway) -> None:
     """Raise unless `fill` can put the whole message into `out`."""
     by_device: dict[str, dict[Hashable, tuple[Extent, str]]] = defaultdict(dict)
-    for target, place in _targets(skeleton, out, "out"):
+    for target, place in _targets(skeleton, out, "out", leeway):
         if _has_dense_bytes(target):
             device = "cpu" if isinstance(target, np.ndarray) else str(target.device)
             by_device[device][_identity(target)] = extent_of(target), place
@@ -81,8 +93,10 @@ class _Plan:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._sources: dict[Any, Any] = {}  # by spec
+        self._shards: dict[Hashable, torch.Tensor] = {}  # of those, by source and window
         self._filled: list[tuple[Any, Any]] = []  # a spec and its part of `out`, in order
         self._kept: dict[Any, Any] = {}  # by spec
+        self._dtensors: list[torch.Tensor] = []
         self._copies: dict[Hashable, tuple[Any, Any]] = {}  # a source and its target
         self._items: dict[Hashable, _Change] = {}  # whether they change or not
         self._changes: list[_Change] = []
@@ -101,11 +115,7 @@ class _Plan:
         if isinstance(skeleton, CONTAINERS):
             self._add_items(skeleton, out, out, operator.setitem, place)
         elif _is_buffer(skeleton):
-            source = self._source(skeleton)
-            self._filled.append((skeleton, out))
-            is_subclass = isinstance(out, torch.Tensor) and type(out) not in TENSOR_TYPES and not out.is_sparse
-            target = torch.Tensor.as_subclass(out, torch.Tensor) if is_subclass else out  # whose copy_ cannot refuse
-            _require_same(self._copies.setdefault(_identity(target), (source, target))[0], source, place)
+            self._add_buffer(skeleton, out, place)
         else:
             value = rebuild(skeleton, self._keep, self._decoder.make)
             return out if _is_same(value, out) else value
@@ -120,6 +130,8 @@ class _Plan:
             self._copy(copies)
             raise
         finally:
+            if self._dtensors:
+                torch.autograd.graph.increment_version(self._dtensors)
             for kind, value, context in self._objects:
                 kind.refresh(value, context)
 
@@ -129,6 +141,30 @@ class _Plan:
             leaf = self._decoder.leaf(spec)
             self._kept[spec] = leaf.clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
         return self._kept[spec]
+
+    def _add_buffer(self, spec: Any, out: Any, place: str) -> None:
+        self._filled.append((spec, out))
+        source = self._elements(spec, out) if isinstance(out, torch.Tensor) else self._source(spec)
+        if is_dtensor(out):
+            self._dtensors.append(out)
+            out = local_tensor(out)
+        is_subclass = isinstance(out, torch.Tensor) and type(out) not in TENSOR_TYPES and not out.is_sparse
+        target = torch.Tensor.as_subclass(out, torch.Tensor) if is_subclass else out  # whose copy_ cannot refuse
+        first = self._copies.setdefault(_identity(target), (source, target))[0]
+        if first is not source:
+            _require_same(*_comparable(first, source, target), place)
+
+    def _elements(self, spec: Any, out: torch.Tensor) -> torch.Tensor | Pending:
+        """Those that `out` is to hold on this rank."""
+        window = window_of(out)
+        if pending := self._decoder.pending(spec, window, out.dtype):
+            return pending
+        source: torch.Tensor = self._source(spec)
+        if not is_dtensor(out):
+            return source
+        if (source, window) not in self._shards:
+            self._shards[source, window] = cut_out(source, window)
+        return self._shards[source, window]
 
     def _source(self, spec: Any) -> Any:
         """One object for the same elements, so that tied entries need no comparing."""
@@ -153,7 +189,7 @@ class _Plan:
             result = out
         else:
             result = self._remade(record, self._filled[filled:])
-        held = _targets(record.contents, record.kind.open(result)[0], place)
+        held = _targets(record.contents, record.kind.open(result)[0], place, _CHECKED)
         if not all(_identity(target) in self._copies for target, _ in held):
             raise MismatchError(
                 f"{place} cannot be written in place: flattening or unflattening a {record.name} copies its data. "
@@ -203,29 +239,46 @@ class _Plan:
             copies.pop()
 
 
-def _targets(skeleton: Any, out: Any, place: str) -> Iterator[tuple[Any, str]]:
+def _targets(skeleton: Any, out: Any, place: str, leeway: Leeway) -> Iterator[tuple[Any, str]]:
     skeleton = keyed_like(skeleton, out)
     if _is_open(skeleton, out):
-        yield from _targets(skeleton.contents, _contents(skeleton, out, place), place)
+        yield from _targets(skeleton.contents, _contents(skeleton, out, place), place, leeway)
     elif isinstance(skeleton, CONTAINERS):
         for key in shared_keys(skeleton, out, place):
-            yield from _targets(skeleton[key], out[key], place + subscript(key))
+            yield from _targets(skeleton[key], out[key], place + subscript(key), leeway)
     elif _is_buffer(skeleton):
-        if isinstance(out, torch.Tensor) and (
-            torch.nn.parameter.is_lazy(out) or out.is_nested or not has_own_memory(out)
-        ):
-            raise MismatchError(
-                f"{place} cannot be written in place: it is a {type(out).__name__} with no plain memory of its own. "
-                "Receive the message without out="
-            )
-        check_alike(skeleton, out, place)
-        if isinstance(out, torch.Tensor) and out.is_sparse != isinstance(skeleton, SparseSpec):
-            raise mismatch(skeleton, out, place)
-        if fault := _fault(skeleton, out):
-            raise MismatchError(f"{place} cannot be written in place: it {fault}")
-        yield out, place
+        yield _target(skeleton, out, place, leeway), place
     elif isinstance(out, (*CONTAINERS, torch.Tensor, np.ndarray)) and not _is_replaced(skeleton, out):
         raise mismatch(skeleton, out, place)
+
+
+def _target(spec: Any, out: Any, place: str, leeway: Leeway) -> Any:
+    """The memory that a buffer goes to."""
+    target = out
+    if is_dtensor(out):
+        if not leeway.shards:
+            raise MismatchError(
+                f"{place} is a DTensor, which only latest() can fill. Have the sender publish() the value, or receive "
+                "the message without out="
+            )
+        try:
+            window_of(out)
+        except ValueError as error:
+            raise MismatchError(f"{place} {error}") from None
+        target = local_tensor(out)
+    if isinstance(target, torch.Tensor) and (
+        torch.nn.parameter.is_lazy(target) or target.is_nested or not has_own_memory(target)
+    ):
+        raise MismatchError(
+            f"{place} cannot be written in place: it is a {type(target).__name__} with no plain memory of its own. "
+            "Receive the message without out="
+        )
+    check_alike(spec, out, place, leeway.cast)
+    if isinstance(target, torch.Tensor) and target.is_sparse != isinstance(spec, SparseSpec):
+        raise mismatch(spec, out, place)
+    if fault := _fault(spec, target):
+        raise MismatchError(f"{place} cannot be written in place: it {fault}")
+    return target
 
 
 def _contents(record: Record, out: Any, place: str) -> Any:
@@ -257,7 +310,7 @@ def _is_another_tally(skeleton: Any, out: Any) -> bool:
 
 def _fits(skeleton: Any, out: Any) -> bool:
     try:
-        list(_targets(skeleton, out, "out"))
+        list(_targets(skeleton, out, "out", STRICT))
     except MismatchError:
         return False
     return True
@@ -302,6 +355,16 @@ def _identity(target: Any) -> Hashable:
         return target.ctypes.data, target.shape, target.strides, target.dtype
     reading = target.dtype, target.is_conj(), target.is_neg()
     return target.data_ptr(), target.shape, target.stride(), reading, target.device
+
+
+def _comparable(one: Any, other: Any, target: Any) -> list[Any]:
+    """Two sources, as they are or else as each would leave the target."""
+    if not isinstance(one, Pending) and not isinstance(other, Pending):
+        return [one, other]
+    results = [target.detach().resolve_conj().resolve_neg().clone() for _ in range(2)]
+    for source, result in zip((one, other), results, strict=True):
+        source.write(result) if isinstance(source, Pending) else copy_elements(source, result)
+    return results
 
 
 def _require_same(first: Any, second: Any, place: str) -> None:

@@ -12,6 +12,7 @@ from .._base.errors import MismatchError
 from .._kinds import Kind, Name, class_for
 from .._torch import state_dict_metadata, with_state_dict_metadata
 from .compression import Codec
+from .windows import Sharding
 
 _OR_PLAIN = "or take the message as dicts and tuples with plain=True"
 
@@ -46,6 +47,15 @@ class PackedSpec(TensorSpec):
     strides: tuple[int, ...]
     codec: Codec
     packed: DenseSpec
+
+
+@dataclass(slots=True, eq=False)
+class SpreadSpec(TensorSpec):
+    """A dense tensor of a published value, whose elements are in the parts of the publisher's ranks."""
+
+    strides: tuple[int, ...]
+    sharding: Sharding
+    method: str | None  # of compression
 
 
 @dataclass(slots=True, eq=False)

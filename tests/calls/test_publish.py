@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import tensorlink as tl
+from tensorlink._base.limits import CHUNK_BYTES
 from tensorlink._cli.status import render_status
 from tensorlink._core.many import relay
 
@@ -256,7 +257,7 @@ def test_readers_across_a_network_pass_a_version_on(join):
 
 def test_a_reader_that_closes_serves_its_follower_first(join):
     trainer, first, second = (join(transport="zmq") for _ in range(3))
-    value = version(1, 20 * relay.CHUNK_BYTES // 4)  # more than one window
+    value = version(1, 20 * CHUNK_BYTES // 4)  # more than one window
     trainer.publish("w", value)
     first.latest("w")
     handle = second.ilatest("w")

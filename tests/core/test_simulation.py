@@ -12,6 +12,8 @@ from tensorlink._core.core import Core
 from tensorlink._core.mailboxes import Mailboxes
 from tensorlink._core.many.acks import Acks
 from tensorlink._core.many.dispatch import Dispatch
+from tensorlink._core.many.holdings import Holdings
+from tensorlink._core.many.publications import Publications
 from tensorlink._core.many.relay import Relay
 from tensorlink._core.many.subscriptions import Subscriptions
 from tensorlink._core.outboxes import Outboxes
@@ -32,6 +34,7 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > 1000 and counts.pop("shared messages") > 1000
+    assert counts.pop("sharded versions") > 300 and counts.pop("fetched again") > 300
     assert len(counts) == 12 + (
         1 if OBSTACLE else 2
     )  # the kinds of fault and of job, and what the channel does by itself
@@ -105,12 +108,33 @@ BUGS = {
         "newest version",
     ),
     "a reader forgets which version it has had": (
-        (Subscriptions, "_arrive", "subscription.has, subscription.came_at = name,", "subscription.came_at ="),
+        (
+            Subscriptions,
+            "_arrive",
+            "subscription.has, subscription.came_at = order.name,",
+            "subscription.has, subscription.came_at = b'?',",
+        ),
         "newest version",
     ),
     "a chunk is skipped after a bypass": (
-        (Relay, "on_source", "len(download.chunks)", "len(download.chunks) + 1"),
+        (Relay, "on_source", "download.count", "download.count + 1"),
         "no wait without an end",
+    ),
+    "calls of different numbers make a version": (
+        (Publications, "_on_round", "not round.is_unanimous", "round.error or None in round.votes"),
+        "whole versions",
+    ),
+    "a rank is not told that its part is no longer read": (
+        (Publications, "_drop", "peer.say(DROP, key, holder.ticket)", "pass"),
+        "flat state",
+    ),
+    "a closing rank does not wait for the readers": (
+        (Holdings, "behind", "holding.leaders and", "False and"),
+        "last value",
+    ),
+    "one call's slices are given to another": (
+        (Subscriptions, "_suits", "order.serves(first.wish)", "True"),
+        "own slices",
     ),
     "a link that is being dialled again counts as broken": (
         (

@@ -1,33 +1,57 @@
-"""The publisher's side of a published key. Nothing large leaves until a reader fetches it.
+"""The publisher's side of a published key: which version is the newest, and who lacks it.
 
-A reader on this host gets the one payload itself. Readers across a network form a chain for each version: the first
-pulls chunks from the publisher, and each later one from the reader before it.
+A version is a layout and some parts. The first is the layout's own payload, and each other is one rank's shards. The
+ranks' leader is the key's publisher, and tells them when no reader needs a part any more.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tensorlink_server.wire.protocol import MemberInfo, printable
 
-from ..._base.errors import KeyConflict
-from ..._channel import Counts
+from ..._base.errors import KeyConflict, TensorlinkError
+from ..._base.limits import CHUNK_BYTES
+from ..departures import Departure
 from ..effects import Log
-from ..frames import CHUNK, NEWS, NOTHING, OFFER, RESIGN, SOURCE, VERSION
+from ..frames import DROP, ENOUGH, HEAD, LAST, NEWS, NOTHING, RESIGN, SERVED, STALLED, VERSION
 from ..operation import Operation
 from ..peer import Peer
-from ..sends import size_on_wire
+from ..recent import RecentKeys
 from ..server import Server
 from ..step import Step
-from . import relay
+from .holdings import Holdings
+from .teams import LEADER, Round, Team, Teams, named
+
+
+class Value(NamedTuple):
+    """What one call of `publish` has to give. A rank other than the leader has only its shards."""
+
+    layout: bytes
+    parts: list[Any]
+    nbytes: int
+
+
+class Holder(NamedTuple):
+    """Where one part of a version is."""
+
+    id: bytes
+    rank: int
+    ticket: int
 
 
 @dataclass(eq=False)
 class _Version:
     name: bytes  # unique among all publishers' versions
     layout: bytes
-    payload: Any
-    chain: tuple["_Reader", ...] = ()
+    holders: tuple[Holder, ...]
+    was_read: bool
+    loss: Departure | None = None  # of a holder
+    closing: dict[bytes, bool] = field(default_factory=dict)  # the holders that want to leave, and whether they may
+
+    def is_held_by(self, member: bytes) -> bool:
+        return any(each.id == member for each in self.holders)
 
 
 @dataclass(eq=False)
@@ -36,52 +60,93 @@ class _Reader:
     has: bytes | None = None
     in_transit: _Version | None = None  # the one older version that a reader can cost us
     is_told: bool = True  # it will fetch before it needs more news
+    keeps: bool = False  # it may be keeping a version for others
+    is_cut_off: bool = False  # its link has broken, and we have yet to learn whether it lives
+    has_left: bool = False  # by the server's word, which its link has yet to confirm
+    failure: Departure | None = None  # why it cannot get the newest version
 
 
 @dataclass(eq=False)
 class _Publication:
     key: str
-    newest: _Version
+    used: int = 0
+    newest: _Version | None = None
+    versions: dict[bytes, _Version] = field(default_factory=dict)  # that, and those in transit
     claim: Operation = field(default_factory=Operation)
-    counts: Counts = field(default_factory=Counts)
     readers: dict[bytes, _Reader] = field(default_factory=dict)
+    team: Team | None = None
+    stall: str = ""  # why no newer version comes
+    loss: Departure | None = None  # of a rank
+
+    def lacking(self) -> list[_Reader]:
+        return [each for each in self.readers.values() if self.newest and each.has != self.newest.name]
+
+    def obstacle(self, reader: _Reader) -> Departure | None:
+        """Why it is no use waiting for the reader to get the newest version."""
+        return reader.failure or (self.newest.loss if self.newest and reader.in_transit is not self.newest else None)
 
 
 class Publications:
-    def __init__(self, step: Step, server: Server, peer_of: dict[bytes, Peer]) -> None:
-        self.by_key: dict[str, _Publication] = {}
-        self.withdrawn: dict[str, str] = {}  # why, until `publish` or `close` can raise it
+    def __init__(
+        self, step: Step, server: Server, holdings: Holdings, teams: Teams, peer_of: dict[bytes, Peer]
+    ) -> None:
+        self.by_key: RecentKeys[_Publication] = RecentKeys(self._is_idle, self._on_forgotten)
+        self._withdrawn: dict[str, str] = {}  # why, until `publish` or `close` can raise it
         self._step = step
         self._server = server
+        self._holdings = holdings
+        self._teams = teams
         self._peer_of = peer_of
 
-    def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
-        """For a key's first version, returns the claim on the key. That fails if the server refuses it."""
-        step = self._step
-        payload.keep()
-        version = _Version(self._server.own_id + step.next_number().to_bytes(8), layout, payload)
-        is_first = key not in self.by_key
-        publication = self.by_key.setdefault(key, _Publication(key, version))
-        publication.counts.add(step.next_number(), None, 1, nbytes, 0)
-        if is_first:
-            self.withdrawn.pop(key, None)
-            self._server.tell("publish", key)
-            return publication.claim
-        publication.newest = version
-        for reader in publication.readers.values():
-            if not reader.is_told:
-                self._tell(key, reader)
-        return None
+    def claim(self, key: str) -> Operation | None:
+        """For a new key, returns the claim on it. That fails if the server refuses it."""
+        if key in self.by_key:
+            return None
+        self._withdrawn.pop(key, None)
+        self._server.tell("publish", key)
+        return self.by_key.add(_Publication(key, self._step.next_number())).claim
+
+    def publish(self, key: str, value: Value) -> Operation | None:
+        claim = self.claim(key)
+        self._add(key, value, [self._holdings.hold(key, part) for part in value.parts], None)
+        return claim
+
+    def propose(self, team: Team, vote: bytes, value: Value) -> Round:
+        """The value becomes part of a version if all the team's ranks give the same vote."""
+        tickets = [self._holdings.hold(team.subject, part) for part in value.parts]
+        round = Round(team, tickets[-1], vote)
+        round.on_end = partial(self._on_round, value, tickets)
+        if publication := self.by_key.get(team.subject):
+            publication.team = team
+        self._teams.arrive(round)
+        return round
 
     def behind(self, keys: Iterable[str]) -> Iterator[tuple[str, MemberInfo]]:
-        """The readers that lack a newest version."""
+        """The readers that lack a newest version, and may yet get it."""
         for publication in filter(None, map(self.by_key.get, keys)):
-            readers = publication.readers.values()
-            yield from ((publication.key, each.info) for each in readers if each.has != publication.newest.name)
+            yield from (
+                (publication.key, each.info) for each in publication.lacking() if not publication.obstacle(each)
+            )
+
+    def failures(self) -> Iterator[TensorlinkError]:
+        """For `close` to raise."""
+        for key, publication in self.by_key.items():
+            for reader in publication.lacking():
+                if cause := publication.obstacle(reader):
+                    yield cause.error(f"the last value published on {key!r} could not be given to {reader.info.name!r}")
+        yield from map(KeyConflict, self._withdrawn.values())
+
+    def reach_out(self, key: str, member: bytes) -> None:
+        """If a reader that was cut off still lives, the server's answer makes a new link."""
+        if (reader := self._reader_on(key, member)) and reader.is_cut_off and self._server.online:
+            reader.is_cut_off = False
+            self._server.tell("publish", key)
 
     def claim_again(self) -> None:
-        for key in self.by_key:
+        for key, publication in self.by_key.items():
             self._server.tell("publish", key)
+            for member in [each for each in publication.readers if each not in self._peer_of]:
+                self._remove(publication, member)  # the server will name those that are still there
 
     def on_published(self, key: str) -> None:
         if (publication := self.by_key.get(key)) and not publication.claim.done:
@@ -90,80 +155,228 @@ class Publications:
     def on_conflict(self, key: str, reason: str) -> None:
         if publication := self.by_key.pop(key, None):
             if publication.claim.done:  # another has been quicker to tell a restarted server
-                self.withdrawn[key] = f"the value published on {key!r} is withdrawn: {printable(reason)}"
-                self._step.emit(Log(self.withdrawn[key]))
+                self._withdrawn[key] = f"the value published on {key!r} is withdrawn: {printable(reason)}"
+                self._step.emit(Log(self._withdrawn[key]))
             publication.claim.complete(self._step, KeyConflict(printable(reason)))
-            for peer in filter(None, map(self._peer_of.get, publication.readers)):
-                peer.say(RESIGN, key)
+            self._say_to(publication.readers.values(), RESIGN, key)
+            for version in publication.versions.values():
+                self._drop(key, version)
 
     def on_reader(self, key: str, info: MemberInfo) -> None:
         if publication := self.by_key.get(key):
-            self._tell(key, self._reader(publication, info))
+            reader = publication.readers.setdefault(info.id, _Reader(info))
+            reader.has_left = reader.is_cut_off = False
+            self._tell(publication, reader)
 
     def on_link(self, peer: Peer) -> None:
-        for key, publication in self.by_key.items():
-            if reader := publication.readers.get(peer.info.id):
-                self._tell(key, reader)
-
-    def on_absent(self, member: bytes) -> None:
         for publication in self.by_key.values():
-            if reader := publication.readers.pop(member, None):
-                reader.in_transit = None  # a chain may still list the reader
+            if reader := publication.readers.get(peer.info.id):
+                reader.failure, reader.is_cut_off = None, False
+                self._tell(publication, reader)
 
-    def on_fetch(self, peer: Peer, key: str, has: bytes | None) -> None:
+    def on_left(self, member: bytes) -> None:
+        """The server's word."""
+        for publication in self.by_key.values():
+            if member not in self._peer_of:
+                self._remove(publication, member)
+            elif reader := publication.readers.get(member):
+                reader.has_left = True
+
+    def on_lost(self, departure: Departure) -> None:
+        """A broken link does not say whether its other end lives."""
+        for publication in self.by_key.values():
+            if reader := publication.readers.get(departure.member):
+                reader.is_cut_off, reader.in_transit = True, None
+                if departure.final or reader.has_left:
+                    self._remove(publication, departure.member)
+
+    def on_unreachable(self, departure: Departure) -> None:
+        for publication in self.by_key.values():
+            if reader := publication.readers.get(departure.member):
+                reader.failure = departure
+
+    def on_absent(self, departure: Departure) -> None:
+        member = departure.member
+        for publication in self.by_key.values() if member != self._server.own_id else ():
+            for version in publication.versions.values():
+                if version.is_held_by(member):
+                    version.loss = version.loss or departure
+            team, known = publication.team, publication.loss
+            if team and (places := team.places_of(member)) and (not known or (known.clean and not departure.clean)):
+                publication.loss = departure
+                self._stall(publication, f"rank {team.ranks[places[0]]} of its publisher is missing")
+            self._settle(publication)
+
+    def on_closing(self, peer: Peer) -> None:
+        for publication in self.by_key.values():
+            if (version := publication.newest) and version.is_held_by(peer.info.id):
+                version.closing.setdefault(peer.info.id, False)
+                self._say_to(publication.lacking(), LAST, publication.key)
+                self._settle(publication)
+
+    def on_tick(self) -> None:
+        self.by_key.trim()
+        for publication in self.by_key.values():
+            if not self._server.online:  # nobody can say that they live
+                readers = publication.readers.items()
+                for member in [id for id, each in readers if id not in self._peer_of and not each.failure]:
+                    self._remove(publication, member)
+            self._note_absentees(publication)
+
+    def on_fetch(self, peer: Peer, key: str, has: bytes | None, is_safe: bool, wanted: bytes, is_whole: bool) -> None:
         if (publication := self.by_key.get(key)) is None:
             peer.say(RESIGN, key)
             return
-        reader, version = self._reader(publication, peer.info), publication.newest
-        reader.has, reader.in_transit, reader.is_told = has, None, False
-        payload = version.payload
-        if has == version.name:
+        reader = publication.readers.setdefault(peer.info.id, _Reader(peer.info))
+        version = publication.versions.get(wanted, publication.newest)
+        publication.used = self._step.next_number()
+        reader.has, reader.in_transit, reader.is_told, reader.failure = has if is_safe else None, None, False, None
+        self._note_absentees(publication)
+        if publication.stall:
+            self._say_stalled(publication, reader)
+        if version is None or version.loss or has == version.name:
+            reader.in_transit = version if version and not (is_safe or version.loss) else None
             peer.say(NOTHING, key)
-        elif not peer.link.route.crosses_network or payload.device or payload.size <= relay.CHUNK_BYTES:
+        elif is_whole and self._goes_at_once(key, version, peer):
+            payload = self._holdings.lend(key, peer, version.holders[0].ticket)
             peer.say(VERSION, key, version.name, version.layout, payload=payload)
-            publication.counts.add(self._step.next_number(), peer.route_of(payload.device), 0, 0, size_on_wire(payload))
         else:
-            version.chain = (*self._chain(publication, version, without=peer.info.id), reader)
-            reader.in_transit = version
-            peer.say(OFFER, key, version.name, version.layout, payload.size, self._source(version, reader))
-
-    def on_bypass(self, peer: Peer, key: str, name: bytes, failed: bytes, only_from_us: bool) -> None:
-        if (reader := self._known_reader(peer, key)) and (version := reader.in_transit) and version.name == name:
-            version.chain = self._chain(self.by_key[key], version, without=failed)
-            peer.say(SOURCE, key, name, self._server.own_id if only_from_us else self._source(version, reader))
-
-    def on_pull(self, peer: Peer, key: str, name: bytes, index: int) -> bool:
-        """False if the version is not ours."""
-        reader = self._known_reader(peer, key)
-        if reader is None or reader.in_transit is None or reader.in_transit.name != name:
-            return False
-        payload = reader.in_transit.payload
-        chunk = payload.part(*relay.bounds(index, payload.size))
-        peer.say(CHUNK, key, name, index, payload=chunk)
-        self.by_key[key].counts.add(self._step.next_number(), peer.route, 0, 0, chunk.size)
-        return True
+            reader.in_transit, reader.keeps = version, True
+            peer.say(HEAD, key, version.name, version.layout, version.holders)
+        if version is not publication.newest:
+            self._tell(publication, reader)
+        self._settle(publication)
 
     def on_got(self, peer: Peer, key: str, name: bytes) -> None:
-        if reader := self._known_reader(peer, key):
-            reader.has, reader.in_transit = name, None
+        if reader := self._reader_on(key, peer.info.id):
+            publication, reader.has = self.by_key[key], name
+            if version := publication.versions.get(name):
+                version.was_read = True
+                reader.in_transit = None if reader.in_transit is version else reader.in_transit
+            self._settle(publication)
 
-    def _reader(self, publication: _Publication, info: MemberInfo) -> _Reader:
-        return publication.readers.setdefault(info.id, _Reader(info))
+    def on_unable(self, peer: Peer, key: str, name: bytes, fields: tuple[bytes, str, str | None]) -> None:
+        if (reader := self._reader_on(key, peer.info.id)) and reader.in_transit and reader.in_transit.name == name:
+            if reader.in_transit is self.by_key[key].newest:
+                reader.failure = Departure(*fields, self._step.next_number())
+            reader.in_transit = None
+            self._settle(self.by_key[key])
 
-    def _known_reader(self, peer: Peer, key: str) -> _Reader | None:
-        publication = self.by_key.get(key)
-        return publication.readers.get(peer.info.id) if publication else None
+    def on_unread(self, peer: Peer, key: str) -> None:
+        if publication := self.by_key.get(key):
+            self._remove(publication, peer.info.id)
 
-    def _tell(self, key: str, reader: _Reader) -> None:
+    def _on_round(self, value: Value, tickets: list[int], round: Round) -> None:
+        team, key = round.team, round.team.subject
+        if not round.is_unanimous:
+            for ticket in tickets:
+                self._holdings.drop(key, ticket)
+            if publication := self.by_key.get(key):
+                self._note_absentees(publication, [place for place, vote in enumerate(round.votes) if vote is None])
+        elif team.place == LEADER:
+            self.claim(key)
+            self._add(key, value, tickets, round)
+        else:
+            holding = self._holdings.by_key[key]
+            holding.leaders[round.ticket] = team.mates[LEADER]
+            holding.counts.add(self._step.next_number(), None, 1, value.nbytes, 0)
+
+    def _add(self, key: str, value: Value, tickets: list[int], round: Round | None) -> None:
+        publication, own_id, team = self.by_key[key], self._server.own_id, round.team if round else None
+        holders = [Holder(own_id, team.ranks[LEADER] if team else 0, ticket) for ticket in tickets]
+        if round and team:
+            holders += [
+                Holder(team.mates[at].id, team.ranks[at], round.tickets[at]) for at in range(1, len(team.ranks))
+            ]
+        publication.used = number = self._step.next_number()
+        is_empty = not value.nbytes and len(value.layout) == 1  # as None is
+        version = publication.newest = _Version(own_id + number.to_bytes(8), value.layout, tuple(holders), is_empty)
+        publication.versions[version.name] = version
+        publication.team, publication.stall, publication.loss = team, "", None
+        self._holdings.by_key[key].counts.add(number, None, 1, value.nbytes, 0)
+        for reader in publication.readers.values():
+            if reader.info.id in self._peer_of:
+                reader.failure = None
+            if not reader.is_told:
+                self._tell(publication, reader)
+        self._settle(publication)
+
+    def _goes_at_once(self, key: str, version: _Version, peer: Peer) -> bool:
+        payload = self._holdings.by_key[key].parts[version.holders[0].ticket].payload
+        is_near = not peer.link.route.crosses_network
+        return len(version.holders) == 1 and (is_near or bool(payload.device) or payload.size <= CHUNK_BYTES)
+
+    def _settle(self, publication: _Publication) -> None:
+        """Let go of what no reader needs, here and elsewhere."""
+        key, newest, readers = publication.key, publication.newest, publication.readers.values()
+        if len(publication.versions) > 1:
+            needed = {newest, *(each.in_transit for each in readers)}
+            for version in [each for each in publication.versions.values() if each not in needed]:
+                self._drop(key, publication.versions.pop(version.name))
+        lacking = publication.lacking()
+        peers = (self._peer_of.get(each.info.id) for each in lacking)
+        if newest and not any(peer and peer.link.route.crosses_network for peer in peers):
+            for reader in [each for each in readers if each.keeps and each.has == newest.name]:
+                reader.keeps = False
+                self._say_to([reader], ENOUGH, key)
+        if newest and not all(newest.closing.values()):
+            for reader in lacking:
+                self.reach_out(key, reader.info.id)
+            if all(map(publication.obstacle, lacking)):
+                for holder in filter(None, map(self._peer_of.get, newest.closing)):
+                    holder.say(SERVED, key, tuple(each.info.name for each in lacking))
+                newest.closing = dict.fromkeys(newest.closing, True)
+
+    def _drop(self, key: str, version: _Version) -> None:
+        for holder in version.holders:
+            if holder.id == self._server.own_id:
+                self._holdings.drop(key, holder.ticket)
+            elif peer := self._peer_of.get(holder.id):
+                peer.say(DROP, key, holder.ticket)
+
+    def _remove(self, publication: _Publication, member: bytes) -> None:
+        if publication.readers.pop(member, None):
+            self._settle(publication)
+
+    def _reader_on(self, key: str, member: bytes) -> _Reader | None:
+        return self.by_key[key].readers.get(member) if key in self.by_key else None
+
+    def _tell(self, publication: _Publication, reader: _Reader) -> None:
         if peer := self._peer_of.get(reader.info.id):
             reader.is_told = True
-            peer.say(NEWS, key)
+            peer.say(NEWS, publication.key)
+            if publication.newest and publication.newest.closing:
+                peer.say(LAST, publication.key)
 
-    def _chain(self, publication: _Publication, version: _Version, without: bytes) -> tuple[_Reader, ...]:
-        present = (each for each in version.chain if publication.readers.get(each.info.id) is each)
-        return tuple(each for each in present if each.info.id != without)
+    def _say_to(self, readers: Iterable[_Reader], *frame: object) -> None:
+        for peer in filter(None, (self._peer_of.get(each.info.id) for each in readers)):
+            peer.say(*frame)
 
-    def _source(self, version: _Version, reader: _Reader) -> bytes:
-        """Always one that came earlier, so that no two readers wait for each other."""
-        place = version.chain.index(reader) if reader in version.chain else 0
-        return version.chain[place - 1].info.id if place else self._server.own_id
+    def _note_absentees(self, publication: _Publication, places: list[int] | None = None) -> None:
+        """Those of a round that has been given up, or else of the open one."""
+        if (team := publication.team) and not publication.loss and (places or team.votes):
+            ranks = named([team.ranks[place] for place in places or team.absentees()])
+            if (text := f"the next version lacks the publish() of {ranks}") != publication.stall:
+                self._stall(publication, text)
+
+    def _stall(self, publication: _Publication, text: str) -> None:
+        publication.stall = text
+        for reader in publication.readers.values():
+            self._say_stalled(publication, reader)
+
+    def _say_stalled(self, publication: _Publication, reader: _Reader) -> None:
+        """A rank that has closed is no error for a reader that has the last value, which will hear of the leader."""
+        loss = publication.loss
+        is_error = loss is not None and (not loss.clean or reader in publication.lacking())
+        self._say_to([reader], STALLED, publication.key, publication.stall, loss.fields if loss and is_error else None)
+
+    def _is_idle(self, publication: _Publication) -> bool:
+        """A value that nobody has read is still waiting for its reader."""
+        newest, team = publication.newest, publication.team
+        return not publication.readers and (newest is None or newest.was_read) and not (team and team.votes)
+
+    def _on_forgotten(self, publications: list[_Publication]) -> None:
+        for publication in publications:
+            for version in publication.versions.values():
+                self._drop(publication.key, version)
+        self._server.tell("unwant", tuple(each.key for each in publications))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 from tensorlink import KeyConflict, PeerLost
@@ -16,6 +17,7 @@ from .checker import ACKNOWLEDGED, MIXED, Checker, Violation, require
 from .hosts import Member, Server
 from .network import PEER_TIMEOUT, World
 from .program import Program
+from .versions import RANKS, SHARDED
 
 FAULTS_IN_A_RUN = 50
 LONGEST_CUT = 6.0  # of a harmless run: longer than any of the core's own timers, as a real `peer_timeout` is
@@ -50,7 +52,7 @@ class Cluster:
         self._names = "abcd"[: self._random.randint(2, 4)]
         self._step_keys = {name: [] for name in self._names}  # each for one message, until that has been read
         self._programs = {}
-        self._replaces_members = True
+        self._replaces_members = self.is_striking = True
         self.is_harmless = seed % 5 == 0  # so far
         for name in self._names:
             self._start(name)
@@ -62,6 +64,8 @@ class Cluster:
                 self.world.run_for(self._random.random() * self._random.choice([0.001, 0.04]))
             self._burst()
             self._rally()
+            if self._random.random() < 0.5:
+                self._publish_shards(skips=0.1, patience=self._random.choice([0.01, 0.3]))
             self._strike()
         self._calm_down()
         if self.is_harmless:
@@ -89,7 +93,7 @@ class Cluster:
         return sole + [key for key, workers in WORKERS.items() if except_of not in workers]
 
     def published_keys(self, except_of):
-        return [f"{name}/weights" for name in self._names if name != except_of]
+        return [f"{name}/weights" for name in self._names if name != except_of] + [SHARDED]
 
     def keys_of(self, name):
         return [f"{name}/x", f"{name}/y", *self._step_keys[name], *(key for key in WORKERS if name in WORKERS[key])]
@@ -144,6 +148,19 @@ class Cluster:
                 sender.member.run(lambda: sender.is_closing or sender.send(f"{receiver.name}/z", NO_REPLY), ())
                 receiver.member.run(lambda: receiver.is_closing or receiver.receive(f"{receiver.name}/z"), ())
                 self.world.run_for(0.005)
+
+    def _publish_shards(self, skips=0.0, patience=1.0):
+        ranks, number = [each for each in self._running() if each.name in RANKS], next(self._numbers)
+        job = " ".join(sorted(each.label for each in ranks))
+        for rank in ranks if len(ranks) == len(RANKS) else ():
+            if self._random.random() >= skips:
+                call = partial(rank.versions.publish_shards, job, number, patience)
+                rank.member.after(self.world.latency(), lambda rank=rank, call=call: rank.is_closing or call())
+
+    def _has_sharded_version(self):
+        leader = self._programs.get(RANKS[0])
+        publication = leader and leader.member.core._many.publications.by_key.get(SHARDED)
+        return publication and publication.newest and not publication.newest.loss
 
     def _use_a_step_key(self, sender, receiver):
         key = f"{receiver.name}/step/{next(self._numbers)}"
@@ -232,7 +249,10 @@ class Cluster:
     def _calm_down(self):
         """With no more faults and every key being read, nothing may stay unsent, unread or unanswered."""
         self.world.run_for(LONGEST_CUT)
-        for _ in range(400):
+        self.is_striking = False
+        for turn in range(400):
+            if turn % 10 == 0 and not self._has_sharded_version():
+                self._publish_shards()
             for program in self._running():
                 program.catch_up()
             self.world.run_for(0.05)
@@ -248,6 +268,8 @@ class Cluster:
                     yield f"{program.label} waits for {core.describe(operation)}"
             yield from (f"{program.label} owes the answer to {letter}" for _, letter in program.owed)
             yield from (f"{program.label} has not acknowledged {jobs}" for jobs in program.in_hand.values())
+            if not self._has_sharded_version():
+                yield "the ranks have no version"
             yield from (f"{program.label} lacks {version}" for version in program.versions.missing())
             yield from (f"{program.label} has unread {backlog}" for backlog in core._outboxes.backlogs())
 
@@ -275,6 +297,14 @@ class Cluster:
                     for publication in core._many.publications.by_key.values()
                     for reader in publication.readers.values()
                 ),
+                "parts": sum(len(each.parts) for each in core._many.holdings.by_key.values())
+                - 1
+                - {"a": 2, "b": 1}.get(program.name, 0),
+                "streams": sum(len(each.streams) for each in core._many.holdings.by_key.values()),
+                "versions kept for others": sum(
+                    len(each.relay.kept) for each in core._many.subscriptions.by_key.values()
+                ),
+                "rounds": sum(len(team.rounds) + len(team.votes) for team in core._many.teams.by_label.values()),
                 "peers": len(core.peers) - len(self._names),
             }
             excess = {what: size for what, size in sizes.items() if size > 0}
@@ -289,10 +319,19 @@ class Cluster:
         """The last member's receives must end too, once all who could send to it have gone."""
         self._replaces_members = self.is_harmless = False
         *others, last = self._programs.values()
+        last.versions.pause()
+        self.world.run_for(0.5)
+        self._publish_shards()
+        self.world.run_for(0.5)
         heard = [each for each in last.waits if each.box.senders]
         for program in others:
+            program.versions.publish()
             program.close()
         self.world.run_for(3 * PEER_TIMEOUT)
+        for key in self.published_keys(except_of=last.name):
+            last.versions.read(key)
+        self.world.run_for(0.5)
+        require(not last.versions.missing(), "last value", f"{last.label} lacks {last.versions.missing()}")
         stuck = [str(last.member.core.describe(each)) for each in heard if each in last.waits]
         require(not stuck, "no wait without an end", f"{last.label} waits for {stuck} in an empty group")
         last.close()

@@ -11,7 +11,6 @@ from tensorlink._core.core import Core
 from tensorlink_server.matching import Matcher
 from tensorlink_server.wire.protocol import MemberInfo, pack, unpack
 
-from .checker import require
 from .network import PEER_TIMEOUT, Host, connect
 
 TICK = 0.25
@@ -29,16 +28,6 @@ class Payload(NamedTuple):
 
     def keep(self):
         pass
-
-    def part(self, start, end):
-        return Payload((self.content, start), end - start)
-
-    @staticmethod
-    def joined(parts):
-        whole = parts[0].content[0]
-        places = itertools.accumulate((part.size for part in parts[:-1]), initial=0)
-        require([part.content for part in parts] == [(whole, place) for place in places], "whole versions", parts)
-        return Payload(whole, sum(part.size for part in parts))
 
 
 class Layout(NamedTuple):
