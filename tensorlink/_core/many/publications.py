@@ -62,6 +62,7 @@ class _Reader:
     is_told: bool = True  # it will fetch before it needs more news
     keeps: bool = False  # it may be keeping a version for others
     is_cut_off: bool = False  # its link has broken, and we have yet to learn whether it lives
+    is_asked_after: bool = False
     has_left: bool = False  # by the server's word, which its link has yet to confirm
     failure: Departure | None = None  # why it cannot get the newest version
 
@@ -73,6 +74,7 @@ class _Publication:
     newest: _Version | None = None
     versions: dict[bytes, _Version] = field(default_factory=dict)  # that, and those in transit
     claim: Operation = field(default_factory=Operation)
+    claims: int = 1  # that the server has yet to answer
     readers: dict[bytes, _Reader] = field(default_factory=dict)
     team: Team | None = None
     stall: str = ""  # why no newer version comes
@@ -137,20 +139,28 @@ class Publications:
         yield from map(KeyConflict, self._withdrawn.values())
 
     def reach_out(self, key: str, member: bytes) -> None:
-        """If a reader that was cut off still lives, the server's answer makes a new link."""
-        if (reader := self._reader_on(key, member)) and reader.is_cut_off and self._server.online:
-            reader.is_cut_off = False
+        """The server's answer names a reader that was cut off if it still lives, and so makes a new link."""
+        if (reader := self._reader_on(key, member)) and reader.is_cut_off and not reader.is_asked_after:
+            reader.is_asked_after = True
+            self.by_key[key].claims += 1
             self._server.tell("publish", key)
 
     def claim_again(self) -> None:
         for key, publication in self.by_key.items():
             self._server.tell("publish", key)
+            publication.claims = 1
             for member in [each for each in publication.readers if each not in self._peer_of]:
                 self._remove(publication, member)  # the server will name those that are still there
 
     def on_published(self, key: str) -> None:
-        if (publication := self.by_key.get(key)) and not publication.claim.done:
-            publication.claim.complete(self._step)
+        if publication := self.by_key.get(key):
+            publication.claims -= 1
+            if not publication.claim.done:
+                publication.claim.complete(self._step)
+            for reader in [
+                each for each in publication.readers.values() if each.is_asked_after and not publication.claims
+            ]:
+                self._remove(publication, reader.info.id)
 
     def on_conflict(self, key: str, reason: str) -> None:
         if publication := self.by_key.pop(key, None):
@@ -165,13 +175,13 @@ class Publications:
     def on_reader(self, key: str, info: MemberInfo) -> None:
         if publication := self.by_key.get(key):
             reader = publication.readers.setdefault(info.id, _Reader(info))
-            reader.has_left = reader.is_cut_off = False
+            reader.has_left = reader.is_cut_off = reader.is_asked_after = False
             self._tell(publication, reader)
 
     def on_link(self, peer: Peer) -> None:
         for publication in self.by_key.values():
             if reader := publication.readers.get(peer.info.id):
-                reader.failure, reader.is_cut_off = None, False
+                reader.failure, reader.is_cut_off, reader.is_asked_after = None, False, False
                 self._tell(publication, reader)
 
     def on_left(self, member: bytes) -> None:

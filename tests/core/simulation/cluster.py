@@ -93,7 +93,7 @@ class Cluster:
         return sole + [key for key, workers in WORKERS.items() if except_of not in workers]
 
     def published_keys(self, except_of):
-        return [f"{name}/weights" for name in self._names if name != except_of] + [SHARDED]
+        return [f"{name}/weights" for name in self._names if name != except_of] + [SHARDED] * (except_of not in RANKS)
 
     def keys_of(self, name):
         return [f"{name}/x", f"{name}/y", *self._step_keys[name], *(key for key in WORKERS if name in WORKERS[key])]
@@ -311,7 +311,7 @@ class Cluster:
             require(not excess, "flat state", f"{program.label} has too many: {excess}")
         cores = [program.member.core for program in self._programs.values()]
         remembered = {key for core in cores for key in (*core._outboxes.boxes, *core._mailboxes.boxes)}
-        remembered |= {program.versions.key for program in self._programs.values()}
+        remembered |= {SHARDED} | {program.versions.key for program in self._programs.values()}
         stale = self.server.matcher.groups["group"].keys.keys() - remembered
         require(not stale, "flat state", f"only the server remembers {stale}")
 

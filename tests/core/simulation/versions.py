@@ -38,6 +38,8 @@ class Versions:
         self._last = {}  # the number of the last version that it has had, by key and publisher
 
     def publish(self):
+        if not self._member.core._server.own_id:  # a real client is not made before it has joined
+            return
         number = self.newest.number + 1 if self.newest else 1
         version = self.newest = Version(self._program.label, number, self._random.choice(SIZES))
         self._member.step(Core.publish, self.key, _value(version, 1))
@@ -45,6 +47,8 @@ class Versions:
 
     def publish_shards(self, job, number, patience):
         """A restarted rank restarts the `job`, as under torchrun."""
+        if not self._member.core._server.own_id:
+            return
         if self.round is not None:
             self._member.step(Core.withdraw_vote, self.round)
         place, version = RANKS.index(self._program.name), Version(job, number, self._random.choice(SIZES))
