@@ -122,6 +122,7 @@ class Program:
     def close(self):
         """As `close()` does. A flush that takes too long is an error, which excuses what it has not delivered."""
         self.is_closing = True
+        self.versions.end_blocking_calls()
         self.waits.clear()
         for send, (letter, _) in self._sends.items():
             letter.accepted = not send.has_failed and not send.cancelled  # closing lifts the limit, and these go too

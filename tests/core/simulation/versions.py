@@ -85,6 +85,10 @@ class Versions:
         for key in self._cluster.published_keys(except_of=self._program.name):
             self._abandon(self.read(key, Wish(b"delta")))
 
+    def end_blocking_calls(self):
+        for call in [each for each in self.calls if each.is_taking]:
+            self._abandon(call)
+
     def read(self, key, wish=None):
         call = Receive(key)
         call.kind, call.wish, call.is_taking = (
