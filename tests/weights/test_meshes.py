@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import traceback
@@ -25,6 +26,7 @@ LINE, SQUARE, LEFT, RIGHT = (0, 1, 2, 3), ((0, 1), (2, 3)), (1, 0), (2, 3)
 SHARDINGS = [(LINE, 0), (SQUARE, 1, 0), (SQUARE, None, 1), (SQUARE, 0, 0), (LINE, None), (LINE, -1)]
 
 
+@functools.cache
 def whole_value(step):
     generator = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(shape, generator=generator).bfloat16() for name, shape in SHAPES.items()}

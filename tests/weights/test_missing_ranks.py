@@ -55,7 +55,7 @@ def test_ranks_that_skip_fall_behind_and_die(join, spawn, tmp_path, route):
     with pytest.raises(tl.LinkTimeout, match="rank 1 did not"):
         first.call(publish, 4, patience=0)
     first.start(publish, 5)
-    with pytest.raises(tl.MismatchError, match="call 4 of publish.* but call 5 on rank 0"):
+    with pytest.raises(tl.MismatchError, match=r"call 4 of publish.* but call 5 on rank 0"):
         second.call(publish, 4)
     second.call(publish, 5)
     first.result()
@@ -87,7 +87,7 @@ def test_ranks_that_skip_fall_behind_and_die(join, spawn, tmp_path, route):
     error = outcome(first)
     assert isinstance(error, tl.PeerLost) and "rank 1 is missing from 'w': 'second' died" in str(error)
     for client in (reader, join(transport=route)):
-        with pytest.raises(tl.PeerLost, match="rank 1.*'second' died") as lost:
+        with pytest.raises(tl.PeerLost, match=r"rank 1.*'second' died") as lost:
             client.latest("w")
         assert (lost.value.peer, lost.value.clean) == ("second", False)
     with pytest.raises(tl.LinkTimeout, match="rank 1 of its publisher is missing"):
