@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from . import (
+    backend,
     bulk,
     compression,
     encryption,
     forms,
     growth,
+    long_runs,
     one_to_many,
     pingpong,
     remote,
@@ -16,6 +18,7 @@ from . import (
     server,
     splitting,
     training,
+    weights,
 )
 from .pair import Pair
 from .report import Report
@@ -40,17 +43,25 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "one-core": pingpong.one_core,
         "encryption": encryption.sealed_links,
     },
+    "backend": {"all-reduce": backend.all_reduce, "ddp": backend.ddp, "four-ranks": backend.four_ranks},
     "split": {
         "split-step": splitting.step,
         "split-token": splitting.token,
+        "split-serving": splitting.serving,
         "split-layers": splitting.layers,
         "split-memory": splitting.memory,
+    },
+    "long-runs": {
+        "checkpoints": long_runs.checkpoints,
+        "replicas": long_runs.replicas,
+        "replacement": long_runs.replacement,
     },
     "one-to-many": {
         "publish": one_to_many.publish,
         "publish-over-tcp": one_to_many.publish_over_tcp,
         "shared-key": one_to_many.shared_key,
     },
+    "weights": {"resharding": weights.resharding, "deltas": weights.deltas},
     "compress": {"compress-step": compression.slow_link, "compress-loss": compression.fine_tuning},
     "growth": {
         "keys": growth.keys,
@@ -61,5 +72,5 @@ SECTIONS: dict[str, dict[str, Row]] = {
     "memory": {"large-value": resources.large_value, "idle": resources.idle},
 }
 
-NEED_MPI = {"pingpong", "forms", "backward"}
+NEED_MPI = {"pingpong", "all-reduce", "forms", "backward"}
 NEED_TRANSFORMERS = {"state-dict", "publish", "pipeline-gpt2", "compress-loss", *SECTIONS["split"]}

@@ -30,7 +30,7 @@ from ._core.core import Core
 from ._links.table import check_transports
 from ._runtime import exit as at_exit
 from ._runtime.discovery import default_name, find_server
-from ._runtime.jobs.launchers import current_job
+from ._runtime.jobs.launchers import Job, current_job
 from ._runtime.leaving import HASTY_FLUSH
 from ._runtime.lifetime import Lifetime
 from ._runtime.member import Member
@@ -85,7 +85,7 @@ class GroupClient:
     ) -> None:
         if replace and name is None:
             raise ValueError("replace=True needs name=, to say which member this client replaces")
-        self._job = job = current_job()
+        self._job = job = self._find_job()
         self._settings = settings = Settings(
             group=check_label("group", group),
             name=default_name(job) if name is None else check_label("name", name),
@@ -376,6 +376,9 @@ class GroupClient:
             "instead, and give another process the server's address so that it makes its own client"
         )
 
+    def _find_job(self) -> Job | None:
+        return current_job()
+
     def _join(self) -> None:
         try:
             self._member.join()
@@ -390,6 +393,22 @@ class GroupClient:
         return self._member.call(group_calls.ask, self._member, question, limit)
 
 
+# What a pipeline needs of its client beyond the public calls.
+
+
+def _is_launched(client: GroupClient) -> bool:
+    return client._job is not None
+
+
+def _peer_timeout(client: GroupClient) -> float:
+    return client._settings.peer_timeout
+
+
 def _job_scope(client: GroupClient) -> str | None:
     """What sets the client's launched job apart from others, if it may share its server with them."""
     return client._scope
+
+
+def _make_expendable(client: GroupClient, *keys: str) -> None:
+    """`close` then delivers on these keys only to a receiver that is there, and reports nothing lost or unread."""
+    client._member.call(client._member.step_if_running, Core.make_expendable, keys)

@@ -1,6 +1,7 @@
 """`split`: an unmodified model as a pipeline. `_replay.passes` explains how it runs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import nn
 
 from .. import GroupClient
 from .._torch import is_compiled
-from ..pipeline._checks import check_int, check_place, check_type
+from ..pipeline._checks import check_int, check_type, find_place
 from ._checkpoint import Checkpoint
-from ._cuts.choice import check_cuts, choose_cuts
+from ._cuts.choice import check_cuts, check_shares, choose_cuts
 from ._cuts.partition import Partition
 from ._errors import SplitError
 from ._holdings import Holdings
@@ -26,7 +27,11 @@ def split(
     index: int | None = None,
     num_stages: int | None = None,
     *,
+    replicas: int = 1,
+    replica: int | None = None,
     at: list[str] | tuple[str, ...] | None = None,
+    shares: Sequence[float] | None = None,
+    balance: str = "bytes",
     chunks: int = 1,
     checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -36,10 +41,14 @@ def split(
     Args:
         model: any module, the same on every stage. By the end of the first call it holds only this stage's share.
         client: carries the traffic.
-        index: this stage's place, from 0. By default, `client.rank`.
-        num_stages: by default, `client.world_size`, which is 1 without a launcher.
+        index: this stage's place, from 0. By default `client.rank % num_stages`.
+        num_stages: by default `client.world_size // replicas`, which is 1 without a launcher.
+        replicas: how many copies of the pipeline train together, each on micro-batches of its own.
+        replica: this stage's copy, from 0. By default `client.rank // num_stages`.
         at: the submodules at which the second and later parts begin, in the order in which they run.
-            By default the cuts fall between repeated blocks, balanced by parameter bytes.
+            By default the cuts fall between repeated blocks, as `shares` and `balance` say.
+        shares: the stages' sizes in proportion, such as `[1, 2]` for a second machine that is twice as large.
+        balance: what counts as size: the parameters' `"bytes"`, or with `"compute"` the work for one token.
         chunks: how many parts each stage has. More than one implies `schedule="interleaved"`.
         checkpoint: the name or folder of a Hugging Face checkpoint, of which this stage loads only its share.
             The model may then be on the meta device, and becomes what `from_pretrained` gives, in evaluation mode.
@@ -47,34 +56,24 @@ def split(
     """
     check_type("model", model, nn.Module)
     check_type("client", client, GroupClient)
-    index, num_stages = _place(client, index, num_stages)
+    index, num_stages, replica, replicas = find_place(client, index, num_stages, replica, replicas)
     if (chunks := check_int("chunks", chunks)) < 1:
         raise ValueError(f"chunks must be at least 1, not {chunks}")
     if chunks > 1 and options.setdefault("schedule", "interleaved") != "interleaved":
         raise ValueError(f"chunks={chunks} needs schedule='interleaved', not {options['schedule']!r}")
     _check_model(model)
-    parts = num_stages * chunks
-    cuts = None if at is None else check_cuts(model, at, parts)
+    shares = check_shares(shares, balance, num_stages, at) * chunks
+    cuts = None if at is None else check_cuts(model, at, len(shares))
     seed = None if options.get("seed") is None else check_int("seed", options["seed"])
     weights = None if checkpoint is None else Checkpoint(os.fspath(checkpoint), model, seed)
-    partition = Partition(model, choose_cuts(model, parts) if cuts is None else cuts, num_stages)
+    partition = Partition(model, choose_cuts(model, shares, balance) if cuts is None else cuts, num_stages)
     holdings = Holdings(model, partition, index)
     if weights:
         weights.fill(holdings)
-    stage = SplitStage(model, client, index, partition, holdings, **options)
+    stage = SplitStage(model, client, index, partition, holdings, replicas=replicas, replica=replica, **options)
     if weights:
         weights.finish()
     return stage
-
-
-def _place(client: GroupClient, index: int | None, num_stages: int | None) -> tuple[int, int]:
-    if client._job is not None:
-        rank, size = client.rank, client.world_size
-    elif "RANK" not in os.environ and (index is None) != (num_stages is None):
-        raise ValueError("without a launcher such as torchrun, pass split() both index and num_stages")
-    else:  # one of these makes no job, but a process that has it must not take itself for the only stage
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    return check_place(rank if index is None else index, size if num_stages is None else num_stages)
 
 
 def _check_model(model: nn.Module) -> None:

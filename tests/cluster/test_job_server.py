@@ -40,7 +40,7 @@ def _first_store():
 def _apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TENSORLINK_HOME", str(tmp_path))
     monkeypatch.setattr(meeting, "_posts", {})
-    monkeypatch.setattr(boards, "_everywhere", lambda: "127.0.0.1")
+    monkeypatch.setattr(boards, "everywhere", lambda: "127.0.0.1")
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
 
 
@@ -118,6 +118,16 @@ def test_the_server_outlasts_the_store_while_it_has_members(agent):
         with tl.GroupClient(timeout=5) as second:
             first.send("new", 7)
             assert second.recv("new") == 7
+
+
+def test_a_new_rank_0_finds_the_others_although_the_store_has_ended_with_the_old(agent, launch):
+    with tl.GroupClient(name="survivor"):
+        launch(by_torchrun(0, 2, agent.port, nodes=2))
+        tl.GroupClient().close()
+        assert agent.store.delete_key("tensorlink/none")
+        meeting._posts.clear()
+        with tl.GroupClient(name="new") as new:
+            assert new.members() == ["survivor", "new"]
 
 
 def test_a_server_that_was_killed_is_replaced(board, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """What a call will do. The first stage begins the plan, and each stage checks it, adds to it and passes it on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,20 +10,24 @@ import torch
 from ... import MismatchError
 from .._checks import MicroBatches, check_one_each
 from .._tensors.sizes import Column, classes_in, columns_of, have_equal_shapes, labels_in, rows_of
+from .neighbour import CallFailed, Failure
 
 
 @dataclass
 class Plan:
     settings: dict[str, Any]  # what all stages must agree on; None agrees with anything
     count: int  # of micro-batches
+    steps: list[int] = field(default_factory=list)  # that each stage so far has made
+    is_first_of_round: bool = False  # so a stage may be new, and know nothing of the others
+    is_training: bool = False  # whether a stage so far is in grad mode
     has_targets: bool = False
     weights: list[float] | None = None
     scale: float | None = None
     tied: dict[str, list[str]] = field(default_factory=dict)  # for each name, the identities of its copies
-    parameters: list[str] = field(default_factory=list)  # in the first step, the identities of all so far
+    parameters: list[str] = field(default_factory=list)  # in a round's first step, the identities of all so far
     seeds: list[Any] = field(default_factory=list)  # of the stages so far that draw from their process's generators
     has_epilogue: bool = False  # whether a stage so far has work after its last gradient has left
-    is_replicated: bool = False  # whether a stage so far is under DDP or FSDP
+    is_replicated: bool = False  # whether a stage so far has replicas, or is under DDP or FSDP
     agrees_on_gpus: bool = False  # whether a stage so far is on a GPU for the first time
 
     # The sizes of the micro-batches, for a step without weights.
@@ -73,3 +78,10 @@ class Plan:
             self.classes = classes_in(inputs) if are_public and not has_labels else []
             self.rows = rows_of(inputs)
             self.has_equal_shapes = self.rows is None and have_equal_shapes(inputs)
+
+
+def check_steps(steps: Sequence[int]) -> None:
+    """Of the stages, in order. A stage that is behind has missed a step, or is new and has loaded nothing."""
+    if len(set(steps)) > 1:
+        text = f"the stages have made different numbers of steps, {list(steps)}. Have them all load() one checkpoint"
+        raise CallFailed(Failure(text, is_refusal=True))

@@ -1,7 +1,6 @@
 """Keeps the stages' `GradScaler`s at one scale, and makes them skip the same steps."""
 
 import math
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from ..._torch import allow_steps_without_gradients, check_for_overflow, sparse_parts
+from ..._torch import sparse_parts
+from ..._torch.scalers import allow_steps_without_gradients, check_for_overflow
 from .._exchange.chain import Chain
 from .._exchange.plan import Plan
 from .._tensors.backward import nodes_below
@@ -60,7 +60,7 @@ class Scaling(StepHook):
         self._counts = {}
         with chain.gpus.collectives("step"):
             own = has_overflowed(gradients)
-        if overflowed := chain.fold("step", own, operator.or_):
+        if overflowed := any(chain.gather_all("step", own)):
             for gradient in gradients:
                 _elements(gradient).fill_(math.inf)
         self._witness.grad = torch.full_like(self._witness, math.inf if overflowed else 0)

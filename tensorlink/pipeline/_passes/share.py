@@ -1,7 +1,7 @@
 """A stage's share of the model. Nothing else in the pipeline calls a module or the loss function."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from ..._torch import is_compiled
 from .._checks import check_type
+from .._exchange.chain import Chain
 from .._exchange.gpus import near
 from .._tensors.sharded import is_sharded
 
@@ -16,6 +17,7 @@ from .._tensors.sharded import is_sharded
 class Share:
     shifts_labels = False  # whether the model leaves out the first of each row of `labels`, where it does not show
     passes_inputs_on = False  # whether the later stages get the inputs
+    cuts: list[str] | None = None  # if all stages have the whole model, and so the same names for its weights
 
     def __init__(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> None:
         self.chunks = chunks
@@ -47,11 +49,57 @@ class Share:
     def parameters(self) -> list[nn.Parameter]:
         return list(dict.fromkeys(parameter for module in self.modules() for parameter in module.parameters()))
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        names: dict[nn.Parameter, str] = {}
+        for prefix, module in self._named_modules():
+            for name, parameter in module.named_parameters():
+                names.setdefault(parameter, prefix + name)
+        return {name: parameter for parameter, name in names.items()}
+
+    def named_buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            prefix + name: each for prefix, module in self._named_modules() for name, each in module.named_buffers()
+        }
+
+    def state(self) -> dict[str, Any]:
+        """The modules' `state_dict()`, with the tensors themselves."""
+        states = ((prefix, module.state_dict(keep_vars=True)) for prefix, module in self._named_modules())
+        return {prefix + key: value for prefix, state in states for key, value in state.items()}
+
+    def own_state(self) -> dict[str, Any]:
+        """The entries of that which this stage saves."""
+        return self.state()
+
+    def load_entries(self, entries: Mapping[str, Any]) -> None:
+        """Some of that, by way of the modules' own `load_state_dict`."""
+        for prefix, module in self._named_modules() if entries else ():
+            own = {key.removeprefix(prefix): each for key, each in entries.items() if key.startswith(prefix)}
+            module.load_state_dict(own, strict=False)
+
+    def is_absent(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of the state is another stage's."""
+        return False
+
+    def offer(self, tensor: torch.Tensor, read: Callable[[], torch.Tensor]) -> None:
+        """How to get the values of an absent tensor, in case this stage turns out to need them."""
+
+    def catch_up(self, chain: Chain, call: str) -> None:
+        """Learn what the other stages have found out about the model."""
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
     def devices(self) -> list[torch.device]:
         devices = [tensor.device for tensor in (*self.parameters(), *self._buffers())]
         if torch.cuda.is_initialized():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
         return list(dict.fromkeys(devices)) or [torch.device("cpu")]
+
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        """Each with the prefix of its names."""
+        named = [(f"{number}." if len(self.chunks) > 1 else "", each) for number, each in enumerate(self.chunks)]
+        return [*named, ("loss_fn.", self.loss_fn)] if isinstance(self.loss_fn, nn.Module) else named
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for chunk in self.chunks for buffer in chunk.buffers()]
