@@ -108,7 +108,6 @@ class Core:
             self._replies.on_discarded(send)
         return len(sends)
 
-<<<<<<< HEAD
     def claim(self, key: str) -> Operation | None:
         return self._many.publications.claim(key)
 
@@ -127,13 +126,9 @@ class Core:
 
     def withdraw_vote(self, round: Round) -> None:
         self._many.teams.withdraw(round)
-=======
+
     def make_expendable(self, keys: tuple[str, ...]) -> None:
         self._outboxes.losses.expendable.update(keys)
-
-    def publish(self, key: str, layout: bytes, payload: Any, nbytes: int) -> Operation | None:
-        return self._many.publications.publish(key, layout, payload, nbytes)
->>>>>>> main
 
     def receive(self, receive: Receive) -> None:
         self._mailboxes.post(receive)
@@ -372,15 +367,13 @@ class Core:
         """Whether we receive on it or publish it. Needs no lock."""
         return key in self.mailboxes or key in self._many.publications.by_key
 
-<<<<<<< HEAD
     def newest_part(self, key: str) -> tuple[int, Any] | None:
         """The last that we have published on the key, and its ticket."""
         return self._many.holdings.newest(key)
-=======
+
     def departures(self) -> Collection[Departure]:
         """A live view of every death in the group, and of the clean exits of our counterparts."""
         return self._departures.all()
->>>>>>> main
 
     def stamp(self) -> int:
         return self._server.stamp or 0

@@ -61,7 +61,6 @@ class Wait(NamedTuple):
 WAIT_PHRASES = {
     "recv": "a message on {}",
     "latest": "a new version of {}",
-    "ranks": "the same call on {}",
     "send": "its messages on {} to be read",
     "gradient": "the gradient of {}",
     "call": "a reply of the service {}",
