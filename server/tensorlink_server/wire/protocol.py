@@ -66,6 +66,7 @@ WAIT_PHRASES = {
     "call": "a reply of the service {}",
     "barrier": "barrier {}",
     "ranks": "other ranks in {}",
+    "mesh": "the rest of its mesh on {}",
     "close": "{} to be delivered before it closes",
     "transfer": "a transfer on {}",
     "server": "the server at {}",

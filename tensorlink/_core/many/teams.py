@@ -69,7 +69,7 @@ class Round(Operation):
         team = self.team
         places = team.absentees() if team.place == LEADER else [LEADER]
         note = f"It has yet to hear from {named([team.ranks[place] for place in places])}."
-        return Blocked("ranks", team.subject, [team.mates[place] for place in places if place in team.mates], [note])
+        return Blocked("mesh", team.subject, [team.mates[place] for place in places if place in team.mates], [note])
 
 
 class Teams:
