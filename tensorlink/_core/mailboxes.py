@@ -50,6 +50,7 @@ class Mailbox(Inlet):
     joined_at = 0  # the moment at which its newest sender did
     is_pinned = False  # it must not be forgotten
     stall = ""  # why its publisher has no newer version, if it has said so
+    leader: int | None = None  # its publisher's rank, if that has others
     history: Any = None  # what its reader's last calls have left for the next, which the core ignores
     hint: Any = None  # a receive's guess at the next message, which the core ignores
 
@@ -200,6 +201,8 @@ class Mailboxes:
         step, box = self._step, receive.box
         losses = list(box.lost.values())
         if departure not in losses:
+            if box.kind == PUBLISHED and (known := self._departures.of(departure.member)):  # a rank of its publisher
+                known.mark_reported(step)
             return
         if receive.loss and not all(each.clean or each in receive.loss.departures for each in losses):
             return  # the error was about lost jobs, and has left another sender's death untold
@@ -333,5 +336,6 @@ def _end_of(box: Mailbox) -> tuple[PeerLost, Departure]:
     # After a death a program waits for a replacement. If that has come and closed, the next receive says so.
     last = deaths[-1] if deaths and box.joined_at > deaths[-1].happened_at else losses[-1]
     story = "; then: ".join(map(str, [*[each for each in deaths if each is not last][-3:], last]))
+    story += "" if box.leader is None else f", and was rank {box.leader} of its mesh"
     role = "publisher" if box.kind == PUBLISHED else "sender"
     return PeerLost(f"no {role} of {box.key!r} is left: {story}", (deaths or losses)[-1].name, not deaths), last

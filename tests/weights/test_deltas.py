@@ -186,6 +186,14 @@ def test_cast_converts_between_floating_point_dtypes(pair, compress):
                 assert torch.equal(bits(out[name]), bits(each.to(out[name].dtype)))
 
 
+def test_a_lossy_value_fills_tied_entries_and_is_cast(pair):
+    trainer, reader = pair
+    value, out = weights(dtype=torch.float32), torch.zeros(COUNT, dtype=torch.float64)
+    trainer.publish("w", [value, value.detach()], compress="bfloat16")
+    reader.latest("w", out=[out, out.detach()], cast=True)
+    assert_same_bits(out, value.bfloat16().double())
+
+
 def test_a_narrower_dtype_is_all_that_crosses_a_network(join):
     trainer, reader = join(transport="zmq"), join()
     value, out = weights(dtype=torch.float32), torch.zeros(COUNT, dtype=torch.bfloat16)

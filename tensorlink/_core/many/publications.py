@@ -281,7 +281,7 @@ class Publications:
         if not round.is_unanimous:
             for ticket in tickets:
                 self._holdings.drop(key, ticket)
-            if publication := self.by_key.get(key):
+            if None in round.votes and (publication := self.by_key.get(key)):
                 self._note_absentees(publication, [place for place, vote in enumerate(round.votes) if vote is None])
         elif team.place == LEADER:
             self.claim(key)

@@ -146,6 +146,7 @@ class Subscriptions:
         if subscription := self._fetching_from(publisher, key):
             parsed, holders = self._step.ledger.parse_layout(layout), [Holder(*each) for each in places]
             order = subscription.wish.order(name, parsed, holders, subscription.must_last)
+            subscription.box.leader = holders[0].rank if len(holders) > 2 else None
             subscription.relay.make_room()
             subscription.assembly = assembly = Assembly(self._step, key, name, parsed, holders, order)
             assembly.ask(self._peer_of)
@@ -360,6 +361,8 @@ class Subscriptions:
     def _drop_publisher(self, subscription: Subscription, peer: Peer) -> None:
         if peer is subscription.publisher:
             self._start_afresh(subscription)
+            if peer.departure is not None and not peer.departure.clean:  # one error will do for both
+                subscription.loss = None
         subscription.publishers.pop(peer, None)
         self._advance(subscription)
 

@@ -13,10 +13,11 @@ from ..._memory.payload import Payload
 from ..._memory.staging import Staging
 from ..._torch import plainly
 from ..compression import DELTA
-from ..decode import CPU, Decoder, Pending
+from ..decode import CPU, Decoder, Pending, copy_elements
+from ..device import Gpu
 from ..layout import Layout, align, check_payload, dense_strides
-from ..skeleton import CopySpec, DenseSpec, SpreadSpec, TensorSpec
-from ..windows import Shape, Window, extents, overlaps, whole
+from ..skeleton import CopySpec, DenseSpec, PackedSpec, SpreadSpec, TensorSpec
+from ..windows import Shape, Window, cut_out, extents, overlaps, whole
 from .bases import Base, Target
 from .places import Path, specs_by_path
 from .slices import Packed, Slice
@@ -81,6 +82,7 @@ class Order:
         self.slices: dict[_Need, Slice] = {}
         self.wish = wish
         self._layout = layout
+        self._needs: _Needs = {}
         self._regions: dict[int, list[tuple[Region, Slice, Shape]]] = defaultdict(list)
         self._deltas: list[tuple[Slice, list[Path]]] = []
         self._gaps = Slice(torch.uint8)
@@ -88,7 +90,7 @@ class Order:
 
     def plan(self, needs: _Needs) -> None:
         layout, base = self._layout, self.wish.base
-        self.fits, self.is_lasting = True, not any(needs.values())
+        self._needs, self.fits, self.is_lasting = needs, True, not any(needs.values())
         self.is_complete = self.is_lasting and all(each == _all_of(each.spec) for each in needs)
         is_sliced = not (layout.spread or layout.has_cuda or self.is_complete)
         slots = dict(slots_of(layout))
@@ -115,7 +117,10 @@ class Order:
 
     def serves(self, wish: Wish) -> bool:
         is_alike = wish.targets == self.wish.targets and wish.cast == self.wish.cast
-        return self.is_complete or (is_alike and (self.is_lasting or wish.base is self.wish.base))
+        if self.is_complete or (is_alike and (self.is_lasting or wish.base is self.wish.base)):
+            return True
+        needs = _needs(self._layout, wish, None, self.holders) if self.is_lasting else None
+        return needs is not None and all(each in self._needs or _all_of(each.spec) in self._needs for each in needs)
 
     def staging(self, size: int) -> Staging:
         return Staging(size)
@@ -174,17 +179,32 @@ class Order:
             end = align(start + nbytes)
 
 
+class _Unpacking(Pending):
+    """A compressed tensor, which takes its full size only while it is being written."""
+
+    def __init__(self, payload: Payload, cuda: Gpu | None, spec: PackedSpec, window: Window) -> None:
+        self._decoder = Decoder(payload, cuda)
+        self._spec = spec
+        self._window = window
+
+    def write(self, out: torch.Tensor) -> None:
+        copy_elements(cut_out(self._decoder.tensor(self._spec, None), self._window), out)
+
+
 class Assembler(Decoder):
     """Makes the leaves of a version from what has come for its order."""
 
-    __slots__ = ("_slices",)
+    __slots__ = ("_slices", "_unpackings")
 
     def __init__(self, order: Order, payload: Payload, *arguments: Any) -> None:
         super().__init__(payload, *arguments)
         self._slices = order.slices
+        self._unpackings: dict[tuple[PackedSpec, Window], Pending] = {}
 
     def pending(self, spec: Any, window: Window, dtype: torch.dtype) -> Pending | None:
         spec = _original(spec)
+        if isinstance(spec, PackedSpec):
+            return self._unpackings.setdefault((spec, window), _Unpacking(self._payload, self._cuda, spec, window))
         narrow = self._slices.get(_Need(spec, window, _wire_dtype(spec.dtype, dtype)))
         return narrow or self._slices.get(_Need(spec, window, spec.dtype))
 
@@ -222,7 +242,7 @@ def _needs(layout: Layout, wish: Wish, base: Base | None, holders: list[Any]) ->
 
 def _original(spec: TensorSpec) -> TensorSpec:
     """A tied weight's first entry."""
-    if isinstance(spec, CopySpec) and isinstance(source := spec.source, DenseSpec | SpreadSpec):
+    if isinstance(spec, CopySpec) and isinstance(source := spec.source, DenseSpec | PackedSpec | SpreadSpec):
         return source if (source.shape, source.strides) == (spec.shape, spec.source_strides) else spec
     return spec
 

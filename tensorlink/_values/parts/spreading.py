@@ -15,6 +15,7 @@ from ..compression import DELTA, Codec, codec_for
 from ..device import Gpu
 from ..encode import Walk
 from ..extent import tensor_fault
+from ..measure import check_limits
 from ..refusals import BadLeaf, check_shape
 from ..skeleton import CopySpec, SpreadSpec
 from ..windows import Sharding, Window, cuts_of, extents, window_of
@@ -51,6 +52,7 @@ def spread(value: object, ranks: Ranks | None, cuda: Gpu | None, compress: str |
                 slots.append((slot, spec.dtype.itemsize))
                 nbytes += tensor.nbytes
     size = parts[-1][2] + parts[-1][3] if parts else 0
+    check_limits(len(parts), size, 0)
     return Spread(rest, Flattened(b"", nbytes, [], parts, size), slots, _form(layout))
 
 
