@@ -31,7 +31,8 @@ def build(
     layout: Layout = message.layout
     if expected.out is not None or expected.device is not None or layout.has_cuda or is_shared:
         # With signals held back, since `out` must be filled whole, and each guard of a GPU must be left again.
-        return member.call(member.unlocked, _build_apart, member, layout, message.payload, expected, attach, is_shared)
+        arguments = member, layout, message.payload, expected, attach, is_shared, Decoder
+        return member.call(member.unlocked, _build_apart, *arguments)
     if layout.is_plain and message.is_inline:
         return plain_value(message, blanks, attach)
     decoder = Decoder(message.payload, None, None, None, expected.plain)
@@ -52,7 +53,7 @@ def _build_apart(
     expected: Expectations,
     attach: Attach | None,
     is_shared: bool,
-    new_decoder: Callable[..., Decoder] = Decoder,
+    new_decoder: Callable[..., Decoder],
 ) -> Any:
     if is_shared and expected.out is None:
         payload = _copy(member, payload)

@@ -357,14 +357,14 @@ def _identity(target: Any) -> Hashable:
     return target.data_ptr(), target.shape, target.stride(), reading, target.device
 
 
-def _comparable(one: Any, other: Any, target: Any) -> list[Any]:
+def _comparable(one: Any, other: Any, target: Any) -> tuple[Any, Any]:
     """Two sources, as they are or else as each would leave the target."""
     if not isinstance(one, Pending) and not isinstance(other, Pending):
-        return [one, other]
+        return one, other
     results = [target.detach().resolve_conj().resolve_neg().clone() for _ in range(2)]
     for source, result in zip((one, other), results, strict=True):
         source.write(result) if isinstance(source, Pending) else copy_elements(source, result)
-    return results
+    return results[0], results[1]
 
 
 def _require_same(first: Any, second: Any, place: str) -> None:

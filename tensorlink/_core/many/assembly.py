@@ -21,7 +21,7 @@ class Assembly:
         self.name = name
         self.layout = layout
         self.order = order
-        self.missing = {step.next_number(): part for part in order.requests}  # by ask
+        self.missing: dict[int, int] = {step.next_number(): part for part in order.requests}  # by ask
         self._unasked = dict.fromkeys(self.missing)
         self._step = step
         self._key = key

@@ -151,7 +151,7 @@ class Relay:
                 self._bypass(download)
 
     def on_tick(self, is_needed: bool) -> None:
-        """`is_needed` is whether a known reader has yet to get the version that we keep."""
+        """What we keep `is_needed` while a known reader lacks it, or while we may be offered the same stream again."""
         now = self._step.now
         for peer in {pull.peer: None for pull in self._pulls}:
             peer.say(WAITING, self._key)

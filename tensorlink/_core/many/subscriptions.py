@@ -254,7 +254,8 @@ class Subscriptions:
             if self._mailboxes.boxes.get(key) is not box:  # the server refused it, and the key is now a mailbox
                 self.by_key.pop(key, None)
                 continue
-            subscription.relay.on_tick(subscription.is_needed and bool(publisher) and not subscription.has_news)
+            is_needed = subscription.is_needed and bool(publisher) and not subscription.has_news
+            subscription.relay.on_tick(is_needed or (bool(subscription.assembly) and subscription.expects_offers))
             if subscription.assembly:
                 subscription.assembly.meet(self._server)
             if box.receives and box.senders and not publisher:

@@ -6,7 +6,6 @@ leader has every vote, so either all the ranks have met or none has.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
 
@@ -20,6 +19,8 @@ from ..server import Server
 from ..step import Step
 
 LEADER = 0
+
+_Gone = tuple[int, tuple[bytes, str, str | None]]  # a place, and its member's departure
 
 
 def named(ranks: list[int]) -> str:
@@ -151,11 +152,11 @@ class Teams:
             places = team.places_of(peer.info.id)
             self._answer(team, [place for place in places if team.votes.get(place, (0,))[0] == ticket])
 
-    def on_verdict(self, _: Peer, label: str, ticket: int, votes: tuple[bytes | None, ...], gone: Any) -> None:
+    def on_verdict(self, _: Peer, label: str, ticket: int, votes: tuple[bytes | None, ...], gone: _Gone | None) -> None:
         if (team := self.by_label.get(label)) and (round := team.rounds.get(ticket)):
             if gone is not None and gone[0] >= len(team.ranks):
                 raise ProtocolError("a place outside its team")
-            self._end(round, votes, gone and (gone[0], Departure(*gone[1], self._step.next_number())))
+            self._end(round, votes, None if gone is None else (gone[0], Departure(*gone[1], self._step.next_number())))
 
     def _leader_of(self, team: Team) -> Peer | None:
         return self._peer_of.get(team.mates[LEADER].id) if LEADER in team.mates else None

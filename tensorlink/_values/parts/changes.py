@@ -34,8 +34,9 @@ def unpack_positions(packed: Array, count: int) -> Array:
     if len(packed) == -(-count // 8):
         return np.flatnonzero(np.unpackbits(packed, count=count).view(bool))
     is_change = packed != _FAR
-    ends: Array = np.cumsum(packed + is_change, dtype=np.int64)
-    return ends[is_change] - 1
+    ends = np.cumsum(packed + is_change, dtype=np.int64)
+    positions: Array = ends[is_change] - 1
+    return positions
 
 
 class Changes:

@@ -52,7 +52,8 @@ def ranks_of(tensors: Mapping[Path, Any]) -> Ranks | None:
     if not meshes:
         return None
     groups = [set(mesh.mesh.flatten().tolist()) for mesh in meshes.values()]
-    ranks, own = tuple(sorted(max(groups, key=len))), torch.distributed.get_rank()
+    largest: set[int] = max(groups, key=len)
+    ranks, own = tuple(sorted(largest)), torch.distributed.get_rank()
     if not all(group.issubset(ranks) for group in groups):
         raise ValueError("its DTensors are on several meshes, and none of those has the ranks of all the others")
     if own not in ranks:
