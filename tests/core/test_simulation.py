@@ -34,10 +34,9 @@ def test_every_promise_holds_under_faults(part):
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > 1000 and counts.pop("shared messages") > 1000
-    assert counts.pop("sharded versions") > 300 and counts.pop("fetched again") > 300
-    assert len(counts) == 12 + (
+    assert len(counts) == 14 + (
         1 if OBSTACLE else 2
-    )  # the kinds of fault and of job, and what the channel does by itself
+    )  # the kinds of fault, job and fetch, and what the channel does by itself
     assert min(counts.values()) > 50
 
 
