@@ -108,9 +108,7 @@ class Reading(Receiving):
         if (base := self.wish.base) is None or not (paths := order.patched()):
             return True
         if changed := self.member.unlocked(base.changed, paths, self._tensors):
-            history, rest = self.box.history, base.without(changed)
-            history.bases = tuple(rest if each is base else each for each in history.bases)
-            self.wish = replace(self.wish, base=rest)
+            self.wish = replace(self.wish, base=base.without(changed))
         self.member.check()
         return not changed
 

@@ -44,7 +44,7 @@ class Base(NamedTuple):
     def changed(self, paths: Iterable[Path], tensors: Tensors) -> set[Path]:
         """Those of the entries that no longer hold what they did."""
         digests = _digests({path: tensors[path] for path in paths})
-        return {path for path, digest in digests.items() if digest is None or digest != self.entries[path][1]}
+        return {path for path, digest in digests.items() if path not in self.entries or digest != self.entries[path][1]}
 
 
 def targets_of(tensors: Tensors) -> dict[Path, Target]:

@@ -117,7 +117,8 @@ class Order:
 
     def serves(self, wish: Wish) -> bool:
         is_alike = wish.targets == self.wish.targets and wish.cast == self.wish.cast
-        if self.is_complete or (is_alike and (self.is_lasting or wish.base is self.wish.base)):
+        has_same_base = wish.base and self.wish.base and wish.base.holders == self.wish.base.holders
+        if self.is_complete or (is_alike and (self.is_lasting or has_same_base)):
             return True
         needs = _needs(self._layout, wish, None, self.holders) if self.is_lasting else None
         return needs is not None and all(each in self._needs or _all_of(each.spec) in self._needs for each in needs)
