@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from .scripts import ROOT, TORCHRUN
+from .scripts import ROOT
+from .test_chat_server import TORCHRUN
 
 pytestmark = pytest.mark.slow
 
