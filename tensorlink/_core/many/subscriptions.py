@@ -344,9 +344,12 @@ class Subscriptions:
         self._end_fetch(subscription)
 
     def _end_fetch(self, subscription: Subscription) -> None:
-        if subscription.asked_for not in (b"", subscription.has):
-            subscription.refused = subscription.asked_for
-        subscription.checked, subscription.fetching, subscription.assembly = subscription.fetching, 0, None
+        named, receives = subscription.asked_for, subscription.box.receives
+        if named != subscription.has:
+            subscription.checked, subscription.refused = subscription.fetching, named or subscription.refused
+        elif receives and receives[0].wanted == named:  # it need not be the newest, so it will do for no other call
+            subscription.checked = receives[0].number + 1
+        subscription.fetching, subscription.assembly = 0, None
         subscription.box.unheard = {}
         self._advance(subscription)
 
