@@ -67,6 +67,7 @@ class RankClient(GroupClient):
                 raise
             raise AuthError(rendezvous.secret.explain_mismatch(str(address))) from None
         self._settings = dataclasses.replace(self._settings, timeout=SLICE)
+        self.is_on_one_host = rendezvous.is_on_one_host
         self._departures = self._member.read(Core.departures)  # without the lock, only `list` may go through it
 
     def wait_for_all(self) -> None:
@@ -105,7 +106,8 @@ class RankClient(GroupClient):
                 if warns:
                     has_warned, own = True, self.ranks[self.place]
                     reason = self._explain(wait, details)
-                    log.warning("rank %d has waited %g s in %s: %s", own, WARN_AFTER, wait.call, reason)
+                    advice = f"To see the whole job, run on {self._settings.host}: {self._status_command()}"
+                    log.warning("rank %d has waited %g s in %s: %s %s", own, WARN_AFTER, wait.call, reason, advice)
 
     def check(self, call: str) -> None:
         """Raise if the group is broken, which any rank's death does."""
@@ -170,6 +172,9 @@ class RankClient(GroupClient):
 
     def _find_job(self) -> None:
         """torch has placed this rank already, and may have been told more than the environment says."""
+
+    def _status_command(self) -> str:
+        return self._member.call(self._member.status_command)
 
     def _death(self) -> Failure | None:
         death = next((each for each in list(self._departures) if not each.clean), None)
