@@ -270,10 +270,15 @@ def has_hooks(node: Any) -> bool:
 
 def saved_in(node: Any, name: str) -> Any:
     """What a built-in autograd node has saved under that name. None too if a checkpoint would have to compute it."""
-    unpack = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
-    if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":
+    saved = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(getattr(saved, "unpack_hook", None), "__module__", None) == "torch.utils.checkpoint":
         return None
-    return getattr(node, f"_saved_{name}", None)
+    if saved is None or hasattr(saved, "unpack_hook") or saved_tensors_hook():
+        return getattr(node, f"_saved_{name}", None)
+    # torch 2.8 does not show the hook. But a checkpoint sets hooks before it computes, and that can be forbidden.
+    with contextlib.suppress(RuntimeError), torch.autograd.graph.disable_saved_tensors_hooks(""):
+        return getattr(node, f"_saved_{name}", None)
+    return None
 
 
 def backward_from_edges(

@@ -140,6 +140,33 @@ def test_replicas_get_the_same_bits_of_the_whole_batchs_gradient(by):
     torch.testing.assert_close(gradients[2:], gradients[:2], rtol=0, atol=0)
 
 
+def train_twice_from_a_checkpoint(folder, index, replica, client):
+    """The first run saves it after a step. Returns the weights at the end of each run."""
+    ends = []
+    for name in "first", "resumed":
+        module = nn.Sequential(layers(2)[index], nn.Dropout()).cuda()
+        stage = Stage(module, client, index, 2, replicas=2, replica=replica, loss_fn=mse_loss, name=name, seed=0)
+        optimizer = torch.optim.AdamW(module.parameters())
+        done = stage.load(folder, missing_ok=True, optimizer=optimizer)
+        assert done == (name == "resumed")
+        for number in range(done, 3):
+            optimizer.zero_grad()
+            step(stage, seed=2 * number + replica)
+            optimizer.step()
+            if number == 0:
+                stage.save(folder, optimizer=optimizer)
+        assert optimizer.state[module[0].weight]["exp_avg"].device == module[0].weight.device
+        ends.append(module[0].weight.detach().cpu())
+    return ends, contexts()
+
+
+def test_a_resumed_run_ends_as_the_one_that_saved(tmp_path):
+    results = on_gpus(*(functools.partial(train_twice_from_a_checkpoint, tmp_path / "run", *place) for place in PLACES))
+    for (index, _), ((first, resumed), used) in zip(PLACES, results, strict=True):
+        assert torch.equal(first, resumed) and not torch.equal(first, layers(2)[index].weight)
+        assert len(used) == 1
+
+
 def draw_in_a_compiled_checkpoint(client):
     masked = torch.compile(lambda h: checkpoint(dropout, h, use_reentrant=False), backend="aot_eager")
     weight, gradients = nn.Parameter(torch.ones(100, device="cuda")), []
