@@ -35,9 +35,7 @@ def _descriptors():
 
 
 def _processes():
-    for pid in _descendants(os.getpid()):
-        with contextlib.suppress(psutil.Error):
-            yield f"process {pid} {psutil.Process(pid).name()}"
+    return (f"process {pid}" for pid in _descendants(os.getpid()))
 
 
 def _descendants(pid):
