@@ -222,7 +222,7 @@ class Stage:
         `torch.Generator`. None is skipped.
         """
         member = self._member("save", folder, stateful)
-        with self._chain.call(all_replicas=True), torch.inference_mode(False), torch.no_grad():
+        with self._chain.call(all_replicas=True, saves="save"), torch.inference_mode(False), torch.no_grad():
             save(member)
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, **stateful: Any) -> int:

@@ -83,7 +83,7 @@ class SplitStage(Stage):
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
-        with self._chain.call():
+        with self._chain.call(saves="full_state_dict"):
             check_steps(self._chain.gather("full_state_dict", self._randomness.calls["step"]))
             copies: dict[int, Any] = {}
             state = self._holdings.own_state()
@@ -109,7 +109,7 @@ class SplitStage(Stage):
         An earlier checkpoint in the folder is replaced whole, or not at all.
         """
         check_saving(self._model.model)
-        with self._chain.call(all_replicas=True):
+        with self._chain.call(all_replicas=True, saves="save_pretrained"):
             check_steps(self._chain.gather("save_pretrained", self._randomness.calls["step"]))
             if self.replica == 0:
                 save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))

@@ -253,6 +253,13 @@ def test_a_folder_without_a_checkpoint(tmp_path):
     on_split(work, 2)
 
 
+def test_a_checkpoint_that_has_lost_its_manifest_is_not_taken_for_none(tmp_path):
+    on_split(until(tmp_path, 1), 1)
+    (tmp_path / "tensorlink.json").unlink()
+    with pytest.raises(tl.MismatchError, match=r"tensorlink\.json' is missing"):
+        on_split(until(tmp_path, 1), 1)
+
+
 def test_a_save_that_fails_leaves_the_earlier_checkpoint_and_nothing_else(tmp_path, monkeypatch):
     def failing(values, path):
         save_file(values, STORED / "tensorlink.json" / "x" if "stage1" in path.name else path)

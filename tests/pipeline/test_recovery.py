@@ -57,6 +57,24 @@ def test_a_failure_in_one_replicas_own_call_is_nothing_to_the_other():
     assert one == other
 
 
+@pytest.mark.parametrize("call", ["step", "clip_grad_norm_"])
+@pytest.mark.parametrize("in_call", [{0}, {1}, {0, 3}])
+def test_a_run_is_saved_after_a_ctrl_c_that_found_only_some_stages_in_a_call(tmp_path, call, in_call):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def work(stage):
+        train_step(stage, 0, **training(stage.named_parameters()))
+        if 2 * stage.replica + stage.index in in_call:
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(stage._chain.before or stage._chain.after, "recv", interrupt)
+                stage.step(*micro_batches(1, stage)) if call == "step" else stage.clip_grad_norm_(1)
+        stage.save(tmp_path)
+        return stage.load(tmp_path)
+
+    assert on_split(work, 2, 2) == [1] * 4
+
+
 def test_a_validation_that_fails_leaves_the_gradients(join):
     def work(stage):
         step(stage, *batches(2))

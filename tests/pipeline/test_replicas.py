@@ -183,3 +183,21 @@ def test_a_rank_finds_its_place(join, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=text):
             split(model(), join(), **options)
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_the_first_call_starts_them_equal_also_beside_a_load(tmp_path, loads_first):
+    """A load finds nothing before it, or the first replica makes it alone while the other is in `load`."""
+
+    def work(stage):
+        stage.module[0].bias.data.add_(stage.replica)
+        if loads_first:
+            with pytest.raises(FileNotFoundError):
+                stage.load(tmp_path)
+        else:
+            stage.replica or stage.forward(None if stage.index else inputs)
+            assert stage.load(tmp_path, missing_ok=True) == 0
+        return stage.forward(None if stage.index else inputs)
+
+    inputs, _ = batches(1)
+    assert_same(*on_replicas(layers(2), work))

@@ -1,1 +1,1 @@
-"""`Stage.save` and `Stage.load`. docs/checkpoints.md gives the format, which every later release must go on reading."""
+"""`Stage.save` and `Stage.load`. docs/long-runs.md gives the format, which every later release must go on reading."""

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ... import MismatchError
 
 MANIFEST = "tensorlink.json"
+_COMMITTED = "committed"  # an empty file, by which a subfolder is told from what a crash has left
 _FORMAT, _VERSION = "tensorlink checkpoint", 1
 _SUBFOLDER = re.compile(r"step\d+-[0-9a-f]{12}")
 
@@ -49,6 +50,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         manifest = Manifest(**_read(path))
     except FileNotFoundError:
+        if any(folder.glob(f"step*/{_COMMITTED}")):
+            raise damaged(path, "is missing. To start anew, remove its subfolder too") from None
         return None
     except TypeError:
         raise damaged(path, "is not a manifest") from None
@@ -65,6 +68,8 @@ def commit(folder: Path, manifest: Manifest) -> None:
         sync(each)
     draft.replace(folder / MANIFEST)
     sync(folder)
+    with contextlib.suppress(OSError):  # the save has succeeded, however full the disk
+        (draft.parent / _COMMITTED).touch()
 
 
 def tidy(folder: Path) -> None:

@@ -17,6 +17,7 @@ from .replicas import ReplicaGroup
 from .roll_call import RollCall
 
 _REPLICAS, _RING = "replicas", "ring"
+_START = "start"  # in a roll call of all replicas: some stage is about to compute, and not to load
 _ONLY_ITS_JOB = (
     "A pipeline without name= meets only the stages of its own launched job. If they are in several jobs, or were "
     "given different values of MASTER_ADDR, pass each of them the same name="
@@ -32,8 +33,8 @@ class Chain:
     Attributes:
         round: counts the roll calls. What the stages have told each other once, they must tell again in a new round.
         refusal: why no call may begin now, if none may.
-        on_meeting: is called after a roll call of all replicas, as part of the call that began with it. It is weak,
-            so that a stage that is dropped lets go of its client at once.
+        on_meeting: is called after a roll call of all replicas, unless they all rejoin. It is weak, so that a stage
+            that is dropped lets go of its client at once.
     """
 
     def __init__(
@@ -53,6 +54,8 @@ class Chain:
         self._mark = object()
         self._scope = {_RING} if self.is_ring else set()  # what every roll call covers
         self._is_in_call = False
+        self._has_started = False  # with the other replicas' weights, or a checkpoint's
+        self._interruption: Failure | None = None  # if that is how the last call has ended
         with gpus.selected():
             self.before = self._neighbour(index - 1, replica) if index > 0 else None
             self.after = self._neighbour(index + 1, replica) if index < length - 1 else None
@@ -69,7 +72,9 @@ class Chain:
         return self.after or self._neighbour(0, self._place.replica)
 
     @contextlib.contextmanager
-    def call(self, *, all_replicas: bool = False, ring: bool = False, rejoin: bool = False) -> Iterator[None]:
+    def call(
+        self, *, all_replicas: bool = False, ring: bool = False, rejoin: bool = False, saves: str | None = None
+    ) -> Iterator[None]:
         """Encloses a call that all stages of this replica make. If it fails on one, it fails on all.
 
         Inside another call it does nothing.
@@ -78,6 +83,7 @@ class Chain:
             all_replicas: the other replicas make it too.
             ring: the first stage and the last talk to each other, as they do anyway if they have several chunks.
             rejoin: it begins a new round, for which it waits until the dead have been replaced.
+            saves: its name, if it saves the run. It then outlasts a Ctrl-C in a call that this stage has not made.
         """
         if self.refusal is not None:
             raise RuntimeError(self.refusal)
@@ -88,7 +94,10 @@ class Chain:
         try:
             self._is_in_call = True
             with self.gpus.selected():
-                self._join(scope, ring, rejoin)
+                if saves:
+                    self._join_to_save(scope, saves)
+                elif self._join(scope, ring, rejoin) and rejoin:
+                    self._join(scope, ring, rejoin)  # another replica had a call of its own to make first
                 self.gpus.finish_collectives("the start of a call")  # the program may have its own between calls
                 yield
                 self.gpus.settle("the end of a call")
@@ -97,6 +106,7 @@ class Chain:
                     self.gather("the end of a call", None)
                 for neighbour in self._among(scope):
                     neighbour.flush()
+            self._has_started = True
         except CallFailed as news:
             self._fail(scope, news.args[0])
             raise news.args[0].error() from None
@@ -104,7 +114,7 @@ class Chain:
             culprit = error.peer if isinstance(error, PeerLost) else self._client.name
             label = f"{self._place} of {self._name!r} on {self._client.name!r}"
             text = f"{label} failed with {type(error).__name__}: {error}".removesuffix(": ")
-            self._fail(scope, Failure(text, culprit))
+            self._fail(scope, Failure(text, culprit, is_interruption=not (saves or isinstance(error, Exception))))
             raise
         finally:
             self._is_in_call = False
@@ -160,24 +170,30 @@ class Chain:
         replicas = range(self.replicas.size) if _REPLICAS in scope else [self._place.replica]
         return self._among(scope), [Place(index, each) for each in replicas for index in range(self._length)]
 
-    def _join(self, scope: set[str], ring: bool, rejoin: bool) -> None:
-        """Hold a roll call, unless the round goes on. If that fails, `scope` takes in all whom it has concerned."""
+    def _join(self, scope: set[str], ring: bool = False, rejoin: bool = False) -> bool:
+        """Hold a roll call, unless the round goes on. Returns whether that was to start the replicas equal.
+
+        If it fails, `scope` takes in all whom it has concerned.
+        """
         callers, slot = _last_callers.setdefault(self._client, {}), (self._name, self._place)
         if callers.get(slot) is not self._mark or rejoin:
             callers[slot] = self._mark
             for neighbour in self._neighbours.values():
                 neighbour.leave_round()
-        wanted = self._scope | ({_RING} if ring else set())
+        wanted, others = self._scope | ({_RING} if ring else set()), self.replicas.others.values()
+        self._interruption = None
         # The failure of a call that one replica has made alone is nothing to the others.
-        if (scope or not self.round) and not all(each.is_in_round for each in self.replicas.others.values()):
-            wanted.add(_REPLICAS)
+        if others and (not self._has_started or (scope and not all(each.is_in_round for each in others))):
+            wanted |= {_REPLICAS} if rejoin else {_REPLICAS, _START}
         if self.round and wanted == self._scope and all(each.is_in_round for each in self._line):
-            return
+            return False
         try:
             RollCall(self._client, self._place, self._layout, wanted, self._reach, is_patient=rejoin).run()
             self.gpus.forget_agreement()
-            if _REPLICAS in wanted and not rejoin and self.on_meeting and (on_meeting := self.on_meeting()):
+            if _START in wanted and self.on_meeting and (on_meeting := self.on_meeting()):
                 on_meeting()
+                self.gather(_START, None)  # all have left the roll call, so another may follow
+                self._has_started = True
         except BaseException as error:
             scope |= wanted
             job = _job_scope(self._client)
@@ -185,7 +201,29 @@ class Chain:
                 error.add_note(_ONLY_ITS_JOB)
             raise
         self.round += 1
+        return _START in wanted
+
+    def _join_to_save(self, scope: set[str], call: str) -> None:
+        """Ctrl-C finds some stages inside a call, and others before it. For those, that call's failure is void."""
+        own = set(scope)
+        if self._interruption:  # the other replicas may not have heard of it
+            self._fail(scope, self._interruption)
+        while True:
+            try:
+                self._join(scope)
+                for neighbour in self._among(scope):
+                    neighbour.announce(call)
+                for neighbour in self._among(scope):
+                    neighbour.wait_for_arrival(call)
+                (self.gather_all if _REPLICAS in scope else self.gather)(call, None)
+                return
+            except CallFailed as news:
+                if not news.args[0].is_interruption:
+                    raise
+                self._fail(scope, news.args[0])
+                scope &= own
 
     def _fail(self, scope: set[str], failure: Failure) -> None:
+        self._interruption = failure if failure.is_interruption else None
         for neighbour in self._among(scope):
             neighbour.leave_round(failure)

@@ -26,6 +26,7 @@ from ... import (
 
 # These stand where a call's message has the name of its call.
 _INTRODUCTION, _WORD, _FAILURE = "introduction", "roll call", "failure"
+_ARRIVAL = "arrival"  # a lane
 _DEAF_SECONDS = 0.1  # how long a stage may send micro-batches without looking for bad news
 
 
@@ -49,6 +50,7 @@ class Failure(NamedTuple):
     clean: bool = False
     gone: str | None = None  # the place, as in a key, if the cause is that its client has gone
     is_refusal: bool = False  # no stage is to blame, so all raise `MismatchError`
+    is_interruption: bool = False  # by Ctrl-C or another signal, and not by anything in the call
 
     def error(self) -> TensorlinkError:
         return MismatchError(self.text) if self.is_refusal else PeerLost(self.text, self.peer, self.clean)
@@ -138,6 +140,17 @@ class Neighbour:
                 )
             if its_lane == lane:
                 return self._read_ahead.pop(position)[2]
+
+    def announce(self, call: str) -> None:
+        self.send(call, None, _ARRIVAL, may_block=False)
+
+    def wait_for_arrival(self, call: str) -> None:
+        """If it is in another call, it will fail there, and this raises with its reason."""
+        while all(lane != _ARRIVAL for _, lane, _ in self._read_ahead):
+            if self.end is not None:
+                raise CallFailed(self.end)
+            self._read()
+        self.recv(call, _ARRIVAL)
 
     def flush(self) -> None:
         """It reads meanwhile, since a neighbour that has failed, or waits for room itself, would never make any."""
