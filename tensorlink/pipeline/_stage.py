@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from .. import GradientError, GroupClient, _job_scope
+from .. import GradientError, GroupClient, MismatchError, _job_scope
 from ._checkpoints.loading import load
 from ._checkpoints.member import Member, check_folder, check_stateful
 from ._checkpoints.saving import save
@@ -123,6 +123,7 @@ class Stage:
         self._reductions = Reductions(self._chain, self._ties, self._scaler)
         self._tracer = Tracer(self._chain)
         self._round_of_last_step = 0
+        self._unfinished_load: tuple[str, int] | None = None  # its folder, and the steps until then
         # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
         self._hooks: list[StepHook] = [self._groups, self._ties, self._reductions]
         self._replicas: Replicas | None = None
@@ -223,6 +224,12 @@ class Stage:
         """
         member = self._member("save", folder, stateful)
         with self._chain.call(all_replicas=True, saves="save"), torch.inference_mode(False), torch.no_grad():
+            with member.together(""):
+                if self._unfinished_load == member.moment():  # as in a handler of Ctrl-C
+                    raise MismatchError(
+                        f"the load() of {str(member.folder)!r} was cut short, so this would replace the checkpoint "
+                        "with what the stages had before. Load it again, or save to another folder"
+                    )
             save(member)
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, **stateful: Any) -> int:
@@ -233,8 +240,14 @@ class Stage:
         without one gives 0, unless a stage has already made a step.
         """
         member = self._member("load", folder, stateful)
+        self._unfinished_load = member.moment()
         with self._chain.call(all_replicas=True, rejoin=True), torch.inference_mode(False), torch.no_grad():
-            steps = load(member, missing_ok)
+            try:
+                steps = load(member, missing_ok)
+            except (MismatchError, FileNotFoundError):  # the program may go on without it
+                self._unfinished_load = None
+                raise
+            self._unfinished_load = None
             if self._replicas and steps is None:
                 self._replicas.start_equal()
             elif self._replicas:

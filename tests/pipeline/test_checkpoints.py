@@ -260,6 +260,24 @@ def test_a_checkpoint_that_has_lost_its_manifest_is_not_taken_for_none(tmp_path)
         on_split(until(tmp_path, 1), 1)
 
 
+def test_a_save_after_a_ctrl_c_in_load_does_not_replace_the_checkpoint(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def work(stage):
+        with pytest.raises((KeyboardInterrupt, tl.PeerLost)):
+            stage.load(tmp_path / "run")
+        with pytest.raises(tl.MismatchError, match="was cut short"):
+            stage.save(tmp_path / "run")
+        stage.save(tmp_path / "other")
+
+    shutil.copytree(STORED, tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(tensors.TensorReader, "fill", interrupt)
+        on_split(work, 2)
+    assert on_split(lambda stage: stage.load(tmp_path / "run"), 1) == [3]
+
+
 def test_a_save_that_fails_leaves_the_earlier_checkpoint_and_nothing_else(tmp_path, monkeypatch):
     def failing(values, path):
         save_file(values, STORED / "tensorlink.json" / "x" if "stage1" in path.name else path)

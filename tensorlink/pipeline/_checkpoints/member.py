@@ -36,6 +36,9 @@ class Member(NamedTuple):
     def replica(self) -> int:
         return self.chain.replicas.rank
 
+    def moment(self) -> tuple[str, int]:
+        return os.path.realpath(self.folder), self.randomness.calls["step"]
+
     def parameter_names(self) -> Names:
         absent: dict[torch.Tensor, str | None] = {}
         if self.share.cuts is not None:
