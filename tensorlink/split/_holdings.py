@@ -105,6 +105,11 @@ class Holdings:
         if not self.is_settled and id(tensor) in self.names:
             self._offered[self.names[id(tensor)]] = read
 
+    def lacks(self, tensor: torch.Tensor) -> bool:
+        """Whether it is another stage's, and has no values here, or those from before a load."""
+        name = self.names.get(id(tensor), "")
+        return (is_foreign(tensor) and tensor.is_meta) or (name in self._offered and not self._holds(name))
+
     def state(self) -> dict[str, Any]:
         """The model's `state_dict(keep_vars=True)`, in which the other stages' entries may have no values."""
         with self.listing():
@@ -281,6 +286,8 @@ class Holdings:
                 self[name] = torch.empty(self[name].shape, dtype=self[name].dtype, device="meta")
                 mark(self[name], self.device)
         self._present = [name for name in self._holders if self._holds(name) or name not in self._parameters]
+        self.names.clear()  # of the buffers that the first call has replaced too, whose ids are about to be free
+        self.names |= {id(self[name]): name for name in self._holders if self[name] is not None}
         self._surveyed = {id(self[name]): name for name in self._present}
         self._alive = self.buffers()
         self.is_settled, self.is_any_unsettled, self.load, self._offered = True, False, None, {}

@@ -30,7 +30,8 @@ class SplitStage(Stage):
     """One stage of a model that `split` has cut.
 
     Attributes:
-        plan: prints each stage's modules and size. `plan.at` is the cuts, and `plan.sizes` the stages' bytes.
+        plan: prints each stage's modules and size. `plan.at` has the cuts, `plan.modules` the names of each stage's
+            modules, and `plan.sizes` the bytes of each stage's parameters.
     """
 
     def __init__(
