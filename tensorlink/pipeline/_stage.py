@@ -228,13 +228,7 @@ class Stage:
         """
         member = self._member("save", folder, stateful)
         with self._chain.call(all_replicas=True, saves="save"), torch.inference_mode(False), torch.no_grad():
-            with member.together(""):
-                if self._unfinished_load == member.moment():  # as in a handler of Ctrl-C
-                    raise MismatchError(
-                        f"the load() of {str(member.folder)!r} was cut short, so this would replace the checkpoint "
-                        "with what the stages had before. Load it again, or save to another folder"
-                    )
-            save(member)
+            save(member, is_load_unfinished=self._unfinished_load == member.moment())
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, **stateful: Any) -> int:
         """Go on from what `save` has written, with no gradients. Returns how many steps had trained by then.

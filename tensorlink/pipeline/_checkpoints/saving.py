@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ... import MismatchError
 from .._exchange.plan import check_steps
 from .folder import Manifest, commit, member_name, subfolder_name, tidy, write_index
 from .member import Member, state_of, stored_name
@@ -14,7 +15,7 @@ from .tensors import TensorWriter
 from .values import encode
 
 
-def save(member: Member) -> None:
+def save(member: Member, is_load_unfinished: bool) -> None:
     chain, folder, (stage, num_stages, chunks) = member.chain, member.folder, member.position
     steps, tokens = zip(*chain.gather_all("save", (member.randomness.calls["step"], secrets.randbits(48))), strict=True)
     check_steps(steps)
@@ -27,6 +28,11 @@ def save(member: Member) -> None:
     subfolder, leads = folder / manifest.subfolder, stage == member.replica == 0 and not copy.strip("0.")
     try:
         with member.together(copy):
+            if is_load_unfinished:  # as in a handler of Ctrl-C
+                raise MismatchError(
+                    f"the load() of {str(folder)!r} was cut short, so this would replace the checkpoint with what the "
+                    "stages had before. Load it again, or save to another folder"
+                )
             if leads:
                 tidy(folder)  # what a crash has left may fill the disk
                 subfolder.mkdir(parents=True)
