@@ -137,8 +137,9 @@ def test_collectives_on_one_two_and_three_ranks():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(120)
 def test_every_reduction_and_dtype_on_up_to_five_ranks():
-    on_ranks(5, against_gloo, [1, 2, 3, 5], True)
+    on_ranks(5, against_gloo, [1, 2, 3, 5], True, limit=110)
 
 
 def objects(rank):
