@@ -18,6 +18,7 @@ from . import (
     server,
     splitting,
     training,
+    weights,
 )
 from .pair import Pair
 from .report import Report
@@ -60,6 +61,7 @@ SECTIONS: dict[str, dict[str, Row]] = {
         "publish-over-tcp": one_to_many.publish_over_tcp,
         "shared-key": one_to_many.shared_key,
     },
+    "weights": {"resharding": weights.resharding, "deltas": weights.deltas},
     "compress": {"compress-step": compression.slow_link, "compress-loss": compression.fine_tuning},
     "growth": {
         "keys": growth.keys,

@@ -49,6 +49,9 @@ class Mailbox(Inlet):
     lost_reported_at = math.inf
     joined_at = 0  # the moment at which its newest sender did
     is_pinned = False  # it must not be forgotten
+    stall = ""  # why its publisher has no newer version, if it has said so
+    leader: int | None = None  # its publisher's rank, if that has others
+    history: Any = None  # what its reader's last calls have left for the next, which the core ignores
     hint: Any = None  # a receive's guess at the next message, which the core ignores
 
     def __init__(self, ledger: Ledger, key: str, kind: str) -> None:
@@ -77,6 +80,10 @@ class Receive(Operation):
     taken: Message | None = None
     owed: Any = None  # the reply to what it has taken
     has_raised = False  # its own error
+    # On a published key:
+    wish: Any = None  # makes the order for what it needs of a version
+    wanted = b""  # the version that it has to get, if that can still be had
+    is_taking = False  # the program is waiting to take a version, so a newer one need not replace that
 
     def __init__(self, key: str) -> None:
         self.callbacks = []
@@ -93,6 +100,8 @@ class Receive(Operation):
         box = self.box
         kind, verb = ("latest", "publishes") if box.kind == PUBLISHED else ("recv", "sends on")
         notes = [] if box.senders else [f"Nobody {verb} that key."]
+        if box.stall:
+            notes.append(f"The publisher says that {box.stall}.")
         if self.in_line and (ahead := position(box.receives, self)):
             notes.append(f"{ahead} earlier receives are ahead in line; wait() for their handles, or cancel() them.")
         return Blocked(kind, box.key, list(box.senders.values()), notes)
@@ -192,6 +201,8 @@ class Mailboxes:
         step, box = self._step, receive.box
         losses = list(box.lost.values())
         if departure not in losses:
+            if box.kind == PUBLISHED and (known := self._departures.of(departure.member)):  # a rank of its publisher
+                known.mark_reported(step)
             return
         if receive.loss and not all(each.clean or each in receive.loss.departures for each in losses):
             return  # the error was about lost jobs, and has left another sender's death untold
@@ -235,6 +246,9 @@ class Mailboxes:
             count = sum(each.layout is not None and each.wants != FOR_REQUEST for each in box.mail())
             if count and box.kind != PUBLISHED:
                 yield key, count
+
+    def forget(self, boxes: list[Mailbox]) -> None:
+        self._on_forgotten([self.boxes.pop(box.key) for box in boxes if self.boxes.get(box.key) is box])
 
     def claim_again(self) -> None:
         for key, box in self.boxes.items():
@@ -322,5 +336,6 @@ def _end_of(box: Mailbox) -> tuple[PeerLost, Departure]:
     # After a death a program waits for a replacement. If that has come and closed, the next receive says so.
     last = deaths[-1] if deaths and box.joined_at > deaths[-1].happened_at else losses[-1]
     story = "; then: ".join(map(str, [*[each for each in deaths if each is not last][-3:], last]))
+    story += "" if box.leader is None else f", and was rank {box.leader} of its mesh"
     role = "publisher" if box.kind == PUBLISHED else "sender"
     return PeerLost(f"no {role} of {box.key!r} is left: {story}", (deaths or losses)[-1].name, not deaths), last
