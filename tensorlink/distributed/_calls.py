@@ -127,6 +127,8 @@ class Calls:
     ) -> Collective:
         """Each pair has its own size, so no signature covers them. But all that is sent and expected must cancel."""
         rank, peers = self._rank, range(self._size)
+        if self._size == 1 and sent != expected:
+            raise RuntimeError(f"all_to_all: invalid output size (expected {sent[0]} elements, got {expected[0]})")
         own = sum(_digest(f"{rank}>{to}:{sent[to]}") - _digest(f"{to}>{rank}:{expected[to]}") for to in peers)
         balance = plainly(lambda: torch.tensor([(own + 2**63) % 2**64 - 2**63], device="cpu"))
         signature = f"all_to_all({dtype_name(dtype)})"

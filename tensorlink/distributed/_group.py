@@ -70,7 +70,9 @@ class ProcessGroupTensorlink(PythonGroup):
             self._client.timeout = self._timeout
 
     def shutdown(self) -> None:
-        cause = failure_cause(sys.exc_info()[1])
+        """A correct program may be handling an exception, so that counts as a failure only if it has left work."""
+        has_work = self._runner.unfinished or (self._mail is not None and self._mail.is_sending())
+        cause = failure_cause(sys.exc_info()[1]) if has_work else None
         self._close(self._timeout if cause is None else HASTY_FLUSH, cause)
 
     def abort(self) -> None:

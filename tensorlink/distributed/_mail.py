@@ -130,6 +130,10 @@ class Mail:
         except TensorlinkError as error:
             self._fail(transfer, error)
 
+    def is_sending(self) -> bool:
+        with self._lock:
+            return any(each.handle is not None and not each.handle.done() for each in self._pending)
+
     def stop(self) -> None:
         self._is_stopped.set()
         self._is_needed.set()

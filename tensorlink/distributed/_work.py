@@ -96,6 +96,7 @@ class Queued(Work):
         self._signature = collective.signature
         self._running = threading.Lock()
         self._running.acquire()
+        runner.unfinished.add(self)
 
     def run(self, exchange: Exchange) -> bool:
         """True if `notify` is due."""
@@ -105,6 +106,7 @@ class Queued(Work):
         except BaseException as error:
             failure = error.with_traceback(None)
         del self._collective
+        self._runner.unfinished.remove(self)
         has_future = self.settle(failure)
         self._running.release()
         return has_future
@@ -127,6 +129,7 @@ class Runner:
     """
 
     def __init__(self, exchange: Exchange, is_on_one_host: bool) -> None:
+        self.unfinished: set[Queued] = set()
         self._exchange = exchange
         self._brief_bytes = _BRIEF_BYTES_ON_ONE_HOST if is_on_one_host else _BRIEF_BYTES
         self._lock = threading.RLock()  # a signal's handler may call in

@@ -250,6 +250,8 @@ def bad_arguments(rank):
     ]:
         with pytest.raises(RuntimeError, match=text):
             call()
+    with pytest.raises(RuntimeError, match="expected 1 elements, got 2"):
+        dist.all_to_all_single(two, one, group=dist.new_subgroups(1)[0])
     with pytest.raises(ValueError, match="no other backend"):
         dist.new_group(backend="cpu:tensorlink,cuda:nccl")
     dist.all_reduce(one)

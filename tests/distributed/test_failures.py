@@ -197,6 +197,29 @@ def test_a_rank_that_has_ended_fails_only_the_calls_that_need_it():
     on_ranks(3, leaving)
 
 
+def destroying_in_a_handler(rank):
+    idle, busy = dist.new_group(), dist.new_group()
+    try:
+        raise EOFError("no more batches")
+    except EOFError:
+        if rank == 0:
+            dist.broadcast(ones(1 << 20), 0, idle)
+            dist.destroy_process_group(idle)
+            dist.barrier(busy, async_op=True)  # which the others never call
+            dist.destroy_process_group(busy)
+    if rank:
+        dist.broadcast(tensor := torch.zeros(1 << 20), 0, idle)
+        assert tensor.all()
+        with pytest.raises(tl.PeerLost, match="'rank0' failed with EOFError: no more batches"):
+            dist.recv(ones(1), 0, busy)
+        dist.send(ones(1), 3 - rank, idle)
+        dist.recv(ones(1), 3 - rank, idle)
+
+
+def test_destroying_a_group_in_an_except_block_breaks_it_only_if_calls_are_unfinished():
+    on_ranks(3, destroying_in_a_handler)
+
+
 def raising(rank):
     if rank:
         dist.all_reduce(ones(1), group=dist.new_group(), async_op=True)  # which must not hold up its exit
