@@ -23,11 +23,11 @@ from ._rendezvous import Rendezvous
 
 T = TypeVar("T")
 
+PENDING_BYTES = 64 << 20
 SLICE = 0.04  # short enough to count as a poll, which asks the server nothing
 _EXPLAINED_SLICE = 0.05
 _ROLL_CALL_INTERVAL = 0.25
 _STATUS_SECONDS = 1.0
-_PENDING_BYTES = 64 << 20
 _RANKS_EXPLAINED = 3
 _LONGEST_CALL = 500
 
@@ -60,7 +60,7 @@ class RankClient(GroupClient):
                 name=name_of(ranks[rank]),
                 timeout=timeout,
                 secret=None if rendezvous.secret is None else rendezvous.secret.value,
-                max_pending_bytes=_PENDING_BYTES,
+                max_pending_bytes=PENDING_BYTES,
             )
         except AuthError:
             if rendezvous.secret is None:

@@ -4,6 +4,8 @@ import atexit
 import collections
 import contextlib
 import hashlib
+import os
+import resource
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -53,7 +55,7 @@ class ProcessGroupTensorlink(PythonGroup):
         self._store, self._timeout = store, seconds(timeout, float("inf"))
         self._label = f"group {name}" if dist.is_initialized() else "the default group"
         self._times_made: collections.Counter[str] = collections.Counter()
-        self._calls = Calls(ranks, rank)
+        self._calls, self._pid = Calls(ranks, rank), os.getpid()
         if len(ranks) > 1:
             self._join(name, ranks, rank)
         self._runner = Runner(Exchange(self._client, self._label), self._client is None or self._client.is_on_one_host)
@@ -216,6 +218,7 @@ class ProcessGroupTensorlink(PythonGroup):
             raise RuntimeError("make_fx cannot record this call: use torch.distributed's functional collectives")
 
     def _join(self, name: str, ranks: list[int], rank: int) -> None:
+        _allow_more_descriptors()
         world = dist.group.WORLD
         try:
             if isinstance(world, ProcessGroupTensorlink) and world._rendezvous is not None:
@@ -240,7 +243,7 @@ class ProcessGroupTensorlink(PythonGroup):
 
     def _close(self, timeout: float, cause: str | None) -> None:
         """Without a cause, the collectives that have been called finish first."""
-        if self._is_shut_down:
+        if self._is_shut_down or self._pid != os.getpid():  # a forked child must leave its parent's group alone
             return
         self._is_shut_down = True
         client, mail = self._client, self._mail
@@ -260,6 +263,13 @@ class ProcessGroupTensorlink(PythonGroup):
         self._runner.stop()
         if self._mail is not None:
             self._mail.stop()
+
+
+def _allow_more_descriptors() -> None:
+    """Each group takes some for each peer, so the usual soft limit of 1024 lasts for few. NCCL lifts it too."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # the system may have a limit below the hard one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _op(opts: Any, op: Any = None) -> Any:

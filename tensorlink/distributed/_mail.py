@@ -20,11 +20,14 @@ from .._calls.handles import wait_any
 from .._calls.send import SendHandle
 from .._torch.process_groups import on_memory
 from ._arguments import amount, seconds
+from ._backlog import Backlog, HeldSend, Tickets
 from ._client import SLICE, RankClient, Wait
 from ._errors import RankMismatch, RankTimeout
 from ._work import Work
 
 _PAUSE = 0.02  # of the group's thread
+
+Letter = tuple[int, torch.Tensor, int]  # a message, between its source and its ticket
 
 
 class Transfer(Work):
@@ -35,7 +38,7 @@ class Transfer(Work):
     def __init__(self, mail: "Mail", tensor: torch.Tensor, peer: int | None, tag: int) -> None:
         super().__init__([tensor])
         self.tensor, self.peer, self.tag = tensor, peer, tag
-        self.handle: SendHandle | None = None  # if it is a send
+        self.handle: SendHandle | HeldSend | None = None  # if it is a send
         self._mail = mail
 
     def is_completed(self) -> bool:
@@ -57,7 +60,8 @@ class Mail:
         self._lock = threading.RLock()
         self._pending: dict[Transfer, None] = {}
         self._posted: defaultdict[int, list[Transfer]] = defaultdict(list)  # by tag, in the order of their calls
-        self._early: defaultdict[int, list[tuple[int, torch.Tensor]]] = defaultdict(list)  # likewise, with sources
+        self._early: defaultdict[int, list[Letter]] = defaultdict(list)  # likewise
+        self._backlog, self._tickets = Backlog(client), Tickets(client)
         self._targets: set[int] = set()
         self._is_needed, self._is_stopped = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -73,12 +77,14 @@ class Mail:
                 raise client.farewell_of([peer], call)
         if peer == client.place:
             with self._lock:
-                filled = self._match(peer, tag, tensor.detach().clone())
+                filled = self._match(peer, tag, tensor.detach().clone(), 0)
             _notify(filled)
             return Work([tensor])
         self._targets.add(peer)
         try:
-            handle = client.isend(_key(client.place, peer), (tensor, tag), grad="off")
+            ticket = self._tickets.issue(peer, tensor)
+            sent = client.isend(_key(client.place, peer), (tensor, tag, ticket), grad="off")
+            handle = HeldSend(sent, self._tickets, peer, ticket) if ticket else sent
             if handle.done():
                 handle.wait()
                 return Work([tensor])
@@ -93,10 +99,12 @@ class Mail:
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
         transfer = Transfer(self, tensor, peer, tag)
         with self._lock:
-            for index, (source, message) in enumerate(self._early.get(tag, ())):
+            for index, (source, message, ticket) in enumerate(self._early.get(tag, ())):
                 if peer in (None, source):
                     if self._fill(transfer, source, message):
                         _remove(self._early, tag, index)
+                        self._backlog.remove(source, message)
+                        self._backlog.on_received(source, ticket)
                     return transfer
             self._posted[tag].append(transfer)
             self._watch(transfer)
@@ -146,6 +154,8 @@ class Mail:
         stranded = [peer for peer in self._targets & left if client.discard(_key(client.place, peer))]
         if unreceived := sum(map(len, self._early.values())):
             warn(f"{client.name!r} left {self._label} with {unreceived} message(s) that it had not received")
+        self._backlog.close()
+        self._tickets.close()
         try:
             client.leave(timeout, cause)
         except TensorlinkError as error:
@@ -180,7 +190,7 @@ class Mail:
         handle = next(iter(sources)) if len(sources) == 1 else wait_any(sources, timeout)
         source = sources[handle]
         try:
-            message, tag = handle.wait(timeout)
+            message, tag, ticket = handle.wait(timeout)
         except PeerLost as error:
             if not error.clean:
                 raise
@@ -190,7 +200,7 @@ class Mail:
             if self._next.get(source) is not handle:
                 return
             self._next[source] = self._client.irecv(_key(source, self._client.place))
-            filled = self._match(source, tag, message)
+            filled = self._match(source, tag, message, ticket)
         _notify(filled)
 
     def _await_self(self, transfer: Transfer, timeout: float) -> None:
@@ -199,7 +209,7 @@ class Mail:
         elif not self._is_stopped.wait(timeout) or not transfer.is_done:
             raise LinkTimeout("This rank has not sent it.")
 
-    def _match(self, source: int, tag: int, message: torch.Tensor) -> list[Transfer]:
+    def _match(self, source: int, tag: int, message: torch.Tensor, ticket: int) -> list[Transfer]:
         """Returns the receives that it has ended. One that does not fit fails, and leaves the message to the next."""
         ended = []
         for transfer in self._posted.get(tag, [])[:]:
@@ -207,8 +217,10 @@ class Mail:
                 self._forget(transfer)
                 ended.append(transfer)
                 if self._fill(transfer, source, message):
+                    self._backlog.on_received(source, ticket)
                     return ended
-        self._early[tag].append((source, message))
+        self._early[tag].append((source, message, ticket))
+        self._backlog.add(source, message)
         return ended
 
     def _fill(self, transfer: Transfer, source: int, message: torch.Tensor) -> bool:

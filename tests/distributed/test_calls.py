@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import resource
 import threading
 import warnings
 from datetime import timedelta
@@ -185,6 +187,45 @@ def point_to_point(rank):
     assert all(place.all() for place in places)
 
 
+def far_ahead(rank):
+    """Rank 1 reads past every block, since it is looking for another tag."""
+    block, word, sent = torch.zeros(2 << 20), torch.zeros(1), 0
+    stop = dist.irecv(word, 0, tag=1) if rank == 1 else None
+    if rank == 0:
+        with pytest.raises(tl.LinkTimeout):
+            for sent in range(1, 40):
+                (last := dist.isend(block.fill_(sent), 1)).wait(timedelta(seconds=0.5))
+        dist.send(word.fill_(sent), 1, tag=1)  # which still gets through
+    dist.barrier()
+    if rank == 1:
+        assert stop.wait()
+        for number in range(1, int(word) + 1):
+            assert dist.recv(block, 0) == 0 and block[-1] == number
+    assert rank or last.wait()
+    dist.barrier()
+    if rank < 2:  # and sends no longer wait
+        dist.send(block, 1 - rank)
+        dist.recv(block, 1 - rank)
+
+
+def in_a_forked_child(rank):
+    if not (child := os.fork()):
+        code = 1
+        try:
+            dist.destroy_process_group()
+            code = 0
+        finally:
+            os._exit(code)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+
+
+def with_few_descriptors(rank):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 5, most))
+    dist.barrier(dist.new_group())
+
+
 def handles(rank):
     """Rank 0 goes on while its collectives wait for the others."""
     tensor = torch.ones(2)
@@ -282,7 +323,9 @@ def leaving(rank):
 
 
 def everything_else(rank):
-    for part in (objects, point_to_point, handles, unseen_by_autograd, bad_arguments, same_bits, leaving):
+    for part in (objects, point_to_point, far_ahead, in_a_forked_child, with_few_descriptors, handles):
+        part(rank)
+    for part in (unseen_by_autograd, bad_arguments, same_bits, leaving):
         part(rank)
 
 
