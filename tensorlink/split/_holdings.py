@@ -22,6 +22,7 @@ from ..pipeline._tensors.fingerprints import are_alike, fingerprint
 from ._cuts.partition import Partition
 from ._errors import SplitError
 from ._placeholders import Placeholder, current, is_foreign, mark, placeholder_error
+from ._values import version
 
 _COMPARED_BYTES = 1 << 22  # a larger parameter is watched by its version alone
 
@@ -44,6 +45,8 @@ class Holdings:
         self.is_any_unsettled = True
         self._borrowed: set[str] = set()
         self._offered: dict[str, Callable[[], torch.Tensor]] = {}  # what was loaded, for those that may yet be borrowed
+        self._untouched: dict[str, tuple[torch.Tensor, int]] = {}  # buffers that this stage has not changed in the call
+        self._followed: set[str] = set()  # those of them that a replay has replaced
         self._changers: dict[str, int] = {}
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         names = {each: name for name, each in itertools.chain(model.named_parameters(), model.named_buffers())}
@@ -79,6 +82,20 @@ class Holdings:
 
     def use(self, name: str) -> None:
         self._users[name].add(self.part)
+
+    def follow(self, received: set[int]) -> None:
+        """A replay has assigned these tensors to buffers, as an earlier stage did. Such a copy does not go stale."""
+        for name in self._untouched if self.part == self._index else ():
+            if id(self[name]) in received:
+                self._untouched[name] = self[name], version(self[name])
+                self._followed.add(name)
+
+    def note_changes(self) -> None:
+        """After each pass."""
+        for name, (tensor, before) in list(self._untouched.items()):
+            if self[name] is not tensor or version(tensor) != before:
+                del self._untouched[name]
+                self._followed.discard(name)
 
     def buffers(self) -> dict[str, Any]:
         return {name: self[name] for name in self._present if name not in self._parameters}
@@ -141,8 +158,11 @@ class Holdings:
             self.catch_up(chain, call)
             self._renew_loans(chain, call)
             watched = {name: _state_of(self[name]) for name in self._present if self._is_watched(name)}
+        buffers = {name: each for name, each in self._alive.items() if name in watched and each is not None}
+        self._untouched, self._followed = {name: (each, version(each)) for name, each in buffers.items()}, set()
         yield
         with torch.no_grad():
+            watched = {name: state for name, state in watched.items() if name not in self._followed}
             changed = [name for name, state in watched.items() if _has_changed(self[name], state)]
             used = {name: len(self._users[name]) or int(name in self._borrowed) for name in (*watched, *self._borrowed)}
             reports = chain.gather(call, (changed, used, [] if self.is_settled else sorted(self._borrowed)))

@@ -126,6 +126,7 @@ class ModelShare(Share):
                 result = this.run(call, args, kwargs)
             finally:
                 self._thread.this_pass = None
+            self.holdings.note_changes()
             for name, old in buffers.items():
                 if self.holdings[name] is not old:
                     self.holdings.use(name)

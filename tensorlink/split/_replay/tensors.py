@@ -104,6 +104,7 @@ class Tensors:
                 f"just before {current.module}, a custom autograd.Function keeps or changes a tensor that crosses the "
                 "cut. Call that function inside a module, or move the cut with at="
             )
+        self._holdings.follow(set(map(id, self._received.values())))
         for number in self._received.keys() & self.outside.keys():
             own, _, module = self.outside[number]
             if own.is_meta:  # a parameter that `forward` has made of a placeholder, as when it builds a module
