@@ -18,6 +18,7 @@ from ..pipeline._passes.runner import StepRunner
 from ..pipeline._passes.share import Share
 from ..pipeline._stage import Stage
 from ._cuts.partition import Partition
+from ._errors import SplitError
 from ._generation import Generation
 from ._generation.passes import Passes
 from ._holdings import Holdings
@@ -84,7 +85,7 @@ class SplitStage(Stage):
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
-        with self._chain.call():
+        with self._chain.call(saves="full_state_dict"):
             check_steps(self._chain.gather("full_state_dict", self._randomness.calls["step"]))
             copies: dict[int, Any] = {}
             state = self._holdings.own_state()
@@ -110,7 +111,7 @@ class SplitStage(Stage):
         An earlier checkpoint in the folder is replaced whole, or not at all.
         """
         check_saving(self._model.model)
-        with self._chain.call(all_replicas=True):
+        with self._chain.call(all_replicas=True, saves="save_pretrained"):
             check_steps(self._chain.gather("save_pretrained", self._randomness.calls["step"]))
             if self.replica == 0:
                 save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
@@ -160,6 +161,8 @@ class SplitStage(Stage):
             try:
                 with self._holdings.call(self._chain, call):
                     yield list(notes)
+            except SplitError:  # which names its module already
+                raise
             except GradientError as error:
                 starts = self.plan.at[(self.index - 1) % self.num_stages :: self.num_stages]
                 error.args = (f"{error} (this stage begins at {', '.join(map(repr, starts)) or 'the inputs'})",)

@@ -62,6 +62,12 @@ def is_never_stored(model: Any, name: str) -> bool:
     return is_listed or name.endswith(".num_batches_tracked")
 
 
+def reuses_static_cache(model: Any) -> bool:
+    """Older versions keep one on the model, for all calls of `generate`."""
+    prepare = getattr(model, "_prepare_static_cache", None)
+    return prepare is not None and "_cache" in prepare.__code__.co_names
+
+
 def copies_to_save(model: Any) -> bool:
     """Whether `save_pretrained` takes apart weights that `from_pretrained` has fused, such as a layer's experts."""
     return any(hasattr(each, "operations") for each in getattr(model, "_weight_conversions", None) or ())
