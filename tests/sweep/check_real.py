@@ -2,6 +2,7 @@
 
 import functools
 
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -16,6 +17,12 @@ MODELS = {
     "google-bert/bert-base-uncased": ("AutoModelForSequenceClassification", {"task_type": "SEQ_CLS"}),
     "openai/whisper-tiny": ("AutoModelForSpeechSeq2Seq", {"target_modules": ["q_proj", "v_proj"]}),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_connection_left_to_the_hub():
+    yield
+    huggingface_hub.close_session()
 
 
 def load(name, folder=None):
