@@ -37,6 +37,7 @@ def play(policy, shown):
 
 
 def work(address, name):
+    torch.seed()
     policy = make_policy().bfloat16()
     with tl.GroupClient(address, name=name, elastic=True) as client, contextlib.suppress(tl.Aborted):
         client.latest("weights", out=policy.state_dict(), cast=True)
@@ -50,7 +51,7 @@ def work(address, name):
 
 def start_worker(address, index):
     arguments = address, f"worker{index}"
-    process = multiprocessing.get_context("spawn").Process(target=work, args=arguments, daemon=True)
+    process = multiprocessing.Process(target=work, args=arguments, daemon=True)
     process.start()
     return process
 
@@ -90,6 +91,8 @@ def train(client, address, workers):
 
 
 def main():
+    multiprocessing.set_start_method("forkserver")  # so that a new worker need not import torch again
+    multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "tensorlink"])
     dist.init_process_group("gloo")
     is_first = os.environ["RANK"] == "0"
     with tl.GroupServer() if is_first else contextlib.nullcontext() as server:

@@ -10,7 +10,7 @@ from .._memory.payload import Inline, Payload
 from .._runtime.member import Member
 from .._values.decode import Blank, Decoder
 from .._values.layout import Layout
-from .._values.out import fill
+from .._values.out import fill, rehearse
 from .._values.parts.orders import Assembler, Order
 from .._values.plain import Attach, plain_value
 from .expectations import Expectations
@@ -44,6 +44,13 @@ def build_version(member: Member, message: Message, expected: Expectations) -> A
     order: Order = message.payload
     arguments = member, message.layout, order.rest, expected, None, True, partial(Assembler, order)
     return member.call(member.unlocked, _build_apart, *arguments)
+
+
+def rehearse_version(member: Member, message: Message, expected: Expectations) -> None:
+    """Needs the lock."""
+    decoder = Assembler(message.payload, message.payload.rest, member.cuda, None, None, expected.plain)
+    member.unlocked(rehearse, message.layout.skeleton, expected.out, decoder)
+    member.check()
 
 
 def _build_apart(

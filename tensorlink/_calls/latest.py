@@ -15,10 +15,10 @@ from .._torch.meshes import dtensor_class
 from .._values.compression import DELTA
 from .._values.decode import Blank
 from .._values.out import Leeway
-from .._values.parts.bases import Base, likeliest, remember, targets_of
+from .._values.parts.bases import Base, likeliest, may_be_tied, remember, targets_of
 from .._values.parts.orders import Order, Wish
 from .._values.parts.places import ranks_of, tensors_in
-from .building import build_version
+from .building import build_version, rehearse_version
 from .expectations import Device, Expectations, still_queued
 from .ranks import meet, team_label
 from .receive import Receiving
@@ -99,6 +99,8 @@ class Reading(Receiving):
             if not order.fits:  # though `out` does, in a way that its paths do not show
                 self.wish = replace(self.wish, targets=None)
             elif order.serves(self.wish) and self._holds_base(order):
+                if self.waits_for_ranks and may_be_tied(self._tensors):
+                    self._check_ties(message)
                 if self.done and self.peek() is message:
                     return message
                 continue
@@ -111,6 +113,13 @@ class Reading(Receiving):
             self.wish = replace(self.wish, base=base.without(changed))
         self.member.check()
         return not changed
+
+    def _check_ties(self, message: Message) -> None:
+        """Before the vote, because the values for two tied entries may differ in one rank's slices alone."""
+        try:
+            rehearse_version(self.member, message, self._expected)
+        except MismatchError as error:
+            raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
 
     def _agreed_version(self, team: Team, history: _History, timeout: float, began: float) -> Message:
         """All the ranks return the same version, or all raise. The publisher keeps one while any of them has it."""

@@ -32,10 +32,10 @@ def publish(member: Member, key: str, value: object, compress: str | None) -> No
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
     try:
-        check_compress(compress, may_be_delta=True)
         ranks = ranks_of(tensors_in(value)) if dtensor_class() else None
         if ranks is not None and len(ranks.all) > 1:  # first, so that a call that fails on one rank still counts
             team, number = member.call(_count_call, member, team_label("publish", key, ranks), key, *ranks)
+        check_compress(compress, may_be_delta=True)
         is_spread = ranks is not None or compress == DELTA
         flat = (
             spread(value, ranks, member.cuda, compress) if is_spread else flatten(value, False, member.cuda, compress)
@@ -86,7 +86,7 @@ def _publish_together(member: Member, team: Team, number: int, flat: Spread, is_
     if others := [rank for rank, form in zip(team.ranks, forms, strict=True) if form != flat.form]:
         raise MismatchError(
             f"cannot publish {key!r}: the value here differs from that on {named(others)}, in the names, shapes, "
-            "dtypes or placements of its tensors, or in compress="
+            "dtypes or placements of its DTensors, or in compress="
         )
 
 

@@ -78,6 +78,11 @@ def fill(skeleton: Any, out: Any, decoder: Decoder) -> Any:
     return result
 
 
+def rehearse(skeleton: Any, out: Any, decoder: Decoder) -> None:
+    """Raise what `fill` would for different values in one place, and write nothing."""
+    plainly(_Plan(decoder).add, skeleton, out, "out")
+
+
 class _Change(NamedTuple):
     assign: Setter
     container: Any

@@ -3,12 +3,15 @@
 import re
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tensorlink as tl
 from tensorlink._links.zmq import link as zmq
+from tensorlink._links.zmq import progress
+from tensorlink_server.wire.descriptors import Traffic
 
 from ..support.helpers import eventually, in_background
 from ..support.proxy import SlowProxy, free_port
@@ -40,6 +43,22 @@ def test_a_wait_behind_a_slow_link_is_still_transferring_and_no_deadlock(join, m
         rate = re.search(rf"still transferring {direction} at ([\d,]+) kB/s", text)
         assert rate and 0 < int(rate[1].replace(",", "")) < 500, text
         assert "deadlock" not in text
+
+
+@pytest.mark.parametrize("unacknowledged", [0, 2000])
+def test_a_stream_of_chunks_is_incoming_between_two_of_them_too(monkeypatch, unacknowledged):
+    """The reader's own pulls and acks go the other way meanwhile."""
+    stream, received = SimpleNamespace(received=0, sent=0, kept=[]), 0
+    monkeypatch.setattr(progress, "monotonic", lambda: stream.sent)
+    link = progress.Progress()
+    for arrived in (1 << 20, 1 << 20, 0):
+        stream.sent, stream.received, received = stream.sent + 1, stream.received + 2, received + arrived
+        link.sample(Traffic(0, 2000 * stream.sent, received), stream)
+        transfer = link.transfer(stream.received, 0, unacknowledged)
+        if not arrived:
+            assert not (transfer and transfer.incoming)
+        elif stream.sent > 1:
+            assert transfer.incoming and transfer.rate >= 1 << 19
 
 
 @pytest.mark.parametrize("end", ["sender", "receiver"])

@@ -214,6 +214,17 @@ def test_the_last_value_outlives_its_publisher_whatever_becomes_of_out(pair, has
     assert_same_bits(handle.wait() if handle else reader.latest("w", out=out), value)
 
 
+@pytest.mark.parametrize("compress", [None, "delta"])
+def test_the_last_value_is_left_in_its_own_dtype_with_a_reader_that_has_cast(pair, compress):
+    trainer, reader = pair
+    value = weights(dtype=torch.float32)
+    trainer.publish("w", value, compress=compress)
+    reader.latest("w", out=weights(), cast=True)
+    trainer.publish("w", change(value, 0.02), compress=compress)
+    trainer.close()
+    assert_same_bits(reader.latest("w"), value)
+
+
 def test_readers_across_a_network_pass_a_delta_on(join):
     trainer, *readers = (join(transport="zmq") for _ in range(4))
     value = weights(2 * COUNT)

@@ -145,6 +145,17 @@ def ranks_agree_while_versions_race(trainer, reader):
     assert everybody == [seen] * 4 and all(len(each) == 1 for each in seen) and seen == sorted(seen)
 
 
+def ranks_change_places_and_differ_beside_their_shards(trainer, reader):
+    """Each rank's shard stays as it was, but is another row of the weight."""
+    rank, out = dist.get_rank(), torch.zeros(4, 1000)
+    for ranks in (LINE, (1, 0, 2, 3)):
+        weight = torch.tensor(ranks).float().repeat(1000, 1).T
+        value = {"loss": None if rank else torch.ones(2), "weight": sharded(weight, mesh_of(ranks), 0)}
+        trainer.publish("places", value, compress="delta")
+        assert reader.latest("places", out={"loss": torch.zeros(2), "weight": out})["loss"].all()
+        assert torch.equal(out, weight)
+
+
 def refusals(trainer, reader):
     from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -170,6 +181,17 @@ def refusals(trainer, reader):
     with pytest.raises(tl.KeyConflict, match="already publishes 'bad'"):
         reader.publish("bad", sharded(ones, mesh, 0))
 
+    trainer.publish("bad", [sharded(ones, mesh, 0), ones.index_fill(0, torch.tensor(1), 2)])
+    tied = sharded(ones * 0, mesh, 0)
+    with pytest.raises(tl.MismatchError, match="is tied to an earlier entry"):  # though only rank 1's rows differ
+        reader.latest("bad", out=[tied, tied])
+    assert not tied.to_local().any()
+
+    with pytest.raises(tl.MismatchError if rank else ValueError, match="call 1 of" if rank else "'diff'"):
+        trainer.publish("typo", sharded(ones, mesh, 0), compress=None if rank else "diff")
+    trainer.publish("typo", sharded(ones * 2, mesh, 0))
+    assert reader.latest("typo").eq(2).all()
+
 
 def closing(trainer, reader):
     out = value_at(9, LINE, 1, zero=True)
@@ -193,6 +215,7 @@ CASES = [
     lossy_and_cast,
     fsdp_over_tensor_parallelism,
     ranks_agree_while_versions_race,
+    ranks_change_places_and_differ_beside_their_shards,
     refusals,
     closing,
 ]

@@ -4,13 +4,14 @@ import dataclasses
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tensorlink as tl
 from tensorlink._calls import latest
 
 from ..support.helpers import eventually
 from ..support.insides import core, locked
-from .ranks import mesh_of, outcome, sharded, start_ranks, together
+from .ranks import join_group, mesh_of, outcome, sharded, start_ranks, together
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
@@ -28,6 +29,13 @@ def read(client, timeout=None):
     return client.latest("r", out=out, timeout=timeout).to_local().unique().tolist()
 
 
+def regroup(client, path, rank):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    mesh_of.cache_clear()
+    join_group(client, path, rank, 2)
+
+
 def parts_held(client):
     return len(core(client)._many.holdings.by_key["w"].parts)
 
@@ -38,6 +46,7 @@ def version(reader, **options):
 
 def test_ranks_that_skip_fall_behind_and_die(join, spawn, tmp_path, route):
     first, second = ranks = start_ranks(spawn, tmp_path / "store", ["first", "second"], transport=route)
+    third = spawn("third", transport=route)
     reader, slow = join(transport=route), join(transport=route)
     assert together(ranks, publish, 1) == [None, None]
     assert version(reader) == version(slow) == [1]
@@ -92,5 +101,14 @@ def test_ranks_that_skip_fall_behind_and_die(join, spawn, tmp_path, route):
         assert (lost.value.peer, lost.value.clean) == ("second", False)
     with pytest.raises(tl.LinkTimeout, match="rank 1 of its publisher is missing"):
         reader.latest("w", timeout=0.1)
+
+    # The survivor keeps its client in a new process group.
+    ranks = [first, third]
+    for rank, each in enumerate(ranks):
+        each.start(regroup, str(tmp_path / "again"), rank)
+    assert [each.result() for each in ranks] == together(ranks, publish, 11) == [None, None]
+    assert version(reader) == [11]
+    together(ranks, publish, 12)
+    third.kill()
     with pytest.raises(tl.PeerLost, match="the last value published on 'w' could not be given to"):
         first.call("close")

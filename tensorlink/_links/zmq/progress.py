@@ -14,11 +14,12 @@ from tensorlink_server.wire.descriptors import Traffic
 _SAMPLES_KEPT = 13  # three seconds
 _SIZES_KEPT = 16  # where more records than this cross between two samples, part of one hardly counts
 _HEARTBEAT_RATE = 1024  # more bytes a second than heartbeats and acks take
+_STREAM_RATE = 64 << 10  # below this, each chunk of a stream is seen while it has partly arrived
 
 
 class Transfer(NamedTuple):
     incoming: bool
-    left: int | None  # bytes; None while an incoming payload's first record, which tells its size, is on its way
+    left: int | None  # bytes; None for a stream, and until an incoming payload's first record has told its size
     rate: float  # bytes a second, lately
 
 
@@ -29,6 +30,7 @@ class Progress:
         self._samples: deque[tuple[float, Traffic]] = deque(maxlen=_SAMPLES_KEPT)
         self._began = monotonic()
         self._partial = 0.0  # what has arrived of the next record
+        self._is_streaming = False  # records of some size are arriving, one after the other
         self._records = 0
         self._gone = 0.0  # what has been delivered of the records that have no ack yet
         self._acknowledged = 0
@@ -46,6 +48,7 @@ class Progress:
         heartbeats = _HEARTBEAT_RATE * (now - then)
         arrived = traffic.received - old.received - heartbeats
         self._partial = max(self._partial + arrived, 0) if records == self._records else 0
+        self._is_streaming = arrived > max(traffic.delivered - old.delivered, _STREAM_RATE * (now - then))
         done = acknowledged - self._acknowledged
         before = self._gone - sum(self._sizes[:done]) if done <= len(self._sizes) else 0
         self._gone = max(before + traffic.delivered - old.delivered - heartbeats, 0)
@@ -59,7 +62,7 @@ class Progress:
             return None
         (began, first), (ended, last) = self._samples[0], self._samples[-1]
         partial = int(self._partial) if records == self._records else 0
-        if unfilled or partial > _HEARTBEAT_RATE:
+        if unfilled or partial > _HEARTBEAT_RATE or self._is_streaming:
             left = max(unfilled - partial, 1) if unfilled else None
             return Transfer(True, left, (last.received - first.received) / (ended - began))
         rate = (last.delivered - first.delivered) / (ended - began)

@@ -70,6 +70,10 @@ def likeliest(bases: tuple[Base, ...], tensors: Tensors) -> Base | None:
     return next((each for each in bases if each.addresses == addresses), bases[0] if bases else None)
 
 
+def may_be_tied(tensors: Tensors) -> bool:
+    return len(_addresses(tensors)) < len(tensors)
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_dense = has_own_memory(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
     return is_dense and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_conj() or tensor.is_neg())

@@ -20,7 +20,7 @@ _HISTORY_LENGTH = 64
 
 
 class Part:
-    form = b""
+    plan = b""
     history: Sequence[tuple[int, Changes]] = ()  # the tickets of earlier parts, newest first, each with what came next
 
     def __init__(self, payload: Payload) -> None:
@@ -28,8 +28,8 @@ class Part:
 
     def note_changes(self, value: Spread, earlier: "tuple[int, Part] | None") -> None:
         """For the shards of a delta value. `earlier` is the part that this one follows, with its ticket."""
-        self.form = value.form
-        if earlier is None or earlier[1].form != value.form or earlier[1].payload.size != self.payload.size:
+        self.plan = value.plan
+        if earlier is None or earlier[1].plan != value.plan or earlier[1].payload.size != self.payload.size:
             return
         (ticket, part), changes = earlier, Changes()
         old, new = bytes_of(part.payload), bytes_of(self.payload)

@@ -40,9 +40,9 @@ class Wish:
         return not (self.cast or self.is_collective)
 
     def order(self, name: bytes, layout: Layout, holders: list[Any], must_last: bool) -> "Order":
-        """One that `must_last` has no delta, and is for all of the value if `out` does not fit."""
+        """One that `must_last` has no delta, and is for all of the value unless `out` is a rank's and fits."""
         needs = _needs(layout, self, None if must_last else self.base, holders)
-        if needs is None and must_last:
+        if must_last and (needs is None or not self.is_collective):
             needs = _needs(layout, Wish(), None, holders)
         order = Order(name, layout, holders, self)
         if needs is not None:

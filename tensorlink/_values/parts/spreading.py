@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,8 @@ class Spread(NamedTuple):
     rest: Flattened
     shards: Flattened
     slots: list[tuple[Slot, int]]  # each with the size of its elements
-    form: bytes  # the same for two values whose shards are alike, whichever rank they are on
+    form: bytes  # of its DTensors, which is the same on all their ranks
+    plan: bytes  # the same for two values whose parts have the same elements at the same offsets
 
 
 def spread(value: object, ranks: Ranks | None, cuda: Gpu | None, compress: str | None) -> Spread:
@@ -53,7 +54,9 @@ def spread(value: object, ranks: Ranks | None, cuda: Gpu | None, compress: str |
                 nbytes += tensor.nbytes
     size = parts[-1][2] + parts[-1][3] if parts else 0
     check_limits(len(parts), size, 0)
-    return Spread(rest, Flattened(b"", nbytes, [], parts, size), slots, _form(layout))
+    form = _describe(layout, [each for each in layout.spread if each.sharding.mesh], with_places=False)
+    plan = _describe(layout, layout.spread, with_places=True)
+    return Spread(rest, Flattened(b"", nbytes, [], parts, size), slots, form, plan)
 
 
 def slots_of(layout: fmt.Layout) -> Iterator[tuple[SpreadSpec, list[Slot]]]:
@@ -133,11 +136,13 @@ def _part(tensor: torch.Tensor, slot: Slot) -> Part:
     return tensor, tensor.data_ptr() if is_in_order else 0, slot.offset, slot.nbytes, False
 
 
-def _form(layout: fmt.Layout) -> bytes:
-    numbers = {spec: number for number, spec in enumerate(layout.spread)}
+def _describe(layout: fmt.Layout, specs: Sequence[SpreadSpec], with_places: bool) -> bytes:
+    """The places differ between the ranks where a tensor is on a slice of their mesh."""
+    numbers = {spec: number for number, spec in enumerate(specs)}
     entries = [
         (path, numbers[root], spec.dtype, spec.shape, root.sharding.mesh, root.sharding.cuts, root.method)
         for path, spec in specs_by_path(layout.skeleton)
-        if isinstance(root := spec.source if isinstance(spec, CopySpec) else spec, SpreadSpec)
+        if isinstance(root := spec.source if isinstance(spec, CopySpec) else spec, SpreadSpec) and root in numbers
     ]
-    return hashlib.sha256(ascii(entries).encode()).digest()
+    places = [spec.sharding.places for spec in specs if with_places]
+    return hashlib.sha256(ascii((entries, places)).encode()).digest()
