@@ -1,13 +1,15 @@
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 
 from .scripts import ROOT
-from .test_chat_server import TORCHRUN
 
 pytestmark = pytest.mark.slow
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 @pytest.mark.timeout(180)
