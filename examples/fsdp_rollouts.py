@@ -19,8 +19,8 @@ from torch.nn.functional import mse_loss
 
 import tensorlink as tl
 
-WORKERS, CHOICES, GAMES, STEPS, EXPLORATION = 2, 4, 64, 150, 0.1
-KILLED_AT = {50: 0, 100: 1}  # the step, and the worker
+WORKERS, CHOICES, GAMES, STEPS, EXPLORATION = 2, 4, 64, 60, 0.1
+KILLED_AT = {20: 0, 40: 1}  # the step, and the worker
 
 
 def make_policy():
@@ -86,7 +86,7 @@ def train(client, address, workers):
         mse_loss(policy(shown)[torch.arange(GAMES), choice], reward).backward()
         optimizer.step()
         rewards.append(reward.mean())
-        if client.rank == 0 and step % 25 == 0:
+        if client.rank == 0 and step % 10 == 0:
             print(f"step {step}: the workers win {torch.stack(rewards[-10:]).mean():.0%}")
 
 
