@@ -118,6 +118,34 @@ def test_a_result_that_cannot_be_sent_fails_only_its_request():
     torch.testing.assert_close(serve(Labelling(), 2, work), Labelling().generate(ONES, "cpu"))
 
 
+class Streaming(nn.Module):
+    """Its `forward` resets its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = Recurrent().blocks
+
+    def forward(self, x, is_first):
+        for block in self.blocks if is_first else ():
+            block.past = None
+        return self.blocks(x) / 4
+
+    def generate(self, x, count, on_token=id):
+        for number in range(count):
+            on_token(x := self(x, number == 0))
+        return x
+
+
+@pytest.mark.parametrize(("kind", "chunks"), [(Recurrent, 1), (Streaming, 2)])
+def test_requests_to_a_model_that_keeps_state(kind, chunks):
+    def work(stage):
+        calls = (functools.partial(stage.generate, ONES * n, n, lambda _: time.sleep(0.002)) for n in range(3, 7))
+        return [each.result() for each in at_once(*calls)]
+
+    expected = [kind().generate(ONES * n, n) for n in range(3, 7)]
+    torch.testing.assert_close(serve(kind(), 2, work, chunks=chunks), expected)
+
+
 def test_each_request_has_the_models_state_to_itself():
     def work(stage):
         started, has_ended = threading.Event(), threading.Event()
@@ -131,7 +159,7 @@ def test_each_request_has_the_models_state_to_itself():
         first = functools.partial(stage.generate, ONES, 3, lambda _: started.set() or has_ended.wait(20))
         return [each.result() for each in at_once(first, second)]
 
-    torch.testing.assert_close(serve(Recurrent(), 3, work), [Recurrent().generate(x, 3) for x in (ONES, -ONES)])
+    torch.testing.assert_close(serve(Streaming(), 3, work), [Streaming().generate(x, 3) for x in (ONES, -ONES)])
 
 
 class Summing(Block):

@@ -58,7 +58,10 @@ class Driver:
             return share.model.generate(*args, **kwargs)  # type: ignore[operator]
 
     def serve(self, args: Any, kwargs: Any) -> Any:
-        request = Request(runs_alone=generate_changes_model(self._passes.share.model, kwargs))
+        passes = self._passes
+        request = Request(
+            runs_alone=passes.state.is_set_by_generate or generate_changes_model(passes.share.model, kwargs)
+        )
         with self._changed:
             if not self._is_open:
                 raise RuntimeError("this stage is leaving its serving() block, and takes no more requests")
@@ -122,6 +125,7 @@ class Driver:
                     raise failure_from(content)
                 if kind == PASS:  # for a later chunk of this stage
                     with self._turn:
+                        self._last = request
                         load = passes.go_on(lease.serial, part, Load(*content))
                         kind, part, content = self._pass_on(lease.serial, part + 1, load)
             output, cache, resume = passes.finish(lease, content, given, args, kwargs)

@@ -15,7 +15,7 @@ from .._cuts.choice import is_entry
 from .._errors import SplitError, label
 from .._model import ModelShare
 from .._placeholders import is_foreign
-from .._replay.code import names_read_by
+from .._replay.code import names_read_by, names_set_by
 from .._replay.snapshots import Change, Path, Snapshot, repeat
 from .._transformers.capturing import INSTALLED, is_capturing_hook
 from .._values import Indescribable, describe, is_from_library, package_of, rebuild, version
@@ -38,6 +38,8 @@ class ModelState:
         self._deep = range(len(custom))
         kinds: set[Any] = {type(each) for each in custom}
         self._names = frozenset().union(*map(names_read_by, kinds))
+        # Such a `generate` would overwrite another's state, at a time when no pass could put that right.
+        self.is_set_by_generate = not self._names.isdisjoint(names_set_by(type(model), "generate", kinds))
         self._buffers = {  # which stay with the stages that hold them
             (number, BUFFERS, key)
             for number, each in enumerate(custom)

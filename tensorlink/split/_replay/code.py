@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._values import is_from_library
@@ -28,6 +28,19 @@ def names_read_by(kind: Any) -> frozenset[str]:
                 names.add(step.argval)
                 functions += _methods(kind, step.argval)
     return frozenset(names)
+
+
+def names_set_by(kind: Any, method: str, kinds: Iterable[Any]) -> set[str]:
+    """The attributes that a method of the program's own assigns, and the methods of `kinds` that it calls by name."""
+    names, called, functions = set(), {method, "forward"}, _methods(kind, method)
+    for function in filter(_is_ours, functions):
+        for step in (step for code in _codes(function.__code__) for step in dis.get_instructions(code)):
+            if step.opname == "STORE_ATTR":
+                names.add(step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval not in called:
+                called.add(step.argval)
+                functions += [each for other in kinds for each in _methods(other, step.argval)]
+    return names
 
 
 def _methods(kind: Any, name: str) -> list[types.FunctionType]:
