@@ -19,8 +19,8 @@ from torch.nn.functional import mse_loss
 
 import tensorlink as tl
 
-WORKERS, CHOICES, GAMES, STEPS, EXPLORATION = 2, 4, 64, 150, 0.1
-KILLED_AT = {50: 0, 100: 1}  # the step, and the worker
+WORKERS, CHOICES, GAMES, STEPS, EXPLORATION = 2, 4, 64, 60, 0.1
+KILLED_AT = {20: 0, 40: 1}  # the step, and the worker
 
 
 def make_policy():
@@ -37,6 +37,7 @@ def play(policy, shown):
 
 
 def work(address, name):
+    torch.seed()
     policy = make_policy().bfloat16()
     with tl.GroupClient(address, name=name, elastic=True) as client, contextlib.suppress(tl.Aborted):
         client.latest("weights", out=policy.state_dict(), cast=True)
@@ -50,7 +51,7 @@ def work(address, name):
 
 def start_worker(address, index):
     arguments = address, f"worker{index}"
-    process = multiprocessing.get_context("spawn").Process(target=work, args=arguments, daemon=True)
+    process = multiprocessing.Process(target=work, args=arguments, daemon=True)
     process.start()
     return process
 
@@ -85,11 +86,13 @@ def train(client, address, workers):
         mse_loss(policy(shown)[torch.arange(GAMES), choice], reward).backward()
         optimizer.step()
         rewards.append(reward.mean())
-        if client.rank == 0 and step % 25 == 0:
+        if client.rank == 0 and step % 10 == 0:
             print(f"step {step}: the workers win {torch.stack(rewards[-10:]).mean():.0%}")
 
 
 def main():
+    multiprocessing.set_start_method("forkserver")  # so that a new worker need not import torch again
+    multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "tensorlink"])
     dist.init_process_group("gloo")
     is_first = os.environ["RANK"] == "0"
     with tl.GroupServer() if is_first else contextlib.nullcontext() as server:
