@@ -280,8 +280,10 @@ class Mail:
                 if not seen and not self._is_stopped.is_set():
                     self._is_needed.clear()
             # One for each peer will do, since a receive takes in all that has come before its own message.
-            for transfer in {(each.peer, each.handle): each for each in earlier & seen}.values():
-                self.poll(transfer)
+            for transfer in {(each.peer, each.handle, each.has_future): each for each in earlier & seen}.values():
+                # Bad news is left to the program's next call, or to `close`, since the handle may have been dropped.
+                if transfer.has_future or not self._client.has_bad_news(self._peers(transfer)):
+                    self.poll(transfer)
 
     def _peers(self, transfer: Transfer) -> Sequence[int]:
         return self._others if transfer.peer is None else (transfer.peer,)

@@ -33,6 +33,10 @@ class Work(PythonWork):
         super().__init__()
         self._outputs, self.error = outputs, error
 
+    @property
+    def has_future(self) -> bool:
+        return self._future is not None
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self.is_done:
             self._await(timeout)

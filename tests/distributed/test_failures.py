@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import time
 from datetime import timedelta
 
 import pytest
@@ -218,6 +219,31 @@ def destroying_in_a_handler(rank):
 
 def test_destroying_a_group_in_an_except_block_breaks_it_only_if_calls_are_unfinished():
     on_ranks(3, destroying_in_a_handler)
+
+
+def dropping(rank):
+    groups = dist.new_group(), dist.new_group()
+    if rank == 0:
+        for group in groups:
+            dist.irecv(ones(1), 1, group)
+            for _ in range(4):  # the last has no credit
+                dist.isend(ones(9 << 20), 1, group)
+    dist.barrier()
+    if rank == 1:
+        dist.destroy_process_group(groups[0])
+        dist.recv(ones(1), 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    for group in groups:
+        eventually(group._client.has_news)
+        time.sleep(0.2)  # in which the group's thread must not swallow the loss
+        with pytest.raises(tl.PeerLost, match=r"rank ?1"):
+            group.shutdown()
+        if group is groups[0]:
+            dist.send(ones(1), 1)
+
+
+def test_the_loss_of_a_send_whose_handle_was_dropped_is_raised_at_the_end():
+    on_ranks(2, dropping, codes=[0, -signal.SIGKILL])
 
 
 def raising(rank):
