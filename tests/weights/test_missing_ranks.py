@@ -18,9 +18,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 SHAPE = 4, 400_000
 
 
-def publish(client, number, patience=20):
+def publish(client, number, patience=20, compress=None):
     client._member.settings = dataclasses.replace(client._member.settings, timeout=patience)
-    client.publish("w", sharded(torch.full(SHAPE, float(number)), mesh_of((0, 1)), 0))
+    client.publish("w", sharded(torch.full(SHAPE, float(number)), mesh_of((0, 1)), 0), compress=compress)
+
+
+def publish_alone(client, number):
+    client.publish("w", torch.full(SHAPE, float(number)), compress="delta")
 
 
 def read(client, timeout=None):
@@ -112,3 +116,19 @@ def test_ranks_that_skip_fall_behind_and_die(join, spawn, tmp_path, route):
     third.kill()
     with pytest.raises(tl.PeerLost, match="the last value published on 'w' could not be given to"):
         first.call("close")
+
+
+def test_deltas_go_on_after_a_rank_has_closed_and_the_other_publishes_alone(join, spawn, tmp_path):
+    first, second = ranks = start_ranks(spawn, tmp_path / "store", ["first", "second"])
+    reader, out = join(), torch.zeros(SHAPE)
+    together(ranks, publish, 1, compress="delta")
+    reader.latest("w", out=out)
+    together(ranks, publish, 2, compress="delta")
+    second.call("close")
+    assert reader.latest("w", out=out).eq(2).all()
+    for _ in range(2):
+        before = reader.stats()["w"].wire_bytes
+        first.call(publish_alone, 3)
+        tl.wait_any([handle := reader.ilatest("w", out=out)])
+        assert handle.wait().eq(3).all()
+    assert reader.stats()["w"].wire_bytes - before < 1000

@@ -130,7 +130,7 @@ class Subscriptions:
         if publisher not in subscription.publishers:
             subscription.publishers[publisher] = None
             self._start_afresh(subscription)
-        subscription.has_news = True
+        subscription.has_news, subscription.is_last = True, False  # `LAST` follows again if it still holds
         self._advance(subscription)
 
     def on_nothing(self, publisher: Peer, box: Mailbox) -> None:
