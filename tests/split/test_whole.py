@@ -49,7 +49,7 @@ def test_it_is_converted_and_loaded_on_every_stage():
 def test_what_would_cover_one_share_is_refused():
     def work(stage):
         model = stage.module
-        torch.testing.assert_close(model.state_dict(), Net().state_dict())  # it is still whole
+        torch.testing.assert_close(model.state_dict(), whole.state_dict())  # it is still whole
         stage.step(rows())
         with pytest.raises(SplitError, match="full_state_dict"):
             model.state_dict()
@@ -63,7 +63,8 @@ def test_what_would_cover_one_share_is_refused():
         nn.utils.clip_grad_norm_(block.parameters(), 1e-3)
         assert block.linear.weight.grad.norm() <= 1e-3
 
-    on_stages(Net(), 2, work)
+    whole = Net()  # here, since threads would share the generator that it seeds
+    on_stages(whole, 2, work)
 
 
 def test_one_stage_is_the_whole_model():
