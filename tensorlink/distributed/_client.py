@@ -135,11 +135,6 @@ class RankClient(GroupClient):
         """Whether `check` or `left` has anything to say."""
         return self.failure is not None or bool(self._missed_twice or self._departures)
 
-    def has_bad_news(self, peers: Collection[int]) -> bool:
-        """Whether a wait for these would find out that the group is broken, or that they have left."""
-        has_death = any(not each.clean for each in list(self._departures))
-        return self.failure is None and (has_death or self.have_left(peers))
-
     def left(self) -> set[int]:
         """The peers that are known to have closed."""
         closed = (each.name for each in list(self._departures) if each.clean)

@@ -163,21 +163,30 @@ class Mail:
                 raise
         if stranded:
             raise client.farewell_of(stranded, f"a send in {self._label}")
+        for transfer in list(self._pending):  # the client leaves a send's failure to whoever holds its handle
+            if transfer.handle is not None and transfer.handle.done():
+                try:
+                    transfer.handle.wait(0)
+                except PeerLost as error:
+                    raise self._blame(error, self._call(transfer), transfer.peer) from None
 
     def _advance(self, transfer: Transfer, timeout: float) -> None:
         """Until it is done. Raises `LinkTimeout` if nothing happens for that long."""
         while not transfer.is_done:
             try:
-                if transfer.handle is None:
-                    self._take_next(transfer, timeout)
-                else:
-                    transfer.handle.wait(timeout)
-                    self._finish(transfer, None)
+                self._step(transfer, timeout)
             except LinkTimeout:
                 if not transfer.is_done:
                     raise
             except TensorlinkError as error:
                 self._finish(transfer, self._blame(error, self._call(transfer), transfer.peer))
+
+    def _step(self, transfer: Transfer, timeout: float) -> None:
+        if transfer.handle is None:
+            self._take_next(transfer, timeout)
+        else:
+            transfer.handle.wait(timeout)
+            self._finish(transfer, None)
 
     def _take_next(self, transfer: Transfer, timeout: float) -> None:
         with self._lock:
@@ -281,9 +290,13 @@ class Mail:
                     self._is_needed.clear()
             # One for each peer will do, since a receive takes in all that has come before its own message.
             for transfer in {(each.peer, each.handle, each.has_future): each for each in earlier & seen}.values():
-                # Bad news is left to the program's next call, or to `close`, since the handle may have been dropped.
-                if transfer.has_future or not self._client.has_bad_news(self._peers(transfer)):
+                if transfer.has_future or self._client.failure is not None:
                     self.poll(transfer)
+                    continue
+                # An error is left to the program's next call, or to `close`, since the handle may have been dropped.
+                with contextlib.suppress(TensorlinkError):
+                    while not transfer.is_done:
+                        self._step(transfer, 0)
 
     def _peers(self, transfer: Transfer) -> Sequence[int]:
         return self._others if transfer.peer is None else (transfer.peer,)

@@ -223,23 +223,23 @@ def test_destroying_a_group_in_an_except_block_breaks_it_only_if_calls_are_unfin
 
 def dropping(rank):
     groups = dist.new_group(), dist.new_group()
-    if rank == 0:
-        for group in groups:
+    for group in groups:
+        dist.barrier(group)
+        if rank == 0:
             dist.irecv(ones(1), 1, group)
             for _ in range(4):  # the last has no credit
                 dist.isend(ones(9 << 20), 1, group)
-    dist.barrier()
+    dist.all_gather_object(pids := [0, 0], os.getpid())
     if rank == 1:
         dist.destroy_process_group(groups[0])
-        dist.recv(ones(1), 0)
-        os.kill(os.getpid(), signal.SIGKILL)
+        signal.pause()
     for group in groups:
+        if group is groups[1]:
+            os.kill(pids[1], signal.SIGKILL)
         eventually(group._client.has_news)
         time.sleep(0.2)  # in which the group's thread must not swallow the loss
         with pytest.raises(tl.PeerLost, match=r"rank ?1"):
             group.shutdown()
-        if group is groups[0]:
-            dist.send(ones(1), 1)
 
 
 def test_the_loss_of_a_send_whose_handle_was_dropped_is_raised_at_the_end():
