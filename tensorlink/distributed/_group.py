@@ -73,12 +73,14 @@ class ProcessGroupTensorlink(PythonGroup):
 
     def shutdown(self) -> None:
         """A correct program may be handling an exception, so that counts as a failure only if it has left work."""
+        if not self._is_open():
+            return
         has_work = self._runner.unfinished or (self._mail is not None and self._mail.is_sending())
         cause = failure_cause(sys.exc_info()[1]) if has_work else None
         self._close(self._timeout if cause is None else HASTY_FLUSH, cause)
 
     def abort(self) -> None:
-        if (client := self._client) is not None:
+        if (client := self._client) is not None and self._is_open():
             client.give_up(Failure(RankFailed, client.name, f"{client.name!r} aborted the group"))
         self._close(0, None)
 
@@ -241,9 +243,13 @@ class ProcessGroupTensorlink(PythonGroup):
         client.close_at_exit_by(self._close)
         client.on_failure = partial(atexit.register, self._stop_threads)
 
+    def _is_open(self) -> bool:
+        """A forked child must leave its parent's group alone, and its locks, which may have been copied while held."""
+        return not self._is_shut_down and self._pid == os.getpid()
+
     def _close(self, timeout: float, cause: str | None) -> None:
         """Without a cause, the collectives that have been called finish first."""
-        if self._is_shut_down or self._pid != os.getpid():  # a forked child must leave its parent's group alone
+        if not self._is_open():
             return
         self._is_shut_down = True
         client, mail = self._client, self._mail

@@ -41,6 +41,9 @@ def test_sends_receives_and_waits_appear_by_key(pair, tmp_path):
 
 def test_a_stages_traffic_appears_under_its_keys(join):
     first, last = (Stage(module, join(), i, 2, loss_fn=mse_loss) for i, module in enumerate(layers(2)))
+    meeting = in_background(last.broadcast)  # a first call begins with a roll call
+    first.broadcast()
+    meeting.result()
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         loss = in_background(last.step)
         first.step(*batches(3))
