@@ -46,12 +46,19 @@ def pack(
 
 def _data_in(pair: Tree, source: ChunkInput) -> list[Path]:
     """What is no activation: the target, and such inputs as labels and masks, which are only passed on beside one."""
-    targets = set(map(id, Tree(pair.value[1]).tensors.values()))
-    inputs = set(map(id, Tree(source.pair).tensors.values() if source.data is None else source.data))
+    targets = set(map(_identity, Tree(pair.value[1]).tensors.values()))
+    inputs = set(map(_identity, Tree(source.pair).tensors.values() if source.data is None else source.data))
     data = targets | inputs
-    if data.issuperset(map(id, pair.tensors.values())):  # so it is the inputs that are the activations
+    if data.issuperset(map(_identity, pair.tensors.values())):  # so it is the inputs that are the activations
         data = targets
-    return [path for path, tensor in pair.tensors.items() if id(tensor) in data]
+    return [path for path, tensor in pair.tensors.items() if _identity(tensor) in data]
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """The same for another object on the very same elements, such as `split` gives its model."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def unpack(message: dict[str, Any], parameters: Callable[[], Sequence[torch.Tensor]]) -> ChunkInput:
