@@ -32,8 +32,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Its tests start many processes, and those of a file share what they have built.
-test-slow: JOBS = 2
+# The tests of a file share what they have built.
 test-slow: $(VENV)/.dev $(VENV)/.examples $(VENV)/.nccl
 	$(PYTEST) --dist loadfile -m slow $(ARGS)
 

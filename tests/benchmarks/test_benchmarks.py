@@ -36,7 +36,7 @@ def test_every_row_runs(tmp_path):
     verdicts = re.findall(r"  (?:met|MISSED)\b|\) (?:met|MISSED)\b", output)
     assert f" of {len(verdicts)} targets met" in output
     skipped = re.findall(r"(\S+) is skipped", output)
-    assert len(verdicts) + sum(TARGETS_OF.get(name, 1) for name in skipped) == 70
+    assert len(verdicts) + sum(TARGETS_OF.get(name, 1) for name in skipped) == 71
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
