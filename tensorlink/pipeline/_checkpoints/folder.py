@@ -1,8 +1,6 @@
 """A checkpoint's folder. Each save fills a new subfolder, and one rename of the manifest then makes it the checkpoint.
 
-run/tensorlink.json                          the manifest, which names the subfolder
-run/step50-3fa9c2d41b07/stage0.json          a stage's index: its state, with references in place of tensors
-run/step50-3fa9c2d41b07/stage0-1.safetensors
+The manifest names the subfolder, in which each stage has its tensors and an index: its state, with references to those.
 """
 
 import contextlib
@@ -79,6 +77,14 @@ def tidy(folder: Path) -> None:
         for path in list(folder.iterdir()):
             if _SUBFOLDER.fullmatch(path.name) and (manifest is None or path.name != manifest.subfolder):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_earlier_tensors(subfolder: Path, member: str) -> None:
+    """Once `subfolder` is the checkpoint. Freeing large files takes long, so each stage frees its own."""
+    with contextlib.suppress(OSError):
+        for path in list(subfolder.parent.glob(f"step*/{member}-[0-9]*.safetensors")):
+            if path.parent != subfolder and _SUBFOLDER.fullmatch(path.parent.name):
+                path.unlink(missing_ok=True)
 
 
 def write_index(subfolder: Path, member: str, index: dict[str, Any]) -> None:

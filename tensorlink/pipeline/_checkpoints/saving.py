@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ... import MismatchError
 from .._exchange.plan import check_steps
-from .folder import Manifest, commit, member_name, subfolder_name, tidy, write_index
+from .folder import Manifest, commit, member_name, remove_earlier_tensors, subfolder_name, tidy, write_index
 from .member import Member, state_of, stored_name
 from .optimizers import encode_optimizer
 from .tensors import TensorWriter
@@ -39,10 +39,11 @@ def save(member: Member, is_load_unfinished: bool) -> None:
         with member.together(copy):
             if not subfolder.is_dir():
                 raise member.not_shared()
-            _write(member, subfolder, member_name(stage, member.replica, copy))
+            _write(member, subfolder, name := member_name(stage, member.replica, copy))
         with member.together(copy):
             if leads:
                 commit(folder, manifest)
+        remove_earlier_tensors(subfolder, name)
     finally:
         if leads:
             tidy(folder)
