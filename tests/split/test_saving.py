@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,23 @@ def assert_holds(folder, model):
     loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_folder_of_the_first_release_loads_and_can_be_saved_over(tmp_path):
+    from transformers import AutoConfig, GPT2LMHeadModel
+
+    stored = Path(__file__).with_name("pretrained_v1")  # never written again: later versions must go on reading it
+    folder, ids = shutil.copytree(stored, tmp_path / "run"), torch.arange(8)[None]
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(AutoConfig.from_pretrained(folder))
+
+    def work(stage):
+        loss = stage.step([{"input_ids": ids, "labels": ids}])
+        stage.save_pretrained(folder)
+        return loss
+
+    assert on_stages(model, 2, work, checkpoint=folder)[-1].item() == pytest.approx(2.7929759)
+    assert_holds(folder, GPT2LMHeadModel.from_pretrained(stored))
 
 
 @pytest.mark.parametrize("earlier_stages", [0, 2])
