@@ -507,3 +507,18 @@ def a_mask_made_under_vmap(net, x):
     y, places = net.blocks[0](x), torch.arange(WIDTH)
     mask = torch.vmap(torch.vmap(lambda row, place: row[0] > place / 9, (None, 0)), (0, None))(y.detach(), places)
     return in_turn(net, x) * mask
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Buffer(torch.arange(1.0 * WIDTH), persistent=False)
+
+    def forward(self):
+        return self.rows
+
+
+@right(table=Table())
+def a_module_returns_its_buffer(net, x):
+    rows = net.table()
+    return in_turn(net, x * rows) + rows

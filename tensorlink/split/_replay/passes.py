@@ -384,7 +384,8 @@ class Pass(TorchFunctionMode):
 
     def _refer(self, value: Any, is_filled: bool = True) -> Any:
         if isinstance(value, torch.Tensor):
-            if type(value) not in (torch.Tensor, nn.Parameter) or any(key[0] != "_" for key in vars(value)):
+            has_attributes = any(key[0] != "_" and key != "persistent" for key in vars(value))  # that is nn.Buffer's
+            if type(value) not in (torch.Tensor, nn.Parameter) or has_attributes:
                 raise Indescribable(f"{type(value).__name__} of a subclass or with attributes")
             return self._tensors.as_result(value)
         if not is_cache(value):
