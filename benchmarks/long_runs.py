@@ -67,20 +67,20 @@ def replacement(pair: Pair, report: Report) -> None:
     if pair.first:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])
-        delays = context.SimpleQueue()
+        delays, reports = context.Pipe(duplex=False)  # a queue has a lock, which a killed process might keep
 
         def start(index: int) -> Any:
-            process = context.Process(target=_survive, args=(pair.options.address, pair.options.folder, index, delays))
+            process = context.Process(target=_survive, args=(pair.options.address, pair.options.folder, index, reports))
             process.start()
             return process
 
         processes, seconds = [start(0), start(1)], []
-        delays.get(), delays.get()
+        delays.recv(), delays.recv()
         for kill in range(pair.sized(10, 1)):
             processes[kill % 2].kill()
             processes[kill % 2].join()
             processes[kill % 2] = start(kill % 2)
-            seconds.append(delays.get())
+            seconds.append(delays.recv())
         for process in processes:
             process.kill()
         note = f"the slowest of {len(seconds)}; the median is {statistics.median(seconds):.3f} s"
@@ -141,7 +141,7 @@ def _race_replicas(pair: Pair, client: tl.GroupClient, width: int, layers: int, 
     )
 
 
-def _survive(address: str, folder: str, index: int, delays: Any) -> None:
+def _survive(address: str, folder: str, index: int, reports: Any) -> None:
     with tl.GroupClient(address, group="replacement") as client:
         stage = Stage(_model(64, 2), client, index, 2, loss_fn=mse_loss)
         optimizer, began = torch.optim.AdamW(stage.parameters()), time.monotonic()
@@ -152,5 +152,5 @@ def _survive(address: str, folder: str, index: int, delays: Any) -> None:
                 while True:
                     _step(stage, optimizer, 64)
                     if began:
-                        delays.put(time.monotonic() - began)
+                        reports.send(time.monotonic() - began)
                         began = 0
