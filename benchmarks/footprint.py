@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import subprocess
 import sys
@@ -33,6 +34,17 @@ def watch_peak(pids: list[int]) -> Callable[[], int]:
     assert watcher.stdout is not None
     watcher.stdout.readline()
     return lambda: int(watcher.communicate()[0])
+
+
+def watch_growth() -> Callable[[], int]:
+    """Returns a call that gives how far this process's resident memory, mapped files included, has peaked above now."""
+
+    def resident(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    return lambda: resident("VmHWM") - before
 
 
 def _sample_until_input_ends(pids: list[int]) -> None:

@@ -3,10 +3,8 @@
 import contextlib
 import multiprocessing
 import os
-import re
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import tensorlink as tl
 from tensorlink.pipeline import Stage
 
+from .footprint import watch_growth
 from .pair import MIB, Pair
 from .report import Report
 
@@ -51,7 +50,9 @@ def checkpoints(pair: Pair, report: Report) -> None:
         report.ratio("the same, if that does not reach the disk", times, "tensorlink", "without fsync", None)
         tensors.clear()
         for name, call in [("save", save), ("load", lambda: stage.load(folder / "run", optimizer=optimizer))]:
-            report.figure(f"stage.{name}, peak memory / share", 1 + max(pair.share(_growth(call))) / share, 1.25)
+            growth = watch_growth()
+            call()
+            report.figure(f"stage.{name}, peak memory / share", 1 + max(pair.share(growth())) / share, 1.25)
 
 
 def replicas(pair: Pair, report: Report) -> None:
@@ -104,18 +105,6 @@ def _trained(client: tl.GroupClient, index: int, width: int, layers: int) -> tup
     stage = Stage(_model(width, layers), client, index, 2, loss_fn=mse_loss)
     _step(stage, optimizer := torch.optim.AdamW(stage.parameters()), width)
     return stage, optimizer
-
-
-def _growth(call: Callable[[], object]) -> int:
-    """By how much the resident memory, mapped files included, peaks above what it was."""
-
-    def resident(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
-    call()
-    return resident("VmHWM") - before
 
 
 def _race_replicas(pair: Pair, client: tl.GroupClient, width: int, layers: int, rows: int) -> dict[str, Any]:

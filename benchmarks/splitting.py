@@ -1,10 +1,8 @@
 """What `split` costs: against a split by hand, against the unsplit model, and in memory."""
 
 import functools
-import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from time import thread_time
 from typing import Any
 
@@ -15,6 +13,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage, split
 from tensorlink.testing import run_peers
 
+from .footprint import watch_growth
 from .models import Gpt2Half, distilgpt2
 from .pair import MIB, Pair, Step, all_equal
 from .report import Report
@@ -143,15 +142,11 @@ def _peak(source: str, folder: str, index: int, count: int, client: tl.GroupClie
     """The most that is resident beyond the imports, mapped files included, and the most that is allowed."""
     from transformers import AutoConfig, GPT2LMHeadModel
 
-    def resident(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
+    growth = watch_growth()
     with torch.device("meta"):
         model = GPT2LMHeadModel(AutoConfig.from_pretrained(source)).eval()
     largest = max(each.nbytes for each in model.parameters())
     stage = split(model, client, index, count, checkpoint=source)
     stage.forward([torch.arange(8)[None]])
     stage.save_pretrained(folder)
-    return resident("VmHWM") - before, int(1.25 * stage.plan.sizes[index]) + largest
+    return growth(), int(1.25 * stage.plan.sizes[index]) + largest

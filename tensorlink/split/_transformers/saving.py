@@ -9,7 +9,6 @@ Until the last step, then, no new file takes the place of an old one:
 import collections
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...pipeline._checkpoints.folder import sync
 from ...pipeline._checkpoints.member import stored_name
 from ...pipeline._exchange.chain import Chain
 from .._holdings import Holdings
@@ -204,6 +204,5 @@ def _draft(folder: Path, stage: int) -> Iterator[Path]:
 
 def _move(source: Path, target: Path) -> None:
     """Its contents reach the disk before its name does."""
-    with source.open("rb") as file:
-        os.fsync(file.fileno())
+    sync(source)
     source.replace(target)
