@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-VERSION = 5
+VERSION = 6
 
 MAX_KEY_LENGTH = 1024
 MAX_TEXT_LENGTH = 8192
