@@ -41,9 +41,12 @@ static bool move(Socket *socket, int (*direction)(Part *, void *, int), Part *pa
 }
 
 static void look_for_input(Socket *socket) {
-    int events = 0;
+    int events = 0, result;
     size_t size = sizeof events;
-    socket->has_input = zmq.getsockopt(socket->zmq, ZMQ_EVENTS, &events, &size) < 0 || (events & ZMQ_POLLIN);
+    do {
+        result = zmq.getsockopt(socket->zmq, ZMQ_EVENTS, &events, &size);
+    } while (result < 0 && errno == EINTR);
+    socket->has_input = result < 0 || (events & ZMQ_POLLIN); /* Python's read then raises the error */
     atomic_fetch_add(&socket->reads, socket->has_input);
 }
 

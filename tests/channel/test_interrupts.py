@@ -10,8 +10,11 @@ import warnings
 import pytest
 
 import tensorlink as tl
+from tensorlink import _channel
 from tensorlink._core.mailboxes import Mailbox
 from tensorlink._core.sends import Outbox
+from tensorlink_server.wire.addresses import Address
+from tensorlink_server.wire.sockets import Dial, Port, new_context
 
 from ..support.helpers import eventually
 from ..support.insides import core
@@ -188,3 +191,18 @@ def test_a_forked_child_cannot_use_its_parents_channels(a, spawn):
     echo(a)
     parent.result()
     assert_settled(a)
+
+
+def dial_under_a_profiler(_client):
+    """Returns how often a socket that nobody writes to was said to have input."""
+    context, port = new_context(), Port(Address("127.0.0.1", 0))
+    with Alarms(None):
+        for _ in range(300):
+            Dial(context, port.address, {}).close()
+        dial = Dial(context, port.address, {})
+        direct = _channel.native.Socket(dial.socket.underlying, dial.data_fd, int)
+        return sum(direct.readable() for _ in range(50_000))
+
+
+def test_a_signal_neither_fails_a_dial_nor_passes_for_input(spawn):
+    assert spawn("dialler").call(dial_under_a_profiler) == 0

@@ -82,6 +82,16 @@ def _open(context: Context, kind: int, options: Options) -> Socket:
     return sock
 
 
+def _monitor(sock: Socket, endpoint: str, events: int) -> None:
+    while True:
+        try:
+            return sock.monitor(endpoint, events)
+        except InterruptedError:
+            continue  # pyzmq repeats its other calls after a signal, but not this one
+        except zmq.ZMQError as error:
+            raise _as_os_error(error) from None
+
+
 def _has_input(sock: Socket) -> bool:
     return bool(sock.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
@@ -99,10 +109,7 @@ class _Monitored:
         with contextlib.ExitStack() as on_failure:  # a socket left open would keep its context from ending
             self._monitor = on_failure.enter_context(_open(context, zmq.PAIR, {}))
             self.socket = on_failure.enter_context(_open(context, kind, options))
-            try:
-                self.socket.monitor(endpoint, events)
-            except zmq.ZMQError as error:
-                raise _as_os_error(error) from None
+            _monitor(self.socket, endpoint, events)
             self._monitor.connect(endpoint)
             on_failure.pop_all()
         self._ends: descriptors.Ends | None = None
