@@ -65,12 +65,14 @@ def raining(number, interval):
             signal.pthread_kill(main, number)
 
     gc.collect()  # or a signal might strike the finalizer of an earlier test's thread
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []  # or the one that hypothesis leaves, in any later collection
     falling = in_background(rain)
     try:
         yield
     finally:
         over.set()
         falling.result()
+        gc.callbacks[:] = callbacks
 
 
 def assert_ctrl_c_works(client):
