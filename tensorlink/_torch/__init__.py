@@ -203,6 +203,12 @@ def arguments_of(operator: Any) -> Any:
     return operator._schema.arguments
 
 
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of one call of an operator, with the defaults of the others."""
+    defaults = {each.name: each.default_value for each in arguments_of(operator)}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def active_dispatch_modes() -> list[Any]:
     """This thread's modes, the innermost last."""
     return _get_current_dispatch_mode_stack()

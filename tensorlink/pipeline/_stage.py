@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from .. import GradientError, GroupClient, MismatchError, _job_scope
 from ._checkpoints.loading import load
-from ._checkpoints.member import Member, check_folder, check_stateful
+from ._checkpoints.party import Party, check_folder, check_stateful
 from ._checkpoints.saving import save
 from ._checks import (
     MicroBatches,
@@ -36,7 +36,7 @@ from ._hooks.replicas import Replicas
 from ._hooks.scaling import Scaling
 from ._hooks.ties import Ties
 from ._passes.boundary import CallersGraph
-from ._passes.runner import Context, Runner, StepRunner
+from ._passes.runner import CallSetup, Runner, StepRunner
 from ._passes.share import Share
 from ._schedules import Position, actions_of, forward_only
 from ._state import read_state, write_state
@@ -226,9 +226,9 @@ class Stage:
         checkpoint there is replaced whole or not at all. An object needs `state_dict` and `load_state_dict`, or is a
         `torch.Generator`. None is skipped.
         """
-        member = self._member("save", folder, stateful)
+        party = self._party("save", folder, stateful)
         with self._chain.call(all_replicas=True, saves="save"), torch.inference_mode(False), torch.no_grad():
-            save(member, is_load_unfinished=self._unfinished_load == member.moment())
+            save(party, is_load_unfinished=self._unfinished_load == party.moment())
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, **stateful: Any) -> int:
         """Go on from what `save` has written, with no gradients. Returns how many steps had trained by then.
@@ -237,19 +237,17 @@ class Stage:
         is damaged or does not fit raises `MismatchError` on all, and changes nothing. With `missing_ok`, a folder
         without one gives 0, unless a stage has already made a step.
         """
-        member = self._member("load", folder, stateful)
-        self._unfinished_load = member.moment()
+        party = self._party("load", folder, stateful)
+        self._unfinished_load = party.moment()
         with self._chain.call(all_replicas=True, rejoin=True), torch.inference_mode(False), torch.no_grad():
             try:
-                steps = load(member, missing_ok)
+                steps = load(party, missing_ok)
             except (MismatchError, FileNotFoundError):  # the program may go on without it
                 self._unfinished_load = None
                 raise
             self._unfinished_load = None
             if self._replicas and steps is None:
                 self._replicas.start_equal()
-            elif self._replicas:
-                self._replicas.on_loaded()
         return steps or 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -271,16 +269,16 @@ class Stage:
     def _make_share(self, chunks: Sequence[nn.Module], loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> Share:
         return Share(chunks, loss_fn)
 
-    def _member(self, call: str, folder: Any, stateful: dict[str, Any]) -> Member:
+    def _party(self, call: str, folder: Any, stateful: dict[str, Any]) -> Party:
         given = check_folder(folder), check_stateful(stateful, [self, self.module])
-        return Member(
+        return Party(
             call, *given, self._chain, self._position, self._share, self._randomness, self._scaler, self._groups
         )
 
     def _forward(self, inputs: MicroBatches) -> list[Any]:
         plan = self._receive_plan("forward", inputs)
         self._pass_on("forward", plan)
-        runner = Runner(self._context("forward"), inputs)
+        runner = Runner(self._setup("forward"), inputs)
         with self._groups.around_passes(self._gpus, "forward"), self._randomness.apart():
             runner.run(forward_only(self._position, plan.count))
         with self._tracer.span("wait", "wait for the end of the call"):
@@ -310,9 +308,9 @@ class Stage:
         actions = actions_of(self._schedule, self._position, plan.count)
         final = None if has_late_gradients or self._chain.is_ring or self._gpus.take_turns else actions[-1]
         watchers = [hook for hook in self._hooks if hook.watches_passes]
-        context = self._context("step", is_replayed=self._recompute and torch.is_grad_enabled())
+        setup = self._setup("step", is_replayed=self._recompute and torch.is_grad_enabled())
         replicas = self._groups if self._groups.has_collectives and torch.is_grad_enabled() else self._replicas
-        runner = StepRunner(context, inputs, targets, plan, replicas.factor_for if replicas else None, watchers, final)
+        runner = StepRunner(setup, inputs, targets, plan, replicas.factor_for if replicas else None, watchers, final)
         torch.clear_autocast_cache()  # it may hold casts without a history, or of the weights of an earlier step
         with self._groups.around_passes(self._gpus, "step"), self._randomness.apart():
             runner.run(actions)
@@ -352,8 +350,8 @@ class Stage:
         if plan.agrees_on_gpus:
             self._gpus.agree(call, asker, self._chain.after)
 
-    def _context(self, call: str, is_replayed: bool = False) -> Context:
+    def _setup(self, call: str, is_replayed: bool = False) -> CallSetup:
         streams = self._randomness.streams(call, is_replayed)
-        return Context(
+        return CallSetup(
             call, self._position, self._share, self._chain, self._tracer, streams, is_replayed, self._compress
         )

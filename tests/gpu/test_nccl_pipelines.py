@@ -34,7 +34,7 @@ def test_a_stage_with_parameters_on_the_cpu_takes_turns_only_if_fsdp_has_offload
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
-    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus.is_sharded", lambda _: True)
+    monkeypatch.setattr("tensorlink.pipeline._exchange.gpus.is_dtensor", lambda _: True)
     stage = Gpus(lambda: [SimpleNamespace(is_cuda=False, device_mesh=SimpleNamespace(device_type=mesh))], True)
     stage.agree("step", None, None)
     with stage.collectives("step"):

@@ -33,7 +33,7 @@ def subfolder_name(steps: int, token: int) -> str:
     return f"step{steps}-{token:012x}"
 
 
-def member_name(stage: int, replica: int, copy: str) -> str:
+def file_prefix(stage: int, replica: int, copy: str) -> str:
     """How a stage's files begin. `copy` tells apart the pipelines that DDP, FSDP or tensor parallelism join."""
     return f"stage{stage}" + (f"-replica{replica}" if replica else "") + (f"-rank{copy}" if copy else "")
 
@@ -79,21 +79,21 @@ def tidy(folder: Path) -> None:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def remove_earlier_tensors(subfolder: Path, member: str) -> None:
+def remove_earlier_tensors(subfolder: Path, prefix: str) -> None:
     """Once `subfolder` is the checkpoint. Freeing large files takes long, so each stage frees its own."""
     with contextlib.suppress(OSError):
-        for path in list(subfolder.parent.glob(f"step*/{member}-[0-9]*.safetensors")):
+        for path in list(subfolder.parent.glob(f"step*/{prefix}-[0-9]*.safetensors")):
             if path.parent != subfolder and _SUBFOLDER.fullmatch(path.parent.name):
                 path.unlink(missing_ok=True)
 
 
-def write_index(subfolder: Path, member: str, index: dict[str, Any]) -> None:
-    _write(subfolder / f"{member}.json", {"subfolder": subfolder.name, "member": member, **index})
+def write_index(subfolder: Path, prefix: str, index: dict[str, Any]) -> None:
+    _write(subfolder / f"{prefix}.json", {"subfolder": subfolder.name, "member": prefix, **index})
     sync(subfolder)
 
 
-def read_index(subfolder: Path, member: str) -> dict[str, Any]:
-    path = subfolder / f"{member}.json"
+def read_index(subfolder: Path, prefix: str) -> dict[str, Any]:
+    path = subfolder / f"{prefix}.json"
     try:
         index = _read(path)
     except FileNotFoundError:
@@ -101,7 +101,7 @@ def read_index(subfolder: Path, member: str) -> dict[str, Any]:
             f"the checkpoint has no {str(path)!r}. Either that file is lost, or the stages that saved it were "
             "sharded or replicated in another way by DDP, FSDP or tensor parallelism"
         ) from None
-    if (index.get("subfolder"), index.get("member")) != (subfolder.name, member):
+    if (index.get("subfolder"), index.get("member")) != (subfolder.name, prefix):
         raise damaged(path, "belongs to another stage or another save")
     return index
 

@@ -17,35 +17,35 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ... import MismatchError
 from ..._torch.scalers import forget_unscaling
-from .folder import Manifest, member_name, read_index, read_manifest
-from .member import Member, set_state, state_of, stored_name
+from .folder import Manifest, file_prefix, read_index, read_manifest
 from .optimizers import SavedOptimizer, check_class, regrouped
+from .party import Party, set_state, state_of, stored_name
 from .tensors import Reference, TensorReader, describe, dtype_of
 from .values import decode, references_in, without_places
 
 
-def load(member: Member, missing_ok: bool) -> int | None:
+def load(party: Party, missing_ok: bool) -> int | None:
     """The checkpoint's number of steps, or None if the run is to start without one."""
-    member.share.catch_up(member.chain, "load")
-    copy, _ = member.copy()
-    with member.together(copy):
-        manifest = read_manifest(member.folder)
-    own = manifest and manifest.subfolder, member.randomness.calls["step"]
-    subfolders, steps = zip(*member.chain.gather_all("load", own), strict=True)
-    with member.together(copy):
+    party.share.catch_up(party.chain, "load")
+    copy, _ = party.copy()
+    with party.together(copy):
+        manifest = read_manifest(party.folder)
+    own = manifest and manifest.subfolder, party.randomness.calls["step"]
+    subfolders, steps = zip(*party.chain.gather_all("load", own), strict=True)
+    with party.together(copy):
         if len(set(subfolders)) > 1:
-            raise member.not_shared()
+            raise party.not_shared()
         if manifest is None and (any(steps) or not missing_ok):
             cause = f", and the run cannot start anew after {max(steps)} steps" if missing_ok else ""
-            raise FileNotFoundError(errno.ENOENT, f"there is no checkpoint in the folder{cause}", str(member.folder))
+            raise FileNotFoundError(errno.ENOENT, f"there is no checkpoint in the folder{cause}", str(party.folder))
     if manifest is None:
         return None
     with contextlib.ExitStack() as undo:
-        with member.together(copy):
-            checkpoint = _Checkpoint(member, manifest, copy)
-        with member.together(copy):  # only an object itself can tell whether a state fits it
+        with party.together(copy):
+            checkpoint = _Checkpoint(party, manifest, copy)
+        with party.together(copy):  # only an object itself can tell whether a state fits it
             for label, state in checkpoint.objects.items():
-                undo.enter_context(_loaded(label, member.stateful[label], state))
+                undo.enter_context(_loaded(label, party.stateful[label], state))
     checkpoint.apply()
     return manifest.steps
 
@@ -53,25 +53,25 @@ def load(member: Member, missing_ok: bool) -> int | None:
 class _Checkpoint:
     """What one stage takes from a checkpoint. Making it checks all that, and changes nothing."""
 
-    def __init__(self, member: Member, manifest: Manifest, copy: str) -> None:
-        _check_shape(member, manifest)
-        share, (stage, num_stages, chunks) = member.share, member.position
-        self._member = member
+    def __init__(self, party: Party, manifest: Manifest, copy: str) -> None:
+        _check_shape(party, manifest)
+        share, (stage, num_stages, chunks) = party.share, party.position
+        self._party = party
         self._steps = manifest.steps
         self._is_cut_alike = (manifest.num_stages, manifest.chunks, manifest.cuts) == (num_stages, chunks, share.cuts)
-        subfolder = member.folder / manifest.subfolder
+        subfolder = party.folder / manifest.subfolder
         self._reader = TensorReader(subfolder, share.devices()[0], share.parameters)
         # The saved stage that has had this one's role comes first.
         others = range(0 if share.cuts is None else manifest.num_stages)
         stages = dict.fromkeys([_counterpart(stage, num_stages, manifest.num_stages), *others])
-        read = functools.cache(lambda stage, replica: read_index(subfolder, member_name(stage, replica, copy)))
+        read = functools.cache(lambda stage, replica: read_index(subfolder, file_prefix(stage, replica, copy)))
         self._of_first = [read(each, 0) for each in stages]  # replica, which has saved what all have alike
-        self._of_own = [read(each, member.replica % manifest.replicas) for each in stages]
+        self._of_own = [read(each, party.replica % manifest.replicas) for each in stages]
         self._in_place: list[tuple[torch.Tensor, Reference]] = []
         self._absent: list[tuple[torch.Tensor, str]] = []
         self._rest: dict[str, Any] = {}
         self._find_weights()
-        given, names = member.stateful.items(), member.parameter_names()
+        given, names = party.stateful.items(), party.parameter_names()
         self._optimizers = [
             SavedOptimizer(label, each, names, _under(self._of_first, "optimizers", label), self._reader)
             for label, each in given
@@ -80,23 +80,23 @@ class _Checkpoint:
         self.objects = {label: self._state(label, each) for label, each in given if not isinstance(each, Optimizer)}
 
     def apply(self) -> None:
-        member, own = self._member, self._of_own[0]["stage"]
+        party, own = self._party, self._of_own[0]["stage"]
         for tensor, reference in self._in_place:
             self._reader.fill(tensor, reference)
         for tensor, key in self._absent:
-            member.share.offer(tensor, functools.partial(_read_later, member.folder.absolute(), key))
-        member.share.load_entries(self._rest)
-        member.share.clear_gradients()
+            party.share.offer(tensor, functools.partial(_read_later, party.folder.absolute(), key))
+        party.share.load_entries(self._rest)
+        party.share.clear_gradients()
         for optimizer in self._optimizers:
             optimizer.apply()
-        if member.scaler and own["scaler"]:
-            member.scaler.load_state_dict(decode(own["scaler"], self._reader.read))
-        for scaler in (each for each in (member.scaler, *member.stateful.values()) if isinstance(each, GradScaler)):
+        if party.scaler and own["scaler"]:
+            party.scaler.load_state_dict(decode(own["scaler"], self._reader.read))
+        for scaler in (each for each in (party.scaler, *party.stateful.values()) if isinstance(each, GradScaler)):
             forget_unscaling(scaler)
-        member.randomness.restore(own["seed"], {"step": self._steps, "forward": own["forwards"]})
+        party.randomness.restore(own["seed"], {"step": self._steps, "forward": own["forwards"]})
 
     def _find_weights(self) -> None:
-        share, position = self._member.share, self._member.position
+        share, position = self._party.share, self._party.position
         saved = {key: each for index in self._of_first for key, each in index["weights"].items()}
         state = share.state()
         own = set(map(stored_name, state))
@@ -141,11 +141,11 @@ class _Checkpoint:
         return decode(present[0], self._reader.read)
 
 
-def _check_shape(member: Member, manifest: Manifest) -> None:
-    if (manifest.cuts is None) != (member.share.cuts is None):
+def _check_shape(party: Party, manifest: Manifest) -> None:
+    if (manifest.cuts is None) != (party.share.cuts is None):
         saver, loader = ("Stage", "split") if manifest.cuts is None else ("split", "Stage")
         raise MismatchError(f"the checkpoint is of a pipeline that {saver}() made, and {loader}() has made this one")
-    saved, own = (manifest.num_stages, manifest.chunks), member.position[1:]
+    saved, own = (manifest.num_stages, manifest.chunks), party.position[1:]
     if manifest.cuts is None and saved != own:
         raise MismatchError(
             f"the checkpoint has {saved[0]} stage(s) of {saved[1]} chunk(s), and this pipeline {own[0]} of {own[1]}. "
@@ -197,6 +197,6 @@ def _read_later(folder: Path, key: str) -> torch.Tensor:
     if (manifest := read_manifest(folder)) is None:
         raise FileNotFoundError(errno.ENOENT, f"the checkpoint has gone, and this stage needs {key!r}", str(folder))
     subfolder = folder / manifest.subfolder
-    indexes = (read_index(subfolder, member_name(stage, 0, "")) for stage in range(manifest.num_stages))
+    indexes = (read_index(subfolder, file_prefix(stage, 0, "")) for stage in range(manifest.num_stages))
     reference = next(each["weights"][key]["tensor"] for each in indexes if key in each["weights"])
     return TensorReader(subfolder, torch.device("cpu"), list).read(reference)

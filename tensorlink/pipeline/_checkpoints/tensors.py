@@ -24,9 +24,9 @@ _PIECE_BYTES = 4 << 20
 
 
 class TensorWriter:
-    def __init__(self, subfolder: Path, member: str) -> None:
+    def __init__(self, subfolder: Path, prefix: str) -> None:
         self._subfolder = subfolder
-        self._member = member
+        self._prefix = prefix
         self._tensors: dict[str, tuple[torch.Tensor, Reference]] = {}
         self._known: dict[torch.Tensor, Reference] = {}
 
@@ -47,7 +47,7 @@ class TensorWriter:
         pending: list[Future[None]] = []
         with ThreadPoolExecutor(1, "checksums") as checker, ThreadPoolExecutor(1, "fsync") as syncer:
             for number, keys in enumerate(self._in_files(), 1):
-                path = self._subfolder / f"{self._member}-{number}.safetensors"
+                path = self._subfolder / f"{self._prefix}-{number}.safetensors"
                 tensors = _storable({key: self._tensors[key][0] for key in keys})
                 checked = checker.submit(self._complete, path.name, tensors)
                 _save(tensors, path)

@@ -32,6 +32,7 @@ class Chain:
 
     Attributes:
         round: counts the roll calls. What the stages have told each other once, they must tell again in a new round.
+        has_started: this stage has the other replicas' weights or a checkpoint's, and no longer just its own.
         refusal: why no call may begin now, if none may.
         on_meeting: is called after a roll call of all replicas, unless they all rejoin. It is weak, so that a stage
             that is dropped lets go of its client at once.
@@ -45,6 +46,7 @@ class Chain:
         self.gpus = gpus
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
         self.round = 0
+        self.has_started = False
         self.refusal: str | None = None
         self.on_meeting: WeakMethod[Callable[[], None]] | None = None
         self._client, self._name, self._length = client, name, length
@@ -54,7 +56,6 @@ class Chain:
         self._mark = object()
         self._scope = {_RING} if self.is_ring else set()  # what every roll call covers
         self._is_in_call = False
-        self._has_started = False  # with the other replicas' weights, or a checkpoint's
         self._interruption: Failure | None = None  # if that is how the last call has ended
         with gpus.selected():
             self.before = self._neighbour(index - 1, replica) if index > 0 else None
@@ -106,7 +107,7 @@ class Chain:
                     self.gather("the end of a call", None)
                 for neighbour in self._among(scope):
                     neighbour.flush()
-            self._has_started = True
+            self.has_started = True
         except CallFailed as news:
             self._fail(scope, news.args[0])
             raise news.args[0].error() from None
@@ -183,7 +184,7 @@ class Chain:
         wanted, others = self._scope | ({_RING} if ring else set()), self.replicas.others.values()
         self._interruption = None
         # The failure of a call that one replica has made alone is nothing to the others.
-        if others and (not self._has_started or (scope and not all(each.is_in_round for each in others))):
+        if others and (not self.has_started or (scope and not all(each.is_in_round for each in others))):
             wanted |= {_REPLICAS} if rejoin else {_REPLICAS, _START}
         if self.round and wanted == self._scope and all(each.is_in_round for each in self._line):
             return False
@@ -193,7 +194,7 @@ class Chain:
             if _START in wanted and self.on_meeting and (on_meeting := self.on_meeting()):
                 on_meeting()
                 self.gather(_START, None)  # all have left the roll call, so another may follow
-                self._has_started = True
+                self.has_started = True
         except BaseException as error:
             scope |= wanted
             job = _job_scope(self._client)

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..._torch import gpus_of
-from .._tensors.sharded import is_sharded
+from ..._torch.meshes import is_dtensor
 from .._tensors.trees import Tree
 from .neighbour import Neighbour, fold
 
@@ -71,7 +71,7 @@ class Gpus:
         parameters: Sequence[Any] = self._parameters() if self._has_collectives else ()
         if own := gpus_of(parameters):
             return own
-        is_offloaded = any(is_sharded(each) and each.device_mesh.device_type == "cuda" for each in parameters)
+        is_offloaded = any(is_dtensor(each) and each.device_mesh.device_type == "cuda" for each in parameters)
         return [torch.cuda.current_device()] if is_offloaded else []
 
     def _any(self, call: str, own: bool) -> bool:

@@ -8,8 +8,9 @@ import torch
 
 from ... import GradientError
 from ..._kinds import Exact
-from .._tensors.sharded import is_sharded, put_together, spread_like, take_apart
-from .._tensors.trees import Path, Tree
+from ..._torch.meshes import is_dtensor
+from .._tensors.sharded import put_together, spread_like, take_apart
+from .._tensors.trees import Path, Tree, is_dense
 from .views import View
 
 _USUAL_PLACES = [(0,)]  # the output is one tensor, which requires grad
@@ -56,7 +57,7 @@ def _data_in(pair: Tree, source: ChunkInput) -> list[Path]:
 
 def _identity(tensor: torch.Tensor) -> object:
     """The same for another object on the very same elements, such as `split` gives its model."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -102,4 +103,4 @@ def unpack_gradient(packed: Any, root: torch.Tensor) -> torch.Tensor:
     if sharding is None and type(root) is torch.Tensor:
         return seed
     seed = put_together(seed, sharding, [root])
-    return seed if is_sharded(seed) else spread_like(seed, root)
+    return seed if is_dtensor(seed) else spread_like(seed, root)

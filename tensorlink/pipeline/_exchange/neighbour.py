@@ -49,11 +49,11 @@ class Failure(NamedTuple):
     peer: str = ""
     clean: bool = False
     gone: str | None = None  # the place, as in a key, if the cause is that its client has gone
-    is_refusal: bool = False  # no stage is to blame, so all raise `MismatchError`
+    is_mismatch: bool = False  # no stage is to blame, so all raise `MismatchError`
     is_interruption: bool = False  # by Ctrl-C or another signal, and not by anything in the call
 
     def error(self) -> TensorlinkError:
-        return MismatchError(self.text) if self.is_refusal else PeerLost(self.text, self.peer, self.clean)
+        return MismatchError(self.text) if self.is_mismatch else PeerLost(self.text, self.peer, self.clean)
 
 
 class CallFailed(Exception):

@@ -84,4 +84,4 @@ def check_steps(steps: Sequence[int]) -> None:
     """Of the stages, in order. A stage that is behind has missed a step, or is new and has loaded nothing."""
     if len(set(steps)) > 1:
         text = f"the stages have made different numbers of steps, {list(steps)}. Have them all load() one checkpoint"
-        raise CallFailed(Failure(text, is_refusal=True))
+        raise CallFailed(Failure(text, is_mismatch=True))

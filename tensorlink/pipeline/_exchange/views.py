@@ -57,8 +57,8 @@ class Views:
 
     def among(self, outputs: Mapping[Path, torch.Tensor]) -> dict[Path, View]:
         """The outputs that share a storage, or did before they were passed through this stage."""
-        dense = {path: local(each.detach()) for path, each in outputs.items() if _is_dense(each)}
-        views = {path: self._inherited(tensor) or View.of(tensor) for path, tensor in dense.items() if tensor.numel()}
+        strided = {path: local(each.detach()) for path, each in outputs.items() if _is_strided(each)}
+        views = {path: self._inherited(tensor) or View.of(tensor) for path, tensor in strided.items() if tensor.numel()}
         sharers = Counter(view.storage for view in views.values())
         return {path: view for path, view in views.items() if sharers[view.storage] > 1}
 
@@ -70,7 +70,7 @@ class Views:
         return None
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 

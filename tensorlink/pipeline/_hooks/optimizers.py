@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-Check = Callable[[Iterator[torch.Tensor]], None]  # of the parameters that are about to be updated
+UpdateCheck = Callable[[Iterator[torch.Tensor]], None]  # of the parameters that are about to be updated
 
-_checks: list[weakref.WeakMethod[Check]] = []
+_checks: list[weakref.WeakMethod[UpdateCheck]] = []
 
 
-def before_optimizers(check: Check) -> None:
+def before_optimizers(check: UpdateCheck) -> None:
     """Call this method before every optimizer's step in the process, for as long as its object lives."""
     _register()
-    if (reference := weakref.WeakMethod(check)) not in _checks:
+    if (reference := weakref.WeakMethod(check, _checks.remove)) not in _checks:
         _checks.append(reference)
 
 

@@ -16,6 +16,7 @@ from ..._torch import (
     arguments_of,
     is_compiling_here,
     mode_at_depth,
+    named_arguments,
     renew_dispatch_modes,
     without_torch_function,
 )
@@ -93,8 +94,7 @@ class _PrivateDraws(ThreadDispatchMode):
         # Attention's backward operators have the tag too, but reuse the numbers of their forward pass.
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or "backward" in func.name():
             return func(*args, **kwargs)
-        named = {each.name: each.default_value for each in arguments_of(func)}
-        named |= dict(zip(named, args, strict=False)) | kwargs
+        named = named_arguments(func, args, kwargs)
         is_off = any(named.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
         if is_off or named.get("generator") is not None:
             return func(*args, **kwargs)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._torch.meshes import is_dtensor
 from ..._torch.parallel import (
     finish_fsdp_backward,
     forget_fsdp_passes,
@@ -31,7 +32,6 @@ from ..._torch.parallel import (
 from .._exchange.gpus import Gpus
 from .._exchange.plan import Plan
 from .._tensors.backward import is_custom, nodes_below, run_backward
-from .._tensors.sharded import is_sharded
 from . import StepHook
 
 # Any other custom function may run a backward pass of its own, as a reentrant checkpoint does.
@@ -101,7 +101,7 @@ class ProcessGroups(StepHook):
 
     def _all_groups(self) -> list[Any]:
         parameters: Iterator[Any] = (each for module in self._everything for each in module.parameters(recurse=False))
-        meshes = dict.fromkeys(each.device_mesh for each in parameters if is_sharded(each))
+        meshes = dict.fromkeys(each.device_mesh for each in parameters if is_dtensor(each))
         groups = dict.fromkeys([*self._groups, *(each for mesh in meshes for each in mesh.get_all_groups())])
         return [each for each in groups if each.size() > 1]
 

@@ -44,7 +44,6 @@ class Replicas(StepHook):
         self._weights = weights
         self._ties = ties
         self._randomness = randomness
-        self._is_new = True  # it has weights of its own
         self._stored: set[str] | None = None  # the names in the state, which leaves out caches
         self._totals: list[float] = []
         chain.on_meeting = weakref.WeakMethod(self.start_equal)
@@ -54,7 +53,8 @@ class Replicas(StepHook):
         tensors = {**self._weights.named_parameters(), **self._buffers()}
         kinds = {name: f"{each.dtype} of shape {tuple(each.shape)}" for name, each in tensors.items()}
         identities = [identity_of(each) for each in self._weights.named_parameters().values()]
-        reports = self._group.gather("start", (self._is_new, kinds, identities))
+        is_new = not self._chain.has_started
+        reports = self._group.gather("start", (is_new, kinds, identities))
         for replica, (_, its_kinds, its_identities) in enumerate(reports):
             for name in (name for name in kinds | its_kinds if kinds.get(name) != its_kinds.get(name)):
                 raise MismatchError(
@@ -63,17 +63,13 @@ class Replicas(StepHook):
                 )
             if replica != self._group.rank and not set(identities).isdisjoint(its_identities):
                 raise ValueError(f"replica {replica} holds the same parameter objects. Give each a copy of the module")
-        are_new = [is_new for is_new, *_ in reports]
+        are_new = [each for each, *_ in reports]
         source = 0 if all(are_new) else are_new.index(False)
         for name in sorted(tensors) if any(are_new) else ():
             tensor = local(tensors[name].detach())
-            copy = tensor if self._is_new or self._group.rank == source else torch.empty_like(tensor)
+            copy = tensor if is_new or self._group.rank == source else torch.empty_like(tensor)
             with torch.inference_mode(False):
                 broadcast(self._group._replace(call="start", device=copy.device), copy, source)
-        self._is_new = False
-
-    def on_loaded(self) -> None:
-        self._is_new = False
 
     def begin(self, plan: Plan) -> None:
         plan.is_replicated = True
@@ -95,7 +91,7 @@ class Replicas(StepHook):
         for replica, (_, settings) in enumerate(reports):
             for setting in (each for each in own if settings[each] != reports[0][1][each]):
                 found = f"{settings[setting]!r} in replica {replica} but {reports[0][1][setting]!r} in the first"
-                raise CallFailed(Failure(f"the {setting} is {found}", is_refusal=True))
+                raise CallFailed(Failure(f"the {setting} is {found}", is_mismatch=True))
         self._totals = [each for each, _ in reports]
         return total / sum(self._totals) if total else 0.0
 

@@ -9,11 +9,12 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from ..._torch import sparse_parts
+from ..._torch.meshes import is_dtensor
 from ..._torch.scalers import allow_steps_without_gradients, check_for_overflow
 from .._exchange.chain import Chain
 from .._exchange.plan import Plan
 from .._tensors.backward import nodes_below
-from .._tensors.sharded import is_sharded, local, norms
+from .._tensors.sharded import local, norms
 from . import StepHook
 
 
@@ -69,8 +70,8 @@ class Scaling(StepHook):
 
 def has_overflowed(gradients: Sequence[torch.Tensor]) -> bool:
     """For a sharded gradient, whether any shard has."""
-    sharded = norms([each for each in gradients if is_sharded(each)], math.inf)
-    return not (all(map(math.isfinite, sharded)) and _is_finite([each for each in gradients if not is_sharded(each)]))
+    sharded = norms([each for each in gradients if is_dtensor(each)], math.inf)
+    return not (all(map(math.isfinite, sharded)) and _is_finite([each for each in gradients if not is_dtensor(each)]))
 
 
 def _is_finite(gradients: Sequence[torch.Tensor]) -> bool:

@@ -12,7 +12,7 @@ from ... import GradientError
 from ..._torch import buffer_slots
 from .._tensors.backward import inside_a_backward_pass
 from .._tensors.fingerprints import are_alike, fingerprint
-from .._tensors.trees import copy_of
+from .._tensors.trees import copy_of, is_dense
 
 _Buffers = dict[tuple[nn.Module, str], torch.Tensor | None]
 
@@ -77,8 +77,7 @@ class _Record:
 
 
 def _is_small(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.numel() <= _SMALL
+    return is_dense(tensor) and tensor.numel() <= _SMALL
 
 
 def _buffers_of(modules: Sequence[nn.Module]) -> _Buffers:

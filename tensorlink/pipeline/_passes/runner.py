@@ -26,7 +26,7 @@ from .share import Share
 from .weighing import Weighing
 
 
-class Context(NamedTuple):
+class CallSetup(NamedTuple):
     call: str
     position: Position
     share: Share
@@ -40,15 +40,15 @@ class Context(NamedTuple):
 class Runner:
     """The forward passes, which is all that `Stage.forward` needs."""
 
-    def __init__(self, context: Context, inputs: MicroBatches) -> None:
+    def __init__(self, setup: CallSetup, inputs: MicroBatches) -> None:
         self.results: list[Any] = []  # of the model's last part, for each micro-batch
-        self._context = context
-        self._chain = context.chain
-        self._span = context.tracer.span if context.tracer.is_on else None
+        self._setup = setup
+        self._chain = setup.chain
+        self._span = setup.tracer.span if setup.tracer.is_on else None
         self._inputs = inputs or ()
-        chunks = range(context.position.chunks)
-        self._begins_model = list(map(context.position.begins_model, chunks))
-        self._ends_model = list(map(context.position.ends_model, chunks))
+        chunks = range(setup.position.chunks)
+        self._begins_model = list(map(setup.position.begins_model, chunks))
+        self._ends_model = list(map(setup.position.ends_model, chunks))
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._replays: set[weakref.ref[Replay]] = set()
 
@@ -60,34 +60,34 @@ class Runner:
         if self._begins_model[action.chunk]:
             return ChunkInput((self._inputs[action.micro_batch], None))
         with self._span("wait", "wait for activations", action.chunk, action.micro_batch) if self._span else NO_SPAN:
-            message = self._chain.upstream.recv(self._context.call, "activations")
-        return unpack(message, self._context.share.parameters)
+            message = self._chain.upstream.recv(self._setup.call, "activations")
+        return unpack(message, self._setup.share.parameters)
 
     def _forward(self, action: Action, source: ChunkInput) -> MicroBatch:
-        context = self._context
+        setup = self._setup
         with self._span("pass", *action) if self._span else NO_SPAN:
             replay = None
-            if context.is_replayed:
-                replay = Replay(source.pair, context.share.modules(action.chunk), self._replays)
+            if setup.is_replayed:
+                replay = Replay(source.pair, setup.share.modules(action.chunk), self._replays)
             compute = functools.partial(self._compute, action.chunk)
-            batch = MicroBatch(compute, self._anchor, context.stream_for and context.stream_for(action), replay)
+            batch = MicroBatch(compute, self._anchor, setup.stream_for and setup.stream_for(action), replay)
             result, places, views = batch.forward(source)
         if self._ends_model[action.chunk]:
             self.results.append(result.value)
         else:
             shared = views.among(result.tensors) if len(result.tensors) > 1 else {}
-            message = pack(result, places, shared, source, context.compress)
-            self._send(self._chain.downstream, "activations", action, message, context.compress)
+            message = pack(result, places, shared, source, setup.compress)
+            self._send(self._chain.downstream, "activations", action, message, setup.compress)
         return batch
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
-        output = self._context.share.run(chunk, value)
+        output = self._setup.share.run(chunk, value)
         return output if self._ends_model[chunk] else (output, target)
 
     def _send(self, destination: Neighbour, lane: str, action: Action, content: Any, compress: str | None) -> None:
         # In a ring, all could be waiting for room at once. The schedule limits what is under way.
         with self._span("transfer", f"send {lane}", action.chunk, action.micro_batch) if self._span else NO_SPAN:
-            destination.send(self._context.call, content, lane, may_block=not self._chain.is_ring, compress=compress)
+            destination.send(self._setup.call, content, lane, may_block=not self._chain.is_ring, compress=compress)
 
 
 class StepRunner(Runner):
@@ -105,7 +105,7 @@ class StepRunner(Runner):
 
     def __init__(
         self,
-        context: Context,
+        setup: CallSetup,
         inputs: MicroBatches,
         targets: MicroBatches,
         plan: Plan,
@@ -113,7 +113,7 @@ class StepRunner(Runner):
         hooks: Sequence[StepHook],
         final: Action | None,
     ) -> None:
-        super().__init__(context, inputs)
+        super().__init__(setup, inputs)
         self._targets = targets
         self._plan = plan
         self.weighing: Any = Weighing(plan) if self._ends_model[-1] else None
@@ -151,10 +151,10 @@ class StepRunner(Runner):
             self.results[-1] = local(self.results[-1].detach())
 
     def _compute(self, chunk: int, value: Any, target: Any) -> Any:
-        share = self._context.share
+        share = self._setup.share
         if not self._ends_model[chunk]:
             return share.run(chunk, value), target
-        with self.weighing.watcher or NO_SPAN:
+        with self.weighing.recorder or NO_SPAN:
             return share.loss(share.run(chunk, value), target)
 
     def _take_backward(self, action: Action) -> None:

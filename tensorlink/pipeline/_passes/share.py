@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ..._torch import is_compiled
+from ..._torch.meshes import is_dtensor
 from .._checks import check_type
 from .._exchange.chain import Chain
 from .._exchange.gpus import near
-from .._tensors.sharded import is_sharded
 
 
 class Share:
@@ -36,7 +36,7 @@ class Share:
         check_type("the result of loss_fn", loss, torch.Tensor)
         if loss.numel() != 1:
             raise ValueError(f"loss_fn must return one number, not a tensor of shape {tuple(loss.shape)}")
-        loss = loss.full_tensor() if is_sharded(loss) else loss
+        loss = loss.full_tensor() if is_dtensor(loss) else loss
         return loss.reshape(()) if loss.ndim else loss
 
     def modules(self, chunk: int | None = None) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch
 
 from ... import GradientError
 from .._exchange.plan import Plan
-from .._tensors.reduction import MEAN, SUM, CrossEntropy, Term, Watcher, terms_in_graph
+from .._tensors.loss_terms import MEAN, SUM, CrossEntropy, LossRecorder, Term, terms_in_graph
 from .._tensors.sizes import Column, counts, kept
 
 _CURE = "Pass weights= to step(), with the number of things that each micro-batch's loss has averaged"
@@ -23,7 +23,7 @@ class Weighing:
 
     Attributes:
         total: of the weights. It is None for as long as every micro-batch has had no label that counts.
-        watcher: if there is one, the next loss must be computed inside it.
+        recorder: if there is one, the next loss must be computed inside it.
         wants_losses: whether `note` has any use for them.
     """
 
@@ -32,7 +32,7 @@ class Weighing:
         self._weights: list[Any] = [0] * plan.count
         self._divisors: dict[int, torch.Tensor] | None = None  # those of the losses, where they are to be checked
         self.total: float | None = None
-        self.watcher = None if torch.is_grad_enabled() else Watcher()
+        self.recorder = None if torch.is_grad_enabled() else LossRecorder()
         self.wants_losses = True
         if plan.weights is not None:
             self._settle(plan.weights)
@@ -41,7 +41,7 @@ class Weighing:
 
     def note(self, number: int, loss: torch.Tensor) -> None:
         """Called for each loss in turn, before its backward pass."""
-        terms = self.watcher.terms(loss) if self.watcher else terms_in_graph(loss)
+        terms = self.recorder.terms(loss) if self.recorder else terms_in_graph(loss)
         if self.total is None:
             self._choose(number, terms)
         if self._divisors is not None:
@@ -71,7 +71,7 @@ class Weighing:
 
     def _settle(self, weights: list[Any]) -> None:
         self._weights, self.total = weights, float(sum(weights))
-        self.watcher, self.wants_losses = None, self._divisors is not None
+        self.recorder, self.wants_losses = None, self._divisors is not None
 
     def _choose(self, number: int, terms: list[Term]) -> None:
         plan = self._plan

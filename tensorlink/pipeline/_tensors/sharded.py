@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ... import MismatchError
+from ..._torch.meshes import is_dtensor
 from ..._torch.parallel import awaited
 
-Sharding = dict[str, Any]  # how a DTensor is spread over its mesh, as plain data
+ShardNote = dict[str, Any]  # how a DTensor is spread over its mesh, as plain data
 
 
 def _library() -> Any:
@@ -17,35 +18,31 @@ def _library() -> Any:
     return sys.modules.get("torch.distributed.tensor")
 
 
-def is_sharded(tensor: object) -> bool:
-    return type(tensor) is not torch.Tensor and isinstance(tensor, getattr(_library(), "DTensor", ()))
-
-
 def local(tensor: Any) -> torch.Tensor:
     """This rank's share."""
     if type(tensor) is torch.Tensor:
         return tensor
-    return awaited(tensor.to_local() if is_sharded(tensor) else tensor)
+    return awaited(tensor.to_local() if is_dtensor(tensor) else tensor)
 
 
 def whole(tensor: Any) -> torch.Tensor:
     """All of it, on every rank. The mesh's ranks must all ask."""
-    return awaited(tensor.full_tensor() if is_sharded(tensor) else tensor)
+    return awaited(tensor.full_tensor() if is_dtensor(tensor) else tensor)
 
 
 def spread_like(tensor: torch.Tensor, model: Any) -> torch.Tensor:
     """The reverse of `whole`, which takes no communication."""
     tensor = tensor.to(model.device)
-    if not is_sharded(model):
+    if not is_dtensor(model):
         return tensor
     mesh = model.device_mesh
     spread: torch.Tensor = _library().DTensor.from_local(tensor, mesh).redistribute(mesh, _settled(model))
     return spread
 
 
-def take_apart(tensor: Any) -> tuple[torch.Tensor, Sharding | None]:
+def take_apart(tensor: Any) -> tuple[torch.Tensor, ShardNote | None]:
     """What crosses a link. Each rank sends its own share to its counterpart in the next stage."""
-    if not is_sharded(tensor):
+    if not is_dtensor(tensor):
         return awaited(tensor), None
     library, mesh = _library(), tensor.device_mesh
     placements = [each if type(each) is library.Shard else library.Replicate() for each in tensor.placements]
@@ -56,12 +53,12 @@ def take_apart(tensor: Any) -> tuple[torch.Tensor, Sharding | None]:
     }
 
 
-def put_together(share: torch.Tensor, sharding: Sharding | None, nearby: Iterable[Any]) -> torch.Tensor:
+def put_together(share: torch.Tensor, sharding: ShardNote | None, nearby: Iterable[Any]) -> torch.Tensor:
     """The reverse of `take_apart`, on a mesh of the `nearby` tensors."""
     if sharding is None:
         return share
     shape, names, coordinate = sharding["mesh"]
-    meshes = dict.fromkeys(tensor.device_mesh for tensor in nearby if is_sharded(tensor))
+    meshes = dict.fromkeys(tensor.device_mesh for tensor in nearby if is_dtensor(tensor))
     meshes |= dict.fromkeys(each[names] for each in meshes if set(names or [None]) < set(each.mesh_dim_names or ()))
     alike = [each for each in meshes if (tuple(each.shape), tuple(each.get_coordinate())) == (shape, coordinate)]
     if mesh := next((each for each in alike if each.mesh_dim_names == names), alike[0] if len(alike) == 1 else None):
@@ -80,17 +77,17 @@ def put_together(share: torch.Tensor, sharding: Sharding | None, nearby: Iterabl
     )
 
 
-def describe_shard(tensor: Any) -> Sharding | None:
+def describe_shard(tensor: Any) -> ShardNote | None:
     """Which shard this rank has, as JSON. Unlike `take_apart`, it takes no communication, whatever the placements."""
-    if not is_sharded(tensor):
+    if not is_dtensor(tensor):
         return None
     return {"shape": list(tensor.shape), "mesh": _place_in(tensor.device_mesh), "placements": _named(tensor.placements)}
 
 
-def from_shard(share: torch.Tensor, shard: Sharding, nearby: Iterable[Any]) -> torch.Tensor:
+def from_shard(share: torch.Tensor, shard: ShardNote, nearby: Iterable[Any]) -> torch.Tensor:
     """The reverse, with a mesh and placements of the `nearby` tensors."""
     library, like = _library(), torch.empty(shard["shape"], device="meta")
-    for near in (each for each in nearby if is_sharded(each) and _place_in(each.device_mesh) == shard["mesh"]):
+    for near in (each for each in nearby if is_dtensor(each) and _place_in(each.device_mesh) == shard["mesh"]):
         kinds = [library.Replicate(), *map(library.Shard, range(like.ndim)), *near.placements]
         placements = list(map(dict(zip(_named(kinds), kinds, strict=True)).get, shard["placements"]))
         if None not in placements:
@@ -106,7 +103,7 @@ def norms(tensors: Sequence[Any], order: float = 2) -> list[float]:
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     for number, tensor in enumerate(tensors):
         key: tuple[Any, ...] = tensor.device, None, ()
-        if is_sharded(tensor):
+        if is_dtensor(tensor):
             placements = _settled(tensor)
             key = tensor.device, tensor.device_mesh, tuple(not each.is_replicate() for each in placements)
             tensor = local(tensor.redistribute(tensor.device_mesh, placements))

@@ -7,7 +7,7 @@ import numpy
 import torch
 
 from ..._torch import pytree
-from .trees import Path, Tree, are_plain_tensors
+from .trees import Path, Tree, are_plain_tensors, is_dense
 
 IGNORED = -100
 
@@ -84,9 +84,8 @@ def _moved(labels: torch.Tensor, is_shifted: bool) -> torch.Tensor:
 def _entry(tensor: torch.Tensor | None) -> Any:
     if tensor is None:
         return 0
-    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
     is_whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
-    return tensor.cpu() if is_plain and is_whole and not tensor.is_meta else tensor.numel()
+    return tensor.cpu() if is_dense(tensor) and is_whole and not tensor.is_meta else tensor.numel()
 
 
 def _by_place(micro_batches: Sequence[Any]) -> list[list[torch.Tensor | None]]:

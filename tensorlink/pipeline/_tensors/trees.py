@@ -102,6 +102,11 @@ def are_plain_tensors(values: Iterable[Any]) -> bool:
     return set(map(type, values)) <= {torch.Tensor}
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is of no subclass, and its shape and strides say where its elements are."""
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any, into_objects: bool = True) -> Any:
     """A copy with the function's result in place of each tensor."""
     tree = Tree(value, into_objects)

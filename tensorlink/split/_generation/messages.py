@@ -24,8 +24,8 @@ def describe_failure(error: Exception, stage: int, peer: str) -> tuple[Any, ...]
 
 
 def failure_from(description: Any) -> Exception:
-    is_refusal, stage, peer, type_name, text, lines = description
-    if is_refusal:
+    is_mismatch, stage, peer, type_name, text, lines = description
+    if is_mismatch:
         return SplitError(text)
     error = RemoteError(f"the request failed on stage {stage} with {type_name}: {text}", peer, type_name, text, lines)
     error.add_note(lines.rstrip())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._torch.weights import Deferred
-from ...pipeline._checkpoints.member import stored_name
+from ...pipeline._checkpoints.party import stored_name
 from .._errors import SplitError
 from .._weights import named_tensors
 

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..._torch import child_slots
-from ...pipeline._checkpoints.member import stored_name
+from ...pipeline._checkpoints.party import stored_name
 from .._errors import SplitError
 from .._weights import named_tensors, put, values_of, without_values
 from .files import ADAPTER_CONFIG, CONFIG, check_not_quantized, find

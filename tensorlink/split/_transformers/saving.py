@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from ...pipeline._checkpoints.folder import sync
-from ...pipeline._checkpoints.member import stored_name
+from ...pipeline._checkpoints.party import stored_name
 from ...pipeline._exchange.chain import Chain
 from .._holdings import Holdings
 from .._weights import without_values

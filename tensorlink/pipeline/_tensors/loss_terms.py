@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._torch import ThreadDispatchMode, arguments_of, saved_in
+from ..._torch import ThreadDispatchMode, named_arguments, saved_in
 
 SUM, MEAN, OTHER = "sum", "mean", "other"
 _REDUCTIONS = {1: MEAN, 2: SUM}  # as torch's operators number them
@@ -41,7 +41,7 @@ class _Operation(NamedTuple):
     argument: Callable[[str], Any]  # None for one that it lacks
 
 
-class Watcher(ThreadDispatchMode):
+class LossRecorder(ThreadDispatchMode):
     """Notes how each tensor of one element is made."""
 
     supports_higher_order_operators = True
@@ -61,8 +61,7 @@ class Watcher(ThreadDispatchMode):
         if isinstance(result, torch.Tensor) and result.numel() == 1 and hasattr(func, "overloadpacket"):
             if _CONSTANT.search(name := _plain(func.__name__)):
                 return results
-            named = {each.name: each.default_value for each in arguments_of(func)}
-            named |= dict(zip(named, args, strict=False)) | (kwargs or {})
+            named = named_arguments(func, args, kwargs or {})
             named["self_sym_sizes"] = getattr(named.pop("self", None), "shape", None)
             named["total_weight"] = results[-1] if isinstance(results, tuple) else None
             inputs = [self._made.get(id(each)) for each in args if isinstance(each, torch.Tensor)]

@@ -20,7 +20,7 @@ from .optimizers import Names
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-class Member(NamedTuple):
+class Party(NamedTuple):
     call: str
     folder: Path
     stateful: dict[str, Any]
