@@ -11,8 +11,8 @@ from .wire.protocol import (
     SHARED,
     SOLE,
     VERSION,
+    ControlMessage,
     MemberInfo,
-    Message,
     Origin,
     ProtocolError,
     Wait,
@@ -33,7 +33,7 @@ from .wire.protocol import (
     version_mismatch,
 )
 
-Outgoing = list[tuple[bytes, Message]]
+Outgoing = list[tuple[bytes, ControlMessage]]
 
 _DEATHS_REMEMBERED = 64
 _ORPHANS_REMEMBERED = 1024
@@ -319,17 +319,21 @@ class Matcher:
         self._tell(member, "reply", request, diagnosis.snapshot(self.groups, self._clock()))
 
     def _report(
-        self, member: MemberRecord, waits: tuple[Message, ...], backlogs: tuple[Message, ...], links: tuple[str, ...]
+        self,
+        member: MemberRecord,
+        waits: tuple[ControlMessage, ...],
+        backlogs: tuple[ControlMessage, ...],
+        links: tuple[str, ...],
     ) -> None:
         now = self._clock()
         member.waits = [(Wait(*wait), now - seconds) for wait, seconds in waits]
         member.backlogs = {name: (messages, size) for name, messages, size in backlogs}
         member.redialling = links
 
-    def _rates(self, member: MemberRecord, rates: tuple[Message, ...]) -> None:
+    def _rates(self, member: MemberRecord, rates: tuple[ControlMessage, ...]) -> None:
         member.rates, member.rated_at = {name: (messages, size) for name, messages, size in rates}, self._clock()
 
-    def _explain(self, member: MemberRecord, request: int, waits: tuple[Message, ...]) -> None:
+    def _explain(self, member: MemberRecord, request: int, waits: tuple[ControlMessage, ...]) -> None:
         if self._explaining.is_spent():
             self._tell(member, "reply", request, (_TOO_BUSY,))
             return

@@ -13,7 +13,7 @@ from .wire.backlog import Backlog
 from .wire.descriptors import ends_of
 from .wire.liveness import Pulse
 from .wire.probes import OPEN, UNANSWERED, Probe, Vigil
-from .wire.protocol import Message, ProtocolError, is_count, is_token, pack, record
+from .wire.protocol import ControlMessage, ProtocolError, is_count, is_token, pack, record
 from .wire.sockets import Router
 
 DIED = "died, or lost its connection"
@@ -100,7 +100,7 @@ class Sessions:
             return session.id
         return None
 
-    def send(self, id: bytes, message: Message) -> None:
+    def send(self, id: bytes, message: ControlMessage) -> None:
         data, session = pack(message), self._by_id.get(id)
         if session is not None:
             session.keep(data)

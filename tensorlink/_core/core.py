@@ -8,8 +8,7 @@ messages that have to wait or that somebody is asleep on. Layouts and payloads p
 from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorlink_server.wire.protocol import SHARED, SOLE, MemberInfo, ProtocolError, Wait
-from tensorlink_server.wire.protocol import Message as Notice
+from tensorlink_server.wire.protocol import SHARED, SOLE, ControlMessage, MemberInfo, ProtocolError, Wait
 
 from .._base.errors import KeyConflict, TensorlinkError
 from .._base.stats import KeyStats
@@ -212,7 +211,7 @@ class Core:
     def on_token_dropped(self, slot: Slot) -> None:
         self._replies.on_token_dropped(slot)
 
-    def ask(self, message: Notice, patient: bool = True, blocked: Blocked | None = None) -> Question:
+    def ask(self, message: ControlMessage, patient: bool = True, blocked: Blocked | None = None) -> Question:
         self._lookups.tell_batch()  # so that a barrier does not overtake it
         return self._server.ask(message, patient, blocked)
 
@@ -307,7 +306,7 @@ class Core:
         self._server.on_lost()
         self._watcher.judge_all()
 
-    def on_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: ControlMessage) -> None:
         """Raises `ProtocolError` for one that makes no sense."""
         try:
             self._news.on_notice(notice)

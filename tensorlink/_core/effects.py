@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlink_server.wire.protocol import MemberInfo, Message
+from tensorlink_server.wire.protocol import ControlMessage, MemberInfo
 
 
 @dataclass(slots=True)
 class Tell:
     """Send a message to the server."""
 
-    message: Message
+    message: ControlMessage
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ SYNC, FAILED, DROPPED, ABORT, GOODBYE, CLAIM, PUT_OUT, REFUSED = range(1, 9)
 NEWS, NOTHING, CLOSING = range(9, 12)  # on shared and on published keys
 ASK, RETURN, HOLD, RELEASE, DONE, FINISHED = range(12, 18)  # from a worker
 FETCH, GOT, UNABLE, UNREAD = range(18, 22)  # from a reader to the publisher
-VERSION, HEAD, STALLED, LAST, ENOUGH, RESIGN = range(22, 28)  # and back
+WHOLE, HEAD, STALLED, LAST, ENOUGH, RESIGN = range(22, 28)  # and back
 WANT, BYPASS, FORGOT, PULL = range(28, 32)  # from a reader to a holder, or for a pull to any source
 PART, OFFER, DROPPED_PART, SOURCE, CHUNK, MISSING, WAITING = range(32, 39)  # and back
 ARRIVE, WITHDRAW = range(39, 41)  # from a rank to its leader
@@ -61,7 +61,7 @@ _FIELDS = {
     GOT: record(is_key, is_token),  # key, version
     UNABLE: record(is_key, is_token, _is_departure),  # key, version, the holder that it has lost
     UNREAD: record(is_key),
-    VERSION: record(is_key, is_token, _is_bytes),  # key, version, layout
+    WHOLE: record(is_key, is_token, _is_bytes),  # key, version, layout
     HEAD: record(is_key, is_token, _is_bytes, many(record(is_token, is_count, is_count))),  # and its parts' holders
     STALLED: record(is_key, is_text, optional(_is_departure)),
     LAST: record(is_key),

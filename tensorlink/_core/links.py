@@ -2,8 +2,7 @@
 
 import math
 
-from tensorlink_server.wire.protocol import MemberInfo
-from tensorlink_server.wire.protocol import Message as Notice
+from tensorlink_server.wire.protocol import ControlMessage, MemberInfo
 
 from .departures import Departure, Departures, EarlyDeath, Refusal, Replacement
 from .effects import CloseLink, Connect, Log, ReportDeath, StopConnecting
@@ -82,7 +81,7 @@ class Links:
             self._mailboxes.on_departure(departure)
         self._watcher.judge_all()
 
-    def on_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: ControlMessage) -> None:
         """The server's news of other members."""
         match notice:
             case "route", key, receiver:

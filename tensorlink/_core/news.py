@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlink_server.wire.protocol import Message as Notice
+from tensorlink_server.wire.protocol import ControlMessage
 
 from .departures import Departure, Departures
 from .effects import CloseLink
@@ -37,7 +37,7 @@ class News:
     services: Services
     lookups: Lookups
 
-    def on_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: ControlMessage) -> None:
         match notice:
             case "conflict", key, "want", reason:
                 self.links.on_refused(key, reason)

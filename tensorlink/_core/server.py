@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from tensorlink_server.wire.protocol import VERSION, MemberInfo, Message, Origin
+from tensorlink_server.wire.protocol import VERSION, ControlMessage, MemberInfo, Origin
 
 from .departures import Departures
 from .effects import Tell
@@ -23,7 +23,7 @@ class Question(Operation):
     answer: Any = None
     parked = False  # the server has it, and will answer later
 
-    def __init__(self, number: int, message: Message, blocked: Blocked, patient: bool) -> None:
+    def __init__(self, number: int, message: ControlMessage, blocked: Blocked, patient: bool) -> None:
         super().__init__()
         self.number = number
         self.message = (message[0], number, *message[1:])
@@ -49,7 +49,7 @@ class Server:
         if self.online:
             self._step.emit(Tell(message))
 
-    def ask(self, message: Message, patient: bool, blocked: Blocked | None = None) -> Question:
+    def ask(self, message: ControlMessage, patient: bool, blocked: Blocked | None = None) -> Question:
         question = Question(self._step.next_number(), message, blocked or Blocked("server", self.address), patient)
         if patient or self.online:
             self._questions[question.number] = question

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tensorlink_server.wire.protocol import (
     VERSION,
+    ControlMessage,
     MemberInfo,
-    Message,
     ProtocolError,
     is_count,
     is_flag,
@@ -87,6 +87,6 @@ def read_answer(connection: Connection, ticket: bytes, challenge: bytes) -> Welc
     return Welcome(Terms(*reply[0]), *reply[1:]) if _is_welcome(reply) else None
 
 
-def _send(connection: Connection, message: Message) -> None:
+def _send(connection: Connection, message: ControlMessage) -> None:
     connection.send(pack(message))
     connection.after_sending()

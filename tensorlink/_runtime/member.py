@@ -8,8 +8,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Secret
-from tensorlink_server.wire.protocol import MemberInfo, ProtocolError
-from tensorlink_server.wire.protocol import Message as Notice
+from tensorlink_server.wire.protocol import ControlMessage, MemberInfo, ProtocolError
 
 from .._base.errors import Aborted, KeyConflict, TensorlinkError, describe_failure, log
 from .._base.finalizers import Task, together
@@ -181,7 +180,7 @@ class Member:
     def on_join_answered(self) -> None:
         self.step(Core.on_join_answered)
 
-    def on_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: ControlMessage) -> None:
         self.step(Core.on_notice, notice)
 
     def on_server_lost(self) -> None:

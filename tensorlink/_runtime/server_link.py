@@ -6,7 +6,7 @@ from typing import Protocol
 from tensorlink_server.wire.addresses import Address
 from tensorlink_server.wire.auth import Secret
 from tensorlink_server.wire.dialling import ServerDialler
-from tensorlink_server.wire.protocol import Message, printable
+from tensorlink_server.wire.protocol import ControlMessage, printable
 
 from .._base.errors import AuthError, TensorlinkError, log
 from .._base.settings import Settings
@@ -23,7 +23,7 @@ class ServerEvents(Protocol):
 
     def on_join_answered(self) -> None: ...
 
-    def on_notice(self, notice: Message) -> None: ...
+    def on_notice(self, notice: ControlMessage) -> None: ...
 
     def on_server_lost(self) -> None: ...
 
@@ -70,7 +70,7 @@ class ServerLink:
             connection.on_event = lambda: self._join(connection)
             connection.on_end = lambda: self._reconnect(connection)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ControlMessage) -> None:
         if self._session is not None:
             self._session.send(message)
 
@@ -106,7 +106,7 @@ class ServerLink:
                 each.close()
         self._session = self._connection = None
 
-    def _act_on(self, notice: Message) -> None:
+    def _act_on(self, notice: ControlMessage) -> None:
         if notice[0] == "welcome":
             if self._welcomed:
                 log.info("%r has joined the server at %s again", self._settings.name, self.address)

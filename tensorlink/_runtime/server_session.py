@@ -8,7 +8,7 @@ from typing import Any
 from tensorlink_server.wire.backlog import Backlog
 from tensorlink_server.wire.liveness import Pulse
 from tensorlink_server.wire.probes import Vigil
-from tensorlink_server.wire.protocol import Message, pack, unpack
+from tensorlink_server.wire.protocol import ControlMessage, pack, unpack
 from tensorlink_server.wire.sockets import Dial
 
 from .._base.errors import log
@@ -32,7 +32,7 @@ class ServerSession:
         connection: Dialled,
         dial: Callable[[int], Dial],
         patience: float,
-        on_notice: Callable[[Message], object],
+        on_notice: Callable[[ControlMessage], object],
         on_end: Callable[[], object],
     ) -> None:
         self._loop, self._dial, self._patience = loop, dial, patience
@@ -43,7 +43,7 @@ class ServerSession:
         self._lost_at = 0.0
         self._attach(connection)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ControlMessage) -> None:
         self._backlog.keep(data := pack(message))
         self._write(data)
 
@@ -84,7 +84,7 @@ class ServerSession:
             log.warning("the server at %s sent a malformed message: %r", self._port, error)
             self._on_end()
 
-    def _act_on(self, notice: Message) -> None:
+    def _act_on(self, notice: ControlMessage) -> None:
         if notice[0] == "session":
             self._token = notice[1]
         elif notice[0] == "got":
@@ -118,7 +118,7 @@ class ServerSession:
         connection.send(pack(("resume", self._token, self._backlog.received)))
         connection.after_sending()
 
-    def _on_answer(self, answer: Message) -> None:
+    def _on_answer(self, answer: ControlMessage) -> None:
         missed = self._backlog.missed(answer[1]) if answer[0] == "resumed" and answer[1] is not None else None
         if missed is None or self._redial is None or (connection := self._redial.take()) is None:
             self._on_end()

@@ -14,7 +14,7 @@ MAX_CONTROL_BYTES = 8 << 20
 _SHORT_ARRAY = 1024
 _PACKER_BYTES_KEPT = 256 << 10
 
-Message = tuple[Any, ...]
+ControlMessage = tuple[Any, ...]
 
 # The kinds of key. Each is also the operation by which a member asks to receive on such a key.
 SOLE, SHARED, PUBLISHED = "claim", "share", "read"

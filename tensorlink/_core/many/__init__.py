@@ -7,8 +7,7 @@ waiting, and each question gets one answer. So a receiver that is slow or frozen
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorlink_server.wire.protocol import PUBLISHED, SHARED, MemberInfo
-from tensorlink_server.wire.protocol import Message as Notice
+from tensorlink_server.wire.protocol import PUBLISHED, SHARED, ControlMessage, MemberInfo
 
 from .. import frames
 from ..departures import Departure
@@ -27,7 +26,7 @@ from .subscriptions import Subscriptions
 from .teams import Teams
 from .workers import Workers
 
-_WITH_PAYLOAD = (frames.VERSION, frames.PART, frames.CHUNK)
+_WITH_PAYLOAD = (frames.WHOLE, frames.PART, frames.CHUNK)
 
 
 class OneToMany:
@@ -67,7 +66,7 @@ class OneToMany:
             frames.GOT: self.publications.on_got,
             frames.UNABLE: self.publications.on_unable,
             frames.UNREAD: self.publications.on_unread,
-            frames.VERSION: self.subscriptions.on_version,
+            frames.WHOLE: self.subscriptions.on_whole,
             frames.HEAD: self.subscriptions.on_head,
             frames.STALLED: self.subscriptions.on_stalled,
             frames.LAST: self.subscriptions.on_last,
@@ -123,7 +122,7 @@ class OneToMany:
         self.publications.claim_again()
         self.teams.join_again()
 
-    def on_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: ControlMessage) -> None:
         match notice:
             case "reserved", key:
                 self._reserved[key] = None

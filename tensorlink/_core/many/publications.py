@@ -15,7 +15,7 @@ from ..._base.errors import KeyConflict, TensorlinkError
 from ..._base.limits import CHUNK_BYTES
 from ..departures import Departure
 from ..effects import Log
-from ..frames import DROP, ENOUGH, HEAD, LAST, NEWS, NOTHING, RESIGN, SERVED, STALLED, VERSION
+from ..frames import DROP, ENOUGH, HEAD, LAST, NEWS, NOTHING, RESIGN, SERVED, STALLED, WHOLE
 from ..operation import Operation
 from ..peer import Peer
 from ..recent import RecentKeys
@@ -249,7 +249,7 @@ class Publications:
             peer.say(NOTHING, key)
         elif is_whole and self._goes_at_once(key, version, peer):
             payload = self._holdings.lend(key, peer, version.holders[0].ticket)
-            peer.say(VERSION, key, version.name, version.layout, payload=payload)
+            peer.say(WHOLE, key, version.name, version.layout, payload=payload)
         else:
             reader.in_transit, reader.keeps = version, True
             peer.say(HEAD, key, version.name, version.layout, version.holders)

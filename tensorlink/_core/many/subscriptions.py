@@ -137,7 +137,7 @@ class Subscriptions:
         if subscription := self._fetching_from(publisher, box.key):
             self._end_fetch(subscription)
 
-    def on_version(self, publisher: Peer, key: str, name: bytes, layout: bytes, payload: Any) -> None:
+    def on_whole(self, publisher: Peer, key: str, name: bytes, layout: bytes, payload: Any) -> None:
         if subscription := self._fetching_from(publisher, key):
             parsed = self._step.ledger.parse_layout(layout)
             self._arrive(subscription, parsed, subscription.wish.whole(name, parsed, payload))
