@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from .. import GradientError, GroupClient, MismatchError, _job_scope
+from .. import GradientError, GroupClient, MismatchError, PeerLost, _job_scope
 from ._checkpoints.loading import load
 from ._checkpoints.party import Party, check_folder, check_stateful
 from ._checkpoints.saving import save
@@ -27,6 +27,7 @@ from ._checks import (
 from ._exchange.chain import Chain
 from ._exchange.gpus import Gpus
 from ._exchange.plan import Plan, check_steps
+from ._exchange.skips import Skips
 from ._exchange.trace import Tracer
 from ._hooks import StepHook
 from ._hooks.process_groups import ProcessGroups
@@ -123,6 +124,7 @@ class Stage:
         self._chain = Chain(client, name, self._position, replica, replicas, self._gpus)  # last: it claims keys
         self._reductions = Reductions(self._chain, self._ties, self._scaler)
         self._tracer = Tracer(self._chain)
+        self._skips = Skips(self._chain)
         self._round_of_last_step = 0
         self._unfinished_load: tuple[str, int] | None = None  # its folder, and the steps until then
         # Ties must find the parameters resharded, and the scaler must find the tied gradients summed.
@@ -149,29 +151,24 @@ class Stage:
         those. Under `no_grad` or `inference_mode`, it only computes the loss. The batch is that of all replicas.
         A step that fails clears the gradients.
         """
-        check_data(self.index, self.num_stages, inputs, targets)
-        weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
+        self._skips.on_call((inputs, targets))
+        try:
+            check_data(self.index, self.num_stages, inputs, targets)
+            weights = check_weights(self.index, self.num_stages, weights, inputs or targets)
+        except Exception as error:
+            self._skips.on_refusal((inputs, targets), error)
+            raise
         if not self._chain.after and self._share.loss_fn is None:
             raise ValueError("the last stage needs a loss_fn for step(); pass one to Stage(), or use forward()")
         is_training = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        self.losses = None
         # Inference mode would mark what a scaler, FSDP or the module keeps, and spoil it for training.
         with torch.inference_mode(False), torch.set_grad_enabled(is_training):
-            try:
-                with self._chain.call(all_replicas=True):
-                    plan, runner = self._step(inputs, targets, weights)
-                    loss: torch.Tensor | None = runner.weighing.mean(runner.results) if runner.results else None
-                    if loss is not None and self._replicas:
-                        loss = self._replicas.loss(loss)
-            except BaseException:
-                for hook in self._hooks:
-                    hook.on_failure()
-                if is_training:
-                    self._share.clear_gradients()
-                raise
-        self._randomness.count_step(plan.is_training)
-        self._round_of_last_step, self.losses = self._chain.round, runner.results or None
-        return loss
+            while True:
+                try:
+                    return self._attempt_step(inputs, targets, weights)
+                except PeerLost:
+                    if not self._skips.have_others_followed():
+                        raise
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
         """Run the micro-batches without gradients. Returns the list of their outputs on the last stage."""
@@ -246,6 +243,7 @@ class Stage:
                 self._unfinished_load = None
                 raise
             self._unfinished_load = None
+            self._skips.forget()
             if self._replicas and steps is None:
                 self._replicas.start_equal()
         return steps or 0
@@ -285,6 +283,27 @@ class Stage:
             self._chain.confirm("forward", self._chain.after, self._chain.before)
         return runner.results
 
+    def _attempt_step(
+        self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
+    ) -> torch.Tensor | None:
+        self.losses = None
+        try:
+            with self._chain.call(all_replicas=True):
+                plan, runner = self._step(inputs, targets, weights)
+                loss: torch.Tensor | None = runner.weighing.mean(runner.results) if runner.results else None
+                if loss is not None and self._replicas:
+                    loss = self._replicas.loss(loss)
+        except BaseException:
+            for hook in self._hooks:
+                hook.on_failure()
+            if torch.is_grad_enabled():
+                self._share.clear_gradients()
+            raise
+        self._skips.forget()
+        self._randomness.count_step(plan.is_training)
+        self._round_of_last_step, self.losses = self._chain.round, runner.results or None
+        return loss
+
     def _step(
         self, inputs: MicroBatches, targets: MicroBatches, weights: list[float] | None
     ) -> tuple[Plan, StepRunner]:
@@ -294,6 +313,7 @@ class Stage:
         plan = self._receive_plan("step", inputs)
         plan.steps.append(self._randomness.calls["step"])
         check_steps(plan.steps)
+        self._skips.compare(plan, has_data=targets is not None or weights is not None)
         plan.is_training |= torch.is_grad_enabled()
         plan.add_data(targets, weights)
         if inputs is not None:
@@ -304,6 +324,8 @@ class Stage:
         for hook in self._hooks:
             hook.begin(plan)
         self._pass_on("step", plan)
+        if plan.skips:  # this step may have to be made again, so its passes wait for the last stage's consent
+            self._chain.confirm("step", self._chain.after, self._chain.before)
 
         actions = actions_of(self._schedule, self._position, plan.count)
         final = None if has_late_gradients or self._chain.is_ring or self._gpus.take_turns else actions[-1]

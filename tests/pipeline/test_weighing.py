@@ -135,6 +135,32 @@ def test_labels_beside_other_targets():
         check(X.split(3), targets, lambda m, f=loss: f(m(X), LABELS), loss_fn=lambda o, t, f=loss: f(o, t["labels"]))
 
 
+def masked_squares(output, target, mask):
+    return ((output - target).square().mean(-1) * mask).sum() / mask.sum().clamp(min=1)
+
+
+MASKED = {
+    "squares": masked_squares,
+    "spread": lambda o, t, mask: ((o - t) * mask[..., None]).square().sum() / (WIDTH * mask.sum() + 1e-8),
+    "no use of the mask": lambda o, t, _: (o - t).square().sum() / (5 * len(o)),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "mask"),
+    [
+        ("squares", ~IS_PADDING),
+        ("squares", (LATE_LABELS > 0).long()),
+        ("squares", (~IS_PADDING).index_fill(0, torch.tensor(2), True).float()),  # it keeps all of the first
+        ("spread", ~IS_PADDING),
+        ("no use of the mask", (~IS_PADDING).index_fill(0, torch.tensor(2), True)),
+    ],
+)
+def test_a_masked_mean_counts_by_its_mask(case, mask):
+    loss, targets = MASKED[case], list(zip(Y.split(3), mask.split(3), strict=True))
+    check(X.split(3), targets, lambda model: loss(model(X), Y, mask), loss_fn=lambda o, t: loss(o, *t))
+
+
 class Labelled(nn.Linear):
     """Takes a batch with its labels, as a model of transformers that is cut by hand."""
 

@@ -33,6 +33,7 @@ class Chain:
     Attributes:
         round: counts the roll calls. What the stages have told each other once, they must tell again in a new round.
         has_started: this stage has the other replicas' weights or a checkpoint's, and no longer just its own.
+        failure: that of the last call, if it has failed.
         refusal: why no call may begin now, if none may.
         on_meeting: is called after a roll call of all replicas, unless they all rejoin. It is weak, so that a stage
             that is dropped lets go of its client at once.
@@ -47,6 +48,7 @@ class Chain:
         self.is_ring = position.chunks > 1  # a later chunk of the first stage follows one of the last
         self.round = 0
         self.has_started = False
+        self.failure: Failure | None = None
         self.refusal: str | None = None
         self.on_meeting: WeakMethod[Callable[[], None]] | None = None
         self._client, self._name, self._length = client, name, length
@@ -56,7 +58,6 @@ class Chain:
         self._mark = object()
         self._scope = {_RING} if self.is_ring else set()  # what every roll call covers
         self._is_in_call = False
-        self._interruption: Failure | None = None  # if that is how the last call has ended
         with gpus.selected():
             self.before = self._neighbour(index - 1, replica) if index > 0 else None
             self.after = self._neighbour(index + 1, replica) if index < length - 1 else None
@@ -112,13 +113,17 @@ class Chain:
             self._fail(scope, news.args[0])
             raise news.args[0].error() from None
         except BaseException as error:
-            culprit = error.peer if isinstance(error, PeerLost) else self._client.name
-            label = f"{self._place} of {self._name!r} on {self._client.name!r}"
-            text = f"{label} failed with {type(error).__name__}: {error}".removesuffix(": ")
-            self._fail(scope, Failure(text, culprit, is_interruption=not (saves or isinstance(error, Exception))))
+            is_interruption = not (saves or isinstance(error, Exception))
+            self._fail(scope, self.failure_for(error)._replace(is_interruption=is_interruption))
             raise
         finally:
             self._is_in_call = False
+
+    def failure_for(self, error: BaseException) -> Failure:
+        """What the others are to hear of an exception on this stage."""
+        label = f"{self._place} of {self._name!r} on {self._client.name!r}"
+        text = f"{label} failed with {type(error).__name__}: {error}".removesuffix(": ")
+        return Failure(text, error.peer if isinstance(error, PeerLost) else self._client.name)
 
     def fold(self, call: str, own: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine one value from each stage, first to last, and give every stage the same result."""
@@ -182,7 +187,7 @@ class Chain:
             for neighbour in self._neighbours.values():
                 neighbour.leave_round()
         wanted, others = self._scope | ({_RING} if ring else set()), self.replicas.others.values()
-        self._interruption = None
+        self.failure = None
         # The failure of a call that one replica has made alone is nothing to the others.
         if others and (not self.has_started or (scope and not all(each.is_in_round for each in others))):
             wanted |= {_REPLICAS} if rejoin else {_REPLICAS, _START}
@@ -207,8 +212,8 @@ class Chain:
     def _join_to_save(self, scope: set[str], call: str) -> None:
         """Ctrl-C finds some stages inside a call, and others before it. For those, that call's failure is void."""
         own = set(scope)
-        if self._interruption:  # the other replicas may not have heard of it
-            self._fail(scope, self._interruption)
+        if self.failure and self.failure.is_interruption:  # the other replicas may not have heard of it
+            self._fail(scope, self.failure)
         while True:
             try:
                 self._join(scope)
@@ -225,6 +230,6 @@ class Chain:
                 scope &= own
 
     def _fail(self, scope: set[str], failure: Failure) -> None:
-        self._interruption = failure if failure.is_interruption else None
+        self.failure = failure
         for neighbour in self._among(scope):
             neighbour.leave_round(failure)

@@ -51,6 +51,7 @@ class Failure(NamedTuple):
     gone: str | None = None  # the place, as in a key, if the cause is that its client has gone
     is_mismatch: bool = False  # no stage is to blame, so all raise `MismatchError`
     is_interruption: bool = False  # by Ctrl-C or another signal, and not by anything in the call
+    is_skip: bool = False  # it is the refusal of an earlier batch, which only some stages have skipped
 
     def error(self) -> TensorlinkError:
         return MismatchError(self.text) if self.is_mismatch else PeerLost(self.text, self.peer, self.clean)

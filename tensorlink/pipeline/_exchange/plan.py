@@ -18,6 +18,7 @@ class Plan:
     settings: dict[str, Any]  # what all stages must agree on; None agrees with anything
     count: int  # of micro-batches
     steps: list[int] = field(default_factory=list)  # that each stage so far has made
+    skips: list[Any] = field(default_factory=list)  # for each batch that the first stage has skipped, its failure
     is_first_of_round: bool = False  # so a stage may be new, and know nothing of the others
     is_training: bool = False  # whether a stage so far is in grad mode
     has_targets: bool = False

@@ -35,6 +35,9 @@ class View(NamedTuple):
         marks.as_strided(self.shape, self.strides, self.offset - start).fill_(True)
         return bool(marks.as_strided(other.shape, other.strides, other.offset - start).any())
 
+    def is_within(self, other: "View") -> bool:
+        return self.storage == other.storage and other.offset <= self.offset and self._end() <= other._end()
+
     def _end(self) -> int:
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 

@@ -13,7 +13,7 @@ import torch
 from ... import GradientError
 from .._exchange.plan import Plan
 from .._tensors.loss_terms import MEAN, SUM, CrossEntropy, LossRecorder, Term, terms_in_graph
-from .._tensors.sizes import Column, counts, kept
+from .._tensors.sizes import Column, counts, elements, kept, masks_among
 
 _CURE = "Pass weights= to step(), with the number of things that each micro-batch's loss has averaged"
 
@@ -86,6 +86,8 @@ class Weighing:
             self._settle([1] * plan.count)
         elif entropy and (counted := self._counted_by(entropy, number)):
             self._settle(counted)
+        elif masked := self._masked_by(terms, number):
+            self._settle(masked)
         elif first := next(self._sizes(), None):
             divisor = _number(terms[0].divisor) if len(terms) == 1 and terms[0].kind == MEAN else None
             is_shown = divisor not in (None, first[number])
@@ -112,7 +114,7 @@ class Weighing:
             yield plan.rows
         yield from of_targets
         for column in (*plan.targets, *filter(None, [plan.labels])):
-            yield [each if type(each) is int else each.numel() for each in column]
+            yield elements(column)
             yield counts(column, is_shifted=True)
 
     def _counted_by(self, entropy: CrossEntropy, number: int) -> list[Any] | None:
@@ -130,6 +132,23 @@ class Weighing:
                         return counts(column, is_shifted, entropy.ignored)
                     weights = entropy.class_weights.detach().cpu().double()
                     return [float(weights[kept(each, is_shifted, entropy.ignored)].sum()) for each in column]
+        return None
+
+    def _masked_by(self, terms: list[Term], number: int) -> list[int] | None:
+        """What a mask among the targets keeps of each micro-batch, if the loss has divided by a count of that."""
+        targets = self._plan.targets
+        divisors = [_number(each.divisor) for each in terms if each.kind == MEAN and torch.is_tensor(each.divisor)]
+        if not divisors or (divisor := divisors[0]) is None:
+            return None
+        if any(counts(each)[number] == divisor and counts(each) != elements(each) for each in targets):
+            return None  # it has counted the labels that are not ignored
+        for mask in masks_among(targets):
+            sums = [int(each.count_nonzero()) for each in mask]
+            # The mask may be spread over a larger target, and the count kept from zero by a clamp or a small addend.
+            spreads = {1, *(elements(each)[number] / (mask[number].numel() or 1) for each in targets)}
+            fitting = {max(sums[number] * each, least) for each in spreads if each >= 1 for least in (0, 1)}
+            if any(math.isclose(divisor, each, rel_tol=1e-6, abs_tol=1e-3) for each in fitting):
+                return sums
         return None
 
     def _check(self, divisors: dict[int, torch.Tensor]) -> None:

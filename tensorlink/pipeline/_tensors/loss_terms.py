@@ -18,6 +18,7 @@ _NEUTRAL = {
     *("add", "sub", "neg", "view", "unsafeview", "reshapealias", "squeeze", "unsqueeze", "clone", "alias", "detach"),
     *("tocopy", "totorchtensor", "redistribute"),
 }
+_NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
 _CONSTANT = re.compile("zeros|ones|full|liftfresh|scalartensor")  # these have no node in a graph
 
 
@@ -105,10 +106,18 @@ def _terms(last: Any, describe: Callable[[Any], _Operation]) -> Iterator[Term]:
             scaled = Term(SUM, 1 / abs(factor)) if is_first and factor else Term(MEAN)
             pending += [(each, scaled) for each in reversed(inputs)]
         elif name == "div":
-            pending.append((inputs[0], Term(MEAN, argument("other"))))
+            pending.append((inputs[0], Term(MEAN, _as_written(argument("other")))))
         else:
             kind = name if name in (SUM, MEAN) else _REDUCTIONS.get(argument("reduction"), OTHER)
             yield as_sum if kind == SUM else _mean(name, argument) if kind == MEAN else Term(OTHER)
+
+
+def _as_written(value: Any) -> Any:
+    """A graph saves a Python number as a tensor, which unlike a real one yields to a narrower dtype."""
+    if type(value) is torch.Tensor and not value.ndim and value.dtype in _NARROWER:
+        narrower = torch.empty((), dtype=_NARROWER[value.dtype], device="cpu")
+        return value.item() if torch.result_type(value, narrower) is narrower.dtype else value
+    return value
 
 
 def _mean(name: str, argument: Callable[[str], Any]) -> Term:

@@ -43,7 +43,14 @@ def columns_of(targets: Sequence[Any]) -> list[Column]:
         return [list(map(torch.numel, targets))]
     columns = _by_place(targets)
     larger = [column for column in columns if any(each is not None and each.ndim for each in column)]
+    if len(larger) > 1:
+        larger = list(map(_with_float_mask_as_bools, larger))
     return [list(map(_entry, column)) for column in larger or columns]
+
+
+def masks_among(targets: Sequence[Column]) -> list[Column]:
+    """Those that hold only zeros and ones, and stand beside other targets."""
+    return [column for column in targets if all(map(_is_binary, column))] if len(targets) > 1 else []
 
 
 def labels_in(inputs: Sequence[Any], is_shifted: bool) -> tuple[Column | None, bool]:
@@ -73,6 +80,10 @@ def kept(labels: torch.Tensor, is_shifted: bool, ignored: int) -> torch.Tensor:
     return labels[labels != ignored]
 
 
+def elements(column: Column) -> list[int]:
+    return [each if type(each) is int else each.numel() for each in column]
+
+
 def counts(column: Column, is_shifted: bool = False, ignored: int = IGNORED) -> list[int]:
     return [each if type(each) is int else int((_moved(each, is_shifted) != ignored).sum()) for each in column]
 
@@ -86,6 +97,15 @@ def _entry(tensor: torch.Tensor | None) -> Any:
         return 0
     is_whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
     return tensor.cpu() if is_dense(tensor) and is_whole and not tensor.is_meta else tensor.numel()
+
+
+def _with_float_mask_as_bools(column: list[Any]) -> list[Any]:
+    is_mask = all(each is not None and each.is_floating_point() and _is_binary(each) for each in column)
+    return [each != 0 for each in column] if is_mask else column
+
+
+def _is_binary(entry: Any) -> bool:
+    return is_dense(entry) and not entry.is_meta and bool(((entry == 0) | (entry == 1)).all())
 
 
 def _by_place(micro_batches: Sequence[Any]) -> list[list[torch.Tensor | None]]:
