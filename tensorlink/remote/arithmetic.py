@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-Chain = tuple[tuple[str, tuple[Any, ...]], ...]  # operators on each element, with their numbers
+ElementwiseOps = tuple[tuple[str, tuple[Any, ...]], ...]  # operators on each element, with their numbers
 
 # These keep a zero as it is, so they can change a sparse gradient too.
 CHANGES = frozenset({"mul", "div", "neg", "abs", "square", "sign", "clamp", "clamp_min", "clamp_max", "nan_to_num"})
@@ -13,21 +13,21 @@ ELEMENTWISE = CHANGES | {"pow", "isfinite", "isnan", "isinf", "logical_not"}
 REDUCTIONS = frozenset({"norm", "sum", "max", "min", "any", "all"})
 
 
-def change(gradients: Iterable[torch.Tensor], chain: Chain) -> None:
+def change(gradients: Iterable[torch.Tensor], ops: ElementwiseOps) -> None:
     """In place, since a served method or the owner may hold the tensors."""
-    for gradient in gradients if chain else ():
+    for gradient in gradients if ops else ():
         if gradient.is_sparse:
             gradient.copy_(gradient.coalesce())
         values = _values(gradient)
-        for name, numbers in chain:
+        for name, numbers in ops:
             getattr(values, _checked(name, CHANGES | {"fill"}) + "_")(*numbers)
 
 
-def measure(gradients: Iterable[torch.Tensor], chain: Chain, reduction: str, order: float) -> list[float]:
+def measure(gradients: Iterable[torch.Tensor], ops: ElementwiseOps, reduction: str, order: float) -> list[float]:
     """One number for each gradient, which `combine` reduces further."""
     results = []
     for values in map(_values, gradients):
-        for name, numbers in chain:
+        for name, numbers in ops:
             values = getattr(values, _checked(name, ELEMENTWISE))(*numbers)
         if values.numel():
             results.append(_reduce(values.float() if values.dtype.itemsize < 4 else values, reduction, order))

@@ -13,40 +13,40 @@ from . import messages
 from .caller import Caller
 from .gradient import RemoteGradient
 from .graphs import Gradients, on_device
-from .line import take_back
 from .messages import CALL, GRAD
-from .releases import Hold
+from .releases import RemoteRef
+from .requester import take_back
 from .scaling import is_half
 
 if TYPE_CHECKING:
     from .._calls.requests import Envelope, RequestHandle, Sender
 
 
-class Call:
-    """Its hold on the owner's graph passes to the result."""
+class RemoteCall:
+    """Its reference to the owner's graph passes to the result."""
 
     handle: "RequestHandle"  # once it has been sent
 
     def __init__(self, caller: Caller, stand_in: StandIn, method: str, training: bool | None) -> None:
-        line, pin, grad_mode = caller.line, caller.pin, messages.current_grad_mode()
+        requester, pin, grad_mode = caller.requester, caller.pin, messages.current_grad_mode()
         self._caller = caller
         self._stand_in = stand_in if stand_in.requires_grad else None
         self._what = f"{method}()"
         self._inputs: list[torch.Tensor] = []  # the arguments' tensors that require grad
-        self._hold = Hold(line.releases) if grad_mode == GRAD else None
-        tabs, autocast = caller.tabs.for_call(method == "forward"), messages.current_autocast()
-        self._head = line.head(CALL, tabs, pin.number, tuple(pin.unsent), method, training, grad_mode, autocast)
+        self._ref = RemoteRef(requester.releases) if grad_mode == GRAD else None
+        proxies, autocast = caller.proxies.for_call(method == "forward"), messages.current_autocast()
+        self._head = requester.head(CALL, proxies, pin.number, tuple(pin.unsent), method, training, grad_mode, autocast)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        line = self._caller.line
+        requester = self._caller.requester
         try:
-            released = list(line.releases.numbers)
+            released = list(requester.releases.numbers)
             self._send(args, kwargs, released)
-            reply = line.wait(self.handle)
+            reply = requester.wait(self.handle)
             if released:
-                line.releases.confirm(released)
-            if line.unclaimed.members:  # the failure of an earlier call may have come only now
-                line.unclaimed.raise_failure()
+                requester.releases.confirm(released)
+            if requester.unclaimed.members:  # the failure of an earlier call may have come only now
+                requester.unclaimed.raise_failure()
             return self.result(reply)
         except BaseException:
             self._abandon()  # now, because the exception's traceback may keep this call alive for long
@@ -62,51 +62,51 @@ class Call:
             raise
 
     def wait(self, timeout: float | None) -> "Envelope":
-        return self._caller.line.wait(self.handle, timeout)
+        return self._caller.requester.wait(self.handle, timeout)
 
     def finalizer(self) -> Task:
         """A built-in that has a later call raise this one's failure."""
-        line = self._caller.line
-        return self.handle.finalizer(line.unclaimed, partial(_judge, line.key, self._what))
+        requester = self._caller.requester
+        return self.handle.finalizer(requester.unclaimed, partial(_judge, requester.key, self._what))
 
     def result(self, reply: "Envelope") -> Any:
-        caller, hold, inputs, head = self._caller, self._hold, self._inputs, self._head
+        caller, ref, inputs, head = self._caller, self._ref, self._inputs, self._head
         if head.new_pins:
             caller.pin.confirm(head.new_pins)
-        if hold is None:
-            return caller.line.read(reply, self._what)
+        if ref is None:
+            return caller.requester.read(reply, self._what)
         graph = None
 
         def attach(outputs: list[torch.Tensor]) -> Any:
             nonlocal graph
             devices = [each.device for each in inputs]
-            graph = _RemoteGraph(caller, self._what, reply.sender, hold, devices, self._stand_in, head)
+            graph = _RemoteGraph(caller, self._what, reply.sender, ref, devices, self._stand_in, head)
             # The outputs go in as a list, so that they come out as new results that accept in-place operations.
             return _Remote.apply(graph, outputs, self._stand_in, *inputs)  # type: ignore[no-untyped-call]
 
         try:
             if torch.is_grad_enabled():
-                result = caller.line.read(reply, self._what, attach)
+                result = caller.requester.read(reply, self._what, attach)
             else:
                 with torch.inference_mode(False), torch.enable_grad():  # as it was when the call began
-                    result = caller.line.read(reply, self._what, attach)
+                    result = caller.requester.read(reply, self._what, attach)
         except BaseException:
-            hold.end()
+            ref.release()
             raise
-        hold.is_over = graph is None
-        self._hold, self._inputs = None, []
+        ref.is_released = graph is None
+        self._ref, self._inputs = None, []
         return result
 
     def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any], released: list[int]) -> None:
-        line, hold = self._caller.line, self._hold
-        if line.unclaimed.members:
-            line.unclaimed.raise_failure()
-        request = messages.write_request(self._head, 0 if hold is None else hold.number, args, kwargs, released)
-        self.handle = line.send(request, None if hold is None else self._inputs.extend)
+        requester, ref = self._caller.requester, self._ref
+        if requester.unclaimed.members:
+            requester.unclaimed.raise_failure()
+        request = messages.write_request(self._head, 0 if ref is None else ref.number, args, kwargs, released)
+        self.handle = requester.send(request, None if ref is None else self._inputs.extend)
 
     def _abandon(self) -> None:
-        if self._hold is not None:
-            self._hold.end()
+        if self._ref is not None:
+            self._ref.release()
         if hasattr(self, "handle"):
             take_back(self.handle)
 
@@ -123,7 +123,7 @@ class _RemoteGraph:
         caller: Caller,
         what: str,
         owner: "Sender",
-        hold: Hold,
+        ref: RemoteRef,
         devices: list[torch.device],
         stand_in: StandIn | None,
         head: messages.Head,
@@ -131,7 +131,7 @@ class _RemoteGraph:
         self._caller = caller
         self._what = what
         self._owner = owner
-        self._hold = hold
+        self._ref = ref
         self._devices = devices
         self._stand_in = stand_in
         self._head = head
@@ -140,28 +140,30 @@ class _RemoteGraph:
         """Those of the stand-in and of the inputs."""
         if all(gradient is None for gradient in gradients):
             return [None] * (1 + len(self._devices))
-        caller, stand_in, hold = self._caller, self._stand_in, self._hold
-        key = caller.line.key
+        caller, stand_in, ref = self._caller, self._stand_in, self._ref
+        key = caller.requester.key
         if torch.is_grad_enabled():
             raise GradientError(
                 f"create_graph=True cannot reach into the service {key!r}, because gradients travel as plain tensors. "
                 "Have one of its methods take the first derivative, and return that"
             )
         self._owner.check(f"the graph of {self._what} has gone with the owner of the service {key!r}")
-        if hold.is_over:
+        if ref.is_released:
             raise GradientError(
                 f"this is a second backward pass through {self._what} of the service {key!r}, which has freed that "
                 "graph. Add the losses up and run one pass, or give the first one retain_graph=True"
             )
         trains = stand_in is not None and stand_in.requires_grad and will_run(node.next_functions[0][0])
-        what, tab = f"the backward pass of {self._what}", caller.tabs.for_backward() if trains else None
+        what, proxy = f"the backward pass of {self._what}", caller.proxies.for_backward() if trains else None
         try:
-            results, hold.is_over = caller.tabs.backward(tab, what, hold.number, gradients, self._owner, self._head.pin)
-            if tab is not None:
-                caller.scaling.after_backward(tab, bool(self._head.autocast) and is_half(self._head.autocast))
+            results, ref.is_released = caller.proxies.backward(
+                proxy, what, ref.number, gradients, self._owner, self._head.pin
+            )
+            if proxy is not None:
+                caller.unscaler.after_backward(proxy, bool(self._head.autocast) and is_half(self._head.autocast))
         except BaseException:
             if not keeps_graph():  # the owner has used up some of the graph, or soon will
-                hold.end()
+                ref.release()
             raise
         own = RemoteGradient.unknown(caller, stand_in) if trains is None and stand_in is not None else None
         return [own, *map(on_device, results, self._devices)]

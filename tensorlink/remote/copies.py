@@ -8,9 +8,9 @@ import contextlib
 from weakref import WeakSet
 
 from .._base.errors import TensorlinkError
-from .line import Line, take_back
 from .messages import PIN
-from .releases import Hold
+from .releases import RemoteRef
+from .requester import Requester, take_back
 
 _PATIENCE = 0.25  # the owner may not have started, and then the pin rides on the next call
 
@@ -18,14 +18,14 @@ _PATIENCE = 0.25  # the owner may not have started, and then the pin rides on th
 class Pin:
     number = 0  # while there is none
 
-    def __init__(self, line: Line, original: "Pin | None" = None) -> None:
-        self._line = line
-        self._hold: Hold | None = None
+    def __init__(self, requester: Requester, original: "Pin | None" = None) -> None:
+        self._requester = requester
+        self._ref: RemoteRef | None = None
         self._family: WeakSet[Pin] = WeakSet() if original is None else original._family
         self.unsent: dict[int, None] = {} if original is None else original.unsent  # the whole family's
         self._family.add(self)
-        if original is not None and original._hold is not None:
-            self._hold, self.number = original._hold, original.number
+        if original is not None and original._ref is not None:
+            self._ref, self.number = original._ref, original.number
         elif original is not None:
             self._set()
             self._send()
@@ -36,20 +36,20 @@ class Pin:
                 other._set()
 
     def after_step(self) -> None:
-        self._hold, self.number = None, 0
+        self._ref, self.number = None, 0
 
     def confirm(self, numbers: tuple[int, ...]) -> None:
         for number in numbers:
             self.unsent.pop(number, None)
 
     def _set(self) -> None:
-        self._hold = Hold(self._line.releases)
-        self.number = self._hold.number
+        self._ref = RemoteRef(self._requester.releases)
+        self.number = self._ref.number
         self.unsent[self.number] = None
 
     def _send(self) -> None:
         with contextlib.suppress(TensorlinkError):
-            handle = self._line.start(self._line.head(PIN, (), 0, (self.number,)))
+            handle = self._requester.start(self._requester.head(PIN, (), 0, (self.number,)))
             try:
                 handle.wait(_PATIENCE)
             finally:

@@ -1,6 +1,6 @@
 """The `.grad` of a stand-in: a tensor without elements, whose operators act on the gradients at the owner.
 
-An operator on each element only adds to a chain. The owner runs the chain when the result is reduced to a number, or is
+An operator on each element is only recorded. The owner runs those when the result is reduced to a number, or is
 written back. What cannot be done in that way is refused as soon as it would yield a value or change the gradient.
 """
 
@@ -12,7 +12,7 @@ import torch
 from .._kinds.plain import tensors_in
 from .._torch import outside_graphs
 from .._torch.stand_ins import allow_foreach, without_subclasses
-from .arithmetic import CHANGES, ELEMENTWISE, REDUCTIONS, Chain
+from .arithmetic import CHANGES, ELEMENTWISE, REDUCTIONS, ElementwiseOps
 
 if TYPE_CHECKING:
     from .caller import Caller
@@ -35,14 +35,16 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 class RemoteGradient(torch.Tensor):
     _caller: "Caller"
-    _chain: Chain | None  # None if it has been computed in some way that the owner cannot follow
+    _ops: ElementwiseOps | None  # None if it has been computed in some way that the owner cannot follow
     _changes: int | None  # of the gradient, when this was computed from it. None if this is the gradient itself
 
     @classmethod
-    def of(cls, caller: "Caller", like: torch.Tensor, chain: Chain | None = (), changes: int | None = None) -> Any:
+    def of(
+        cls, caller: "Caller", like: torch.Tensor, ops: ElementwiseOps | None = (), changes: int | None = None
+    ) -> Any:
         with without_subclasses():
             gradient = like.detach().as_subclass(cls)
-        gradient._caller, gradient._chain, gradient._changes = caller, chain, changes
+        gradient._caller, gradient._ops, gradient._changes = caller, ops, changes
         return gradient
 
     @classmethod
@@ -50,11 +52,11 @@ class RemoteGradient(torch.Tensor):
         return cls.of(caller, like, None, -1)
 
     def assign_to(self, caller: "Caller") -> None:
-        chain = self._valid_chain("be replaced by this tensor")
-        if caller is not self._caller or any(name not in CHANGES for name, _ in chain):
+        ops = self._valid_ops("be replaced by this tensor")
+        if caller is not self._caller or any(name not in CHANGES for name, _ in ops):
             raise caller.refusal("be replaced by this tensor")
-        caller.change(chain)
-        self._chain, self._changes = (), None
+        caller.change(ops)
+        self._ops, self._changes = (), None
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self._caller}>"
@@ -95,19 +97,19 @@ class RemoteGradient(torch.Tensor):
         elif in_place and self._changes is None and name == "copy" and isinstance(args[0], RemoteGradient):
             args[0].assign_to(caller)
         elif name in REDUCTIONS and (order := _order(name, args, kwargs)) is not None:
-            value = caller.measure(self._valid_chain("be read in this way"), name, order)
+            value = caller.measure(self._valid_ops("be read in this way"), name, order)
             dtype = torch.bool if name in ("any", "all") else kwargs.get("dtype") or self.dtype
             return torch.tensor(
                 value, dtype=torch.int64 if name == "sum" and dtype is torch.bool else dtype, device=self.device
             )
         elif name in ELEMENTWISE and (numbers := _numbers(name, args, kwargs)) is not None:
-            step = ((name, numbers),)
+            op = ((name, numbers),)
             if not in_place:
-                return self._derived(run(), step)
+                return self._derived(run(), op)
             if self._changes is not None:
-                self._chain = None if self._chain is None else self._chain + step
+                self._ops = None if self._ops is None else self._ops + op
             elif name in CHANGES:
-                caller.change(step)
+                caller.change(op)
             else:
                 raise caller.refusal(f"take {called}")
         elif name in _VIEWS | _COPIES and not in_place:
@@ -118,15 +120,15 @@ class RemoteGradient(torch.Tensor):
             return _run_blindly(called, (self, *args), kwargs, run)
         return self
 
-    def _derived(self, like: torch.Tensor, step: Chain) -> Any:
-        chain = None if self._chain is None else self._chain + step
+    def _derived(self, like: torch.Tensor, op: ElementwiseOps) -> Any:
+        ops = None if self._ops is None else self._ops + op
         changes = self._caller.changes if self._changes is None else self._changes
-        return RemoteGradient.of(self._caller, like, chain, changes)
+        return RemoteGradient.of(self._caller, like, ops, changes)
 
-    def _valid_chain(self, complaint: str) -> Chain:
-        if self._chain is None or self._changes not in (None, self._caller.changes):
+    def _valid_ops(self, complaint: str) -> ElementwiseOps:
+        if self._ops is None or self._changes not in (None, self._caller.changes):
             raise self._caller.refusal(complaint)
-        return self._chain
+        return self._ops
 
 
 allow_foreach(RemoteGradient)
@@ -165,7 +167,7 @@ def _run_blindly(name: str, args: Any, kwargs: dict[str, Any], run: Callable[[],
         raise caller.refusal(f"take {name}")
     for each in written:
         if isinstance(each, RemoteGradient):
-            each._chain = None
+            each._ops = None
         else:
             caller.on_optimizer_step()
     result = run()

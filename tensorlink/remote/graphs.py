@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .._base.errors import GradientError
 from .._torch import backward_from_edges
 from .arithmetic import add
-from .history import Moment
+from .history import Stash
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -44,7 +44,7 @@ class Graph:
     """It exists from the moment that the request is read, so that a release can never come before it."""
 
     def __init__(self) -> None:
-        self.moments: list[Moment] = []
+        self.stashes: list[Stash] = []
         self.training: bool | None = None
         self.entry = object()  # identifies it to the node of its inputs, which must not keep it alive
         self._input_count = 0

@@ -20,7 +20,7 @@ class _Copy(NamedTuple):
         return cls(tensor.detach().clone(), version_of(tensor))
 
 
-class Moment:
+class Stash:
     """The tensors as they were when a call ran. It holds a copy of those that have changed since."""
 
     def __init__(self) -> None:
@@ -42,26 +42,26 @@ class Moment:
 
 
 class History:
-    """All the calls between two changes share one moment, so a change costs one copy at most."""
+    """All the calls between two changes share one stash, so a change costs one copy at most."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._moments: WeakSet[Moment] = WeakSet()
+        self._stashes: WeakSet[Stash] = WeakSet()
 
-    def now(self) -> Moment:
+    def now(self) -> Stash:
         with self._lock:
-            moment = next((each for each in self._moments if not each.copies), None) or Moment()
-            self._moments.add(moment)
-            return moment
+            stash = next((each for each in self._stashes if not each.copies), None) or Stash()
+            self._stashes.add(stash)
+            return stash
 
     def before_change(self, tensors: Iterable[torch.Tensor]) -> None:
         with self._lock:
-            moments = list(self._moments)
-            for tensor in tensors if moments else ():
-                if lacking := [moment for moment in moments if tensor not in moment.copies]:
+            stashes = list(self._stashes)
+            for tensor in tensors if stashes else ():
+                if lacking := [stash for stash in stashes if tensor not in stash.copies]:
                     copy = _Copy.of(tensor)
-                    for moment in lacking:
-                        moment.copies[tensor] = copy
+                    for stash in lacking:
+                        stash.copies[tensor] = copy
 
 
 def _put(copies: dict[torch.Tensor, _Copy]) -> None:

@@ -45,20 +45,20 @@ class Refused(Exception):
     """The service would give a wrong result. The caller gets `GradientError`."""
 
 
-class TabState(NamedTuple):
-    """What a caller believes of one account of gradients."""
+class ProxyState(NamedTuple):
+    """What a caller believes of one accumulator of gradients."""
 
     number: int
     has_gradients: bool = False
     has_failed: bool = False  # a backward pass has raised, which may have left all of its gradients, or some, or none
-    was_cleared: bool = False  # what the account holds is to be dropped first
+    was_cleared: bool = False  # what the accumulator holds is to be dropped first
 
 
 class Head(NamedTuple):
     """What stays the same from one request to the next."""
 
     action: str
-    tabs: tuple[TabState, ...] = ()
+    proxies: tuple[ProxyState, ...] = ()
     compress: str | None = None
     is_nested: bool = False  # a service makes it, in the middle of a call
     pin: int = 0  # that of a deep copy, for which the weights must not have changed
@@ -82,7 +82,7 @@ def current_autocast() -> tuple[tuple[str, str], ...]:
 
 
 def write_request(head: Head, graph: int, args: tuple[Any, ...], kwargs: dict[str, Any], released: list[int]) -> Any:
-    """`released` holds the numbers of the graphs, accounts and pins that the service may forget."""
+    """`released` holds the numbers of the graphs, accumulators and pins that the service may forget."""
     if kwargs or released:
         return {"head": _pack(head), "graph": graph, "args": args, "kwargs": kwargs, "released": released}
     return *args, graph, _pack(head)
@@ -95,7 +95,7 @@ def read_request(request: Any) -> tuple[Head, int, tuple[Any, ...], dict[str, An
 
 
 def write_gradients(head: Head, gradients: Gradients, is_freed: bool, fills: bool) -> Any:
-    """The gradients of a call's inputs, whether its graph has been used up, and whether the account holds anything."""
+    """The gradients of a call's inputs, whether its graph is used up, and whether the accumulator holds any."""
     is_usual = is_freed and fills == head.fills and len(gradients) == 1
     return gradients[0] if is_usual else (*gradients, is_freed, fills)
 
@@ -142,5 +142,5 @@ _pack = functools.lru_cache(maxsize=256)(json.dumps)
 
 @functools.lru_cache(maxsize=256)
 def _unpack(head: str) -> Head:
-    action, tabs, *rest = json.loads(head)
-    return Head(action, tuple(TabState(*each) for each in tabs), *rest)
+    action, proxies, *rest = json.loads(head)
+    return Head(action, tuple(ProxyState(*each) for each in proxies), *rest)

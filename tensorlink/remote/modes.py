@@ -11,7 +11,7 @@ from .module import RemoteModule
 
 
 class TrainingMode:
-    """Switches the target's modules for the jobs that run together, and back after the last of them."""
+    """Switches the target's modules for the handlers that run together, and back after the last of them."""
 
     def __init__(self, roots: list[torch.nn.Module]) -> None:
         self._roots = roots

@@ -18,8 +18,8 @@ from .._torch import outside_graphs
 from .._torch.stand_ins import StandIn, give_stand_in
 from .._values.compression import check_compress
 from .caller import Caller
-from .calls import Call
-from .line import Line
+from .calls import RemoteCall
+from .requester import Requester
 
 _STAND_IN = "remote_weights"
 
@@ -51,7 +51,7 @@ class RemoteModule(torch.nn.Module):
         self.client = client
         self.chosen_mode: bool | None = None  # `training`, once `train` or `eval` has been called
         self._caller = Caller(
-            Line(key, client, None if timeout is None else check_amount("timeout", timeout), compress)
+            Requester(key, client, None if timeout is None else check_amount("timeout", timeout), compress)
         )
         # Also apart from the parameters, which `torch.func.functional_call` replaces.
         vars(self)["_stand_in"] = StandIn.of(self._caller)
@@ -60,12 +60,12 @@ class RemoteModule(torch.nn.Module):
     @outside_graphs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the target with copies of the arguments, and return its result. Its failure raises `RemoteError`."""
-        return Call(self._caller, self._stand_in, "forward", self.chosen_mode).run(args, kwargs)
+        return RemoteCall(self._caller, self._stand_in, "forward", self.chosen_mode).run(args, kwargs)
 
     @outside_graphs
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call one of the `methods` that the owner offers. `"forward"` is the target itself."""
-        return Call(self._caller, self._stand_in, _check_method(method), self.chosen_mode).run(args, kwargs)
+        return RemoteCall(self._caller, self._stand_in, _check_method(method), self.chosen_mode).run(args, kwargs)
 
     @outside_graphs
     def icall(self, method: str, /, *args: Any, **kwargs: Any) -> "CallHandle":
@@ -73,7 +73,7 @@ class RemoteModule(torch.nn.Module):
 
         If the handle is dropped and the call fails, this module's next call raises that, or else `client.close()`.
         """
-        call = Call(self._caller, self._stand_in, _check_method(method), self.chosen_mode)
+        call = RemoteCall(self._caller, self._stand_in, _check_method(method), self.chosen_mode)
         call.start(args, kwargs)
         return CallHandle(call)
 
@@ -111,7 +111,7 @@ class RemoteModule(torch.nn.Module):
 class CallHandle(DerivedHandle[Any]):
     """A call whose result may still be awaited. `RemoteModule.icall` makes it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: RemoteCall) -> None:
         super().__init__(call.handle)
         self._call = call
         self._watch = Finalizer()  # until the program has had the outcome, or has given the call up

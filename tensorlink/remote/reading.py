@@ -1,42 +1,39 @@
-"""Turns a request into a job."""
+"""Turns a request into a handler."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import messages, steps
-from .accounts import Session
+from .accumulators import Session
 from .graphs import Graph
-from .jobs import Backward, Forward, Job, reply_with_error
+from .handlers import Backward, Forward, Handler, Incoming, reply_with_error
 from .target import Target
 
 if TYPE_CHECKING:
     from .._calls.requests import Request
 
-_JOBS: dict[str, Callable[..., Job]] = {
-    messages.STEP: steps.Step,
+_HANDLERS: dict[str, type[Handler]] = {
+    messages.CALL: Forward,
+    messages.BACKWARD: Backward,
+    messages.STEP: steps.OptimizerStep,
     messages.PREPARE: steps.Prepare,
     messages.COMMIT: steps.Commit,
     messages.ZERO_GRAD: steps.ZeroGrad,
     messages.CLEAR: steps.Clear,
     messages.MEASURE: steps.Measure,
-    messages.CHANGE: steps.Change,
-    messages.PIN: steps.Pin,
+    messages.CHANGE: steps.Modify,
+    messages.PIN: steps.SetPins,
 }
 
 
-def read_job(request: "Request", session: Session, target: Target) -> Job | None:
+def read_handler(request: "Request", session: Session, target: Target) -> Handler | None:
     """None if the request needs no turn, and has been answered."""
     try:
         graph = Graph()
         head, number, args, kwargs, released = messages.read_request(request.open(graph.begin_at))
         for each in released:
             session.release(each)
-        if head.action == messages.CALL:
-            return Forward(request, head, session, target, number, graph, args, kwargs)
-        if head.action == messages.BACKWARD:
-            return Backward(request, head, session, target, number, args)
         if head.action != messages.RELEASE:
-            return _JOBS[head.action](request, head, session, target, args)
+            return _HANDLERS[head.action](Incoming(request, session, target, graph, head, number, args, kwargs))
         request.reply(messages.returned(None))
     except Exception as error:
         reply_with_error(request, error)

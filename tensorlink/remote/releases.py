@@ -48,25 +48,25 @@ class Releases:
                     self.confirm(numbers)
 
 
-class Hold(Finalizer):
-    """The service keeps what has this number for as long as the hold lives. Make it before the request."""
+class RemoteRef(Finalizer):
+    """The service keeps what has this number for as long as this object lives. Make it before the request."""
 
     __slots__ = ("number", "_release")
 
-    def __init__(self, releases: Releases, is_over: bool = False) -> None:
+    def __init__(self, releases: Releases, is_released: bool = False) -> None:
         self.number = number = next(_numbers)
         self._release = releases.finalizer(number)
-        self.is_over = is_over
+        self.is_released = is_released
 
     @property
-    def is_over(self) -> bool:
+    def is_released(self) -> bool:
         """Whether the service is known to keep nothing."""
         return self.__del__ is NOTHING
 
-    @is_over.setter
-    def is_over(self, is_over: bool) -> None:
-        self.__del__ = NOTHING if is_over else self._release
+    @is_released.setter
+    def is_released(self, is_released: bool) -> None:
+        self.__del__ = NOTHING if is_released else self._release
 
-    def end(self) -> None:
+    def release(self) -> None:
         self.__del__()
         self.__del__ = NOTHING

@@ -8,13 +8,13 @@ from torch.amp.grad_scaler import GradScaler
 
 from .._base.errors import GradientError
 from .._torch.stand_ins import may_have_rescaled, overflow_beside, record_step, scaler_round
-from .arithmetic import Chain
-from .tabs import Tab
+from .arithmetic import ElementwiseOps
+from .proxies import Proxy
 
 _known: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()  # those that some step has been given
 
 
-class Scaling:
+class Unscaler:
     is_replicated = False  # the ranks of DDP must agree on the scale, and each has remote gradients of its own
 
     def __init__(self, key: str) -> None:
@@ -22,17 +22,17 @@ class Scaling:
         self._scaler: GradScaler | None = None
         self._overflowed_at = 0.0
 
-    def after_backward(self, tab: Tab, is_half: bool) -> None:
-        tab.is_half |= is_half
+    def after_backward(self, proxy: Proxy, is_half: bool) -> None:
+        proxy.is_half |= is_half
         if self._scaler is not None:
-            tab.scaler_round = scaler_round(self._scaler)
+            proxy.scaler_round = scaler_round(self._scaler)
 
-    def unscaling(self, tabs: Sequence[Tab], scaler: GradScaler | None) -> Chain:
+    def unscaling(self, proxies: Sequence[Proxy], scaler: GradScaler | None) -> ElementwiseOps:
         """What the step must do to the gradients first."""
         if scaler is None:
             if any(
-                tab.has_gradients and (tab.is_half or (tab.overflow is not None and not tab.is_unscaled))
-                for tab in tabs
+                proxy.has_gradients and (proxy.is_half or (proxy.overflow is not None and not proxy.is_unscaled))
+                for proxy in proxies
             ):
                 raise GradientError(
                     f"the gradients at the service {self._key!r} may be scaled, as they come from float16 autocast or "
@@ -43,9 +43,9 @@ class Scaling:
             return ()
         is_known, was_ours, self._scaler = scaler in _known, scaler is self._scaler, scaler
         _known.add(scaler)
-        if all(tab.is_unscaled or not tab.has_gradients for tab in tabs):
+        if all(proxy.is_unscaled or not proxy.has_gradients for proxy in proxies):
             return ()
-        rounds = [tab.scaler_round for tab in tabs if was_ours and tab.scaler_round is not None]
+        rounds = [proxy.scaler_round for proxy in proxies if was_ours and proxy.scaler_round is not None]
         if any(each is not scaler_round(scaler) for each in rounds) or (not is_known and may_have_rescaled(scaler)):
             raise GradientError(
                 f"the scale of the gradients at the service {self._key!r} is no longer known. "
@@ -53,9 +53,9 @@ class Scaling:
             )
         return (("mul", (1 / scaler.get_scale(),)),)
 
-    def has_overflowed(self, tabs: Sequence[Tab], scaler: GradScaler | None) -> bool:
+    def has_overflowed(self, proxies: Sequence[Proxy], scaler: GradScaler | None) -> bool:
         """Whether the scaler has skipped the step of an optimizer that holds the stand-in, of which this is a part."""
-        flags = [tab.overflow for tab in tabs if tab.overflow is not None]
+        flags = [proxy.overflow for proxy in proxies if proxy.overflow is not None]
         return any(flag if scaler is None else overflow_beside(scaler, flag) for flag in flags)
 
     def after_step(self, scaler: GradScaler | None, is_finite: bool, was_counted: bool) -> None:

@@ -18,9 +18,9 @@ from .._base.errors import Aborted, KeyConflict, LinkTimeout, TensorlinkError, l
 from .._base.settings import check_amount
 from .._client import GroupClient
 from .._torch import gpus_of
-from .accounts import Session
-from .jobs import Job
-from .reading import read_job
+from .accumulators import Session
+from .handlers import Handler
+from .reading import read_handler
 from .target import Target
 from .turns import Threads
 
@@ -104,7 +104,7 @@ class Service:
     def __repr__(self) -> str:
         return f"<Service on {self.key!r}, {'closed' if self._ended.is_set() else 'serving'}>"
 
-    def _read(self) -> Job | None:
+    def _read(self) -> Handler | None:
         try:
             request = self._listener.next(_SWEEP_SECONDS)
         except Exception as error:
@@ -123,7 +123,7 @@ class Service:
         if request is None:
             return None
         session = sessions.get(request.sender) or sessions.setdefault(request.sender, Session())
-        return read_job(request, session, self._target)
+        return read_handler(request, session, self._target)
 
     def _end(self) -> None:
         self._threads.stop()

@@ -1,4 +1,4 @@
-"""The jobs on a caller's gradients: applying, clearing, measuring and changing them.
+"""The handlers that apply, clear, measure and change a caller's gradients.
 
 A step that reaches other services has two halves. The first makes sure that every service has all of the caller's
 gradients, and that they are finite. Only then does the second apply them.
@@ -7,138 +7,129 @@ gradients, and that they are finite. Only then does the second apply them.
 import contextlib
 import secrets
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._base.errors import TensorlinkError
 from . import arithmetic
-from .accounts import Account, Session, add_up
-from .arithmetic import Chain
-from .jobs import Job
-from .lending import KeptGradients
-from .messages import Head
-from .target import Target
+from .accumulators import Accumulator, add_up
+from .arithmetic import ElementwiseOps
+from .handlers import Handler, Incoming
+from .swapping import KeptGradients
 from .turns import Turn
-
-if TYPE_CHECKING:
-    from .._calls.requests import Request
 
 _NO_OPTIMIZER = "the service has no optimizer to step. Give one to tl.serve, as optimizer="
 
 
-class OnAccounts(Job):
+class OnGradients(Handler):
     _catches_up = True
 
-    def __init__(self, request: "Request", head: Head, session: Session, target: Target, args: Any) -> None:
-        super().__init__(request, head, session, target)
-        self._accounts = [session.open_account(state, target) for state in head.tabs]
-        self._args = args
+    def __init__(self, incoming: Incoming) -> None:
+        super().__init__(incoming)
+        self._accumulators = [self._session.open_accumulator(state, self._target) for state in self._head.proxies]
 
     def runs_alone(self) -> bool:
         return True
 
     def _compute(self, turn: Turn) -> Any:
-        first, *others = self._accounts
-        for account, state in zip(self._accounts, self._head.tabs, strict=True) if self._catches_up else ():
-            account.catch_up(state)
+        first, *others = self._accumulators
+        for accumulator, state in zip(self._accumulators, self._head.proxies, strict=True) if self._catches_up else ():
+            accumulator.catch_up(state)
         first.absorb(others)
         return self._do(first, *self._args)
 
     @abstractmethod
-    def _do(self, account: Account, *args: Any) -> Any: ...
+    def _do(self, accumulator: Accumulator, *args: Any) -> Any: ...
 
 
-class Measure(OnAccounts):
-    def _do(self, account: Account, *args: Any) -> float:
-        return account.measure(*args)
+class Measure(OnGradients):
+    def _do(self, accumulator: Accumulator, *args: Any) -> float:
+        return accumulator.measure(*args)
 
 
-class Change(OnAccounts):
-    def _do(self, account: Account, *args: Any) -> None:
-        account.change(*args)
+class Modify(OnGradients):
+    def _do(self, accumulator: Accumulator, *args: Any) -> None:
+        accumulator.change(*args)
 
 
-class Clear(OnAccounts):
+class Clear(OnGradients):
     _catches_up = False
 
-    def _do(self, account: Account, *args: Any) -> None:
-        account.clear(*args)
+    def _do(self, accumulator: Accumulator, *args: Any) -> None:
+        accumulator.clear(*args)
 
 
-class ZeroGrad(OnAccounts):
+class ZeroGrad(OnGradients):
     """Unlike `Clear`, it clears a shared `.grad` for everybody."""
 
     _catches_up = False
 
-    def _do(self, account: Account, *args: Any) -> None:
-        if account.kept is None:
-            self._target.sharers.zero_grad(*args)
-        account.clear(must=True)
+    def _do(self, accumulator: Accumulator, *args: Any) -> None:
+        if accumulator.kept is None:
+            self._target.contributors.zero_grad(*args)
+        accumulator.clear(must=True)
 
 
-class Prepare(OnAccounts):
-    def _do(self, account: Account, *args: Any) -> Any:
-        return self._prepare(account, *args)
+class Prepare(OnGradients):
+    def _do(self, accumulator: Accumulator, *args: Any) -> Any:
+        return self._prepare(accumulator, *args)
 
-    def _prepare(self, account: Account, token: int, unscaling: Chain) -> tuple[bool, bool]:
+    def _prepare(self, accumulator: Accumulator, token: int, unscaling: ElementwiseOps) -> tuple[bool, bool]:
         """Whether all gradients are finite, and whether any optimizer is there for them."""
-        account.check()
-        gradients = account.gradients(must=bool(unscaling))
+        accumulator.check()
+        gradients = accumulator.gradients(must=bool(unscaling))
         arithmetic.change(gradients, unscaling)
-        self._target.prepared[account] = token
-        answers = [(arithmetic.are_finite(gradients), account.kept is not None)]
-        answers += [tabs.prepare(branches, token, unscaling) for tabs, branches in account.open_branches()]
+        self._target.prepared[accumulator] = token
+        answers = [(arithmetic.are_finite(gradients), accumulator.kept is not None)]
+        answers += [proxies.prepare(branches, token, unscaling) for proxies, branches in accumulator.open_branches()]
         return all(each[0] for each in answers), any(each[1] for each in answers)
 
-    def _commit(self, account: Account, token: int) -> None:
-        """Calls that led here by several ways have several accounts, whose sum is the gradient."""
+    def _commit(self, accumulator: Accumulator, token: int) -> None:
+        """Calls that led here by several ways have several accumulators, whose sum is the gradient."""
         target = self._target
         total: KeptGradients = {}
         for each in [each for each, its_token in target.prepared.items() if its_token == token]:
             del target.prepared[each]
             add_up(total, each.kept or {})
-        branches = account.open_branches()
+        branches = accumulator.open_branches()
         target.steps += bool(branches)
         if total and target.optimizer is not None:
-            with target.lending.of(total):
+            with target.grad_swap.of(total):
                 target.optimizer.step()
-        # All leave before this job pauses, so that no call sees the new weights here and the old ones there.
-        for finish in [tabs.start_commit(each, token) for tabs, each in branches]:
+        # All leave before this handler pauses, so that no call sees the new weights here and the old ones there.
+        for finish in [proxies.start_commit(each, token) for proxies, each in branches]:
             finish()
 
 
 class Commit(Prepare):
     _catches_up = False
 
-    def _do(self, account: Account, *args: Any) -> None:
-        self._commit(account, *args)
+    def _do(self, accumulator: Accumulator, *args: Any) -> None:
+        self._commit(accumulator, *args)
 
 
-class Step(Prepare):
-    def _do(self, account: Account, *args: Any) -> bool:
+class OptimizerStep(Prepare):
+    def _do(self, accumulator: Accumulator, *args: Any) -> bool:
         """False if a gradient is not finite. Whatever becomes of a step that has begun, its gradients are gone."""
-        if account.kept is None and (account.is_in_grad or not (account.branches or account.problem)):
+        if accumulator.kept is None and (accumulator.is_in_grad or not (accumulator.branches or accumulator.problem)):
             raise ValueError(_NO_OPTIMIZER)
-        token, is_empty = secrets.randbits(62), not account.has_gradients
+        token, is_empty = secrets.randbits(62), not accumulator.has_gradients
         try:
-            is_finite, has_optimizer = self._prepare(account, token, *args)
+            is_finite, has_optimizer = self._prepare(accumulator, token, *args)
             if is_finite and has_optimizer:
-                self._commit(account, token)
+                self._commit(accumulator, token)
         except BaseException:
             with contextlib.suppress(TensorlinkError):
-                account.clear(must=False)
+                accumulator.clear(must=False)
             raise
         if not has_optimizer and not is_empty:
             raise ValueError(_NO_OPTIMIZER)
         if not is_finite:
-            account.clear(must=False)
+            accumulator.clear(must=False)
         return is_finite
 
 
-class Pin(Job):
+class SetPins(Handler):
     """Its head says all."""
-
-    def __init__(self, request: "Request", head: Head, session: Session, target: Target, args: Any) -> None:
-        super().__init__(request, head, session, target)
 
     def _compute(self, turn: Turn) -> None:
         pass

@@ -10,14 +10,14 @@ import torch
 from .._base.errors import GradientError, listed
 from .._torch import version_of
 from .._torch.stand_ins import StandIn
-from .history import History, Moment
-from .lending import Lending
+from .contributors import Contributors
+from .history import History, Stash
 from .modes import ThreadModes, TrainingMode
-from .sharers import Sharers
+from .swapping import GradSwap
 from .turns import current_turn
 
 if TYPE_CHECKING:
-    from .accounts import Account
+    from .accumulators import Accumulator
     from .graphs import Graph
 
 _CHANGED_IN_THE_PAST = (
@@ -37,9 +37,9 @@ class Target:
         self.mode = TrainingMode(self.roots)
         self.thread_modes = ThreadModes()
         self.is_concurrent = threads > 1
-        self.lending = Lending(self.parameters)
-        self.sharers = Sharers(self.parameters)
-        self.prepared: WeakKeyDictionary[Account, int] = WeakKeyDictionary()  # each with the step that it is ready for
+        self.grad_swap = GradSwap(self.parameters)
+        self.contributors = Contributors(self.parameters)
+        self.prepared: WeakKeyDictionary[Accumulator, int] = WeakKeyDictionary()  # each with its step's token
         self.steps = 0
         self._target = target
         self._is_module = isinstance(getattr(target, "__self__", target), torch.nn.Module)
@@ -72,7 +72,9 @@ class Target:
         if self.optimizer is not None:
             found = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         else:
-            found = dict.fromkeys([*(each for root in self.roots for each in root.parameters()), *self._found.values()])
+            used = [ref() for ref in self._found.valuerefs()]  # unlike `values`, safe while another pass adds to it
+            own = (each for root in self.roots for each in root.parameters())
+            found = dict.fromkeys([*own, *(each for each in used if each is not None)])
         return [each for each in found if type(each) is not StandIn]
 
     def find_parameters(self, graph: "Graph") -> None:
@@ -85,36 +87,36 @@ class Target:
         tensors = [*self.parameters(), *(each for root in self.roots for each in (*root.parameters(), *root.buffers()))]
         return self.steps, [(id(each), each.is_inference() or version_of(each)) for each in tensors]
 
-    def weights_now(self) -> Moment | None:
+    def weights_now(self) -> Stash | None:
         return None if self.optimizer is None else self._weights.now()
 
     @contextlib.contextmanager
-    def rewound(self, moment: Moment, is_checked: bool = False) -> Iterator[None]:
-        """For a job that runs alone. What it changes in those tensors is undone."""
+    def rewound(self, stash: Stash, is_checked: bool = False) -> Iterator[None]:
+        """For a handler that runs alone. What it changes in those tensors is undone."""
         was_rewound, self._is_rewound = self._is_rewound, True
         try:
-            with moment.restored():
+            with stash.restored():
                 yield
-                if is_checked and not moment.is_intact():
+                if is_checked and not stash.is_intact():
                     raise GradientError(_CHANGED_IN_THE_PAST)
         finally:
             self._is_rewound = was_rewound
 
-    def before_call(self, has_graph: bool) -> list[Moment]:
+    def before_call(self, has_graph: bool) -> list[Stash]:
         """What the call's backward pass will have to restore."""
-        moments = [self._weights.now()] if has_graph and self.optimizer is not None else []
+        stashes = [self._weights.now()] if has_graph and self.optimizer is not None else []
         if self._norms:
             # Training changes the running statistics in place, and the backward pass of an evaluation reads them.
             updated = (buffer for norm in self._norms if norm.training for buffer in norm.buffers(recurse=False))
             self._statistics.before_change(updated)
             if has_graph and not all(norm.training for norm in self._norms):
-                moments.append(self._statistics.now())
-        return moments
+                stashes.append(self._statistics.now())
+        return stashes
 
     def _before_step(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_rewound:
             raise GradientError(_CHANGED_IN_THE_PAST)
-        if self.lending.is_lent and current_turn() is None:
+        if self.grad_swap.is_swapped and current_turn() is None:
             raise GradientError(
                 "the optimizer cannot step now, since `.grad` holds a caller's gradients while its call runs. "
                 "Step in a method that the service offers"

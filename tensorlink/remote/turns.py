@@ -1,9 +1,9 @@
 """A service's threads, and whose turn it is.
 
-The thread that has read a request also runs it, so nothing is handed over. Jobs start in the order of their arrival.
+The thread that has read a request also runs it, so nothing is handed over. Handlers start in order of arrival.
 
-A job that waits for another service is paused, and its place goes to *nested* jobs: those that some service is waiting
-for. They never wait for a paused job, so services that call each other cannot deadlock.
+A handler that waits for another service is paused, and its place goes to *nested* ones: those that some service is
+waiting for. They never wait for a paused handler, so services that call each other cannot deadlock.
 """
 
 import contextlib
@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 if TYPE_CHECKING:
-    from .accounts import Account
+    from .accumulators import Accumulator
 
 
 class Runnable(Protocol):
     is_nested: bool
-    training: bool | None  # jobs run side by side only if they agree on this
-    account: "Account | None"  # of the caller for whom it works
+    training: bool | None  # handlers run side by side only if they agree on this
+    accumulator: "Accumulator | None"  # of the caller for whom it works
 
     @property
     def is_wanted(self) -> bool: ...
@@ -32,7 +32,7 @@ class Runnable(Protocol):
     def before_pause(self) -> None: ...
 
     def set_up(self, stack: contextlib.ExitStack) -> None:
-        """Put the target in the state that the job needs. The stack undoes that at a pause, and at the end."""
+        """Put the target in the state that the handler needs. The stack undoes that at a pause, and at the end."""
 
     def run(self, turn: "Turn") -> None: ...
 
@@ -45,22 +45,22 @@ _current = _Current()
 
 
 def current_turn() -> "Turn | None":
-    """That of the job which this thread is running."""
+    """That of the handler which this thread is running."""
     return _current.turn
 
 
 class Turn:
-    """A job's time with the target. Its `with` block holds the state that the job needs."""
+    """A handler's time with the target. Its `with` block holds the state that the handler needs."""
 
-    def __init__(self, owner: "Threads", job: Runnable) -> None:
-        self.job = job
+    def __init__(self, threads: "Threads", handler: Runnable) -> None:
+        self.handler = handler
         self.is_alone = False
-        self._owner = owner
+        self._threads = threads
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         try:
-            self.job.set_up(self._stack)
+            self.handler.set_up(self._stack)
         except BaseException:
             self._stack.close()
             raise
@@ -71,31 +71,31 @@ class Turn:
         self._stack.close()
 
     def add(self, state: contextlib.AbstractContextManager[Any]) -> None:
-        """Hold this too, until the next pause or the end."""
+        """RemoteRef this too, until the next pause or the end."""
         self._stack.enter_context(state)
 
     @contextlib.contextmanager
     def giving_way(self) -> Iterator[None]:
-        self.job.before_pause()
+        self.handler.before_pause()
         self.__exit__()
-        self._owner.pause(self)
+        self._threads.pause(self)
         try:
             yield
         finally:
-            self._owner.resume(self)
+            self._threads.resume(self)
             self.__enter__()
 
 
 class Threads:
     def __init__(self, name: str, limit: int, read: Callable[[], Runnable | None]) -> None:
-        """`read` waits a short while for the next job, and raises nothing."""
+        """`read` waits a short while for the next handler, and raises nothing."""
         self._name = name
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         self._limit = limit
         self._read = read
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)  # for the idle threads, of which one is enough
-        self._has_room = threading.Condition(self._lock)  # for the jobs that are resuming
+        self._has_room = threading.Condition(self._lock)  # for the handlers that are resuming
         self._threads: list[threading.Thread] = []
         self._waiting: deque[Runnable] = deque()
         self._running: list[Turn] = []
@@ -108,7 +108,7 @@ class Threads:
             self._call_for_help()
 
     def stop(self) -> None:
-        """Drop the jobs that have not begun. The others go on to their end."""
+        """Drop the handlers that have not begun. The others go on to their end."""
         with self._lock:
             self._is_stopped = True
             self._waiting.clear()
@@ -129,7 +129,7 @@ class Threads:
     def resume(self, turn: Turn) -> None:
         with self._lock:
             self._resuming += 1
-            self._has_room.wait_for(lambda: self._fits(turn.job))
+            self._has_room.wait_for(lambda: self._fits(turn.handler))
             self._resuming -= 1
             self._paused.remove(turn)
             self._begin(turn)
@@ -146,17 +146,17 @@ class Threads:
                     self._idle -= 1
 
     def _run_next(self) -> bool:
-        job = self._next_job()
-        if job is None:
+        handler = self._next_handler()
+        if handler is None:
             return False
-        self._waiting.remove(job)
-        if not job.is_wanted:
+        self._waiting.remove(handler)
+        if not handler.is_wanted:
             return True
-        turn = Turn(self, job)
+        turn = Turn(self, handler)
         self._begin(turn)
         self._lock.release()
         try:
-            job.run(turn)
+            handler.run(turn)
         finally:
             self._lock.acquire()
             self._running.remove(turn)
@@ -170,43 +170,43 @@ class Threads:
         self._is_reading = True
         self._lock.release()
         try:
-            job = self._read()
+            handler = self._read()
         finally:
             self._lock.acquire()
             self._is_reading = False
-        if job is not None and not self._is_stopped:
-            self._waiting.append(job)
+        if handler is not None and not self._is_stopped:
+            self._waiting.append(handler)
         return True
 
     def _begin(self, turn: Turn) -> None:
-        turn.is_alone = turn.job.runs_alone()
+        turn.is_alone = turn.handler.runs_alone()
         self._running.append(turn)
         self._call_for_help()
 
-    def _next_job(self) -> Runnable | None:
+    def _next_handler(self) -> Runnable | None:
         if not self._waiting or self._resuming:
             return None
         if self._fits(self._waiting[0], self._paused):
             return self._waiting[0]
-        nested = next((job for job in self._waiting if job.is_nested), None) if self._paused else None
+        nested = next((handler for handler in self._waiting if handler.is_nested), None) if self._paused else None
         return nested if nested is not None and self._fits(nested) else None
 
-    def _fits(self, job: Runnable, paused: Sequence[Turn] = ()) -> bool:
+    def _fits(self, handler: Runnable, paused: Sequence[Turn] = ()) -> bool:
         """Whether it may run beside those that are running, and these paused ones."""
         count = len(self._running) + len(paused)
         if not count:
             return True
         if any(turn.is_alone for turn in paused):  # a step that has reached some services, and not yet others
             return False
-        agrees = all(not turn.is_alone and turn.job.training == job.training for turn in self._running)
-        return count < self._limit and agrees and not job.runs_alone()
+        agrees = all(not turn.is_alone and turn.handler.training == handler.training for turn in self._running)
+        return count < self._limit and agrees and not handler.runs_alone()
 
     def _needs_reader(self) -> bool:
         has_room = len(self._running) < self._limit and (bool(self._paused) or not self._waiting)
         return has_room and not self._is_reading
 
     def _call_for_help(self) -> None:
-        is_needed = not self._is_stopped and (self._needs_reader() or self._next_job() is not None)
+        is_needed = not self._is_stopped and (self._needs_reader() or self._next_handler() is not None)
         if is_needed and not self._idle:
             thread = threading.Thread(target=self._work, name=self._name, daemon=True)
             thread.start()

@@ -88,10 +88,11 @@ def test_a_long_call_is_logged_and_shown_but_an_idle_service_is_not(serve, owner
     def waits():
         return {each["name"]: each["waits"] for each in caller.status()["groups"][0]["members"] if each["waits"]}
 
+    remote = serve(gate := Gate())
+    remote(hold=False)  # so that the long wait is for the reply, and not for the route
     monkeypatch.setattr("tensorlink._runtime.waits.WARN_AFTER", 0.15)
-    gate = Gate()
     serve(abs, "idle")
-    call = in_background(serve(gate))
+    call = in_background(remote)
     eventually(lambda: caplog.messages)
     assert "waited 0.15 s for a reply of the service 'model' from 'owner'" in caplog.messages[0]
     assert list(eventually(waits)) == ["caller"]
@@ -146,6 +147,7 @@ def test_the_owners_memory_stays_flat_over_10000_dropped_results(spawn, caller):
     assert owner.call(memory) - before < 2 << 20  # which is a tenth of their arguments alone
 
 
+@pytest.mark.slow
 def test_a_dead_owner_raises_and_a_restarted_one_serves_the_same_module(spawn, join, route):
     caller, x = join("caller", transport=route), torch.ones(1 << 8)
     remote = tl.RemoteModule("model", caller)
@@ -310,7 +312,8 @@ def test_clients_close_quietly_with_calls_open_and_queued(owner, caller, caplog)
     assert not caplog.messages
 
 
-def test_an_abort_ends_the_wait(owner, caller):
+def test_an_abort_ends_the_wait(owner, caller, monkeypatch):
+    monkeypatch.setattr("tensorlink.remote.service._SWEEP_SECONDS", 0.01)
     with tl.serve("model", owner, abs) as service:
         caller.abort("enough")
         with pytest.raises(tl.Aborted, match="enough"):

@@ -336,7 +336,8 @@ def test_a_deep_copy_is_refused_once_the_weights_have_moved(serve, stepper):
     assert torch.equal(live(X), middle(X))
 
 
-def test_a_copy_that_is_made_before_the_service_is_pinned_by_the_first_call(owner, caller):
+def test_a_copy_that_is_made_before_the_service_is_pinned_by_the_first_call(owner, caller, monkeypatch):
+    monkeypatch.setattr("tensorlink.remote.copies._PATIENCE", 0.01)
     middle, remote = mlp(), tl.RemoteModule("model", caller)
     twin = copy.deepcopy(remote)
     with tl.serve("model", owner, middle):

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -78,16 +78,21 @@ def test_steps_between_forward_and_backward_harm_nothing(serve, kind):
         assert_same_weights(model, now)
 
 
-def test_weights_are_copied_once_for_a_step_and_only_while_a_graph_is_open(serve):
+def test_weights_are_copied_once_for_a_step_and_only_while_a_graph_is_open(serve, monkeypatch):
     def copies():
-        return sum(type(each) is history._Copy for each in gc.get_objects())
+        return sum(each() is not None for each in made)
+
+    def recording(tensor, of=history._Copy.of):
+        made.append(weakref.ref((result := of(tensor)).data))
+        return result
 
     class WithLoss(nn.Linear):
         def forward(self, x):
             logits = super().forward(x)
             return logits.square().sum(), logits
 
-    model, x = WithLoss(4, 4), torch.ones(4)
+    model, x, made = WithLoss(4, 4), torch.ones(4), []
+    monkeypatch.setattr(history._Copy, "of", recording)
     remote = serve(model, optimizer=sgd(model))
     used = remote(x)
     used[0].backward()
@@ -115,7 +120,7 @@ def test_another_callers_training_does_not_change_the_statistics_of_an_evaluatio
     assert_same_weights(model, trained)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_eight_callers_step_at_their_own_pace(serve, join, threads):
     class Scale(nn.Module):
         def __init__(self):
@@ -148,9 +153,9 @@ def test_a_dropped_modules_gradients_are_freed(owner, caller):
         remote = tl.RemoteModule("model", caller)
         remote(torch.ones(4)).sum().backward()
         (session,) = service._sessions.values()
-        assert session.accounts
+        assert session.accumulators
         del remote
-        eventually(lambda: not session.accounts)
+        eventually(lambda: not session.accumulators)
 
 
 def test_without_an_optimizer_step_says_so_and_zero_grad_clears_the_target(serve):

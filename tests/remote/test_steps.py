@@ -159,15 +159,16 @@ def test_a_service_that_is_reached_in_two_ways_steps_once(serve):
     assert_same_weights(model, expected)
 
 
-def test_an_owner_without_an_optimizer_steps_the_inner_service_for_all_its_callers(owner, serve):
+def test_an_owner_without_an_optimizer_steps_the_inner_service_for_all_its_callers(owner, serve, monkeypatch):
+    monkeypatch.setattr("tensorlink.remote.releases._PATIENCE", 0.01)
     model = mlp()
     expected, inner = copy.deepcopy(model), serve(model, "inner", optimizer=sgd(model))
     with tl.serve("outer", owner, nn.Sequential(inner)) as service:
         for factor in range(4):
             backward(tl.RemoteModule("outer", owner), factor)
             backward(expected, factor)
-            eventually(lambda: not any(session.accounts for session in service._sessions.values()))
-        assert len(inner._caller.tabs._shared) == 1
+            eventually(lambda: not any(session.accumulators for session in service._sessions.values()))
+        assert len(inner._caller.proxies._shared) == 1
         inner.step()
     sgd(expected).step()
     assert_same_weights(model, expected)
@@ -200,6 +201,18 @@ def test_a_method_sees_its_callers_gradients(serve, threads, is_nested):
     remote.step()
     sgd(expected).step()
     assert_same_weights(whole, expected)
+
+
+def test_a_method_that_converts_the_target_converts_every_callers_gradients(serve):
+    model = mlp()
+    expected, model.convert = copy.deepcopy(model), lambda: model.double() and None
+    remote = serve(model, optimizer=sgd(model), methods=["convert"])
+    backward(remote)
+    another(remote).call("convert")
+    remote.step()
+    backward(expected)
+    sgd(expected.double()).step()
+    assert_same_weights(model, expected)
 
 
 def test_methods_that_use_no_gradient_still_run_side_by_side(serve):
@@ -236,10 +249,10 @@ class Slow(nn.Sequential):
 def time_out(model, remote, factor=1):
     gate = model.gate = Gate()
     loss = remote(X * factor).square().mean()
-    remote._caller.line._timeout = 0.05
+    remote._caller.requester._timeout = 0.05
     with pytest.raises(tl.LinkTimeout):
         loss.backward()
-    remote._caller.line._timeout = None
+    remote._caller.requester._timeout = None
     gate.opened.set()
 
 
@@ -280,10 +293,10 @@ def test_a_step_that_timed_out_may_be_made_again(serve):
     optimizer.register_step_post_hook(lambda *_: gate())
     remote = serve(model, optimizer=optimizer)
     backward(remote)
-    remote._caller.line._timeout = 0.05
+    remote._caller.requester._timeout = 0.05
     with pytest.raises(tl.LinkTimeout):
         remote.step()
-    remote._caller.line._timeout = None
+    remote._caller.requester._timeout = None
     gate.opened.set()
     remote.step()
     backward(expected)

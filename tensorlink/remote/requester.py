@@ -7,7 +7,7 @@ from .._base.errors import MismatchError, PeerLost, TensorlinkError
 from .._calls.unclaimed import Unclaimed
 from .._client import GroupClient
 from . import messages
-from .messages import Head, TabState
+from .messages import Head, ProxyState
 from .releases import Releases
 from .turns import current_turn
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .._values.plain import Attach
 
 
-class Line:
+class Requester:
     def __init__(self, key: str, client: GroupClient, timeout: float | None, compress: str | None) -> None:
         self.key = key
         self.releases = Releases(key, client)
@@ -25,11 +25,11 @@ class Line:
         self._timeout = timeout
         self._compress = compress
 
-    def twin(self) -> "Line":
-        return Line(self.key, self._client, self._timeout, self._compress)
+    def copy(self) -> "Requester":
+        return Requester(self.key, self._client, self._timeout, self._compress)
 
-    def head(self, action: str, tabs: tuple[TabState, ...], *details: Any, **flags: Any) -> Head:
-        return Head(action, tabs, self._compress, current_turn() is not None, *details, **flags)
+    def head(self, action: str, proxies: tuple[ProxyState, ...], *details: Any, **flags: Any) -> Head:
+        return Head(action, proxies, self._compress, current_turn() is not None, *details, **flags)
 
     def send(self, request: object, track: "Track | None" = None) -> "RequestHandle":
         try:

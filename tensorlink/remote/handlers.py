@@ -1,16 +1,16 @@
-"""The requests that a service carries out: what all of them share, a call, and its backward pass."""
+"""A handler carries out one request. Here are their base class, and those of a call and of its backward pass."""
 
 import contextlib
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import TensorlinkError
 from . import messages
-from .accounts import Account, Session
+from .accumulators import Accumulator, Session
 from .graphs import Graph
-from .history import Moment
-from .lending import OnFirstUse
+from .history import Stash
 from .messages import GRAD, Forgotten, Head, Refused
+from .swapping import OnFirstUse
 from .target import Target
 from .turns import Turn
 
@@ -28,17 +28,28 @@ def reply_with_error(request: "Request", error: BaseException) -> None:
         request.reply(messages.raised(error))
 
 
-class Job(ABC):
+class Incoming(NamedTuple):
+    """A request that has been opened."""
+
+    request: "Request"
+    session: Session
+    target: Target
+    graph: Graph  # which begins at its arguments
+    head: Head
+    number: int  # of the graph that it makes or uses
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Handler(ABC):
     training: bool | None = None
-    account: Account | None = None
+    accumulator: Accumulator | None = None
     _track: "Track | None" = None  # gets the result's tensors that require grad
 
-    def __init__(self, request: "Request", head: Head, session: Session, target: Target) -> None:
-        self.is_nested = head.is_nested
-        self._request = request
-        self._head = head
-        self._session = session
-        self._target = target
+    def __init__(self, incoming: Incoming) -> None:
+        self._request, self._session, self._target, self._graph = incoming[:4]
+        self._head, self._number, self._args, self._kwargs = incoming[4:]
+        self.is_nested = self._head.is_nested
 
     @property
     def is_wanted(self) -> bool:
@@ -82,35 +93,22 @@ class Job(ABC):
             raise Refused(f"its weights are no longer those from when this module was copied. {_COPYING}")
 
 
-class Forward(Job):
-    _weights: Moment | None = None  # those that it has been using, across a pause
+class Forward(Handler):
+    _weights: Stash | None = None  # those that it has been using, across a pause
 
-    def __init__(
-        self,
-        request: "Request",
-        head: Head,
-        session: Session,
-        target: Target,
-        number: int,
-        graph: Graph,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
-        super().__init__(request, head, session, target)
+    def __init__(self, incoming: Incoming) -> None:
+        super().__init__(incoming)
+        head, session, target, graph = self._head, self._session, self._target, self._graph
         self.training = graph.training = target.mode.switch_for(head.training)
         self._function = target.method(head.method)
-        self._number = number
-        self._graph = graph
-        self._args = args
-        self._kwargs = kwargs
-        if head.tabs:
-            self.account, *self._others = [session.open_account(state, target) for state in head.tabs]
+        if head.proxies:
+            self.accumulator, *self._others = [session.open_accumulator(state, target) for state in head.proxies]
         if head.grad_mode == GRAD:
-            session.graphs[number] = graph
+            session.graphs[self._number] = graph
             self._track = graph.end_at
 
     def runs_alone(self) -> bool:
-        return len(self._head.tabs) > 1 or (self._weights is not None and bool(self._weights.copies))
+        return len(self._head.proxies) > 1 or (self._weights is not None and bool(self._weights.copies))
 
     def before_pause(self) -> None:
         self._weights = self._weights or self._target.weights_now()
@@ -121,10 +119,10 @@ class Forward(Job):
             stack.enter_context(self._target.rewound(self._weights, is_checked=True))
         else:
             self._weights = None
-        if self.account is not None:
-            self.account.absorb(self._others)
-            if self.account.kept is not None and not self._target.is_concurrent:
-                stack.enter_context(self._target.lending.of(self.account.kept))
+        if self.accumulator is not None:
+            self.accumulator.absorb(self._others)
+            if self.accumulator.kept is not None and not self._target.is_concurrent:
+                stack.enter_context(self._target.grad_swap.of(self.accumulator.kept))
 
     def run(self, turn: Turn) -> None:
         super().run(turn)
@@ -133,15 +131,15 @@ class Forward(Job):
 
     def _compute(self, turn: Turn) -> Any:
         head, target = self._head, self._target
-        self._graph.moments = target.before_call(head.grad_mode == GRAD)
-        borrows = target.is_concurrent and target.optimizer is not None and (head.tabs or head.method != "forward")
-        if head.grad_mode == GRAD and not head.autocast and not borrows:
+        self._graph.stashes = target.before_call(head.grad_mode == GRAD)
+        swaps = target.is_concurrent and target.optimizer is not None and (head.proxies or head.method != "forward")
+        if head.grad_mode == GRAD and not head.autocast and not swaps:
             return self._function(*self._args, **self._kwargs)
         with contextlib.ExitStack() as stack:
             target.thread_modes.enter(stack, head)
-            if borrows:
-                kept = None if self.account is None else self.account.kept
-                stack.enter_context(OnFirstUse(turn, target.lending, kept))
+            if swaps:
+                kept = None if self.accumulator is None else self.accumulator.kept
+                stack.enter_context(OnFirstUse(turn, target.grad_swap, kept))
             return self._function(*self._args, **self._kwargs)
 
     def _finish(self) -> None:
@@ -149,66 +147,63 @@ class Forward(Job):
             self._session.pins[self._head.pin] = self._target.stamp()
 
 
-class Backward(Job):
-    def __init__(
-        self, request: "Request", head: Head, session: Session, target: Target, number: int, gradients: Any
-    ) -> None:
-        super().__init__(request, head, session, target)
-        if number not in session.graphs:
+class Backward(Handler):
+    def __init__(self, incoming: Incoming) -> None:
+        super().__init__(incoming)
+        head, session, target = self._head, self._session, self._target
+        if self._number not in session.graphs:
             raise Forgotten("the graph of a call from before that has gone")
-        self._number = number
-        self._gradients = gradients
-        self._graph = session.graphs[number]
+        self._graph = session.graphs[self._number]
         self.training = self._graph.training  # checkpointed layers run again
-        self._is_caught_up = not any(state.has_failed or state.was_cleared for state in head.tabs)
+        self._is_caught_up = not any(state.has_failed or state.was_cleared for state in head.proxies)
         if head.accumulates:
-            self.account = session.open_account(head.tabs[0], target)
+            self.accumulator = session.open_accumulator(head.proxies[0], target)
 
     def runs_alone(self) -> bool:
-        return not self._is_caught_up or any(moment.copies for moment in self._graph.moments)
+        return not self._is_caught_up or any(stash.copies for stash in self._graph.stashes)
 
     def set_up(self, stack: contextlib.ExitStack) -> None:
         super().set_up(stack)
-        for moment in self._graph.moments:
-            if moment.copies:
-                stack.enter_context(self._target.rewound(moment))
-        if self._is_caught_up and self.account is not None and self.account.kept is not None:
-            stack.enter_context(self._target.lending.of(self.account.kept))
+        for stash in self._graph.stashes:
+            if stash.copies:
+                stack.enter_context(self._target.rewound(stash))
+        if self._is_caught_up and self.accumulator is not None and self.accumulator.kept is not None:
+            stack.enter_context(self._target.grad_swap.of(self.accumulator.kept))
 
     def _compute(self, turn: Turn) -> Any:
-        head, account, target = self._head, self.account, self._target
-        if account is not None and not self._is_caught_up:
-            account.catch_up(head.tabs[0])
+        head, accumulator, target = self._head, self.accumulator, self._target
+        if accumulator is not None and not self._is_caught_up:
+            accumulator.catch_up(head.proxies[0])
             self._is_caught_up = True
-            if account.kept is not None:
-                turn.add(target.lending.of(account.kept))
-        shares = account is not None and account.kept is None and self._shares(account)
+            if accumulator.kept is not None:
+                turn.add(target.grad_swap.of(accumulator.kept))
+        shares = accumulator is not None and accumulator.kept is None and self._shares(accumulator)
         try:
-            gradients = self._graph.backward(self._gradients, head.accumulates, head.retains)
+            gradients = self._graph.backward(self._args, head.accumulates, head.retains)
         finally:
             if shares:
-                target.sharers.add(account)
+                target.contributors.add(accumulator)
         if is_freed := self._graph.is_freed:
             self._session.graphs.pop(self._number, None)
-        fills = account is not None and (account.has_gradients or self._has_filled(account))
+        fills = accumulator is not None and (accumulator.has_gradients or self._has_filled(accumulator))
         return messages.write_gradients(head, gradients, is_freed, fills)
 
-    def _shares(self, account: Account) -> bool:
+    def _shares(self, accumulator: Accumulator) -> bool:
         """Whether it may add to a `.grad` that all callers share."""
         target = self._target
         target.find_parameters(self._graph)
-        if target.sharers.is_alone(account) and not self._head.pin:
+        if target.contributors.is_alone(accumulator) and not self._head.pin:
             return True
         if not any(each.requires_grad for each in target.parameters()):
             return False
         if self._head.pin:
             raise Refused(f"it has no optimizer, so a copy's gradients would be added to the original's. {_COPYING}")
-        target.sharers.refresh()
+        target.contributors.refresh()
         return True
 
-    def _has_filled(self, account: Account) -> bool:
-        """While they are lent, the gradients are in `.grad`."""
-        return account.kept is not None and any(each.grad is not None for each in self._target.parameters())
+    def _has_filled(self, accumulator: Accumulator) -> bool:
+        """While they are swapped in, the gradients are in `.grad`."""
+        return accumulator.kept is not None and any(each.grad is not None for each in self._target.parameters())
 
     def _check_pins(self) -> None:
         """The graph is from before any change."""

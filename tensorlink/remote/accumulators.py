@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from . import arithmetic
-from .arithmetic import Chain
+from .arithmetic import ElementwiseOps
 from .graphs import Graph
-from .lending import KeptGradients
-from .messages import Forgotten, Refused, TabState
+from .messages import Forgotten, ProxyState, Refused
+from .swapping import KeptGradients
 from .target import Target
 
 if TYPE_CHECKING:
-    from .tabs import Tab, Tabs
+    from .proxies import Proxies, Proxy
 
+_GONE = "the gradients of earlier backward passes have gone. Run all of them again"
 _IN_DOUBT = (
     "a backward pass has failed, and may have left some of its gradients. Call zero_grad() and run all passes again"
 )
@@ -25,42 +26,42 @@ class Session:
 
     def __init__(self) -> None:
         self.graphs: dict[int, Graph] = {}
-        self.accounts: dict[int, Account] = {}
+        self.accumulators: dict[int, Accumulator] = {}
         self.pins: dict[int, object] = {}  # for each deep copy, the stamp of the weights that it stands for
 
     def release(self, number: int) -> None:
-        for kept in (self.graphs, self.accounts, self.pins):
+        for kept in (self.graphs, self.accumulators, self.pins):
             kept.pop(number, None)
 
-    def open_account(self, state: TabState, target: Target) -> "Account":
-        if (account := self.accounts.get(state.number)) is None:
-            account = self.accounts[state.number] = Account(target)
+    def open_accumulator(self, state: ProxyState, target: Target) -> "Accumulator":
+        if (accumulator := self.accumulators.get(state.number)) is None:
+            accumulator = self.accumulators[state.number] = Accumulator(target)
             if state.has_gradients:
-                account.problem = Forgotten("the gradients of earlier backward passes have gone. Run all of them again")
-        return account
+                accumulator.problem = Forgotten(_GONE)
+        return accumulator
 
 
-class Account:
+class Accumulator:
     """One caller's gradients. Without an optimizer they are in `.grad`, where those of several cannot be told apart."""
 
     def __init__(self, target: Target) -> None:
         self.kept: KeptGradients | None = None if target.optimizer is None else {}
-        self.branches: dict[Tabs, list[Tab]] = {}  # for each RemoteModule that the target has called for this caller
+        self.branches: dict[Proxies, list[Proxy]] = {}  # by each RemoteModule that the target called for this caller
         self.problem: Forgotten | Refused | None = None  # why they are not all the caller's, each once
         self._target = target
 
     @property
     def has_gradients(self) -> bool:
-        is_here = bool(self.kept) or self in self._target.sharers
-        return is_here or any(tab.has_gradients for tabs in self.branches.values() for tab in tabs)
+        is_here = bool(self.kept) or self in self._target.contributors
+        return is_here or any(proxy.has_gradients for proxies in list(self.branches.values()) for proxy in proxies)
 
     @property
     def is_in_grad(self) -> bool:
-        if self in (sharers := self._target.sharers):
-            sharers.refresh()
-        return self in sharers
+        if self in (contributors := self._target.contributors):
+            contributors.refresh()
+        return self in contributors
 
-    def catch_up(self, state: TabState) -> None:
+    def catch_up(self, state: ProxyState) -> None:
         """Act on what has happened at the caller since its last request."""
         if state.was_cleared:
             self.clear(must=False)
@@ -81,8 +82,8 @@ class Account:
             return list(self.kept.values())
         if not self.is_in_grad:
             return []
-        if self._target.sharers.is_alone(self):
-            return self._target.sharers.gradients()
+        if self._target.contributors.is_alone(self):
+            return self._target.contributors.gradients()
         if must:
             raise Refused(
                 "it has no optimizer, so this caller's gradients have been added to those of others. Give tl.serve "
@@ -94,35 +95,35 @@ class Account:
         if self.kept is not None:
             self.kept.clear()
         elif self.gradients(must):
-            self._target.sharers.zero_grad()
+            self._target.contributors.zero_grad()
         self.problem = None
-        for tabs, branches in list(self.branches.items()):
-            tabs.clear(branches, must)
+        for proxies, branches in list(self.branches.items()):
+            proxies.clear(branches, must)
 
-    def measure(self, chain: Chain, reduction: str, order: float) -> float:
+    def measure(self, ops: ElementwiseOps, reduction: str, order: float) -> float:
         self.check()
-        parts = arithmetic.measure(self.gradients(), chain, reduction, order)
-        parts += [tabs.measure(branches, chain, reduction, order) for tabs, branches in self.open_branches()]
+        parts = arithmetic.measure(self.gradients(), ops, reduction, order)
+        parts += [proxies.measure(branches, ops, reduction, order) for proxies, branches in self.open_branches()]
         return arithmetic.combine(parts, reduction, order)
 
-    def change(self, chain: Chain) -> None:
+    def change(self, ops: ElementwiseOps) -> None:
         self.check()
-        if chain:
-            arithmetic.change(self.gradients(), chain)
-            for tabs, branches in self.open_branches():
-                tabs.change(branches, chain)
+        if ops:
+            arithmetic.change(self.gradients(), ops)
+            for proxies, branches in self.open_branches():
+                proxies.change(branches, ops)
 
-    def open_branches(self) -> "list[tuple[Tabs, list[Tab]]]":
-        found = [(tabs, [tab for tab in branches if tab.is_open]) for tabs, branches in self.branches.items()]
+    def open_branches(self) -> "list[tuple[Proxies, list[Proxy]]]":
+        found = [(proxies, [each for each in branches if each.is_open]) for proxies, branches in self.branches.items()]
         return [each for each in found if each[1]]
 
-    def absorb(self, others: "Sequence[Account]") -> None:
+    def absorb(self, others: "Sequence[Accumulator]") -> None:
         for other in others:
             if self.kept is not None and other.kept is not None:
                 add_up(self.kept, other.kept)
-            self._target.sharers.merge(self, other)
-            for tabs, branches in other.branches.items():
-                self.branches.setdefault(tabs, []).extend(branches)
+            self._target.contributors.merge(self, other)
+            for proxies, branches in other.branches.items():
+                self.branches.setdefault(proxies, []).extend(branches)
             self.problem, other.problem, other.branches = self.problem or other.problem, None, {}
 
 
