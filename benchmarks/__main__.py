@@ -72,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--sizes",
         type=lambda text: [*map(size, text.split(","))],
-        help="for pingpong, one-core and all_reduce, such as 1K,16M",
+        help="for pingpong, backward, one-core, all-reduce and four-ranks, such as 1K,16M",
     )
     add("--only", type=lambda text: [*map(contender, text.split(","))], help=f"some of {','.join(_CONTENDERS)}")
     add("--seconds", type=float, default=6.0, help="roughly how long to time each row or size (default: 6)")

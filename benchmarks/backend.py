@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from .models import mlp
 from .pair import KIB, MIB, Options, Pair, Step, Timing
 from .report import Report, amount
 
@@ -46,8 +47,7 @@ def ddp(pair: Pair, report: Report) -> None:
     """A training step under DistributedDataParallel"""
     with _group("shm") as group:
         for width, layers in pair.sized(_MODELS, _MODELS[:1]):
-            torch.manual_seed(0)
-            model = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(width, width), nn.Tanh())))
+            model = mlp(width, layers)
             batch = torch.randn(2, _ROWS, width)[pair.rank]
             steps = {"tensorlink": _training(model, batch, group), "gloo": _training(model, batch, None)}
             steps["silent"] = _training(model, batch, None, noop_hook)

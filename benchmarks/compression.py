@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-import tensorlink as tl
 from tensorlink.pipeline import Stage, split
 
 from .models import Scale, distilgpt2
 from .pair import Pair
 from .report import Report
-from .throttle import throttled
+from .throttle import throttled_client
 
 _DISTILGPT2 = "distilbert/distilgpt2"
 _METHODS = {"plain": None, "bfloat16": "bfloat16", "int8": "int8"}
@@ -37,13 +36,10 @@ def slow_link(pair: Pair, report: Report) -> None:
         reference.append(gradient)
         return bool(torch.dist(gradient, reference[0]) <= 0.02 * reference[0].norm())
 
-    with throttled(100e6) as where:
-        options: dict[str, Any] = {"group": pair.fresh_name(), "transport": "zmq", **where}
-        with tl.GroupClient(pair.options.address, **options) as client:
-            make = functools.partial(Stage, module, client, pair.rank, 2, loss_fn=nn.functional.mse_loss)
-            steps = {name: functools.partial(step, make(name=name, compress=each)) for name, each in _METHODS.items()}
-            times = pair.race(steps, check)
-        pair.meet()  # the other's goodbye may pass through this proxy
+    with throttled_client(pair, 100e6) as client:
+        make = functools.partial(Stage, module, client, pair.rank, 2, loss_fn=nn.functional.mse_loss)
+        steps = {name: functools.partial(step, make(name=name, compress=each)) for name, each in _METHODS.items()}
+        times = pair.race(steps, check)
     report.ratio("a step over 100 Mbit/s, int8", times, "int8", "plain", 0.333)
     report.figure("a step over 100 Mbit/s, bfloat16", times["bfloat16"].seconds / times["plain"].seconds)
 

@@ -8,31 +8,24 @@ from collections.abc import Iterator
 import torch
 import zmq
 
-import tensorlink as tl
-
-from .pair import KIB, MIB, Pair, Step, payload
-from .pingpong import rally
+from .pair import GIB, KIB, MIB, Pair, Step, payload
+from .pingpong import by_key, rally
 from .report import Report
 
 
 def sealed_links(pair: Pair, report: Report) -> None:
     """Ping-pong over ZeroMQ with encryption: the time of 1 KiB, and the CPU time of 16 MiB"""
-    there, here = f"to {pair.other}", f"to {pair.rank}"
-
-    def by_key(client: tl.GroupClient, ball: torch.Tensor) -> Step:
-        return rally(pair, ball, lambda value: client.send(there, value), lambda: client.recv(here))
-
     with pair.client("zmq", encrypt=True) as sealed, pair.client("zmq") as plain, _curve_socket(pair) as socket:
         small, large = payload(KIB), payload(pair.sized(16 * MIB, 2 * MIB))
-        steps = {"sealed": by_key(sealed, small), "plain": by_key(plain, small)}
+        steps = {"sealed": by_key(pair, sealed, small), "plain": by_key(pair, plain, small)}
         times = pair.race(steps, lambda got: not pair.first or torch.equal(got, small))
         report.ratio("encrypted over plain, 1 KiB", times, "sealed", "plain", 1.25)
 
         curve = rally(pair, large.numpy(), lambda data: socket.send(data, copy=False), lambda: socket.recv(copy=False))
-        steps = {"sealed": by_key(sealed, large), "plain": by_key(plain, large), "CURVE": curve}
+        steps = {"sealed": by_key(pair, sealed, large), "plain": by_key(pair, plain, large), "CURVE": curve}
         rounds = [{name: _cpu_seconds(pair, step) for name, step in steps.items()} for _ in range(pair.sized(7, 1))]
         costs = {name: statistics.median(each[name] for each in rounds) / (2 * large.nbytes) for name in steps}
-        note = "  /  ".join(f"{name} {cost * (1 << 30):.2f}" for name, cost in costs.items()) + " CPU seconds a GiB"
+        note = "  /  ".join(f"{name} {cost * GIB:.2f}" for name, cost in costs.items()) + " CPU seconds a GiB"
         report.figure("encrypted over CURVE, CPU time of 16 MiB", costs["sealed"] / costs["CURVE"], 0.4, note=note)
 
 

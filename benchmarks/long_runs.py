@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,6 +17,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 
 from .footprint import watch_growth
+from .models import mlp
 from .pair import MIB, Pair
 from .report import Report
 
@@ -89,11 +89,6 @@ def replacement(pair: Pair, report: Report) -> None:
     pair.meet()
 
 
-def _model(width: int, layers: int) -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(width, width), nn.Tanh())))
-
-
 def _step(stage: Stage, optimizer: torch.optim.Optimizer, width: int) -> None:
     data = [torch.ones(2, width)]
     stage.step() if stage.index else stage.step(data, data)
@@ -102,13 +97,13 @@ def _step(stage: Stage, optimizer: torch.optim.Optimizer, width: int) -> None:
 
 
 def _trained(client: tl.GroupClient, index: int, width: int, layers: int) -> tuple[Stage, torch.optim.Optimizer]:
-    stage = Stage(_model(width, layers), client, index, 2, loss_fn=mse_loss)
+    stage = Stage(mlp(width, layers), client, index, 2, loss_fn=mse_loss)
     _step(stage, optimizer := torch.optim.AdamW(stage.parameters()), width)
     return stage, optimizer
 
 
 def _race_replicas(pair: Pair, client: tl.GroupClient, width: int, layers: int, rows: int) -> dict[str, Any]:
-    ours, theirs = _model(width, layers), DistributedDataParallel(_model(width, layers))
+    ours, theirs = mlp(width, layers), DistributedDataParallel(mlp(width, layers))
     inputs, targets = (list(each) for each in torch.randn(2, 2, _MICRO_BATCHES, rows, width)[pair.rank])
     stage = Stage(ours, client, 0, 1, replicas=2, replica=pair.rank, loss_fn=mse_loss)
 
@@ -132,7 +127,7 @@ def _race_replicas(pair: Pair, client: tl.GroupClient, width: int, layers: int, 
 
 def _survive(address: str, folder: str, index: int, reports: Any) -> None:
     with tl.GroupClient(address, group="replacement") as client:
-        stage = Stage(_model(64, 2), client, index, 2, loss_fn=mse_loss)
+        stage = Stage(mlp(64, 2), client, index, 2, loss_fn=mse_loss)
         optimizer, began = torch.optim.AdamW(stage.parameters()), time.monotonic()
         while True:
             with contextlib.suppress(tl.PeerLost):

@@ -15,6 +15,11 @@ def distilgpt2(tiny: bool) -> Any:
     return model.eval()  # no dropout, so that gradients can be compared
 
 
+def mlp(width: int, layers: int) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(width, width), nn.Tanh())))
+
+
 class Gpt2Half(nn.Module):
     def __init__(self, model: Any, first: bool) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ def table(pair: Pair, report: Report) -> None:
     with pair.client("shm") as shm, pair.client("zmq") as zmq, bare_socket(pair) as socket:
         for size in pair.options.sizes or pair.sized(SIZES, SIZES[:3]):
             ball = payload(size)
-            steps = {"shm": _by_key(pair, shm, ball), "zmq": _by_key(pair, zmq, ball), "memcpy": _memcpy(pair, ball)}
+            steps = {"shm": by_key(pair, shm, ball), "zmq": by_key(pair, zmq, ball), "memcpy": _memcpy(pair, ball)}
             steps |= _gloo(pair, ball) | (by_mpi(pair, ball) if pair.options.mpi else {})
             steps |= {f"pyzmq/{way}": rally(pair, ball, *ends) for way, ends in bare_ends(socket, ball).items()}
             times[size] = row = _one_way(pair, steps, ball)
@@ -73,7 +73,7 @@ def one_core(pair: Pair, report: Report) -> None:
     with _on_one_core(), pair.client() as client:
         for size in pair.options.sizes or [KIB, MIB]:
             ball = payload(size)
-            times = _one_way(pair, {"tensorlink": _by_key(pair, client, ball), **_gloo(pair, ball)}, ball)
+            times = _one_way(pair, {"tensorlink": by_key(pair, client, ball), **_gloo(pair, ball)}, ball)
             report.ratio(f"ping-pong on one core, {amount(size)}", times, "tensorlink", "gloo", 1.0)
 
 
@@ -105,7 +105,7 @@ def rally(pair: Pair, ball: Any, send: Callable[[Any], object], receive: Callabl
     return serve if pair.first else lambda: send(receive())
 
 
-def _by_key(pair: Pair, client: tl.GroupClient, ball: torch.Tensor) -> Step:
+def by_key(pair: Pair, client: tl.GroupClient, ball: torch.Tensor) -> Step:
     there, here = f"to {pair.other}", f"to {pair.rank}"
     return rally(pair, ball, lambda value: client.send(there, value), lambda: client.recv(here))
 

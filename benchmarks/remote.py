@@ -12,7 +12,7 @@ import tensorlink as tl
 
 from .pair import KIB, MIB, Pair, Timing, payload
 from .report import Report
-from .training import rpc_agent
+from .training import rpc_agents
 
 
 def call(pair: Pair, report: Report) -> None:
@@ -52,9 +52,6 @@ def _race(
     with pair.client() as client, contextlib.nullcontext() if pair.first else tl.serve("double", client, _double):
         by_service = partial(ours, tl.RemoteModule("double", client)) if pair.first else lambda: None
         by_rpc = theirs if pair.first else lambda: None
-        steps = {"tensorlink": by_service, "rpc/default": by_rpc, "rpc/tcp": by_rpc}
-        agents = {
-            "rpc/default": lambda: rpc_agent(pair, by_rpc, transports=None),
-            "rpc/tcp": lambda: rpc_agent(pair, by_rpc, transports=["uv"]),
-        }
+        agents = rpc_agents(pair, by_rpc)
+        steps = {"tensorlink": by_service} | dict.fromkeys(agents, by_rpc)
         return pair.race(steps, lambda got: not pair.first or torch.equal(got, expected), agents)

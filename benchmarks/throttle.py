@@ -7,20 +7,28 @@ import threading
 import time
 from collections.abc import Iterator
 
+import tensorlink as tl
+
+from .pair import Pair
+
 _HOST = "127.0.0.1"
 _PACKET = 1 << 14
 
 
 @contextlib.contextmanager
-def throttled(bits_per_second: float) -> Iterator[dict[str, str]]:
-    """The `bind` and `advertise` of a client that peers reach through a proxy, at that rate in each direction."""
+def throttled_client(pair: Pair, bits_per_second: float) -> Iterator[tl.GroupClient]:
+    """A client that its peer reaches through a proxy, at that rate in each direction."""
     with socket.create_server((_HOST, 0)) as probe:
         behind = probe.getsockname()
     with socket.create_server((_HOST, 0)) as listener:
         acceptor = threading.Thread(target=_accept, args=(listener, behind, bits_per_second / 8), daemon=True)
         acceptor.start()
+        address, group = pair.options.address, pair.fresh_name()
+        bind, advertise = f"{_HOST}:{behind[1]}", f"{_HOST}:{listener.getsockname()[1]}"
         try:
-            yield {"bind": f"{_HOST}:{behind[1]}", "advertise": f"{_HOST}:{listener.getsockname()[1]}"}
+            with tl.GroupClient(address, group=group, transport="zmq", bind=bind, advertise=advertise) as client:
+                yield client
+            pair.meet()  # the other's goodbye may pass through this proxy
         finally:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)

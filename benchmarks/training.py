@@ -14,7 +14,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 
 from .models import Gpt2Half, Scale, distilgpt2
-from .pair import KIB, MIB, Pair, Step, Timing, payload
+from .pair import KIB, MIB, Pair, Setup, Step, Timing, payload
 from .report import Report, amount
 
 Call = Callable[[torch.Tensor, int], object]  # with the other rank
@@ -85,13 +85,8 @@ def _exchange(pair: Pair, size: int, with_rpc: bool) -> dict[str, Timing]:
         }
         if pair.options.mpi:
             steps["mpi4py"] = _wired_by_hand(pair, x, lambda: buffer, *_mpi_calls())
-        if with_rpc:
-            steps |= {"rpc/default": by_rpc, "rpc/tcp": by_rpc}
-        agents = {
-            "rpc/default": lambda: rpc_agent(pair, by_rpc, transports=None),
-            "rpc/tcp": lambda: rpc_agent(pair, by_rpc, transports=["uv"]),
-        }
-        return pair.race(steps, check, agents)
+        agents = rpc_agents(pair, by_rpc) if with_rpc else {}
+        return pair.race(steps | dict.fromkeys(agents, by_rpc), check, agents)
 
 
 def _loss(h: torch.Tensor) -> torch.Tensor:
@@ -123,8 +118,13 @@ def _wired_by_hand(pair: Pair, x: torch.Tensor, buffer: Callable[[], torch.Tenso
     return front if pair.first else back
 
 
+def rpc_agents(pair: Pair, step: Step) -> dict[str, Setup]:
+    """torch RPC's variants, each with what runs its agent."""
+    return {"rpc/default": lambda: _rpc_agent(pair, step, None), "rpc/tcp": lambda: _rpc_agent(pair, step, ["uv"])}
+
+
 @contextlib.contextmanager
-def rpc_agent(pair: Pair, step: Step, transports: list[str] | None) -> Iterator[None]:
+def _rpc_agent(pair: Pair, step: Step, transports: list[str] | None) -> Iterator[None]:
     """Its default transport spins even when idle, which would take a core from the other contenders."""
     store = f"file://{pair.options.folder}/{pair.fresh_name()}"
     options = rpc.TensorPipeRpcBackendOptions(init_method=store, _transports=transports)

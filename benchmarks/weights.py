@@ -16,7 +16,7 @@ import tensorlink as tl
 from .footprint import memory, watch_peak
 from .pair import MIB, Pair, Timing
 from .report import Report
-from .throttle import throttled
+from .throttle import throttled_client
 
 _LAYERS = 16
 _CHANGED = 0.02
@@ -110,6 +110,7 @@ def resharding(pair: Pair, report: Report) -> None:
         held, peak = (max(pair.share(each() - old)) / shard for each, old in zip(peaks, before, strict=True))
         time.sleep(pair.sized(_SETTLING_SECONDS, 0))
         kept = max(pair.share(memory(own[1]) - before[1])) / shard
+        # The first "shm" only refills the pool, which has gone cold during the other two.
         samples = [{order: move(order) for order in ("shm", "shm", "zmq", "gloo")} for _ in range(pair.sized(5, 1))]
         near.send(f"orders/{pair.rank}", None)
         reader.join()
@@ -157,13 +158,10 @@ def deltas(pair: Pair, report: Report) -> None:
         move(0, 0)
         extra = peak() - before
         _, everything = move(1, 0)
-    with throttled(pair.sized(100e6, 1e9)) as where:
-        options: dict[str, Any] = {"group": pair.fresh_name(), "transport": "zmq", **where}
-        with tl.GroupClient(pair.options.address, **options) as client:
-            move = _mover(pair, client, weights)
-            whole, _ = move(0, 0)
-            seconds, share = sorted(move(_CHANGED, seed) for seed in range(3))[1]
-            pair.meet()
+    with throttled_client(pair, pair.sized(100e6, 1e9)) as client:
+        move = _mover(pair, client, weights)
+        whole, _ = move(0, 0)
+        seconds, share = sorted(move(_CHANGED, seed) for seed in range(3))[1]
     report.figure("a delta's bytes, with 2% changed", 100 * share, 5, "%")
     times = {"delta": Timing(seconds), "whole": Timing(whole)}
     report.ratio("its time over 100 Mbit/s, against the whole", times, "delta", "whole", 0.1)
