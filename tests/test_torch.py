@@ -1,12 +1,10 @@
-"""torch's private API does what `tensorlink._torch` relies on, and no other module uses any."""
+"""torch's private API does what `tensorlink._torch` relies on."""
 
-import ast
 import contextlib
 import os
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,49 +13,11 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-import tensorlink
 from tensorlink import _torch
 from tensorlink._torch import parallel, replay, scalers
 from tensorlink._torch.compiled_draws import compiling_for_default_generators
 
 from .support.helpers import in_background, in_processes
-
-PACKAGE = Path(tensorlink.__file__).parent
-DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit"}  # of named tuples, and of `os`
-
-
-def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
-
-
-def names_defined(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            yield node.name
-        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
-            yield node.attr
-
-
-def foreign_private_names(source):
-    """Private imports from torch, and private attributes that the module has not defined itself."""
-    tree = ast.parse(source)
-    own = DOCUMENTED.union(names_defined(tree))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
-            yield node.attr
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                path = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-                if path[0] == "torch":
-                    yield from filter(is_private, path)
-
-
-def test_no_other_module_uses_a_private_name_of_another_library():
-    assert list(foreign_private_names("import torch._dynamo\nx._version")) == ["_dynamo", "_version"]
-    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"}
-    del sources[PACKAGE / "split" / "_transformers" / "internals.py"]  # which is to transformers what that is to torch
-    found = {path.name: list(foreign_private_names(source)) for path, source in sources.items()}
-    assert {name: uses for name, uses in found.items() if uses} == {}
 
 
 def test_a_function_outside_graphs_is_not_traced():
@@ -239,6 +199,7 @@ def test_a_buffer_can_be_swapped():
 def test_an_operator_names_its_arguments():
     arguments = _torch.arguments_of(torch.ops.aten.bernoulli.default)
     assert [(each.name, each.default_value) for each in arguments] == [("self", None), ("generator", None)]
+    assert _torch.named_arguments(torch.ops.aten.add.Tensor, [1], {"other": 2}) == {"self": 1, "other": 2, "alpha": 1}
 
 
 def test_a_scaler_can_be_shown_an_overflow_and_can_step_without_gradients():

@@ -1,6 +1,7 @@
 """Everything of torch's that tensorlink uses and torch does not call public.
 
-A new torch may change any of it. tests/test_torch.py checks each name here, and that no other module has such a use.
+A new torch may change any of it. tests/test_torch.py checks each name here, and tests/test_private_names.py that no
+other module has such a use.
 """
 
 import contextlib

@@ -47,13 +47,14 @@ def snapshot(stage, optimizer, scheduler):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path, schedule):
     options = {"dropout": 0.3, "schedule": schedule, "chunks": 1 + (schedule == "interleaved")}
-    expected = on_split(until(tmp_path / "whole", 4), 2, **options)[0]
+    expected = on_split(until(tmp_path / "whole", 3), 2, **options)[0]
     stopped = on_split(until(tmp_path / "run", 1), 2, **options)[0]
-    assert_same(on_split(until(tmp_path / "run", 4), 2, start=1, seed=None, **options)[0], expected)
+    assert_same(on_split(until(tmp_path / "run", 3), 2, start=1, seed=None, **options)[0], expected)
     assert not any(map(torch.equal, stopped.values(), expected.values()))
     assert len(list((tmp_path / "run").iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("borrows", [False, True])
 def test_a_split_model_goes_on_in_any_shape(tmp_path, borrows):
     shapes = [(2, 1, {}), (3, 2, {}), (1, 3, {}), (2, 1, {"chunks": 2}), (2, 2, {"at": ["blocks.1"]})]

@@ -39,7 +39,7 @@ def failed(outcomes):
 
 
 @pytest.mark.parametrize(
-    ("stages", "bad_inputs", "bad_targets"), [(3, {0, 2, 3}, set()), (3, {3}, {1}), (2, {1, 2}, {1}), (2, {1}, {1})]
+    ("stages", "bad_inputs", "bad_targets"), [(3, {0, 2, 3}, set()), (3, {3}, {1}), (3, {1, 2}, {1}), (2, {1}, {1})]
 )
 def test_a_loop_that_skips_a_refused_batch_skips_it_on_every_stage(stages, bad_inputs, bad_targets):
     modules, passes, bad = layers(stages), [], bad_inputs | bad_targets

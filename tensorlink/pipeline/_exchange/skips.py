@@ -2,8 +2,8 @@
 
 The others hear nothing of a refusal, so that the call can be mended and made again. But a loop may as well go on to its
 next batch, and if the last stage has the targets, they are then those of the batch before. So there the last stage
-compares how many batches each end has skipped. If they differ, the step fails for those who are behind, with the error
-of the refusal, and the end that is ahead waits for their next:
+looks at what each end has skipped. The step fails for the stages that are behind, with the error of the refusal, and an
+end that is ahead waits for their next:
 
     first stage   step(x0) raises ValueError   step(x1) ───────────────────────────────> returns
     last stage    step(targets=y0) ──────────> raises PeerLost      step(targets=y1) ──> returns
@@ -48,8 +48,10 @@ class Skips:
         """The first stage puts its own in the plan. `has_data` says whether this one has targets or weights."""
         if not self._chain.before:
             plan.skips = list(self._failures)
-        elif has_data and len(plan.skips) != len(self._failures):
-            raise CallFailed(Failure(*max(plan.skips, self._failures, key=len)[0]))
+        elif has_data and (skips := plan.skips or self._failures):
+            are_there_others = self._chain.index > 1 or self._chain.replicas.others
+            if are_there_others or len(plan.skips) != len(self._failures):
+                raise CallFailed(Failure(*skips[0]))
 
     def have_others_followed(self) -> bool:
         """After a step has failed: whether that only made the others drop a batch that this stage had skipped."""
