@@ -158,7 +158,7 @@ class GroupClient:
     def isend(
         self, key: str, value: Any, *, grad: str = "auto", compress: str | None = None, timeout: float | None = None
     ) -> SendHandle:
-        """A `send` that never blocks. The handle's `wait()` returns the token."""
+        """A `send` that never blocks. The handle's `wait()` returns the token, and so does `await handle`."""
         with span("send", key):
             member, limit = self._member, self._settings.limit(timeout)
             return SendHandle(member, key, *sending.start(member, key, value, grad, limit, compress), limit)
@@ -222,7 +222,7 @@ class GroupClient:
         ack: bool = False,
         timeout: float | None = None,
     ) -> RecvHandle:
-        """A `recv` that never blocks. The handle's `wait()` returns the value."""
+        """A `recv` that never blocks. The handle's `wait()` returns the value, and so does `await handle`."""
         is_bare = shape is None and dtype is None and device is None and out is None and after is None and not plain
         expected = ANYTHING if is_bare else Expectations(shape, dtype, device, out, after, plain)
         receiving = Receiving(self._member, key, expected, grad, SHARED if shared else SOLE, ack)
@@ -301,14 +301,19 @@ class GroupClient:
     ) -> RequestHandle:
         """Send `value` to the client that listens on `key`, without blocking. The handle's `wait()` returns the reply.
 
-        No gradient comes back by itself. `track` is called with the tensors that require grad, before they leave.
+        The reply's `open()` gives its value. No gradient comes back by itself: `track` is called with the tensors that
+        require grad, before they leave.
         """
         with span("send", key):
             return request(self._member, key, value, compress, track, self._settings.limit(timeout))
 
     @outside_graphs
     def listen(self, key: str) -> Listener:
-        """Claim `key` for requests, which the listener hands out, and which may be answered in any order."""
+        """Claim `key` for requests, which may be answered in any order.
+
+        The listener's `next(timeout)` returns a request, or None. Its `open()` gives the value, and `reply(value)`
+        answers it.
+        """
         return Listener(self._member, key)
 
     @outside_graphs
@@ -318,7 +323,10 @@ class GroupClient:
 
     @outside_graphs
     def barrier(self, name: str, size: int, *, timeout: float | None = None) -> None:
-        """Wait until `size` calls in the group have reached the barrier `name`, which can then be used again."""
+        """Wait until `size` calls in the group have reached the barrier `name`, which can then be used again.
+
+        After `timeout` seconds, by default the client's, it raises `LinkTimeout`, and this call does not count.
+        """
         self._member.call(group_calls.barrier, self._member, name, size, self._settings.limit(timeout))
 
     @outside_graphs
@@ -333,7 +341,7 @@ class GroupClient:
 
     @outside_graphs
     def abort(self, reason: str) -> None:
-        """Make every current and later call of the group's present members raise `Aborted`."""
+        """Make every current and later call of the group's present members raise `Aborted`, which quotes `reason`."""
         self._member.call(group_calls.abort, self._member, reason)
 
     @outside_graphs

@@ -236,7 +236,7 @@ class RecvHandle(Finalizer, Handle[Any]):
 
     @outside_graphs
     def wait(self, timeout: float | None = None) -> Any:
-        """The value, which joins the graph now. After a timeout the receive is still pending."""
+        """The value, which joins the graph now. `timeout` replaces the call's. A timeout leaves the receive pending."""
         member, receiving, attempt = self._member, self._operation, object()
         limit = self._timeout if timeout is None else member.settings.limit(timeout)
         try:

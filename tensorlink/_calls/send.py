@@ -42,7 +42,7 @@ class SendHandle(Handle[torch.Tensor]):
 
     @outside_graphs
     def wait(self, timeout: float | None = None) -> torch.Tensor:
-        """The token, as soon as `send` would have returned it. After a timeout the send is still pending."""
+        """The token, once `send` would return it. `timeout` replaces the call's. A timeout leaves the send pending."""
         if not self._operation.done or self._operation.error is not None:
             self._member.call(self._await_credit, self._member.settings.limit(timeout, self._timeout))
         self._is_final, self._hold = True, None

@@ -174,7 +174,7 @@ class Stage:
         return loss
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
-        """Run the micro-batches without gradients. Returns the list of their outputs on the last stage."""
+        """Run the first stage's list of micro-batches without gradients. Returns their outputs on the last stage."""
         check_data(self.index, self.num_stages, inputs, None)
         # FSDP keeps the memory that it gathers into, and could not train with an inference tensor.
         mode = torch.inference_mode(False) if self._groups.sharded else contextlib.nullcontext()
@@ -259,7 +259,7 @@ class Stage:
         self._randomness.restore(*read_state(self._position, state))
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-        """Enter this on every stage. At its end, the first writes a Chrome trace with a row for each stage."""
+        """Enter this on every stage. At its end, the first writes to `path` a Chrome trace with a row for each."""
         return self._tracer.recording(Path(path))
 
     def __repr__(self) -> str:

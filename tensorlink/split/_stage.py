@@ -62,7 +62,7 @@ class SplitStage(Stage):
         return super().step(inputs, targets, weights)
 
     def forward(self, inputs: MicroBatches = None) -> list[Any] | None:
-        """Run the micro-batches without gradients. Returns the list of the model's outputs on the last stage."""
+        """Run the first stage's list of micro-batches without gradients. Returns the model's outputs on the last."""
         outputs = super().forward(None if self.index else inputs)
         return outputs and [output() for output in outputs]
 
