@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import itertools
 
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from torch.nn.functional import mse_loss
 
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
+
+from ..support.helpers import in_background
 
 WIDTH = 6
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
@@ -54,6 +58,34 @@ def dealt(modules, schedule, chunks=2):
         return modules
     count = len(modules) // chunks if len(modules) % chunks == 0 else len(modules)
     return [nn.ModuleList(modules[i::count]) for i in range(count)]
+
+
+def on_the_same_clients(**values):
+    """As `parametrize`, but in one test, since starting and linking clients takes as long as a small step.
+
+    The test also gets `run`, which stands for `run_peers`.
+    """
+
+    def decorate(test):
+        @functools.wraps(test)
+        def each_in_turn(join, **others):
+            client = functools.cache(lambda index: join(timeout=20))
+
+            def run(*peers):
+                futures = [in_background(peer, client(index)) for index, peer in enumerate(peers)]
+                return [future.result() for future in futures]
+
+            for combination in itertools.product(*values.values()):
+                print(case := dict(zip(values, combination, strict=True)))  # shown if it fails
+                test(run=run, **case, **others)
+
+        names = ["join", *(name for name in inspect.signature(test).parameters if name not in (*values, "run"))]
+        each_in_turn.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return each_in_turn
+
+    return decorate
 
 
 def on_stages(modules, work, run=run_peers, chunks=2, **options):

@@ -9,12 +9,22 @@ from torch.nn.functional import mse_loss
 
 from tensorlink.pipeline import Stage
 
-from .support import SCHEDULES, WIDTH, batches, chained, gradients, layers, on_stages, step, unsplit_step
+from .support import (
+    SCHEDULES,
+    WIDTH,
+    batches,
+    chained,
+    gradients,
+    layers,
+    on_stages,
+    on_the_same_clients,
+    step,
+    unsplit_step,
+)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("given_by", [0, -1])
-def test_row_counts_as_weights_give_the_whole_batchs_gradient(schedule, given_by):
+@on_the_same_clients(schedule=SCHEDULES, given_by=[0, -1])
+def test_row_counts_as_weights_give_the_whole_batchs_gradient(run, schedule, given_by):
     modules, (x, y) = layers(4), torch.randn(2, 10, WIDTH)
     whole = copy.deepcopy(modules)
 
@@ -22,7 +32,7 @@ def test_row_counts_as_weights_give_the_whole_batchs_gradient(schedule, given_by
         weights = torch.tensor([3, 3, 3, 1]) if stage.index == given_by % stage.num_stages else None
         return stage.step(*([] if stage.index else [x.split(3), y.split(3)]), weights=weights), stage.losses
 
-    *others, (loss, losses) = on_stages(modules, work, schedule=schedule)
+    *others, (loss, losses) = on_stages(modules, work, schedule=schedule, run=run)
     assert set(others) == {(None, None)}
     torch.testing.assert_close(loss, unsplit_step(whole, [x], [y]))
     torch.testing.assert_close(losses, list(map(mse_loss, chained(whole, x).split(3), y.split(3))))
@@ -30,9 +40,8 @@ def test_row_counts_as_weights_give_the_whole_batchs_gradient(schedule, given_by
     torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_micro_batch_of_weight_0_adds_nothing_even_if_it_is_nan(schedule, recompute):
+@on_the_same_clients(schedule=SCHEDULES, recompute=[False, True])
+def test_a_micro_batch_of_weight_0_adds_nothing_even_if_it_is_nan(run, schedule, recompute):
     modules, (inputs, targets) = layers(4), batches(3)
     whole = copy.deepcopy(modules)
     inputs[0].fill_(torch.nan)
@@ -41,7 +50,7 @@ def test_a_micro_batch_of_weight_0_adds_nothing_even_if_it_is_nan(schedule, reco
     def work(stage):
         return (stage.step() if stage.index else stage.step(inputs, targets, [0, 5, 0])), stage.losses
 
-    *_, (loss, losses) = on_stages(modules, work, schedule=schedule, recompute=recompute)
+    *_, (loss, losses) = on_stages(modules, work, schedule=schedule, recompute=recompute, run=run)
     assert [each.isnan() for each in losses] == [True, False, True]
     torch.testing.assert_close(loss, unsplit_step(whole, inputs[1:2], targets[1:2]))
     torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))

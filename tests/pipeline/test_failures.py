@@ -12,7 +12,7 @@ import tensorlink as tl
 from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
-from ..support.helpers import eventually, in_background, in_processes
+from ..support.helpers import in_background, in_processes
 from .support import batches, dealt, layers, on_stages, step, unsplit_step
 
 
@@ -48,18 +48,17 @@ class Failing(nn.Module):
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
-@pytest.mark.parametrize(("direction", "at"), [("forward", 1), ("forward", 4), ("backward", 2), ("backward", 5)])
 @pytest.mark.parametrize("culprit", [0, 1, 3])
-def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, direction, at, culprit):
-    clients, modules, data = [join(f"c{i}", max_pending_bytes=1) for i in range(4)], layers(4), batches(5)
-    modules[culprit].append(Failing(direction, at))
-    errors = outcomes(clients, modules, lambda stage: step(stage, *data), lambda i: {"schedule": schedule})
-    assert isinstance(errors.pop(culprit), ZeroDivisionError)
-    for error in errors:
-        assert isinstance(error, tl.PeerLost) and error.peer == f"c{culprit}"
-        assert f"stage {culprit} of 'pipeline' on 'c{culprit}' failed with ZeroDivisionError: the real cause" in str(
-            error
-        )
+def test_an_exception_reaches_every_stage_with_its_cause(join, schedule, culprit):
+    clients = [join(f"c{i}", max_pending_bytes=1) for i in range(4)]
+    cause = f"stage {culprit} of 'pipeline' on 'c{culprit}' failed with ZeroDivisionError: the real cause"
+    for moment in [("forward", 1), ("forward", 4), ("backward", 2), ("backward", 5)]:
+        modules = layers(4)
+        modules[culprit].append(Failing(*moment))
+        errors = outcomes(clients, modules, _step_of_five, lambda i: {"schedule": schedule})
+        assert isinstance(errors.pop(culprit), ZeroDivisionError), moment
+        for error in errors:
+            assert isinstance(error, tl.PeerLost) and error.peer == f"c{culprit}" and cause in str(error), moment
 
 
 @pytest.mark.slow
@@ -98,12 +97,12 @@ def test_a_stage_that_calls_late_hears_of_the_failure_in_that_call(join):
     clients, modules, data = [join(), join()], layers(2), batches(2)
     modules[0].append(Failing("forward", 3))
     first, last = (Stage(modules[i], clients[i], i, 2, loss_fn=mse_loss) for i in range(2))
-    in_background(last.step)
+    stepping = in_background(last.step)
     first.step(*data)
+    stepping.result()
     with pytest.raises(ZeroDivisionError):
         first.step(*data)
     again = in_background(first.step, *data)
-    eventually(lambda: last.losses)
     with pytest.raises(tl.PeerLost, match="the real cause"):
         last.step()
     torch.testing.assert_close([last.step(), again.result()], [unsplit_step(modules, *data), None])

@@ -21,7 +21,9 @@ from .support import SCHEDULES, batches, gradients, layers, step, unsplit_step
 from .test_failures import Failing, outcome, outcomes
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    "schedule", [each if each == "1f1b" else pytest.param(each, marks=pytest.mark.slow) for each in SCHEDULES]
+)
 def test_bad_batches_cost_a_run_nothing(schedule):
     def run(is_disturbed):
         def work(stage):

@@ -10,16 +10,16 @@ from tensorlink.pipeline import Stage
 from tensorlink.testing import run_peers
 
 from ..support.helpers import assert_same_bits
-from .support import WIDTH, batches, gradients, layers, on_stages, step, unsplit_step
+from .support import WIDTH, batches, gradients, layers, on_stages, on_the_same_clients, step, unsplit_step
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
-def test_all_reduce_gives_every_stage_the_same_bits(count, dtype):
+@on_the_same_clients(dtype=[torch.float32, torch.bfloat16, torch.int64])
+def test_all_reduce_gives_every_stage_the_same_bits(run, count, dtype):
     torch.manual_seed(0)
     terms = [(torch.randn(50, 3) * 10**i).to(dtype).T for i in range(count)]
     originals = copy.deepcopy(terms)
-    for total in on_stages(layers(count), lambda stage: stage.all_reduce(terms[stage.index])):
+    for total in on_stages(layers(count), lambda stage: stage.all_reduce(terms[stage.index]), run=run):
         assert_same_bits(total, sum(originals[1:], originals[0]))
         total.zero_()
     torch.testing.assert_close(terms, originals, rtol=0, atol=0)
@@ -83,8 +83,8 @@ def assign_the_first_stages(stage, weight):
 SUMS = [assign, copy_into, copy_a_mean, copy_through_data, assign_flattened]
 
 
-@pytest.mark.parametrize("tie", [*SUMS, assign_the_first_stages])
-def test_clipping_after_a_gradient_was_summed_by_hand_is_refused_on_every_stage(tie):
+@on_the_same_clients(tie=[*SUMS, assign_the_first_stages])
+def test_clipping_after_a_gradient_was_summed_by_hand_is_refused_on_every_stage(run, tie):
     def work(stage):
         step(stage, *batches(2))
         stage.all_reduce(None) if stage.index == 1 else tie(stage, stage.module[0].weight)
@@ -95,7 +95,7 @@ def test_clipping_after_a_gradient_was_summed_by_hand_is_refused_on_every_stage(
         step(stage, *batches(2))
         return stage.clip_grad_norm_(0.01).item()
 
-    assert len(set(on_stages(layers(3), work))) == 1
+    assert len(set(on_stages(layers(3), work, run=run))) == 1
 
 
 def test_writing_back_a_mean_of_equal_gradients_is_a_write_too():

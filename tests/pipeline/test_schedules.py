@@ -20,6 +20,7 @@ from .support import (
     gradients,
     layers,
     on_stages,
+    on_the_same_clients,
     step,
     unsplit_step,
 )
@@ -28,10 +29,10 @@ schedules = pytest.mark.parametrize("schedule", SCHEDULES)
 with_and_without_recompute = pytest.mark.parametrize("recompute", [False, True])
 
 
-@schedules
 @pytest.mark.parametrize(("stages", "count"), [(1, 1), (1, 3), (2, 1), (2, 5), (4, 2), (4, 4), (4, 9)])
-def test_gradients_equal_the_unsplit_models(schedule, stages, count):
-    assert_trains_as_unsplit(layers(stages), *batches(count), schedule=schedule)
+@on_the_same_clients(schedule=SCHEDULES)
+def test_gradients_equal_the_unsplit_models(run, schedule, stages, count):
+    assert_trains_as_unsplit(layers(stages), *batches(count), schedule=schedule, run=run)
 
 
 @pytest.mark.parametrize(("stages", "chunks", "count"), [(1, 3, 2), (2, 3, 5), (3, 2, 1), (3, 2, 7), (4, 2, 8)])
@@ -97,13 +98,12 @@ class Total(nn.Module):
         return sum(parts)
 
 
-@schedules
-@with_and_without_recompute
-def test_nested_values_and_unused_outputs(schedule, recompute):
+@on_the_same_clients(schedule=SCHEDULES, recompute=[False, True])
+def test_nested_values_and_unused_outputs(run, schedule, recompute):
     inputs, targets = batches(3)
     inputs = [(x, (x > 0).float()) for x in inputs]
     modules = [Fork(), Merge(WIDTH, WIDTH), Total()]
-    got = assert_trains_as_unsplit(modules, inputs, targets, schedule=schedule, recompute=recompute)
+    got = assert_trains_as_unsplit(modules, inputs, targets, schedule=schedule, recompute=recompute, run=run)
     assert [gradient for name, gradient in got[0].items() if name.endswith("unused.0.weight")] == [None]
 
 
@@ -118,13 +118,12 @@ def test_a_stage_that_ignores_its_input(recompute):
     assert set(got[0].values()) == set(got[1].values()) == {None}
 
 
-@with_and_without_recompute
-@pytest.mark.parametrize("frozen", [[0], [1], [2], [0, 1]])
-def test_frozen_stages(frozen, recompute):
+@on_the_same_clients(frozen=[[0], [1], [2], [0, 1]], recompute=[False, True])
+def test_frozen_stages(run, frozen, recompute):
     modules = layers(3)
     for index in frozen:
         modules[index].requires_grad_(False)
-    assert_trains_as_unsplit(modules, *batches(4), recompute=recompute)
+    assert_trains_as_unsplit(modules, *batches(4), recompute=recompute, run=run)
 
 
 @with_and_without_recompute
@@ -155,10 +154,8 @@ def test_inputs_that_require_grad_get_it(recompute):
     torch.testing.assert_close([x.grad for x in inputs], [x.grad for x in expected])
 
 
-@schedules
-@with_and_without_recompute
-@pytest.mark.parametrize("targets_on", [0, 1])
-def test_chunks_of_inputs_and_targets_may_be_changed_in_place(schedule, recompute, targets_on):
+@on_the_same_clients(schedule=SCHEDULES, targets_on=[0, 1], recompute=[False, True])
+def test_chunks_of_inputs_and_targets_may_be_changed_in_place(run, schedule, recompute, targets_on):
     def loss_fn(output, target):
         return mse_loss(output, target.sub_(1))
 
@@ -169,7 +166,7 @@ def test_chunks_of_inputs_and_targets_may_be_changed_in_place(schedule, recomput
     def work(stage):
         stage.step(None if stage.index else x.chunk(4), y.chunk(4) if stage.index == targets_on else None)
 
-    on_stages(modules, work, chunks=1, loss_fn=loss_fn, schedule=schedule, recompute=recompute)
+    on_stages(modules, work, chunks=1, loss_fn=loss_fn, schedule=schedule, recompute=recompute, run=run)
     torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
 
 
@@ -190,9 +187,8 @@ def test_inputs_and_targets_with_a_history(recompute, count):
 
 
 @schedules
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_validation_step_only_gives_the_loss_and_training_goes_on(schedule, mode, recompute):
+@on_the_same_clients(mode=[torch.no_grad, torch.inference_mode], recompute=[False, True])
+def test_a_validation_step_only_gives_the_loss_and_training_goes_on(run, schedule, mode, recompute):
     modules, data = layers(4), batches(3)
     whole = copy.deepcopy(modules)
 
@@ -208,7 +204,7 @@ def test_a_validation_step_only_gives_the_loss_and_training_goes_on(schedule, mo
         return loss
 
     parts = dealt(modules, schedule)
-    *_, loss = run_peers(*(functools.partial(work, i, len(parts), part) for i, part in enumerate(parts)))
+    *_, loss = run(*(functools.partial(work, i, len(parts), part) for i, part in enumerate(parts)))
     torch.testing.assert_close(loss, unsplit_step(whole, *data))
     torch.testing.assert_close(list(map(gradients, modules)), list(map(gradients, whole)))
 

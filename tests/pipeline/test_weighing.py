@@ -20,7 +20,7 @@ from tensorlink.pipeline import Stage
 from tensorlink.pipeline._hooks.process_groups import sum_in_store
 
 from ..support.helpers import in_processes
-from .support import SCHEDULES, WIDTH, Then, chained, gradients, layers, on_stages
+from .support import SCHEDULES, WIDTH, Then, chained, gradients, layers, on_stages, on_the_same_clients
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, Y = torch.randn(2, 10, 5, WIDTH, generator=GENERATOR)
@@ -101,25 +101,24 @@ def chunks(target):
     return [None] * 4 if target is None else target.split(3)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("targets_on", "recompute"), [(0, False), (1, True)])
-@pytest.mark.parametrize("case", ["squares", "labels that begin late"])
-def test_under_every_schedule(schedule, targets_on, recompute, case):
+@on_the_same_clients(schedule=SCHEDULES, case=["squares", "labels that begin late"])
+def test_under_every_schedule(run, schedule, targets_on, recompute, case):
     loss_fn, target = MEANS[case]
     options = {"loss_fn": loss_fn, "schedule": schedule, "recompute": recompute, "targets_on": targets_on}
-    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target), **options)
+    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target), run=run, **options)
 
 
-@pytest.mark.parametrize("case", MEANS)
-def test_a_mean_counts_by_what_it_has_averaged(case):
+@on_the_same_clients(case=MEANS)
+def test_a_mean_counts_by_what_it_has_averaged(run, case):
     loss_fn, target = MEANS[case]
-    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target), loss_fn=loss_fn)
+    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target), loss_fn=loss_fn, run=run)
 
 
-@pytest.mark.parametrize("case", SUMS)
-def test_sums_count_alike(case):
+@on_the_same_clients(case=SUMS)
+def test_sums_count_alike(run, case):
     loss_fn, target = SUMS[case]
-    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target) / 4, loss_fn=loss_fn)
+    check(X.split(3), chunks(target), lambda model: loss_fn(model(X), target) / 4, loss_fn=loss_fn, run=run)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tensorlink.pipeline._tensors.backward import SplitBackward
 
-from .support import WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, step
+from .support import WIDTH, assert_trains_as_unsplit, batches, gradients, layers, on_stages, on_the_same_clients, step
 
 
 class Product(torch.autograd.Function):
@@ -104,11 +104,11 @@ class Odd(nn.Module):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("graph", GRAPHS)
-def test_gradients_equal_the_unsplit_models(graph, recompute):
+@on_the_same_clients(graph=GRAPHS)
+def test_gradients_equal_the_unsplit_models(run, graph, recompute):
     modules = [*layers(1), Odd(graph), Odd(graph)]
     inputs, targets = batches(6)
-    assert_trains_as_unsplit(modules, inputs[2:], targets[2:], schedule="zero-bubble", recompute=recompute)
+    assert_trains_as_unsplit(modules, inputs[2:], targets[2:], schedule="zero-bubble", recompute=recompute, run=run)
 
 
 def test_under_autocast():
