@@ -27,10 +27,10 @@ if not _command.is_status():  # which needs nothing of this, and so starts witho
     from ._calls.receive import RecvHandle
     from ._calls.send import SendHandle
     from ._client import GroupClient
-    from ._client import _is_launched as _is_launched
-    from ._client import _job_scope as _job_scope
-    from ._client import _make_expendable as _make_expendable
-    from ._client import _peer_timeout as _peer_timeout
+    from ._for_pipelines import _is_launched as _is_launched
+    from ._for_pipelines import _job_scope as _job_scope
+    from ._for_pipelines import _make_expendable as _make_expendable
+    from ._for_pipelines import _peer_timeout as _peer_timeout
     from ._kinds import register_type
     from ._modules import RemoteRecv, RemoteSend
     from .remote import RemoteError, RemoteModule, Service, serve

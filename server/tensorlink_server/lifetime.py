@@ -1,6 +1,6 @@
 """A server that can tell when it is no longer needed."""
 
-from .matching import Outgoing
+from .notices import Addressed
 from .serving import GroupServer
 
 POLL_INTERVAL = 0.2
@@ -13,7 +13,7 @@ class WatchedServer(GroupServer):
     def is_empty(self) -> bool:
         return not self._matcher.groups
 
-    def _send(self, outgoing: Outgoing) -> None:
+    def _send(self, outgoing: Addressed) -> None:
         # Noted on the serving thread, because a member can come and go between two polls.
         self.has_had_members |= not self.is_empty
         super()._send(outgoing)

@@ -1,4 +1,4 @@
-"""`GroupServer`: the matching core behind a socket, on one thread."""
+"""`GroupServer`: the matcher behind a socket, on one thread."""
 
 import contextlib
 import logging
@@ -12,7 +12,8 @@ from typing import Self
 
 import zmq
 
-from .matching import Matcher, Outgoing
+from .matching import Matcher
+from .notices import Addressed
 from .sessions import DIED, Sessions
 from .wire.addresses import parse_address
 from .wire.auth import SECRET_VARIABLE, Secret, find_secret
@@ -164,6 +165,6 @@ class GroupServer:
     def _expel(self, connection: bytes, cause: str) -> None:
         self._send(self._matcher.disconnect(self._sessions.expel(connection), cause))
 
-    def _send(self, outgoing: Outgoing) -> None:
+    def _send(self, outgoing: Addressed) -> None:
         for connection, message in outgoing:
             self._sessions.send(connection, message)

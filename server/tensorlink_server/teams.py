@@ -3,11 +3,11 @@
 A place is filled only once. So if the ranks make new clients, each in its own time, those form a new team.
 """
 
+from .notices import Notices
 from .state import MemberRecord
 
 
-def join(member: MemberRecord, label: str, place: int) -> list[tuple[int, MemberRecord]]:
-    """The places and members that this one needs links to."""
+def join(notices: Notices, member: MemberRecord, label: str, place: int) -> None:
     members, own = member.group.members, member.info.id
     teams = member.group.teams.setdefault(label, [])
     fitting = [each for each in teams if each.get(place) == own] or [each for each in teams if place not in each]
@@ -15,7 +15,10 @@ def join(member: MemberRecord, label: str, place: int) -> list[tuple[int, Member
         teams.append({})
     team = fitting[0] if fitting else teams[-1]
     team[place], member.teams[label] = own, None
-    return [(at, members[id]) for at, id in team.items() if (at == 0) != (place == 0) and id in members]
+    for its_place, id in team.items():
+        if (its_place == 0) != (place == 0) and id in members:
+            notices.tell(members[id], "mate", label, place, member.info)
+            notices.tell(member, "mate", label, its_place, members[id].info)
 
 
 def leave(member: MemberRecord, labels: tuple[str, ...]) -> None:

@@ -49,7 +49,9 @@ class Ranges(Sequence[int]):
         return bool(self._bounds)
 
     def __contains__(self, number: object) -> bool:
-        return isinstance(number, int) and bisect_right(self._bounds, number) % 2 == 1
+        if isinstance(number, int):
+            return bisect_right(self._bounds, number) % 2 == 1
+        return super().__contains__(number)  # a numpy integer or a tensor may equal one
 
     def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):

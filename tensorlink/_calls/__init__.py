@@ -1,1 +1,1 @@
-"""The calls. Each turns its arguments into an operation of the protocol, and the outcome into a value."""
+"""The calls. Each turns its arguments into an operation of the core, and the outcome into a value."""

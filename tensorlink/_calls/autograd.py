@@ -46,7 +46,7 @@ def plain_token() -> torch.Tensor:
 
 
 def attach_send(member: Member, slot: Slot, tensors: list[torch.Tensor], timeout: float) -> torch.Tensor:
-    token: torch.Tensor = applier(_Send)(_SentMessage(member, slot, tensors, timeout), *tensors)
+    token: torch.Tensor = applier(_SendNode)(_SentMessage(member, slot, tensors, timeout), *tensors)
     return token
 
 
@@ -55,7 +55,7 @@ def attach_recv(
 ) -> Sequence[torch.Tensor]:
     receiving.kept = message = _ReceivedMessage(receiving.member, receiving.owed)
     # The tensors go in as a list, so that they come out as new results that accept in-place operations.
-    attached: Sequence[Any] = applier(_Recv)(message, tensors, _ANCHOR, *after)
+    attached: Sequence[Any] = applier(_RecvNode)(message, tensors, _ANCHOR, *after)
     # The engine runs the newest ready node first, but counts for each thread. A gradient must never queue
     # behind a token's wait, whichever thread received the value.
     run_first(attached[0].grad_fn)
@@ -167,7 +167,7 @@ def _gradients_in(
     return [None if spec is None else decoder.tensor(spec, device) for spec, device in places]
 
 
-class _Send(torch.autograd.Function):
+class _SendNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: _SentMessage, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -205,7 +205,7 @@ class _Send(torch.autograd.Function):
         return None, *gradients
 
 
-class _Recv(torch.autograd.Function):
+class _RecvNode(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, message: _ReceivedMessage, tensors: list[torch.Tensor], *edges: torch.Tensor

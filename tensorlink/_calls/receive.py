@@ -34,7 +34,7 @@ from .building import build
 from .expectations import ANYTHING, Expectations, still_queued
 from .handles import Handle
 from .owners import current_owner, current_task
-from .replies import send_reply
+from .replies import note_manual, send_reply
 
 _CLAIM_PAUSE = 0.001
 _NONE = parse_layout(flatten(None).layout)  # stands for a reply that holds no gradient
@@ -97,7 +97,12 @@ class Receiving(Receive):
         message = self.look(box, timeout) if box is not None and self.kind is SOLE else None
         guess, blanks, self.guess, self._blanks = self.guess, self._blanks, None, None
         if message is not None:
-            is_as_guessed = message.layout is guess is not None and not message.wants and message.is_inline
+            is_as_guessed = (
+                message.layout is guess is not None
+                and not message.wants
+                and message.is_inline
+                and self._grad != "manual"
+            )
             if not box.try_take(self, message, None if is_as_guessed else self._check(box, message)):  # type: ignore[union-attr, arg-type]
                 message = None
             elif is_as_guessed:
@@ -111,6 +116,8 @@ class Receiving(Receive):
         value = self._build(message, blanks if layout is guess else None)
         if owed is not None and not self._is_attached and (self._grad != "manual" or owed.wants == FOR_REQUEST):
             send_reply(member, owed, None)  # a request too, or its sender would take a gradient for the result
+        elif self._grad == "manual":
+            note_manual(box, owed, value if self._expected.out is None else None)  # type: ignore[arg-type]
         return value
 
     def abandon(self) -> None:

@@ -1,6 +1,7 @@
 """Giving the reply that a message wants, and waiting for one. A gradient is a reply."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from .._base.keys import GRAD_SUFFIX
 from .._base.limits import MAX_RING_BYTES
 from .._core.core import Core
 from .._core.frames import FOR_HAND
+from .._core.mailboxes import Mailbox
 from .._core.replies import Owed
 from .._core.sends import Slot
 from .._runtime.member import Member
@@ -18,9 +20,12 @@ from .._values.capture import Flattened
 from .._values.compression import check_compress
 from .._values.encode import flatten
 from .._values.expect import counts_twice, gradients_in, mirror
+from .._values.parts.places import tensors_in
 from .snapshot import snapshot
 
 Gradients = Sequence[torch.Tensor | None]
+
+_PASSED_OVER_KEPT = 256  # tensors
 
 
 def reply_from_autograd(member: Member, owed: Owed, gradients: Gradients) -> None:
@@ -37,6 +42,14 @@ def reply_from_autograd(member: Member, owed: Owed, gradients: Gradients) -> Non
         warn(f"the gradient of {owed.key!r} has nowhere to go: {owed.peer.departure}")
 
 
+def note_manual(box: Mailbox, owed: Owed | None, value: object) -> None:
+    """A manual reply skips the messages that expect none. If it was meant for one of them, it would go astray."""
+    if owed is None:
+        box.passed_over = (*box.passed_over, *map(weakref.ref, tensors_in(value).values()))[-_PASSED_OVER_KEPT:]
+    else:
+        owed.passed_over, box.passed_over = box.passed_over, ()
+
+
 def reply_by_hand(member: Member, key: str, gradient: object, compress: str | None) -> None:
     check_compress(compress)
     while True:
@@ -47,6 +60,8 @@ def reply_by_hand(member: Member, key: str, gradient: object, compress: str | No
                 f"there is nothing to answer on {key + GRAD_SUFFIX!r}. Each such send answers one message that "
                 f"was received with recv({key!r}, grad='manual') and that expects a gradient"
             )
+        if owed.passed_over:
+            _refuse_stray(owed, gradient)
         shaped = _for_hand(owed, gradient) if owed.wants == FOR_HAND else _compact(_for_autograd(owed, gradient))
         if _give(member, owed, shaped, compress):
             break  # else another thread has answered that one meanwhile
@@ -84,6 +99,17 @@ def _submit_reply(member: Member, owed: Owed, value: Flattened | None) -> bool:
     if payload.is_borrowed:
         member.finish_sending(link)
     return is_first
+
+
+def _refuse_stray(owed: Owed, gradient: object) -> None:
+    tensors = (reference() for reference in owed.passed_over)
+    strays = [each.grad for each in tensors if each is not None and each.is_leaf and each.grad is not None]
+    if strays and any(given is stray for given in tensors_in(gradient).values() for stray in strays):
+        raise GradientError(
+            f"this is the gradient of a message on {owed.key!r} that expects none, such as one from an evaluation pass "
+            f"or a frozen stage, and it would answer a later one from {owed.peer.info.name!r}. Do not answer such "
+            "messages, or receive with grad='auto'"
+        )
 
 
 def _for_hand(owed: Owed, gradient: object) -> object:

@@ -170,7 +170,7 @@ def request(
     if box is None and dropped:
         await_handover(member, key)
     flat = _flatten(member, key, value, compress, track, None if box is None else box.recent)
-    _, slot = send_for_reply(member, key, flat, FOR_REQUEST)
+    _, slot = send_for_reply(member, key, box, flat, FOR_REQUEST)
     return RequestHandle(member, key, slot, timeout)
 
 

@@ -11,7 +11,7 @@ from .._base.settings import check_grad_mode
 from .._core.core import Core
 from .._core.frames import FOR_AUTOGRAD, FOR_HAND, FOR_REQUEST, NO_REPLY
 from .._core.operation import Operation
-from .._core.sends import Send, Slot
+from .._core.sends import Outbox, Send, Slot
 from .._runtime.lifetime import await_handover, dropped
 from .._runtime.member import Member
 from .._torch import backward_pass_id, outside_graphs
@@ -99,7 +99,7 @@ def start(
         if dropped:
             await_handover(member, key)
     if key in member.served:
-        member.call(_refuse_if_served, member, key)
+        box = None  # so that it goes by way of the core, which refuses it
     if backward_pass_id() >= 0:
         refuse_replay(key)
     differentiable = grad != "off" and torch.is_grad_enabled()
@@ -115,18 +115,13 @@ def start(
     if not flat.trainable:
         has_left = box is not None and box.try_send(flat, None)
         return None if has_left else member.call(submit, member, key, flat, NO_REPLY)[0], plain_token()
-    send, slot = send_for_reply(member, key, flat, FOR_AUTOGRAD)
+    send, slot = send_for_reply(member, key, box, flat, FOR_AUTOGRAD)
     return send, attach_send(member, slot, flat.trainable, timeout)
 
 
-def _refuse_if_served(member: Member, key: str) -> None:
-    member.check()
-    group.catch_up(member)  # its service may just have ended
-    member.step(Core.check_unserved, key)
-
-
-def send_for_reply(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Slot]:
-    box = member.outboxes.get(key)
+def send_for_reply(
+    member: Member, key: str, box: Outbox | None, flat: Flattened, wants: int
+) -> tuple[Send | None, Slot]:
     if box is not None and box.try_send(flat, slot := Slot(box, wants)):
         return None, slot
     return member.call(submit, member, key, flat, wants)  # type: ignore[return-value]
@@ -144,11 +139,12 @@ def discard(member: Member, key: str) -> int:
 def submit(member: Member, key: str, flat: Flattened, wants: int) -> tuple[Send | None, Slot | None]:
     """Needs the lock."""
     member.check()
+    if key not in member.outboxes:
+        member.poll()  # for an announcement, or the news that the key is published or served
+    if key in member.served and wants != FOR_REQUEST:
+        group.catch_up(member)  # its service may just have ended
+        member.check()
     link, leaves_at_once = member.way_out(key)
-    if link is None and key not in member.outboxes:
-        member.poll()  # for an announcement, or the news that the key is a published one
-        if key in member.served and wants != FOR_REQUEST:
-            _refuse_if_served(member, key)
     payload = snapshot(member, flat, link, leaves_at_once)
     send, slot = member.step(Core.send, key, wants, flat.layout, payload, flat.nbytes)
     if payload.is_borrowed:

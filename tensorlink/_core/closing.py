@@ -43,9 +43,11 @@ class Flush(Operation):
     @property
     def has_delivered(self) -> bool:
         """All that has hope. It may still wait for readers that follow us in a chain, which can do without."""
-        is_behind = any(peer.is_behind for peer in self._peers) or any(self._many.dispatch.unread())
-        return (
-            not is_behind and not any(self._own_readers()) and not any(map(self._is_hopeful, self._outboxes.unrouted))
+        return not (
+            any(peer.is_behind for peer in self._peers)
+            or any(self._many.dispatch.unread())
+            or any(self._many.own_readers_behind())
+            or any(map(self._is_hopeful, self._outboxes.unrouted))
         )
 
     def begin(self, step: Step) -> None:
@@ -91,7 +93,7 @@ class Flush(Operation):
         for loss in self._losses():
             counts[loss.key] += loss.count
         counts.update({box.key: len(box.unsent) for box in self._outboxes.unrouted})
-        counts.update({key: 1 for key, _ in self._own_readers()})
+        counts.update({key: 1 for key, _ in self._many.own_readers_behind()})
         return counts
 
     def describe(self) -> Blocked:
@@ -144,9 +146,6 @@ class Flush(Operation):
     def _awaits_news(self, step: Step) -> bool:
         is_open = any(peer.is_open and peer.held < question for peer, question in self._asked.items())
         return is_open and step.now - self._began < _NEWS_SECONDS
-
-    def _own_readers(self) -> Iterator[tuple[str, MemberInfo]]:
-        return self._many.own_readers_behind()
 
     def _is_hopeful(self, box: Outbox) -> bool:
         return bool(box.unsent) and not self._outboxes.stranded_by(box.unsent[0])

@@ -8,7 +8,7 @@ messages that have to wait or that somebody is asleep on. Layouts and payloads p
 from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorlink_server.wire.protocol import SHARED, SOLE, ControlMessage, MemberInfo, ProtocolError, Wait
+from tensorlink_server.wire.protocol import SHARED, SOLE, ControlMessage, MemberInfo, Wait
 
 from .._base.errors import KeyConflict, TensorlinkError
 from .._base.stats import KeyStats
@@ -28,7 +28,6 @@ from .news import News
 from .operation import Blocked, Operation
 from .outboxes import Outboxes
 from .peer import Peer
-from .recent import summarise
 from .replies import Owed, Replies
 from .reporting import Reporting
 from .sends import Send, Slot
@@ -44,7 +43,6 @@ R = TypeVar("R")
 
 
 class Core:
-    _final_stats: dict[str, KeyStats] | None = None
     _closing: Flush | Farewell | None = None
 
     def __init__(self, settings: "Settings", server_address: str, ledger: Ledger) -> None:
@@ -83,8 +81,8 @@ class Core:
 
     def send(self, key: str, wants: int, layout: bytes, payload: Any, nbytes: int) -> tuple[Send | None, Slot | None]:
         """The send, unless the message has left at once, and the slot for its reply."""
-        if self.served and wants != FOR_REQUEST:
-            self._services.check(key)
+        if key in self.served and wants != FOR_REQUEST:
+            raise self._services.conflict(key)
         box = self.outboxes.get(key)
         if box is None or box.peer is None:
             if self._many.is_published(key):
@@ -189,9 +187,6 @@ class Core:
     def serve(self, key: str, is_served: bool) -> None:
         self._services.serve(key, is_served)
 
-    def check_unserved(self, key: str) -> None:
-        self._services.check(key)
-
     def refuse(self, receive: Receive, message: Message) -> None:
         """Drop a message that came to a served key, and is no request. The refusal stands for its reply."""
         if message.peer.is_open:
@@ -237,7 +232,7 @@ class Core:
     def leave(self, cause: str | None) -> Farewell:
         question = self.ask(("leave", cause), patient=False)
         if self._endings.has_ended:  # the server has forgotten us, and will not answer
-            self._server.on_reply(question.number, None)
+            self._server.on_answer(question.number, None)
         self._links.leave(cause)
         self._closing = farewell = Farewell(question, self.peers)
         return farewell
@@ -289,15 +284,8 @@ class Core:
         self._links.on_unreachable(other, cause)
 
     def on_server_found(self, own: MemberInfo) -> None:
-        """Join, and tell a server that may be a new one everything that it must know."""
         self._server.join(own, self._settings)
-        self._services.on_server_found()
-        self._mailboxes.claim_again()
-        self._many.on_server_found()
-        for key, box in self._outboxes.boxes.items():
-            if not box.is_refused:  # or it might take the key from its publisher
-                self._lookups.ask(key)
-        self._server.ask_again()
+        self._news.on_server_found()
 
     def on_join_answered(self) -> None:
         self.joined.complete(self._step)
@@ -308,10 +296,7 @@ class Core:
 
     def on_notice(self, notice: ControlMessage) -> None:
         """Raises `ProtocolError` for one that makes no sense."""
-        try:
-            self._news.on_notice(notice)
-        except (TypeError, ValueError, LookupError) as error:
-            raise ProtocolError(repr(error)) from error
+        self._news.on_notice(notice)
 
     def on_put_out(self) -> None:
         self._endings.on_put_out()
@@ -339,14 +324,14 @@ class Core:
 
     def release(self) -> None:
         """Let go of all messages, after the member has left."""
-        self._final_stats = self.stats()
+        self._reporting.freeze()
         self._many.release()
         for box in self.mailboxes.values():  # the channels' tables hold them too
             box.messages.clear()
         self.mailboxes.clear()
         self.outboxes.clear()
 
-    # Questions, which change nothing and need no step.
+    # Queries, which change nothing and need no step.
 
     def new_peer(self, other: MemberInfo, link: Any) -> Peer:
         """For `on_link`."""
@@ -395,7 +380,7 @@ class Core:
         return [each for each in self._mailboxes.unread() if each[0] not in self._outboxes.losses.expendable]
 
     def stats(self) -> dict[str, KeyStats]:
-        return summarise(self._reporting.traffic()) if self._final_stats is None else dict(self._final_stats)
+        return self._reporting.stats()
 
     def describe(self, operation: Operation) -> Blocked:
         return self._watcher.describe(operation)

@@ -7,8 +7,9 @@ sender saves a lookup, and tells the server of such keys later, in batches.
 from typing import NamedTuple
 
 from .peer import Peer
+from .recent import put_recent
 from .server import Server
-from .step import Step, put_recent
+from .step import Step
 
 ANNOUNCEMENT_SECONDS = 5.0  # how long a sender may rely on an announcement
 

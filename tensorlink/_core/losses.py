@@ -106,9 +106,7 @@ class Losses:
         self._by_key: dict[str, list[Loss]] = {}
         self._jobs: dict[str, Loss] = {}
         self._forgotten: dict[str, None] = {}
-        self.expendable: set[str] = (
-            set()
-        )  # keys whose users confirm delivery themselves, and which `close` leaves alone
+        self.expendable: set[str] = set()  # keys whose users confirm delivery themselves, so `close` leaves them alone
 
     def __iter__(self) -> Iterator[Loss]:
         return (loss for key, losses in self._by_key.items() if key not in self.expendable for loss in losses)

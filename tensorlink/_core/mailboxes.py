@@ -18,12 +18,13 @@ from .._base.keys import GRAD_SUFFIX
 from .._channel import Counts, Inlet, Ledger, Message
 from .departures import Departure, Departures, EarlyDeath
 from .frames import CLAIM, FOR_REQUEST
+from .lines import dequeue, enqueue, position
 from .lookups import ANNOUNCEMENT_SECONDS
 from .operation import Blocked, Operation
 from .peer import Peer
 from .recent import RecentKeys
 from .server import Server
-from .step import Step, dequeue, enqueue, position
+from .step import Step
 
 _LOST_SENDERS_KEPT = 256
 _MATCHING_SECONDS = 1.0
@@ -53,6 +54,7 @@ class Mailbox(Inlet):
     leader: int | None = None  # its publisher's rank, if that has others
     history: Any = None  # what its reader's last calls have left for the next, which the core ignores
     hint: Any = None  # a receive's guess at the next message, which the core ignores
+    passed_over: tuple[Any, ...] = ()  # for the next `Owed` of a manual receive
 
     def __init__(self, ledger: Ledger, key: str, kind: str) -> None:
         super().__init__(ledger, key)
@@ -141,7 +143,7 @@ class Mailboxes:
         enqueue(box.receives, receive)
         entitled = len(box.messages)
         if position(box.receives, receive) >= entitled:  # an earlier receive has been put back meanwhile
-            receive.reopen(step)
+            receive.reopen()
             box.receives[entitled - 1].complete(step)
         if message.id in message.peer.acks and not box.is_gradient:  # its sender has not heard yet
             message.peer.acks.remove(message.id)
@@ -159,7 +161,7 @@ class Mailboxes:
         """Undo `append`. The last receive that was entitled to a message waits again."""
         dequeue(box.messages, message)
         if len(box.messages) < len(box.receives):
-            box.receives[len(box.messages)].reopen(self._step)
+            box.receives[len(box.messages)].reopen()
 
     def fail(self, receive: Receive, error: TensorlinkError, cause: Departure | None = None) -> None:
         """Take a receive out of its line, which moves those behind it up."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlink_server.wire.protocol import ControlMessage
+from tensorlink_server.wire.protocol import ControlMessage, ProtocolError
 
 from .departures import Departure, Departures
 from .effects import CloseLink
@@ -37,29 +37,21 @@ class News:
     services: Services
     lookups: Lookups
 
+    def on_server_found(self) -> None:
+        """It may be a new one, so it is told everything that it must know."""
+        self.services.on_server_found()
+        self.mailboxes.claim_again()
+        self.many.on_server_found()
+        for key, box in self.outboxes.boxes.items():
+            if not box.is_refused:  # or it might take the key from its publisher
+                self.lookups.ask(key)
+        self.server.ask_again()
+
     def on_notice(self, notice: ControlMessage) -> None:
-        match notice:
-            case "conflict", key, "want", reason:
-                self.links.on_refused(key, reason)
-            case "conflict", key, kind, reason if kind != "publish":
-                self.mailboxes.on_conflict(key, kind, reason)
-            case "served", key, owner:
-                self.services.on_served(key, owner)
-            case "parked", number:
-                self.server.on_parked(number)
-                self.watcher.judge_all()
-            case "reply", number, answer:
-                self.server.on_reply(number, answer)
-            case "replaced", name, newcomer:
-                self.departures.on_replaced(name, newcomer)
-            case "admitted", stamp:
-                self.server.stamp = stamp
-            case "put_out", member, _ if member == self.server.own_id:
-                self.endings.on_put_out()
-            case "aborted", name, reason:
-                self.endings.on_abort(name, reason)
-            case _:
-                self.links.on_notice(notice)
+        try:
+            self._pass_on(notice)
+        except (TypeError, ValueError, LookupError) as error:
+            raise ProtocolError(repr(error)) from error
 
     def on_control(self, peer: Peer, kind: int, fields: tuple[Any, ...], payload: Any) -> None:
         if kind == GOODBYE:
@@ -85,6 +77,30 @@ class News:
             self.endings.on_abort(*fields)
         else:
             self.many.on_frame(peer, kind, fields, payload)
+
+    def _pass_on(self, notice: ControlMessage) -> None:
+        match notice:
+            case "conflict", key, "want", reason:
+                self.links.on_refused(key, reason)
+            case "conflict", key, kind, reason if kind != "publish":
+                self.mailboxes.on_conflict(key, kind, reason)
+            case "served", key, owner:
+                self.services.on_served(key, owner)
+            case "parked", number:
+                self.server.on_parked(number)
+                self.watcher.judge_all()
+            case "reply", number, answer:
+                self.server.on_answer(number, answer)
+            case "replaced", name, newcomer:
+                self.departures.on_replaced(name, newcomer)
+            case "admitted", stamp:
+                self.server.stamp = stamp
+            case "put_out", member, _ if member == self.server.own_id:
+                self.endings.on_put_out()
+            case "aborted", name, reason:
+                self.endings.on_abort(name, reason)
+            case _:
+                self.links.on_notice(notice)
 
     def _on_announcement(self, peer: Peer, key: str, granted: bool) -> None:
         if granted:

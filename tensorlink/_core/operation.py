@@ -44,7 +44,7 @@ class Operation:
     """A send, a receive, a gradient, or a question to the server.
 
     Blocking calls, handles, `wait_any` and asyncio all wait in the same way: they add a callback, which is called
-    when the operation completes. The callbacks belong to the waiters, and the protocol only reads them.
+    when the operation completes. The callbacks belong to the waiters, and the core only reads them.
     """
 
     done = False  # a wait would end at once
@@ -67,6 +67,6 @@ class Operation:
         self.complete(step, loss.error(), loss.departure)
         self.loss = loss
 
-    def reopen(self, step: Step) -> None:
+    def reopen(self) -> None:
         """After an error that only ended a wait. The next wait may succeed."""
         self.done, self.error, self.cause, self.loss = False, None, None, None

@@ -20,12 +20,13 @@ from .credit import Credit
 from .departures import Departure, Departures
 from .effects import Log
 from .frames import FOR_REQUEST, NEWS
+from .lines import dequeue, enqueue
 from .lookups import Lookups
 from .losses import Loss, Losses
 from .peer import Peer
-from .recent import RecentKeys
+from .recent import RecentKeys, put_recent
 from .sends import Outbox, Send, Slot, size_on_wire
-from .step import Step, dequeue, enqueue, put_recent
+from .step import Step
 
 _LOOKUP_SECONDS = 0.3  # a key that is unmatched for this long has no receiver
 
@@ -290,7 +291,8 @@ class Outboxes:
 
     def _transmit(self, send: Send, peer: Peer) -> None:
         peer.transmit(send.box, send.number, send.position, send.cost, send.layout, send.payload, send.slot)
-        send.peer, send.layout, send.payload, send.slot = peer, b"", None, None
+        send.peer, send.slot = peer, None
+        send.drop_payload()
 
     def _drop(self, box: Outbox, sends: list[Send], departure: Departure) -> Loss:
         """For unsent messages that have been taken out of their line."""

@@ -13,7 +13,6 @@ from .frames import CLOSING, GOODBYE, SYNC
 
 class Peer(Channel):
     departure: Departure | None = None
-    leaving = False  # we have said goodbye
     is_closing = False  # it wants to leave, once we have settled what it has for us
     _knows_of_closing = False  # we have told it the same
     _synced = 0
@@ -66,4 +65,4 @@ class Peer(Channel):
     def say_goodbye(self, cause: str | None) -> None:
         """The peer answers by closing the link. What it sends meanwhile is not held, and this frame tells it so."""
         self.say(GOODBYE, cause)
-        self.leaving, self.is_open = True, False
+        self.is_open = False

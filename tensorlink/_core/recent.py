@@ -1,12 +1,10 @@
 """State by key that stays flat when a program makes up a new key for every step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from .._base.keys import RECENT_KEYS
-from .._base.stats import KeyStats, Route
-from .._channel import Counts
 
 _BATCH = 128
 
@@ -16,6 +14,8 @@ class KeyState(Protocol):
     used: int  # the moment of its last use
 
 
+K = TypeVar("K")
+V = TypeVar("V")
 T = TypeVar("T", bound=KeyState)
 
 
@@ -42,13 +42,8 @@ class RecentKeys(Generic[T], dict[str, T]):
         self._trim_at = max(len(self), RECENT_KEYS) + max(_BATCH, (len(self) - RECENT_KEYS) // 2)
 
 
-def summarise(traffic: Iterable[tuple[str, Counts]]) -> dict[str, KeyStats]:
-    """The most recent names. One may have counts in both directions, of which the later says the transport."""
-    stats: dict[str, KeyStats] = {}
-    for name, counts in sorted((each for each in traffic if each[1].used), key=lambda each: each[1].used):
-        old = stats.pop(name, None) or KeyStats(None, 0, 0, None)
-        route = counts.route or Route(old.transport, old.reason, is_accelerated=old.accelerated)
-        sums = old.messages + counts.messages, old.bytes + counts.bytes
-        wire_bytes = old.wire_bytes + counts.wire_bytes
-        stats[name] = KeyStats(route.transport, *sums, route.reason, wire_bytes, route.is_accelerated)
-    return dict(list(stats.items())[-RECENT_KEYS:])
+def put_recent(table: dict[K, V], key: K, value: V, limit: int) -> None:
+    """For a table that keeps only its newest entries."""
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]

@@ -21,6 +21,12 @@ from .step import Step
 # An exception drops values as it unwinds. This pause lets its text reach the sender first.
 _DROP_DELAY = 0.02
 
+_VALUE_DROPPED = (
+    "dropped the value without a backward pass through it, which a pass with inputs= skips unless it lists the value. "
+    "If that is meant, it should receive under torch.no_grad() or with grad='off', or keep the value until "
+    "client.backward(loss) has ended the step"
+)
+
 
 class Owed:
     """The reply that we owe for a message that we have taken. It is in the ledger until it has been given."""
@@ -29,6 +35,7 @@ class Owed:
     failure: str | None = None  # of its backward pass
     awaits_ack = False  # its job may yet go to another worker, which would give the reply
     received: dict[Any, Any] | None = None  # a manual receive's tensors, if any is there twice
+    passed_over: tuple[Any, ...] = ()  # weakly, those of the manual receives just before it that owe no reply
 
     def __init__(self, box: Mailbox, message: Message, owner: Hashable) -> None:
         self.key, self.recent = box.key, box.recent
@@ -79,16 +86,9 @@ class Replies:
         slot: Slot | None = peer.awaited.pop(message_id, None)
         if slot is None:
             raise ProtocolError("a reply that nobody expects")
-        name, now = peer.info.name, self._step.next_number()
-        if cause is not None:
-            self.settle(slot, None, Departure(peer.info.id, name, cause, now))
-            return slot
-        neglect = (
-            f"{name!r} dropped the value without a backward pass through it, which a pass with inputs= skips unless "
-            "it lists the value. If that is meant, it should receive under torch.no_grad() or with grad='off', or keep "
-            "the value until client.backward(loss) has ended the step"
-        )
-        self.settle(slot, None, Neglect(peer.info.id, name, neglect, now))
+        kind = Neglect if cause is None else Departure
+        text = f"{peer.info.name!r} {_VALUE_DROPPED}" if cause is None else cause
+        self.settle(slot, None, kind(peer.info.id, peer.info.name, text, self._step.next_number()))
         return slot
 
     def on_departure(self, departure: Departure, failed: list[Send], awaited: Iterable[Slot] = ()) -> None:

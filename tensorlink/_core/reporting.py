@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tensorlink_server.wire.protocol import Wait
 
-from .._base.keys import GRAD_SUFFIX
+from .._base.keys import GRAD_SUFFIX, RECENT_KEYS
+from .._base.stats import KeyStats, Route
 from .._channel import Counts
 from .mailboxes import Mailboxes
 from .many import OneToMany
@@ -15,6 +16,8 @@ from .server import Server
 
 
 class Reporting:
+    _final_stats: dict[str, KeyStats] | None = None
+
     def __init__(
         self, server: Server, outboxes: Outboxes, mailboxes: Mailboxes, many: OneToMany, peers: dict[Peer, None]
     ) -> None:
@@ -32,7 +35,24 @@ class Reporting:
         if self._rates.is_due(now) and (rates := self._rates.sample(now, self._sent())) is not None:
             self._server.tell("rates", rates)
 
-    def traffic(self) -> Iterator[tuple[str, Counts]]:
+    def stats(self) -> dict[str, KeyStats]:
+        """The most recent names. One may have counts in both directions, of which the later says the transport."""
+        if self._final_stats is not None:
+            return dict(self._final_stats)
+        stats: dict[str, KeyStats] = {}
+        for name, counts in sorted((each for each in self._traffic() if each[1].used), key=lambda each: each[1].used):
+            old = stats.pop(name, None) or KeyStats(None, 0, 0, None)
+            route = counts.route or Route(old.transport, old.reason, is_accelerated=old.accelerated)
+            sums = old.messages + counts.messages, old.bytes + counts.bytes
+            wire_bytes = old.wire_bytes + counts.wire_bytes
+            stats[name] = KeyStats(route.transport, *sums, route.reason, wire_bytes, route.is_accelerated)
+        return dict(list(stats.items())[-RECENT_KEYS:])
+
+    def freeze(self) -> None:
+        """Before the keys are let go of, since the statistics outlast the client."""
+        self._final_stats = self.stats()
+
+    def _traffic(self) -> Iterator[tuple[str, Counts]]:
         for boxes in (self._outboxes.boxes, self._mailboxes.boxes):
             for key, box in boxes.items():
                 yield from [(key, box.counts), (key + GRAD_SUFFIX, box.gradients), (key + ":reply", box.replies)]

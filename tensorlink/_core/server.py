@@ -45,7 +45,7 @@ class Server:
         self._questions: dict[int, Question] = {}
 
     def tell(self, *message: object) -> None:
-        """Dropped while the server is away, so whatever matters must be told again in `Core.on_server_found`."""
+        """Dropped while the server is away, so whatever matters must be told again in `News.on_server_found`."""
         if self.online:
             self._step.emit(Tell(message))
 
@@ -61,11 +61,11 @@ class Server:
     def withdraw(self, question: Question) -> None:
         """Leave a barrier. It may have opened meanwhile, and then the others have counted us, so an answer is due."""
         if question.number in self._questions:
-            question.reopen(self._step)
+            question.reopen()
             question.patient = False
             self.tell("withdraw", question.number, question.blocked.key)
             if not self.online:
-                self.on_reply(question.number, None)
+                self.on_answer(question.number, None)
 
     def forget(self, question: Question) -> None:
         self._questions.pop(question.number, None)
@@ -96,13 +96,13 @@ class Server:
     def on_lost(self) -> None:
         self.online = False
         for question in [each for each in self._questions.values() if not each.patient]:
-            self.on_reply(question.number, None)
+            self.on_answer(question.number, None)
 
     def on_parked(self, number: int) -> None:
         if question := self._questions.get(number):
             question.parked = True
 
-    def on_reply(self, number: int, answer: object) -> None:
+    def on_answer(self, number: int, answer: object) -> None:
         if question := self._questions.pop(number, None):
             question.complete(self._step)
             question.answer = answer

@@ -32,9 +32,8 @@ class Services:
             self._own[key] = None
         self._server.tell("serve", key, is_served)
 
-    def check(self, key: str) -> None:
-        if key in self.served:
-            raise KeyConflict(f"cannot send on {key!r}: {self._refusal(key, self.served[key])}")
+    def conflict(self, key: str) -> KeyConflict:
+        return KeyConflict(f"cannot send on {key!r}: {self._refusal(key, self.served[key])}")
 
     def on_server_found(self) -> None:
         self.served.clear()

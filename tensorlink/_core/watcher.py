@@ -64,7 +64,7 @@ class Watcher:
             case Receive() if not is_ahead_of_mail:
                 self._mailboxes.on_reported(operation, cause)
             case Send(has_failed=False) | Slot(is_settled=False):  # the next wait may succeed
-                operation.reopen(self._step)
+                operation.reopen()
             case Slot(box=box) if loss := self._losses.for_token(box.key, operation.position, cause):
                 error = operation.error = loss.error(f"{loss.summary()}, and {operation.hopeless}")
         if loss is not None:

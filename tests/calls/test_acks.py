@@ -147,7 +147,8 @@ def test_a_job_whose_result_has_reached_a_third_party_is_forgotten(join):
 
 
 @pytest.mark.parametrize("limit", [0, 1 << 20])
-def test_a_job_whose_result_was_in_transit_is_done_again_whatever_the_limit(join, spawn, limit):
+def test_a_job_whose_result_was_in_transit_is_done_again_whatever_the_limit(join, spawn, limit, monkeypatch):
+    monkeypatch.setattr("tensorlink._client.HASTY_FLUSH", 0.2)  # which the worker waits out
     sender, worker, collector = join(max_pending_bytes=limit), join(), spawn("collector")
     worker.send("results", 0), collector.call("recv", "results")
     collector.freeze()
@@ -211,6 +212,8 @@ def work_for_ever(client):
         client.ack("jobs")
 
 
+@pytest.mark.slow
+@pytest.mark.both_paths
 def test_with_workers_killed_at_random_every_job_is_done(join, spawn, route):
     sender, pick = join(elastic=True, transport=route), random.Random(0)
     workers, done = [], set()

@@ -52,7 +52,8 @@ def test_close_says_at_once_that_it_waits_for_a_receiver_that_has_left(join, cap
     assert caplog.text.count("is closing") == 1
 
 
-def test_close_also_mentions_a_key_whose_receiver_it_never_met_and_nothing_else(join, caplog):
+def test_close_also_mentions_a_key_whose_receiver_it_never_met_and_nothing_else(join, caplog, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.closing._MENTION_AFTER", 0.1)
     sender = join(max_total_pending_bytes=0)
     handles = [sender.isend("k", number) for number in range(3)]
     closing = in_background(sender.close, timeout=9)

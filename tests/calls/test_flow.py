@@ -111,7 +111,8 @@ def test_cancelling_wakes_a_thread_that_waits(join):
     assert "cancelled" in str(waiting.exception())
 
 
-def test_a_first_poll_finds_what_was_sent_before(pair):
+def test_a_first_poll_finds_what_was_sent_before(pair, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.mailboxes._MATCHING_SECONDS", 20)  # for a busy machine
     a, b = pair
     a.send("k", 1)
     a.members()
@@ -156,7 +157,8 @@ def test_a_waiting_receive_sleeps(join, spawn):
     assert b.call(cpu_share_of_a_wait) < 0.02
 
 
-def test_polls_stop_waiting_for_an_idle_senders_first_message(pair, join):
+def test_polls_stop_waiting_for_an_idle_senders_first_message(pair, join, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.mailboxes._MATCHING_SECONDS", 0.2)
     a, b = pair
     a.send("k", 1)
     b.recv("k")

@@ -7,7 +7,7 @@ import torch
 import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
 
-from ..support.helpers import eventually, in_background
+from ..support.helpers import SLOW_IN_PROCESSES, eventually, in_background
 from ..support.insides import core
 from ..support.leaks import live_objects
 
@@ -151,6 +151,7 @@ def rally_on_new_keys(client):
     return got == list(numbers[serves::2])
 
 
+@pytest.mark.parametrize("run", SLOW_IN_PROCESSES, indirect=True)
 def test_a_rally_with_a_new_key_for_every_message(run):
     assert run(rally_on_new_keys, rally_on_new_keys) == [True, True]
 
@@ -212,11 +213,12 @@ def test_an_announced_key_of_a_receiver_that_left_goes_to_the_next(pair, join):
     assert join().recv("step/1") == 1
 
 
-def test_busy_keys_are_never_forgotten(pair):
-    a, b = pair
-    for n in range(RECENT_KEYS + 500):
+def test_busy_keys_are_never_forgotten(join, transport, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.recent.RECENT_KEYS", 32)
+    a, b = join(transport=transport), join(transport=transport)
+    for n in range(400):
         a.send(f"k/{n}", n)
-    assert all(b.recv(f"k/{n}") == n for n in reversed(range(RECENT_KEYS + 500)))
+    assert all(b.recv(f"k/{n}") == n for n in reversed(range(400)))
 
 
 def test_a_barrier_holds_until_it_is_full_and_can_be_used_again(join):

@@ -14,7 +14,7 @@ from tensorlink._base.limits import CHUNK_BYTES
 from tensorlink._cli.status import render_status
 from tensorlink._core.many import relay
 
-from ..support.helpers import eventually, in_background
+from ..support.helpers import SLOW_ON_BOTH_PATHS, eventually, in_background
 from ..support.insides import core, locked
 from ..support.proxy import free_port
 
@@ -46,7 +46,8 @@ def test_a_reader_gets_the_newest_value_once_and_then_waits(pair, count):
     assert torch.equal(reader.latest("w"), version(5, count))
 
 
-def test_a_reader_may_come_first_and_a_poll_sees_what_was_just_published(pair):
+def test_a_reader_may_come_first_and_a_poll_sees_what_was_just_published(pair, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.many.subscriptions.POLL_SECONDS", 20)  # for a busy machine
     trainer, reader = pair
     with pytest.raises(tl.LinkTimeout, match="Nobody publishes that key"):
         reader.latest("w", timeout=0)
@@ -226,7 +227,7 @@ def test_readers_on_one_host_share_one_copy_and_stuck_ones_hold_nothing_up(join)
     assert torch.equal(waiting.wait(), version(11))
 
 
-@pytest.mark.parametrize("then", ["thaws", "dies", "stays frozen"])
+@pytest.mark.parametrize("then", [pytest.param("thaws", marks=SLOW_ON_BOTH_PATHS), "dies", "stays frozen"])
 def test_closing_gives_each_living_reader_the_last_value_or_raises(join, spawn, then):
     trainer, reader = join(peer_timeout=60), spawn("reader", peer_timeout=60)
     trainer.publish("w", 1)
@@ -245,7 +246,14 @@ def test_closing_gives_each_living_reader_the_last_value_or_raises(join, spawn, 
     assert then == "dies" or reader.call("latest", "w") == 2
 
 
-def test_readers_across_a_network_pass_a_version_on(join):
+@pytest.fixture
+def patient_chains(monkeypatch):
+    """On a busy machine a reader would otherwise go back to the publisher, whose bytes these tests count."""
+    monkeypatch.setattr(relay, "_MEETING_SECONDS", 20)
+    monkeypatch.setattr(relay, "_LINGER_SECONDS", 20)
+
+
+def test_readers_across_a_network_pass_a_version_on(join, patient_chains):
     trainer, *readers = (join(transport="zmq") for _ in range(9))
     handles = [reader.ilatest("w") for reader in readers[:6]]
     trainer.publish("w", version(1))
@@ -255,7 +263,7 @@ def test_readers_across_a_network_pass_a_version_on(join):
     assert stats.bytes == version(1).nbytes <= stats.wire_bytes <= 2 * stats.bytes
 
 
-def test_a_reader_that_closes_serves_its_follower_first(join):
+def test_a_reader_that_closes_serves_its_follower_first(join, patient_chains):
     trainer, first, second = (join(transport="zmq") for _ in range(3))
     value = version(1, 20 * CHUNK_BYTES // 4)  # more than one window
     trainer.publish("w", value)
@@ -268,7 +276,7 @@ def test_a_reader_that_closes_serves_its_follower_first(join):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_a_reader_that_fails_in_the_chain_is_bypassed(join, spawn, fault, monkeypatch, caplog):
+def test_a_reader_that_fails_in_the_chain_is_bypassed(join, spawn, fault, monkeypatch, caplog, patient_chains):
     caplog.set_level(logging.ERROR, "tensorlink")
     monkeypatch.setattr(relay, "_SILENCE_SECONDS", 0.6)
     options = {"transport": "zmq", "peer_timeout": 60}

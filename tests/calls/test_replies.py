@@ -252,6 +252,36 @@ def test_a_gradient_with_nothing_to_answer(pair):
         b.send("h:grad", torch.ones(2))
 
 
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: {"x": tensor}], ids=["lone", "nested"])
+def test_the_gradient_of_a_message_that_expects_none_does_not_go_to_the_next(pair, x, wrap):
+    a, b = pair
+    for _ in range(3):  # the later rounds take the path of a key in steady use
+        a.send("h", wrap(torch.ones(2)))
+        token, x.grad = a.send("h", wrap(x)), None
+        values = [b.recv("h", grad="manual") for _ in range(2)]
+        frozen, trained = (each["x"] if isinstance(each, dict) else each for each in values)
+        (5 * frozen.requires_grad_() + 7 * trained.requires_grad_()).sum().backward()
+        with pytest.raises(tl.GradientError, match=r"'h' that expects none.*a later one from 'a'"):
+            b.send("h:grad", wrap(frozen.grad))
+        b.send("h:grad", wrap(trained.grad))
+        token.backward()
+        assert x.grad.tolist() == [7, 7]
+        a.send("h", wrap(torch.ones(2)))
+        b.recv("h", grad="manual")
+
+
+def test_one_buffer_takes_messages_that_expect_a_gradient_and_others(pair, x):
+    a, b = pair
+    a.send("h", torch.ones(2))
+    token, out = a.send("h", x), torch.zeros(2)
+    for _ in range(2):
+        b.recv("h", grad="manual", out=out)
+    out.requires_grad_().sum().backward()
+    b.send("h:grad", out.grad)
+    token.backward()
+    assert x.grad.tolist() == [1, 1]
+
+
 def test_a_second_backward_on_either_side(pair, x):
     a, b = pair
     token = a.send("h", x)

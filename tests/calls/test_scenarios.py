@@ -5,7 +5,7 @@ import torch
 
 import tensorlink as tl
 
-from ..support.helpers import TRANSPORTS, assert_same_bits, in_background
+from ..support.helpers import SLOW_IN_PROCESSES, TRANSPORTS, assert_same_bits, in_background
 
 pytestmark = pytest.mark.with_nccl
 
@@ -47,6 +47,7 @@ def compiled_receiver(client):
     return torch.stack([step() for _ in range(3)])
 
 
+@pytest.mark.parametrize("run", [*SLOW_IN_PROCESSES, "threads-nccl"], indirect=True)
 def test_an_unused_send_survives_graph_optimisation(run):
     assert torch.equal(run(compiled_sender, compiled_receiver)[1], torch.arange(6.0) + torch.arange(3)[:, None])
 
@@ -92,11 +93,12 @@ def tensor_list(count, value):
 
 def ask_axpby(client):
     for count in (2, 110):
+        xs, ys, sums = (tensor_list(count, value) for value in (4.0, 16.0, 136.0))
         for out in (None, tensor_list(count, 0.0)):
-            client.send("xy", (tensor_list(count, 4.0), tensor_list(count, 16.0)))
+            client.send("xy", (xs, ys))
             result = client.recv("result", out=out)
             assert out is None or result is out
-            for got, expected in zip(result, tensor_list(count, 136.0), strict=True):
+            for got, expected in zip(result, sums, strict=True):
                 assert torch.equal(got, expected) and (got.dtype, got.stride()) == (expected.dtype, expected.stride())
     return client.stats()["xy"].messages
 
@@ -106,6 +108,7 @@ def axpby(client):
         client.send("result", [x.mul_(2).add_(y, alpha=8) for x, y in zip(*client.recv("xy"), strict=True)])
 
 
+@pytest.mark.parametrize("run", [*SLOW_IN_PROCESSES, "threads-nccl"], indirect=True)
 def test_many_tensors_are_one_message(run):
     assert run(ask_axpby, axpby)[0] == 4
 

@@ -6,6 +6,7 @@ import gc
 import itertools
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -72,7 +73,8 @@ def test_a_stuck_sender_does_not_keep_a_worker_from_the_others(join):
         assert take(worker) == 1
 
 
-def test_a_poll_finds_a_message(pair):
+def test_a_poll_finds_a_message(pair, monkeypatch):
+    monkeypatch.setattr("tensorlink._core.many.workers.POLL_SECONDS", 20)  # for a busy machine
     sender, worker = pair
     sender.send("jobs", 1)
     sender.send("jobs", 2)
@@ -129,6 +131,7 @@ def test_the_jobs_that_a_dead_worker_took_are_reported_and_the_others_go_on(join
     with pytest.raises(tl.PeerLost, match=report) as lost:
         sender.send("jobs", job(6))
     assert lost.value.messages == [1, 3]
+    assert [number in lost.value.messages for number in np.arange(1, 4)] == [True, False, True]
     sender.send("jobs", job(7))
     assert take(survivor) == 7
     sender.close()
@@ -172,22 +175,22 @@ def test_a_gradient_answers_a_job_and_each_other_token_reports_its_own(join):
 @pytest.mark.parametrize("wait", ["recv", "await", "latest", "token", "send"])
 @pytest.mark.parametrize("elastic", [False, True])
 def test_a_lost_job_ends_the_waits_on_other_keys_once(join, wait, elastic):
-    sender, worker, other = join(elastic=elastic, max_pending_bytes=0, timeout=0.5), join(), join()
+    sender, worker, other = join(elastic=elastic, max_pending_bytes=0), join(), join()
     other.send("results", 0), other.publish("weights", 0), sender.recv("results"), sender.latest("weights")
-    token, value = sender.send("h", torch.ones(1, requires_grad=True)), other.recv("h")
+    token, value = sender.send("h", torch.ones(1, requires_grad=True), timeout=0.05), other.recv("h")
     sender.send("h", "unread"), sender.send("jobs", job(1))
     fail(worker, lambda: take(worker))
     eventually(lambda: len(core(sender).peers) == 1)
 
     async def awaited():
-        await sender.irecv("results")
+        await sender.irecv("results", timeout=0.05)
 
     call = {
-        "recv": lambda: sender.recv("results"),
+        "recv": lambda: sender.recv("results", timeout=0.05),
         "await": lambda: asyncio.run(awaited()),
-        "latest": lambda: sender.latest("weights"),
+        "latest": lambda: sender.latest("weights", timeout=0.05),
         "token": token.backward,
-        "send": lambda: sender.send("h", "blocked"),
+        "send": lambda: sender.send("h", "blocked", timeout=0.05),
     }[wait]
     if not elastic:
         with pytest.raises(tl.PeerLost, match="'jobs' may have died") as lost:
@@ -195,7 +198,8 @@ def test_a_lost_job_ends_the_waits_on_other_keys_once(join, wait, elastic):
         assert lost.value.messages == [1] and not lost.value.clean
     with pytest.raises(tl.LinkTimeout):
         call()
-    value.backward(), token.backward()
+    value.backward(), other.send("results", 1), sender.recv("results")  # so the gradient has come
+    token.backward()
     with pytest.raises(tl.PeerLost) if elastic else contextlib.nullcontext():
         sender.close()
 

@@ -16,10 +16,10 @@ from tensorlink._core.many.holdings import Holdings
 from tensorlink._core.many.publications import Publications
 from tensorlink._core.many.relay import Relay
 from tensorlink._core.many.subscriptions import Subscriptions
+from tensorlink._core.news import News
 from tensorlink._core.outboxes import Outboxes
 from tensorlink._core.replies import Replies
 
-from ..support.helpers import SLOW_ON_BOTH_PATHS
 from .simulation.checker import Violation
 from .simulation.cluster import FAULTS_IN_A_RUN, simulate
 
@@ -28,15 +28,20 @@ PARTS = 4
 RUNS_IN_A_PART = FAULTS // FAULTS_IN_A_RUN // PARTS
 
 
-@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=SLOW_ON_BOTH_PATHS) for part in range(1, PARTS))])
+def test_every_promise_holds_in_a_few_runs():
+    assert sum(map(simulate, range(3)), Counter())["faults"] == 3 * FAULTS_IN_A_RUN
+
+
+@pytest.mark.slow
+@pytest.mark.both_paths
+@pytest.mark.parametrize("part", range(PARTS))
 def test_every_promise_holds_under_faults(part):
     counts = sum(map(simulate, range(part * RUNS_IN_A_PART, (part + 1) * RUNS_IN_A_PART)), Counter())
     assert counts.pop("faults") == FAULTS // PARTS
     assert counts.pop("messages") > counts.pop("answers") > 1000
     assert counts.pop("versions") > 1000 and counts.pop("shared messages") > 1000
-    assert len(counts) == 14 + (
-        1 if OBSTACLE else 2
-    )  # the kinds of fault, job and fetch, and what the channel does by itself
+    # The kinds of fault, job and fetch, and what the channel does by itself.
+    assert len(counts) == 14 + (1 if OBSTACLE else 2)
     assert min(counts.values()) > 50
 
 
@@ -86,7 +91,7 @@ BUGS = {
         "one answer",
     ),
     "a restarted server is not told of claims": (
-        (Core, "on_server_found", "self._mailboxes.claim_again()", "pass"),
+        (News, "on_server_found", "self.mailboxes.claim_again()", "pass"),
         "no wait without an end",
     ),
     "a dead worker's message is sent again": (
@@ -147,12 +152,24 @@ BUGS = {
     "forgotten keys are not released": ((Mailboxes, "_on_forgotten", '"release"', '"unwant"'), "flat state"),
 }
 
+# A seed that has caught the bug is tried first. That only saves time, so a change of the protocol may outdate it.
+FIRST_SEEDS = {
+    "messages that die unread are not reported": 2,
+    "a broken link leaves no gap in the mailbox": 4,
+    "a dead worker's message is sent again": 8,
+    "the job that a worker died on is not reported": 3,
+    "a job is given up after its first worker": 3,
+    "a job is forgotten before its result has left": 13,
+    "calls of different numbers make a version": 5,
+    "a closing rank does not wait for the readers": 5,
+}
+
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     change, rule = BUGS[bug]
     plant(monkeypatch, *change)
     with pytest.raises(Violation, match=f"^{rule}") as caught:
-        for seed in range(RUNS_IN_A_PART):
+        for seed in sorted(range(RUNS_IN_A_PART), key=lambda seed: seed != FIRST_SEEDS.get(bug)):
             simulate(seed)
     assert f"python -m tests.core.simulation {seed}" in caught.value.__notes__[0]

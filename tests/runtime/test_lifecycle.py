@@ -161,7 +161,7 @@ def test_close_while_handling_an_exception_tells_failure_from_the_end_of_a_strea
 
 def test_an_abort_ends_quietly_if_another_thread_closes_the_client(join, server, monkeypatch):
     client, asked = join(), threading.Event()
-    monkeypatch.setattr(server._matcher, "_abort", lambda *_: asked.set())  # so no reply comes
+    monkeypatch.setitem(server._matcher._handlers, "abort", lambda *_: asked.set())  # so no reply comes
     aborting = in_background(client.abort, "enough")
     assert asked.wait(10)
     client.close()

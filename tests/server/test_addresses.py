@@ -130,6 +130,7 @@ def test_bind_chooses_where_a_client_listens(join):
     assert (worker.recv("x"), address.ip) == (7, "127.0.0.7")
 
 
+@pytest.mark.slow
 def test_an_unreachable_peers_error_gives_the_address_and_the_cure(join):
     with closed_port() as port:
         join("worker", transport="zmq", advertise=f"127.0.0.1:{port}").irecv("x")
@@ -140,6 +141,7 @@ def test_an_unreachable_peers_error_gives_the_address_and_the_cure(join):
             token.backward()
 
 
+@pytest.mark.slow
 def test_a_timeout_while_there_is_no_link_gives_the_address_and_the_cure_at_both_ends(join):
     with closed_port() as port:
         worker = join("worker", transport="zmq", advertise=f"127.0.0.1:{port}")

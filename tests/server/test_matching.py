@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tensorlink_server import diagnosis
-from tensorlink_server.matching import Matcher
+from tensorlink_server.matching import _SIGNATURES, Matcher
 from tensorlink_server.wire.protocol import VERSION, MemberInfo, Origin, ProtocolError, Wait, pack, unpack
 
 
@@ -112,11 +112,10 @@ junk = st.recursive(
     lambda inner: st.lists(inner, max_size=4).map(tuple),
     max_leaves=8,
 )
-OPERATIONS = "join status claim release want use unwant arrive withdraw members report rates explain abort leave remove"
 
 
 @settings(max_examples=300)
-@given(st.lists(st.tuples(st.sampled_from(OPERATIONS.split()), st.lists(junk, max_size=3)), max_size=6))
+@given(st.lists(st.tuples(st.sampled_from([*_SIGNATURES, "remove"]), st.lists(junk, max_size=3)), max_size=6))
 def test_junk_is_refused_or_answered_and_never_crashes_the_core(messages):
     core = Core("a", "b")
     for operation, arguments in messages:

@@ -7,14 +7,14 @@ import sys
 import traceback
 
 import tensorlink as tl
-from tensorlink._calls.autograd import _Recv, _Send
+from tensorlink._calls.autograd import _RecvNode, _SendNode
 from tensorlink._memory.pool import Pool
 from tensorlink.remote.calls import _Remote
 
 _ALARM_INTERVAL = 0.003
 _SHARE_OF_FAILURES = 0.3
 _CALLS = [tl.GroupClient.send, tl.GroupClient.recv, tl.RemoteModule.forward]
-_INTERRUPTIBLE = {each.__code__ for each in [*_CALLS, _Send.backward, _Recv.backward, _Remote.backward]}
+_INTERRUPTIBLE = {each.__code__ for each in [*_CALLS, _SendNode.backward, _RecvNode.backward, _Remote.backward]}
 
 
 class Trouble(enum.IntEnum):

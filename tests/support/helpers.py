@@ -11,6 +11,10 @@ from tensorlink.testing import run_peers
 TRANSPORTS = ["local", "shm", "zmq"]
 BETWEEN_PROCESSES = ["shm", "zmq"]
 SLOW_ON_BOTH_PATHS = [pytest.mark.slow, pytest.mark.both_paths]
+SLOW_IN_PROCESSES = [  # for the fixture `run`
+    *(f"threads-{name}" for name in TRANSPORTS),
+    *(pytest.param(f"processes-{name}", marks=SLOW_ON_BOTH_PATHS) for name in BETWEEN_PROCESSES),
+]
 QUICK_IMPORTS = Path(__file__).parent / "site"  # for PYTHONPATH
 
 

@@ -7,8 +7,9 @@ from tensorlink_server.wire.protocol import MemberInfo
 from ..._base.limits import CHUNK_BYTES
 from ..frames import BYPASS, CHUNK, FORGOT, MISSING, PULL, WAITING
 from ..peer import Peer
+from ..recent import put_recent
 from ..server import Server
-from ..step import Step, put_recent
+from ..step import Step
 
 _WINDOW = 16  # full chunks that have been pulled and have not come, in all the streams of one version
 _WIDEST_WINDOW = 128  # for the small chunks of a delta

@@ -6,9 +6,10 @@ from functools import partial
 
 from ..._channel import Message
 from ..frames import ASK, HOLD, POLL_SECONDS, RELEASE, RETURN
+from ..lines import position
 from ..mailboxes import Mailbox, Mailboxes, Receive
 from ..peer import Peer
-from ..step import Step, position
+from ..step import Step
 
 _SPARE_SECONDS = 0.1  # the least time for which a spare message waits for another receive
 
