@@ -28,7 +28,7 @@ _ERRORS: tuple[type[TensorlinkError], ...] = (MismatchError, KeyConflict, PeerLo
 
 
 @dataclass
-class _History:
+class _LastReads:
     bases: tuple[Base, ...] = ()
     wanted: bytes = b""  # the version that some of the ranks had when their time ran out
 
@@ -70,7 +70,7 @@ class Reading(Receiving):
             self._line_up()
             if not hasattr(self, "box"):
                 self._await_message(timeout, began)  # which raises why it was refused
-            history = self.box.history = self.box.history or _History()
+            history = self.box.history = self.box.history or _LastReads()
             if self.waits_for_ranks and not timeout:
                 self.wanted = history.wanted  # or polls over a slow link might never find the ranks at one version
             if self.wanted or not self._is_blocking:
@@ -121,7 +121,7 @@ class Reading(Receiving):
         except MismatchError as error:
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
 
-    def _agreed_version(self, team: Team, history: _History, timeout: float, began: float) -> Message:
+    def _agreed_version(self, team: Team, history: _LastReads, timeout: float, began: float) -> Message:
         """All the ranks return the same version, or all raise. The publisher keeps one while any of them has it."""
         while True:
             try:
@@ -143,7 +143,7 @@ class Reading(Receiving):
             self.wanted = max(versions)[1]
             self.member.step(Core.reconsider, self, None if self.wanted == message.payload.name else message)
 
-    def _vote(self, team: Team, history: _History, vote: tuple[Any, Any], timeout: float, began: float) -> list[Any]:
+    def _vote(self, team: Team, history: _LastReads, vote: tuple[Any, Any], timeout: float, began: float) -> list[Any]:
         """The versions that the ranks have. It raises another rank's error, unless our own is as grave."""
         settings, own, self._lacks_others = self.member.settings, vote[1], False
         # A poll asks only whether there is a version. Its ranks may be as far apart as in any other call.

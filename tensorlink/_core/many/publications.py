@@ -55,7 +55,7 @@ class _Version:
 
 
 @dataclass(eq=False)
-class _Reader:
+class _KnownReader:
     info: MemberInfo
     has: bytes | None = None
     in_transit: _Version | None = None  # the one older version that a reader can cost us
@@ -75,15 +75,15 @@ class _Publication:
     versions: dict[bytes, _Version] = field(default_factory=dict)  # that, and those in transit
     claim: Operation = field(default_factory=Operation)
     claims: int = 1  # that the server has yet to answer
-    readers: dict[bytes, _Reader] = field(default_factory=dict)
+    readers: dict[bytes, _KnownReader] = field(default_factory=dict)
     team: Team | None = None
     stall: str = ""  # why no newer version comes
     loss: Departure | None = None  # of a rank
 
-    def lacking(self) -> list[_Reader]:
+    def lacking(self) -> list[_KnownReader]:
         return [each for each in self.readers.values() if self.newest and each.has != self.newest.name]
 
-    def obstacle(self, reader: _Reader) -> Departure | None:
+    def obstacle(self, reader: _KnownReader) -> Departure | None:
         """Why it is no use waiting for the reader to get the newest version."""
         return reader.failure or (self.newest.loss if self.newest and reader.in_transit is not self.newest else None)
 
@@ -174,7 +174,7 @@ class Publications:
 
     def on_reader(self, key: str, info: MemberInfo) -> None:
         if publication := self.by_key.get(key):
-            reader = publication.readers.setdefault(info.id, _Reader(info))
+            reader = publication.readers.setdefault(info.id, _KnownReader(info))
             reader.has_left = reader.is_cut_off = reader.is_asked_after = False
             self._tell(publication, reader)
 
@@ -237,7 +237,7 @@ class Publications:
         if (publication := self.by_key.get(key)) is None:
             peer.say(RESIGN, key)
             return
-        reader = publication.readers.setdefault(peer.info.id, _Reader(peer.info))
+        reader = publication.readers.setdefault(peer.info.id, _KnownReader(peer.info))
         version = publication.versions.get(wanted, publication.newest)
         publication.used = self._step.next_number()
         reader.has, reader.in_transit, reader.is_told, reader.failure = has if is_safe else None, None, False, None
@@ -348,17 +348,17 @@ class Publications:
         if publication.readers.pop(member, None):
             self._settle(publication)
 
-    def _reader_on(self, key: str, member: bytes) -> _Reader | None:
+    def _reader_on(self, key: str, member: bytes) -> _KnownReader | None:
         return self.by_key[key].readers.get(member) if key in self.by_key else None
 
-    def _tell(self, publication: _Publication, reader: _Reader) -> None:
+    def _tell(self, publication: _Publication, reader: _KnownReader) -> None:
         if peer := self._peer_of.get(reader.info.id):
             reader.is_told = True
             peer.say(NEWS, publication.key)
             if publication.newest and publication.newest.closing:
                 peer.say(LAST, publication.key)
 
-    def _say_to(self, readers: Iterable[_Reader], *frame: object) -> None:
+    def _say_to(self, readers: Iterable[_KnownReader], *frame: object) -> None:
         for peer in filter(None, (self._peer_of.get(each.info.id) for each in readers)):
             peer.say(*frame)
 
@@ -374,7 +374,7 @@ class Publications:
         for reader in publication.readers.values():
             self._say_stalled(publication, reader)
 
-    def _say_stalled(self, publication: _Publication, reader: _Reader) -> None:
+    def _say_stalled(self, publication: _Publication, reader: _KnownReader) -> None:
         """A rank that has closed is no error for a reader that has the last value, which will hear of the leader."""
         loss = publication.loss
         is_error = loss is not None and (not loss.clean or reader in publication.lacking())
