@@ -9,9 +9,10 @@ from .._channel import Message
 from .._memory.payload import Inline, Payload
 from .._runtime.member import Member
 from .._values.decode import Blank, Decoder
+from .._values.fill import fill, rehearse
 from .._values.layout import Layout
-from .._values.out import fill, rehearse
-from .._values.parts.orders import Assembler, Order
+from .._values.parts.assembly import Assembler
+from .._values.parts.orders import Order
 from .._values.plain import Attach, plain_value
 from .expectations import Expectations
 

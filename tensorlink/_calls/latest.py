@@ -17,7 +17,7 @@ from .._values.decode import Blank
 from .._values.out import Leeway
 from .._values.parts.bases import Base, likeliest, may_be_tied, remember, targets_of
 from .._values.parts.orders import Order, Wish
-from .._values.parts.places import ranks_of, tensors_in
+from .._values.parts.paths import ranks_of, tensors_by_path
 from .building import build_version, rehearse_version
 from .expectations import Device, Expectations, still_queued
 from .ranks import meet, team_label
@@ -50,7 +50,7 @@ class Reading(Receiving):
     def _make_wish(self) -> None:
         expected, box = self._expected, self.member.mailboxes.get(self.key)
         bases = box.history.bases if box is not None and box.history else ()
-        self._tensors = tensors_in(expected.out) if bases or expected.leeway.cast or dtensor_class() else {}
+        self._tensors = tensors_by_path(expected.out) if bases or expected.leeway.cast or dtensor_class() else {}
         try:
             self._ranks = ranks = ranks_of(self._tensors)
         except ValueError as error:
@@ -170,5 +170,5 @@ class Reading(Receiving):
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
         if any(spec.method == DELTA for spec in message.layout.spread):
             history = self.box.history
-            history.bases = remember(history.bases, message.payload.holders, tensors_in(value))
+            history.bases = remember(history.bases, message.payload.holders, tensors_by_path(value))
         return value

@@ -15,8 +15,8 @@ from .._torch.meshes import dtensor_class
 from .._values.capture import Flattened
 from .._values.compression import DELTA, check_compress
 from .._values.encode import flatten
-from .._values.parts.extracts import Part
-from .._values.parts.places import ranks_of, tensors_in
+from .._values.parts.extracts import HeldPart
+from .._values.parts.paths import ranks_of, tensors_by_path
 from .._values.parts.spreading import Spread, spread
 from .ranks import meet, team_label
 from .send import refusal
@@ -32,7 +32,7 @@ def publish(member: Member, key: str, value: object, compress: str | None) -> No
     if member.cuda is not None:
         member.cuda.refuse_capture(key)
     try:
-        ranks = ranks_of(tensors_in(value)) if dtensor_class() else None
+        ranks = ranks_of(tensors_by_path(value)) if dtensor_class() else None
         if ranks is not None and len(ranks.all) > 1:  # first, so that a call that fails on one rank still counts
             team, number = member.call(_count_call, member, team_label("publish", key, ranks), key, *ranks)
         check_compress(compress, may_be_delta=True)
@@ -60,7 +60,7 @@ def _publish(member: Member, key: str, flat: Flattened | Spread, is_delta: bool)
     if isinstance(flat, Spread):
         value = _capture(member, key, flat, is_delta, LEADER)
     else:
-        value = Value(flat.layout, [Part(snapshot(member, flat, None, False))], flat.nbytes)
+        value = Value(flat.layout, [HeldPart(snapshot(member, flat, None, False))], flat.nbytes)
     if error := _refusal_of(member, member.step(Core.publish, key, value)):
         raise copy.copy(error)
 
@@ -91,13 +91,13 @@ def _publish_together(member: Member, team: Team, number: int, flat: Spread, is_
 
 
 def _capture(member: Member, key: str, flat: Spread, is_delta: bool, place: int) -> Value:
-    shards = Part(snapshot(member, flat.shards, None, False))
+    shards = HeldPart(snapshot(member, flat.shards, None, False))
     if is_delta:
         member.unlocked(shards.note_changes, flat, member.read(Core.newest_part, key))
         member.check()
     if place != LEADER:
         return Value(b"", [shards], flat.shards.nbytes)
-    rest = Part(snapshot(member, flat.rest, None, False))
+    rest = HeldPart(snapshot(member, flat.rest, None, False))
     return Value(flat.rest.layout, [rest, shards], flat.rest.nbytes + flat.shards.nbytes)
 
 

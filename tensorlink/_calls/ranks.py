@@ -13,7 +13,7 @@ from .._core.many.publications import Value
 from .._core.many.teams import Team, named
 from .._runtime.member import Member
 from .._torch.meshes import job_id
-from .._values.parts.places import Ranks
+from .._values.parts.paths import Ranks
 
 _VERDICT_SECONDS = 1.0  # for the leader's answer to a vote that is withdrawn
 

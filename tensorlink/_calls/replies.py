@@ -17,7 +17,7 @@ from .._torch import span
 from .._values.capture import Flattened
 from .._values.compression import check_compress
 from .._values.encode import flatten
-from .._values.expect import counts_twice, gradients_in, mirror
+from .._values.gradients import counts_twice, gradients_in, mirror
 from .snapshot import snapshot
 
 Gradients = Sequence[torch.Tensor | None]

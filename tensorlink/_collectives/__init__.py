@@ -9,7 +9,7 @@ that is the caller's job. The tensors may have any shape, strides and device, an
 """
 
 from .peers import Combine, Peers, flat, write_back
-from .rings import all_gather, all_reduce, all_reduce_by_doubling, all_to_all, barrier, is_one_message, reduce_scatter
+from .rings import all_gather, all_reduce, all_reduce_by_doubling, all_to_all, is_one_message, reduce_scatter
 from .trees import broadcast, gather, reduce, scatter
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "all_reduce",
     "all_reduce_by_doubling",
     "all_to_all",
-    "barrier",
     "broadcast",
     "flat",
     "gather",

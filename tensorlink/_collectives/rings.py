@@ -15,8 +15,6 @@ import torch
 
 from .peers import PIECE_BYTES, SMALL_BYTES, Combine, Peers, flat, pieces, write_back
 
-_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
-
 Rounds = Iterator[int]  # the course of one piece, which pauses before each receive and says whom that is from
 
 
@@ -98,15 +96,6 @@ def all_to_all(peers: Peers, outputs: Sequence[torch.Tensor], inputs: Sequence[t
             pairs = zip_longest(pieces(outgoing), pieces(incoming))
             _overlap((_swap(peers, target, piece, source, place) for piece, place in pairs), window)
         write_back(outputs[source], incoming)
-
-
-def barrier(peers: Peers) -> None:
-    """Return once all ranks have called it. Each round doubles how many a rank has heard from."""
-    rank, size, distance = peers.rank, peers.size, 1
-    while distance < size:
-        peers.send((rank + distance) % size, _NOTHING)
-        peers.recv((rank - distance) % size)
-        distance *= 2
 
 
 def _side_by_side(blocks: Sequence[torch.Tensor]) -> Iterable[Sequence[torch.Tensor]]:

@@ -30,7 +30,10 @@ class Event(Protocol):
 
 
 class Cuda:
-    """One client's use of the GPUs. Transfers go through one of them, which is chosen at first need."""
+    """One client's use of the GPUs. Transfers go through one of them, which is chosen at first need.
+
+    It is the `Gpu` of `_values`, which says what the methods of that protocol do.
+    """
 
     def __init__(self, device: torch.device | None) -> None:
         self.nccl: Nccl | str = torchs_nccl()
@@ -105,11 +108,10 @@ class Cuda:
             return plainly(_bytes, nbytes, self.device)
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A copy on the caller's stream, if its memory is what a transfer takes. It keeps its dtype and shape."""
         if not tensor.is_contiguous() or tensor.dtype not in _CLONED or tensor.device != self.device:
             return None
         with self.selected():
-            return plainly(_clone, tensor)
+            return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
     def mark(self, buffer: torch.Tensor, stream: Any = None) -> Event:
         """An event for the work on `buffer` that `stream`, by default the caller's, has been given so far."""
@@ -126,7 +128,6 @@ class Cuda:
         return pinned
 
     def deliver(self, data: torch.Tensor, target: torch.device, copy: bool) -> torch.Tensor:
-        """Finished data on `target`, in a storage of its own if `copy`, and ready for any stream."""
         if target.type != "cuda":
             with OnDevice(data.get_device()) if data.is_cuda else contextlib.nullcontext():
                 return data.to(target, copy=copy)
@@ -142,7 +143,6 @@ class Cuda:
         return data
 
     def finish(self, tensor: torch.Tensor) -> None:
-        """Wait for a copy on the caller's stream, so that any stream may read the result."""
         self._device = self._device or tensor.device
         with OnDevice(tensor.get_device()):
             torch.cuda.current_stream(tensor.get_device()).synchronize()
@@ -173,10 +173,6 @@ def _current_stream(index: int) -> torch.cuda.Stream:
     if stream not in _streams:
         _streams[stream] = torch.cuda.current_stream(index)
     return _streams[stream]
-
-
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def _bytes(count: int, device: torch.device) -> torch.Tensor:

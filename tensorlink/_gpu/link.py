@@ -28,7 +28,7 @@ _PUT_OFF = "the receiver takes CUDA tensors on the CPU"
 
 
 @dataclass(eq=False)
-class _Outgoing:
+class _HeldFrame:
     frame: bytes
     payload: Payload
     busy: bool = False  # the GPU is still writing it, or reading it for the host
@@ -45,7 +45,7 @@ class DeviceLink(Link):
         self._may_stage = may_stage
         self._hands_over = carrier.hands_over
         self._work = GpuWork(cuda, loop, self._on_gpu_error)
-        self._outgoing: deque[_Outgoing] = deque()
+        self._outgoing: deque[_HeldFrame] = deque()
         self._arrivals: deque[Arrival] = deque()
         self._pairing: Pairing | None = None
         self._logged = False
@@ -87,7 +87,7 @@ class DeviceLink(Link):
         is_written = part is None or self._work.has_happened(part.written)
         if is_written and not self._outgoing and self._pass_on(frame, payload):
             return
-        outgoing = _Outgoing(frame, payload, busy=part is not None)
+        outgoing = _HeldFrame(frame, payload, busy=part is not None)
         self._outgoing.append(outgoing)
         if part is not None:
             if self._pairing is not None and not self._pairing.is_put_off:  # else `tidy` takes it up again
@@ -108,7 +108,7 @@ class DeviceLink(Link):
     def close_in_child(self) -> None:
         self._carrier.close_in_child()
 
-    def _unblock(self, outgoing: _Outgoing) -> None:
+    def _unblock(self, outgoing: _HeldFrame) -> None:
         outgoing.busy = False
         self._on_news()
 
@@ -147,7 +147,7 @@ class DeviceLink(Link):
             return False
         return True
 
-    def _stage(self, outgoing: _Outgoing) -> None:
+    def _stage(self, outgoing: _HeldFrame) -> None:
         if not self._may_stage:
             self.break_off(self._refusal())
             return
@@ -157,7 +157,7 @@ class DeviceLink(Link):
         outgoing.busy = True
         self._work.run(partial(self._download, outgoing), partial(self._unblock, outgoing))
 
-    def _download(self, outgoing: _Outgoing) -> None:
+    def _download(self, outgoing: _HeldFrame) -> None:
         """On a worker's thread. It makes a new payload, since the old one may be sent on other links too."""
         part = outgoing.payload.device
         assert part is not None

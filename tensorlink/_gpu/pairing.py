@@ -45,7 +45,7 @@ _SIGNATURES = {
 }
 
 
-class _Hello(NamedTuple):
+class _End(NamedTuple):
     process: bytes
     gpu: str
     version: int
@@ -79,8 +79,8 @@ class Pairing:
         self._send = send
         self._arrivals = arrivals
         self._on_news = on_news
-        self._ours: _Hello | None = None
-        self._theirs: _Hello | None = None
+        self._ours: _End | None = None
+        self._theirs: _End | None = None
         self._communicator: Communicator | None = None
         self._ends_connected = 0
         self._handlers: dict[str, Callable[..., Any]] = {"hello": self._on_hello}  # of the frames that are timely
@@ -96,7 +96,7 @@ class Pairing:
                 self._communicator = Communicator(self._cuda, self._nccl, self._rank)
             except RuntimeError as error:
                 problem = f"a GPU cannot be opened ({error!s:.200})"
-        self._ours = _Hello(self._cuda.launcher.name, gpu, self._nccl.version, problem)
+        self._ours = _End(self._cuda.launcher.name, gpu, self._nccl.version, problem)
         self._handlers["later"] = self._put_off
         self._say("hello", *self._ours)
         if self._theirs is not None:
@@ -133,7 +133,7 @@ class Pairing:
         self._send(GPU_FRAME + protocol.pack(fields), payload)
 
     def _on_hello(self, *fields: Any) -> None:
-        self._theirs = _Hello(*fields)
+        self._theirs = _End(*fields)
         self._offers = Offers(self._cuda.launcher, self._theirs.process, self._say)
         self._handlers = {}
         if self._ours is not None:
@@ -219,7 +219,7 @@ class Pairing:
         self._on_news()
 
 
-def _obstacle(ours: _Hello, theirs: _Hello) -> str | None:
+def _obstacle(ours: _End, theirs: _End) -> str | None:
     if ours.problem or theirs.problem:
         return protocol.printable(ours.problem or theirs.problem or "")
     if ours.process == theirs.process:

@@ -1,8 +1,11 @@
 """What every kind provides."""
 
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
+
+PLAIN_TYPES = frozenset([types.NoneType, bool, int, float, str, bytes])
 
 Setter = Callable[[Any, Any, Any], None]  # takes an object, a key of its contents, and the new item
 

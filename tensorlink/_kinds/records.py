@@ -7,10 +7,8 @@ import types
 from collections import OrderedDict
 from typing import Any
 
-from .base import Kind, Setter, Unsendable
+from .base import PLAIN_TYPES, Kind, Setter, Unsendable
 from .names import inherited
-
-_ATOMS = (types.NoneType, bool, int, float, str, bytes)
 
 
 class Enums(Kind):
@@ -28,7 +26,7 @@ class Enums(Kind):
             return plain, None
         if type(value).__members__.get(name) is not value:
             raise Unsendable(f"is no listed member of {type(value).__qualname__}; send value.value")
-        is_plain = all(type(part) in _ATOMS for part in (plain if type(plain) is tuple else [plain]))
+        is_plain = all(type(part) in PLAIN_TYPES for part in (plain if type(plain) is tuple else [plain]))
         return plain if is_plain else name, name
 
     def build(self, cls: Any, contents: Any, context: Any) -> Any:

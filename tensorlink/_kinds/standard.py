@@ -9,25 +9,8 @@ import torch
 from .base import Kind, Setter, Unsendable
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_FACTORIES: dict[str | None, Any] = {None: None} | {
-    factory.__name__: factory
-    for factory in (
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        tuple,
-        list,
-        set,
-        frozenset,
-        dict,
-        OrderedDict,
-        Counter,
-        deque,
-    )
-}
+_BUILT_IN = bool, int, float, complex, str, bytes, tuple, list, set, frozenset, dict, OrderedDict, Counter, deque
+_FACTORIES: dict[str | None, Any] = {None: None} | {factory.__name__: factory for factory in _BUILT_IN}
 
 
 class Collections(Kind):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .base import Kind
+from .base import PLAIN_TYPES, Kind
 from .libraries import BatchEncodings, LazyStacks, TensorClasses, TensorDicts
 from .names import Name, find
 from .records import Dataclasses, DictDataclasses, Enums, NamedTuples
@@ -20,19 +20,7 @@ _IN_ORDER = (
     *(REGISTERED, Enums(), NamedTuples(), TensorClasses(), Dataclasses(), DictDataclasses()),
     *(BatchEncodings(), TensorDicts(), LazyStacks(), Pytrees()),
 )
-_NATIVE = {
-    type(None),
-    bool,
-    int,
-    float,
-    str,
-    bytes,
-    *CONTAINERS,
-    torch.Tensor,
-    torch.nn.Parameter,
-    np.ndarray,
-    np.memmap,
-}
+_NATIVE = {*PLAIN_TYPES, *CONTAINERS, torch.Tensor, torch.nn.Parameter, np.ndarray, np.memmap}
 
 KINDS = {kind.label: kind for kind in _IN_ORDER}
 

@@ -9,22 +9,22 @@ from tensorlink_server.wire.protocol import pack
 
 from .._base import limits
 from .._torch import plainly
-from .capture import DeviceParts, Flattened, Part
+from .capture import Buffer, DeviceBuffers, Flattened
 from .compression import Codec
 from .device import Gpu
-from .layout import ALIGNMENT, CHANNELS_LAST, ON_CUDA, align
+from .layout import CHANNELS_LAST, ON_CUDA, align
 from .measure import check_limits
 
 
-class Buffers:
+class BufferList:
     """The base of the walk. A field that most values do not need starts as the class's."""
 
     _count = _nbytes = _unfolded = _host_size = _device_size = 0
     _numbers: tuple[float, ...] = ()
     _number_codes = "<"
-    _parts: list[Part]
-    _device_parts: list[Part]
-    _to_pack: list[tuple[list[Part], int, Codec]]  # each with its index among those parts
+    _parts: list[Buffer]
+    _device_parts: list[Buffer]
+    _to_pack: list[tuple[list[Buffer], int, Codec]]  # each with its index among those parts
 
     def _add(self, owner: object, address: int, nbytes: int, flags: int = 0, codec: Codec | None = None) -> None:
         self._add_shared(nbytes)
@@ -57,16 +57,16 @@ class Buffers:
             parts[index] = plainly(_packed, codec, parts[index], parts is self._parts)
         size = self._host_size
         if self._numbers:
-            numbers, start = struct.pack(self._number_codes, *self._numbers), (size + ALIGNMENT - 1) & -ALIGNMENT
+            numbers, start = struct.pack(self._number_codes, *self._numbers), align(size)
             self._parts.append((numbers, 0, start, len(numbers), False))
             size = start + len(numbers)
         flat = Flattened(layout, self._nbytes, trainable, self._parts, size)
         if cuda is not None and self._device_parts:
-            flat.device = DeviceParts(cuda, self._device_parts, self._device_size)
+            flat.device = DeviceBuffers(cuda, self._device_parts, self._device_size)
         return flat
 
 
-def _packed(codec: Codec, part: Part, is_on_host: bool) -> Part:
+def _packed(codec: Codec, part: Buffer, is_on_host: bool) -> Buffer:
     tensor: Any
     tensor, _, offset, size, channels_last = part
     tensor = tensor.detach().resolve_neg()

@@ -20,12 +20,12 @@ _PADDING = memoryview(bytes(ALIGNMENT))
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # A buffer's owner, its address (0 unless it lies in order in host memory), offset, length and channels_last.
-Part = tuple[Any, int, int, int, bool]
+Buffer = tuple[Any, int, int, int, bool]
 
 
-class DeviceParts(NamedTuple):
+class DeviceBuffers(NamedTuple):
     cuda: Gpu
-    parts: list[Part]
+    parts: list[Buffer]
     size: int
 
 
@@ -36,9 +36,9 @@ class Flattened:
     layout: bytes
     nbytes: int  # without padding, and before any compression
     trainable: list[torch.Tensor]
-    parts: list[Part]
+    parts: list[Buffer]
     host_size: int
-    device: DeviceParts | None = None
+    device: DeviceBuffers | None = None
 
     def capture(self, pool: Pool, inline_limit: int = INLINE_BYTES) -> Payload:
         """Copy the buffers, once, to where the receiver will use them if the transport allows."""
@@ -52,7 +52,7 @@ class Flattened:
         else:
             payload = Inline(self._gather() if parts else b"")
         if self.device is not None:
-            payload.device = _capture_on_device(align(size), *self.device)
+            payload.device = plainly(_capture_on_device, align(size), *self.device)
         return payload
 
     def borrow(self) -> Payload | None:
@@ -118,7 +118,7 @@ def _put_in_order(source: Any, buffer: Any, offset: int, nbytes: int, channels_l
         raw.view(opaque).reshape(source.shape)[...] = source.view(opaque)
 
 
-def _capture_on_device(start: int, cuda: Gpu, parts: list[Part], size: int) -> DevicePart:
+def _capture_on_device(start: int, cuda: Gpu, parts: list[Buffer], size: int) -> DevicePart:
     # On the caller's stream, so it follows whatever produced the value and precedes whatever changes it.
     buffer = cuda.clone(parts[0][0]) if len(parts) == 1 else None
     if buffer is None:

@@ -1,5 +1,6 @@
 """Builds a value from a layout and a payload."""
 
+import copy
 import struct
 from abc import ABC, abstractmethod
 from typing import Any
@@ -14,6 +15,7 @@ from .._memory.payload import DevicePart, Payload
 from .._torch import plainly
 from .capture import as_integers
 from .device import Gpu
+from .extent import Array
 from .layout import NUMBER_BYTES, TENSOR_TYPES, Layout
 from .skeleton import (
     ArraySpec,
@@ -140,12 +142,13 @@ class Decoder:
             return self.tensor(spec, self._cuda_target if spec.on_cuda else self._cpu_target)
         return self._array(spec) if kind is ArraySpec else self._blob(spec)
 
+    def copy_of_leaf(self, spec: Any) -> Any:
+        """One that does not lie on the payload."""
+        leaf = self.leaf(spec)
+        return self._finished(leaf.clone()) if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+
     def tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
-        if type(spec) is not DenseSpec:
-            return self._derived(spec, target)
-        if spec.on_cuda and self._payload.device is not None and spec.nbytes:
-            return self._from_device(spec, self._payload.device, target)
-        return self._moved(host_tensor(spec, self._payload), target)
+        return plainly(self._tensor, spec, target)
 
     def pending(self, spec: Any, window: Window, dtype: torch.dtype) -> Pending | None:
         """Those of a window, if they have come by themselves. `dtype` is that of their target."""
@@ -158,20 +161,26 @@ class Decoder:
             copy_elements(source, out)
         self._finished(out)
 
+    def _tensor(self, spec: Any, target: torch.device | None) -> torch.Tensor:
+        if type(spec) is CopySpec:
+            return self._finished(_copy_of(spec, self._tensor(spec.source, target)))
+        if type(spec) is PackedSpec:
+            return self._unpacked(spec, target)
+        if type(spec) is SparseSpec:
+            return self._sparse(spec, target)
+        if spec.on_cuda and self._payload.device is not None and spec.nbytes:
+            return self._from_device(spec, self._payload.device, target)
+        return self._moved(host_tensor(spec, self._payload), target)
+
     def _moved(self, tensor: torch.Tensor, target: torch.device | None) -> torch.Tensor:
         if target is None or target == CPU:
             return tensor
         return tensor.to(target) if self._cuda is None else self._cuda.deliver(tensor, target, copy=False)
 
-    def _derived(self, spec: Any, target: torch.device | None) -> torch.Tensor:
-        if type(spec) is CopySpec:
-            return self._finished(plainly(_copy_of, spec, self.tensor(spec.source, target)))
-        return self._unpacked(spec, target) if type(spec) is PackedSpec else self._sparse(spec, target)
-
     def _unpacked(self, spec: PackedSpec, target: torch.device | None) -> torch.Tensor:
         """On a GPU if that is the target, so that the smaller form crosses the bus."""
         place = target if target is None or target.type == "cuda" else CPU
-        tensor = self._finished(plainly(_unpack, spec, self.tensor(spec.packed, place)))
+        tensor = self._finished(_unpack(spec, self._tensor(spec.packed, place)))
         return tensor if place == target else tensor.to(target)
 
     def _finished(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -189,9 +198,9 @@ class Decoder:
         return tensor.set_(raw.untyped_storage(), raw.storage_offset() // spec.dtype.itemsize, spec.shape, spec.strides)
 
     def _sparse(self, spec: SparseSpec, target: torch.device | None) -> torch.Tensor:
-        values = self.tensor(spec.values, target)
+        values = self._tensor(spec.values, target)
         return torch.sparse_coo_tensor(
-            self.tensor(spec.indices, values.device),
+            self._tensor(spec.indices, values.device),
             values,
             spec.shape,
             device=values.device,
@@ -200,7 +209,7 @@ class Decoder:
         )
 
     def _array(self, spec: ArraySpec) -> Any:
-        array: np.ndarray[Any, Any]
+        array: Array
         if spec.nbytes:
             raw = DenseSpec(torch.uint8, (spec.nbytes,), False, False, (1,), spec.nbytes, spec.offset, spec.nbytes)
             data = plainly(lambda: host_tensor(raw, self._payload).numpy())

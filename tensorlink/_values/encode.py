@@ -24,17 +24,17 @@ from .._torch import (
     state_dict_metadata,
 )
 from . import layout as fmt
-from .buffers import Buffers
-from .capture import DeviceParts, Flattened
+from .buffers import BufferList
+from .capture import DeviceBuffers, Flattened
 from .compression import check_compress, codec_for
 from .cures import cure_for
 from .device import Gpu
-from .extent import array_fault, tensor_fault
+from .extent import Array, array_fault, tensor_fault
 from .measure import LONGEST_PLAIN, check_size, encoded_length
 from .plain import Recent, note_layout, recognise
 from .refusals import BadLeaf, check_depth, check_shape, check_sparse, has_container, open_object, subscript, zeros_like
 from .skeleton import Keyed, Record
-from .twins import strides_within
+from .ties import strides_within
 
 _UNMEASURED = 1 << 20  # how much work a walk does before it makes sure of the whole value's size
 _ITEM_WORK = 32  # that of one item, where a byte of plain data is 1
@@ -75,7 +75,7 @@ def flatten(
             (_, layout, size), address = usual
             trainable, parts = [value] if trains else [], [(value, address, 0, size, False)]
             if on_gpu and cuda is not None:
-                return Flattened(layout, size, trainable, [], 0, DeviceParts(cuda, parts, size))
+                return Flattened(layout, size, trainable, [], 0, DeviceBuffers(cuda, parts, size))
             return Flattened(layout, size, trainable, parts, size)
     return Walk(value, track_gradients, cuda, compress, apart, is_exact, is_mirrored).run()
 
@@ -110,7 +110,7 @@ def _learn(kind: _TensorKind) -> tuple[Any, bytes, int]:
     return known
 
 
-class Walk(Buffers):
+class Walk(BufferList):
     """One pass over a value, which lists its buffers as it builds the layout's tree."""
 
     _unmeasured: float = _UNMEASURED
@@ -369,7 +369,7 @@ class Walk(Buffers):
             self._checked[id(tensor)] = 0
         return node
 
-    def _array(self, array: np.ndarray[Any, Any], is_scalar: bool) -> Any:
+    def _array(self, array: Array, is_scalar: bool) -> Any:
         try:
             descr = array.dtype.str
             if array.dtype.names is not None:

@@ -1,8 +1,7 @@
 """Compares a message with what its receiver expects."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from .._base.errors import MismatchError
 from .._kinds import is_named, kind_of
 from .layout import Layout
-from .refusals import subscript
 from .skeleton import (
     ArraySpec,
     BlobSpec,
@@ -22,17 +20,12 @@ from .skeleton import (
     TensorSpec,
     as_object,
     as_plain,
-    as_record,
     find_class,
-    rebuild,
-    specs_in,
     with_keys,
 )
 
 CONTAINERS = (dict, list, tuple)
 _NAMES_SHOWN = 5
-
-Received = Mapping[TensorSpec, torch.Tensor]  # what a manual receive has given for the trainable tensors
 
 
 def check_tensor(skeleton: Any, shape: tuple[int, ...] | None, dtype: Any) -> None:
@@ -49,41 +42,6 @@ def check_tensor(skeleton: Any, shape: tuple[int, ...] | None, dtype: Any) -> No
 def check_classes(layout: Layout) -> None:
     for record in layout.records.values():
         find_class(record)
-
-
-def gradients_in(answer: Any, layout: Layout, received: Received) -> list[torch.Tensor | None]:
-    """Pick from a hand-made answer, shaped like the message, the gradient of each trainable tensor.
-
-    A tensor that the message has in several places gets their sum. But if the receiver has made it require grad,
-    autograd has summed them already and gives each place the whole, so equal ones count once.
-    """
-    terms = _terms(answer, layout, received)
-    return [functools.reduce(torch.add, terms[spec]) if spec in terms else None for spec in layout.trainable]
-
-
-def counts_twice(answer: Any, layout: Layout, received: Received) -> bool:
-    """Whether the sum over a tensor's places in a hand-made answer would be too much."""
-    try:
-        places = list(_gradients(layout.skeleton, answer, ""))
-    except MismatchError:
-        return False
-    return sum(map(len, _terms(answer, layout, received).values())) < len(places)
-
-
-def mirror(gradients: Sequence[torch.Tensor | None], layout: Layout) -> Any:
-    """The inverse: gradients in the shape of the message, with None for the other buffers.
-
-    A repeated tensor has zeros in its later places, so that a backward pass from all of them is right.
-    """
-    remaining = dict(zip(layout.trainable, gradients, strict=True))
-
-    def take(spec: Any) -> torch.Tensor | None:
-        gradient = remaining.get(spec)
-        if gradient is not None and layout.has_repeats:
-            remaining[spec] = torch.zeros_like(gradient)
-        return gradient
-
-    return rebuild(layout.skeleton, take, as_record)
 
 
 def describe(thing: Any) -> str:
@@ -106,45 +64,6 @@ def describe(thing: Any) -> str:
     if isinstance(thing, CONTAINERS):
         return f"a {type(thing).__name__} of {len(thing)}"
     return "None" if thing is None else f"a {type(thing).__name__}"
-
-
-def _terms(answer: Any, layout: Layout, received: Received) -> dict[TensorSpec, list[torch.Tensor]]:
-    terms: dict[TensorSpec, list[torch.Tensor]] = {}
-    for spec, gradient in _gradients(layout.skeleton, answer, "the gradient"):
-        earlier, is_whole = terms.setdefault(spec, []), spec in received and received[spec].requires_grad
-        if not (is_whole and any(_is_equal(gradient, each) for each in earlier)):
-            earlier.append(gradient)
-    return terms
-
-
-def _is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one is other or torch.equal(one.to_dense(), other.to_dense().to(one.device))
-
-
-def _gradients(skeleton: Any, answer: Any, place: str) -> Iterator[tuple[TensorSpec, torch.Tensor]]:
-    if answer is None or not _has_trainable(skeleton):
-        return
-    if isinstance(skeleton, TensorSpec):
-        check_alike(skeleton, answer, place)
-        yield skeleton, answer
-        return
-    if isinstance(skeleton, Record):
-        is_object = is_instance(answer, skeleton)
-        skeleton, answer = skeleton.contents, skeleton.kind.open(answer)[0] if is_object else answer
-        if is_object and isinstance(skeleton, dict):  # a ModelOutput has no entry for None
-            answer = dict.fromkeys(skeleton) | answer
-        yield from _gradients(skeleton, answer, place)
-        return
-    skeleton = keyed_like(skeleton, answer)
-    if isinstance(skeleton, dict) and isinstance(answer, Mapping):
-        # Entries that expect no gradient, such as a mask, may be left out.
-        answer = {key: None for key, item in skeleton.items() if not _has_trainable(item)} | dict(answer.items())
-    for key in shared_keys(skeleton, answer, place):
-        yield from _gradients(skeleton[key], answer[key], place + subscript(key))
-
-
-def _has_trainable(skeleton: Any) -> bool:
-    return any(isinstance(spec, TensorSpec) and spec.requires_grad for spec in specs_in(skeleton))
 
 
 def is_instance(value: Any, record: Record) -> bool:

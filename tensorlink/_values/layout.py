@@ -15,7 +15,7 @@ import torch
 from tensorlink_server.wire.protocol import ProtocolError, unpack
 
 from .._base import limits
-from .._kinds import KINDS, Name
+from .._kinds import KINDS, PLAIN_TYPES, Name
 from .._memory.payload import Payload
 from .._torch import with_state_dict_metadata
 from .._torch.stand_ins import StandIn
@@ -52,7 +52,6 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, StandIn)  # another subclass may not hold its data as these do
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
 _INT = frozenset([int])
 _MAX_CACHED_BYTES = 256 << 10
 
@@ -88,8 +87,8 @@ class Layout:
                 number.offset += start
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
         self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
-        # A plain layout has dicts, lists and tuples of host tensors and numbers only, which
-        # can be copied straight out of a wire.
+        # A plain layout has dicts, lists and tuples of host tensors and numbers only, which can be copied
+        # straight out of a wire.
         self.dense = [spec for spec in self._tensors if type(spec) is DenseSpec and spec.nbytes and not spec.on_cuda]
         is_odd = self.records or self._has_odd_dicts or len(self.dense) < self._buffers
         self.is_plain = not is_odd and self.size <= limits.MAX_LINE_BYTES
@@ -103,7 +102,7 @@ class Layout:
 
     def _node(self, node: Any, depth: int) -> Any:
         if type(node) is not tuple:
-            _require(type(node) in _PLAIN)
+            _require(type(node) in PLAIN_TYPES)
             return node
         tag = node[0]
         if tag == TENSOR:
@@ -143,7 +142,7 @@ class Layout:
         if tag != DICT:
             _require(tag == ORDERED_DICT)
             mapping = with_state_dict_metadata(OrderedDict(mapping), self._node(node[3], depth + 1))
-        has_plain_keys = all(type(key) in _PLAIN for key in keys)
+        has_plain_keys = all(type(key) in PLAIN_TYPES for key in keys)
         self._has_odd_dicts |= tag != DICT or not has_plain_keys
         return mapping if has_plain_keys else Keyed(mapping)
 

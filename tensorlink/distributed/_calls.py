@@ -14,7 +14,7 @@ from . import _arguments as arguments
 from ._arguments import Reduction, amount, dtype_name, plain
 from ._exchange import Collective, Exchange
 
-Tensors = Sequence[torch.Tensor]
+TensorList = Sequence[torch.Tensor]
 
 _WINDOW = 2  # pieces, which is well within a client's credit
 _LONGEST_LIST = 200  # characters in a signature
@@ -53,7 +53,7 @@ class Calls:
         signature = f"broadcast({amount(tensor)}, src={self._root('broadcast', root)})"
         return Collective(signature, collectives.broadcast, (tensor, root), [given])
 
-    def all_gather(self, given: Tensors, tensor: torch.Tensor) -> Collective:
+    def all_gather(self, given: TensorList, tensor: torch.Tensor) -> Collective:
         tensor, outputs = plain(tensor), arguments.for_each_rank("all_gather", given, self._size, tensor)
         arguments.check_size("all_gather", outputs[self._rank], tensor, self._rank)
         signature = f"all_gather({_amounts(outputs)})"
@@ -65,7 +65,7 @@ class Calls:
         signature = f"all_gather({amount(tensor)})"
         return Collective(signature, _into_parts, (collectives.all_gather, output, tensor, _WINDOW), [given])
 
-    def reduce_scatter(self, given: torch.Tensor, inputs: Tensors, op: Any) -> Collective:
+    def reduce_scatter(self, given: torch.Tensor, inputs: TensorList, op: Any) -> Collective:
         output, inputs = plain(given), arguments.for_each_rank("reduce_scatter", inputs, self._size, given)
         arguments.check_size("reduce_scatter", inputs[self._rank], output, self._rank)
         how = arguments.reduction(op, output.dtype)
@@ -79,7 +79,7 @@ class Calls:
         signature = _reducing("reduce_scatter", how.name, output.numel(), output.dtype)
         return Collective(signature, _reduce_scatter_single, (output, tensor, how), [given])
 
-    def gather(self, given: Tensors, tensor: torch.Tensor, root: int) -> Collective:
+    def gather(self, given: TensorList, tensor: torch.Tensor, root: int) -> Collective:
         tensor = plain(tensor)
         signature = f"gather({amount(tensor)}, dst={self._root('gather', root)})"
         outputs = self._at_root("gather", given, tensor, root)
@@ -93,13 +93,13 @@ class Calls:
         signature = f"gather({amount(tensor)}, dst={self._ranks[root]})"
         return Collective(signature, _into_parts, (collectives.gather, output, tensor, root), [given])
 
-    def scatter(self, given: torch.Tensor, inputs: Tensors, root: int) -> Collective:
+    def scatter(self, given: torch.Tensor, inputs: TensorList, root: int) -> Collective:
         output = plain(given)
         signature = f"scatter({amount(output)}, src={self._root('scatter', root)})"
         inputs = self._at_root("scatter", inputs, output, root)
         return Collective(signature, collectives.scatter, (output, inputs, root), [given])
 
-    def all_to_all(self, given: Tensors, inputs: Tensors) -> Collective:
+    def all_to_all(self, given: TensorList, inputs: TensorList) -> Collective:
         like = inputs[0] if inputs else torch.empty(0)
         inputs, outputs = (arguments.for_each_rank("all_to_all", each, self._size, like) for each in (inputs, given))
         expected, sent = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
@@ -138,7 +138,7 @@ class Calls:
         arguments.check_rank(call, "root", root, self._size)
         return self._ranks[root]
 
-    def _at_root(self, call: str, tensors: Tensors, like: torch.Tensor, root: int) -> Tensors:
+    def _at_root(self, call: str, tensors: TensorList, like: torch.Tensor, root: int) -> TensorList:
         if root != self._rank:
             if tensors:
                 raise RuntimeError(f"{call}: requires an empty tensor list on a rank that is not the root")
@@ -152,7 +152,7 @@ class Calls:
 # Signatures
 
 
-def _amounts(tensors: Tensors) -> str:
+def _amounts(tensors: TensorList) -> str:
     sizes = [each.numel() for each in tensors]
     return amount(tensors[0]) if len(set(sizes)) == 1 else f"{_shortened(str(sizes))} {dtype_name(tensors[0].dtype)}"
 
@@ -209,7 +209,7 @@ def _into_parts(exchange: Exchange, body: Callable[..., None], output: torch.Ten
     write_back(output, elements)
 
 
-def _reduce_scatter(exchange: Exchange, output: torch.Tensor, inputs: Tensors, how: Reduction) -> None:
+def _reduce_scatter(exchange: Exchange, output: torch.Tensor, inputs: TensorList, how: Reduction) -> None:
     collectives.reduce_scatter(exchange, output, inputs, how.combine, _WINDOW)
     if how.is_mean:
         _average(exchange, output)
@@ -219,7 +219,7 @@ def _reduce_scatter_single(exchange: Exchange, output: torch.Tensor, tensor: tor
     _reduce_scatter(exchange, output, flat(tensor).tensor_split(exchange.size), how)
 
 
-def _all_to_all(exchange: Exchange, outputs: Tensors, inputs: Tensors) -> None:
+def _all_to_all(exchange: Exchange, outputs: TensorList, inputs: TensorList) -> None:
     written = {each.untyped_storage().data_ptr() for each in outputs}
     inputs = [each.clone() if each.untyped_storage().data_ptr() in written else each for each in inputs]
     collectives.all_to_all(exchange, outputs, inputs, _WINDOW)

@@ -18,8 +18,8 @@ from .._core.core import Core
 from .._core.operation import Blocked
 from .._runtime import exit as at_exit
 from .._runtime.waits import WARN_AFTER
-from ._errors import Failure, RankFailed, RankLost, RankTimeout, name_of, ranks_that_have
-from ._rendezvous import Rendezvous
+from ._errors import GroupFailure, RankFailed, RankLost, RankTimeout, name_of, ranks_that_have
+from ._rendezvous import StoreRendezvous
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ _RANKS_EXPLAINED = 3
 _LONGEST_CALL = 500
 
 
-class Wait(NamedTuple):
+class LongWait(NamedTuple):
     call: str
     peers: Collection[int]  # any of them can end it
     timeout: float
@@ -42,10 +42,12 @@ class Wait(NamedTuple):
 class RankClient(GroupClient):
     """Its calls wait for one slice, unless they are given a timeout. Peers count within the group."""
 
-    failure: Failure | None = None
+    failure: GroupFailure | None = None
     on_failure: Callable[[], object] = object
 
-    def __init__(self, rendezvous: Rendezvous, group: str, ranks: Sequence[int], rank: int, timeout: float) -> None:
+    def __init__(
+        self, rendezvous: StoreRendezvous, group: str, ranks: Sequence[int], rank: int, timeout: float
+    ) -> None:
         self.ranks, self.place, self.timeout = ranks, rank, timeout
         self._word, self._peers = rendezvous.word, {name_of(each): peer for peer, each in enumerate(ranks)}
         self._failing = threading.Lock()
@@ -76,7 +78,7 @@ class RankClient(GroupClient):
         Only the default group's client can hear of a rank that ends before it has joined this one.
         """
         began, has_warned = monotonic(), False
-        while late := [self.ranks[peer] for peer in sorted(self._absent(_STATUS_SECONDS))]:
+        while late := [self.ranks[peer] for peer in sorted(self.absent())]:
             self.check("making a group")
             if world is not None and (end := world.end_of(late)) is not None:
                 raise RankLost(end.story, end.culprit)
@@ -88,16 +90,16 @@ class RankClient(GroupClient):
             sleep(min(waited / 10 + 0.001, SLICE))
         self.barrier("all ranks", len(self.ranks), timeout=self.timeout)  # so that none leaves before all have seen it
 
-    def end_of(self, ranks: Collection[int]) -> Failure | None:
+    def end_of(self, ranks: Collection[int]) -> GroupFailure | None:
         """What has become of one of these, if it has gone for good. It leaves this group as it is."""
-        news = [Failure.after(each.name, each.cause or "has ended") for each in list(self._departures)]
+        news = [GroupFailure.after(each.name, each.cause or "has ended") for each in list(self._departures)]
         ends = (each for each in (self.failure, *news) if each is not None and each.kind is RankLost)
         return next((each for each in ends if each.culprit in map(name_of, ranks)), None)
 
     def close_at_exit_by(self, close: at_exit.Closer) -> None:
         at_exit.register(self._member, close)
 
-    def keep_trying(self, attempt: Callable[[float], T], wait: Wait) -> T:
+    def keep_trying(self, attempt: Callable[[float], T], wait: LongWait) -> T:
         """Repeat `attempt(seconds)` while it raises `LinkTimeout`. A collective that times out breaks the group."""
         began, has_warned = monotonic() - SLICE, False  # the caller has waited for the first slice
         with self._member.shown(Blocked("ranks", wait.call[-_LONGEST_CALL:])):
@@ -116,7 +118,7 @@ class RankClient(GroupClient):
                 if is_last:
                     self.check(wait.call)
                     story = f"rank {self.ranks[self.place]} timed out after {wait.timeout:g} s"
-                    failure = Failure(RankTimeout, self.name, f"{story}, and {self._explain(wait, details)}")
+                    failure = GroupFailure(RankTimeout, self.name, f"{story}, and {self._explain(wait, details)}")
                     raise (self.give_up(failure) if wait.is_collective else failure).error(wait.call)
                 if warns:
                     has_warned, own = True, self.ranks[self.place]
@@ -147,7 +149,7 @@ class RankClient(GroupClient):
             linked = {self._peers.get(name) for name in self._member.read(_names_of_peers)}
             if not linked.issuperset(peers):
                 # Twice, since the members of a server that has been restarted come back one by one.
-                missed = self._absent(SLICE).difference(linked)
+                missed = self.absent(SLICE).difference(linked)
                 self._missed_once, self._missed_twice = missed, missed & self._missed_once
         return self.left().issuperset(peers)
 
@@ -158,18 +160,18 @@ class RankClient(GroupClient):
     def blame(self, error: BaseException, call: str) -> BaseException:
         """Break the group over an error that has left a call half done. Returns what the call should raise."""
         if not isinstance(error, TensorlinkError):
-            self.give_up(Failure(RankFailed, self.name, f"{self.name!r} {describe_failure(error)}"))
+            self.give_up(GroupFailure(RankFailed, self.name, f"{self.name!r} {describe_failure(error)}"))
             return error
         if isinstance(error, PeerLost) and error.clean and error.peer in self._peers:
             rank = self.ranks[self._peers[error.peer]]
-            failure = Failure(RankLost, error.peer, f"rank {rank} has left the group")
+            failure = GroupFailure(RankLost, error.peer, f"rank {rank} has left the group")
         elif isinstance(error, PeerLost) and error.peer:
-            failure = Failure(RankLost, error.peer, str(error))
+            failure = GroupFailure(RankLost, error.peer, str(error))
         else:
-            failure = Failure(RankTimeout if isinstance(error, LinkTimeout) else RankFailed, self.name, str(error))
+            failure = GroupFailure(RankTimeout if isinstance(error, LinkTimeout) else RankFailed, self.name, str(error))
         return self.give_up(self._death() or failure).error(call)
 
-    def give_up(self, failure: Failure) -> Failure:
+    def give_up(self, failure: GroupFailure) -> GroupFailure:
         """Leave the group, which ends every other rank's wait. Returns the group's first failure."""
         with self._failing:
             is_first, self.failure = self.failure is None, self.failure or failure
@@ -182,9 +184,13 @@ class RankClient(GroupClient):
     def leave(self, timeout: float, cause: str | None) -> None:
         self._lifetime.close(timeout, cause)
 
-    def absent(self) -> set[int]:
+    def absent(self, timeout: float = _STATUS_SECONDS) -> set[int]:
         """The peers that the server does not know just now."""
-        return self._absent(_STATUS_SECONDS)
+        try:
+            present = set(self.members(timeout=timeout))
+        except LinkTimeout:
+            return set()
+        return {peer for name, peer in self._peers.items() if name not in present}
 
     def _find_job(self) -> None:
         """torch has placed this rank already, and may have been told more than the environment says."""
@@ -192,7 +198,7 @@ class RankClient(GroupClient):
     def _status_command(self) -> str:
         return self._member.call(self._member.status_command)
 
-    def _death(self) -> Failure | None:
+    def _death(self) -> GroupFailure | None:
         death = next((each for each in list(self._departures) if not each.clean), None)
         if death is None:
             return None
@@ -200,17 +206,10 @@ class RankClient(GroupClient):
             with contextlib.suppress(TensorlinkError):
                 groups = self.status(timeout=_ROLL_CALL_INTERVAL)["groups"]
                 for lost in (lost for group in groups if group["name"] == self.group for lost in group["lost"]):
-                    return Failure.after(lost["name"], lost["cause"])
-        return Failure.after(death.name, str(death.cause))
+                    return GroupFailure.after(lost["name"], lost["cause"])
+        return GroupFailure.after(death.name, str(death.cause))
 
-    def _absent(self, timeout: float) -> set[int]:
-        try:
-            present = set(self.members(timeout=timeout))
-        except LinkTimeout:
-            return set()
-        return {peer for name, peer in self._peers.items() if name not in present}
-
-    def _explain(self, wait: Wait, details: str) -> str:
+    def _explain(self, wait: LongWait, details: str) -> str:
         """Who has not arrived, and where they are waiting instead. `details` is the client's view of the wait."""
         try:
             groups = self.status(timeout=_STATUS_SECONDS)["groups"]

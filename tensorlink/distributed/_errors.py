@@ -31,7 +31,7 @@ _KINDS = {kind.__name__: kind for kind in (RankLost, RankFailed, RankTimeout, Ra
 _FAREWELL = re.compile(rf"gave up with ({'|'.join(_KINDS)}) over (\w+): (.*)")
 
 
-class Failure(NamedTuple):
+class GroupFailure(NamedTuple):
     """What has broken a group. The rank that finds it leaves, and says why, so that all ranks raise the same."""
 
     kind: type[TensorlinkError]
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     story: str
 
     @classmethod
-    def after(cls, name: str, cause: str) -> "Failure":
+    def after(cls, name: str, cause: str) -> "GroupFailure":
         """Of a rank that has gone. The cause completes a sentence about it."""
         if told := _FAREWELL.fullmatch(printable(cause)):
             return cls(_KINDS[told[1]], told[2], told[3])

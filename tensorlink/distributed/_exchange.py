@@ -6,7 +6,6 @@ arrived and agreed. Since any failure breaks the group, the calls need no number
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,8 @@ import torch
 from .._base.errors import LinkTimeout
 from .._collectives import Combine, all_reduce_by_doubling
 from .._torch.process_groups import on_memory
-from ._client import RankClient, Wait
-from ._errors import Failure, RankMismatch, name_of
+from ._client import LongWait, RankClient
+from ._errors import GroupFailure, RankMismatch, name_of
 
 _PATIENCE = 0.0005  # of an asynchronous call's own thread: a few times what handing over to a worker costs
 
@@ -69,7 +68,7 @@ class Exchange:
     def recv(self, peer: int) -> torch.Tensor:
         message, self._arrived = self._arrived, None
         if message is None and (message := self._try_receive(peer)) is None:
-            message = self._keep_trying(partial(self._receive, peer), peer)
+            message = self._keep_trying(lambda seconds: self._client.recv(self._from[peer], timeout=seconds), peer)
         if self._opening is not None:
             message, signature = message
             if signature != self._signature:
@@ -81,7 +80,7 @@ class Exchange:
         """Break the group over the calls of two ranks."""
         ranks = self._client.ranks
         story = ", but ".join(f"rank {ranks[peer]} called {call}" for peer, call in sorted(calls))
-        failure = Failure(RankMismatch, name_of(ranks[self.rank]), f"in collective {self._number}, {story}")
+        failure = GroupFailure(RankMismatch, name_of(ranks[self.rank]), f"in collective {self._number}, {story}")
         error: Exception = self._client.give_up(failure).error(self._call)
         return error
 
@@ -108,8 +107,5 @@ class Exchange:
         except LinkTimeout:
             return None
 
-    def _receive(self, peer: int, timeout: float) -> Any:
-        return self._client.recv(self._from[peer], timeout=timeout)
-
     def _keep_trying(self, attempt: Callable[[float], Any], peer: int) -> Any:
-        return self._client.keep_trying(attempt, Wait(self._call, [peer], self._timeout, is_collective=True))
+        return self._client.keep_trying(attempt, LongWait(self._call, [peer], self._timeout, is_collective=True))

@@ -27,13 +27,13 @@ from .._torch.process_groups import (
     requested_backends,
 )
 from ._arguments import NCCL_ADVICE, WithoutData, check_rank, one, one_list, plain, seconds
-from ._calls import Calls, Tensors
+from ._calls import Calls, TensorList
 from ._client import RankClient
-from ._errors import Failure, RankFailed
+from ._errors import GroupFailure, RankFailed
 from ._exchange import Collective, Exchange
 from ._mail import Mail
-from ._rendezvous import Rendezvous
-from ._work import Runner, Work
+from ._rendezvous import StoreRendezvous
+from ._work import CollectiveQueue, Work
 
 _NAME = "tensorlink"
 
@@ -41,7 +41,7 @@ _NAME = "tensorlink"
 class ProcessGroupTensorlink(PythonGroup):
     """Each group has a client of its own, so that a failure in one leaves the others as they are."""
 
-    _rendezvous: Rendezvous | None = None
+    _rendezvous: StoreRendezvous | None = None
     _client: RankClient | None = None
     _mail: Mail | None = None
     _is_shut_down = False
@@ -58,7 +58,8 @@ class ProcessGroupTensorlink(PythonGroup):
         self._calls, self._pid = Calls(ranks, rank), os.getpid()
         if len(ranks) > 1:
             self._join(name, ranks, rank)
-        self._runner = Runner(Exchange(self._client, self._label), self._client is None or self._client.is_on_one_host)
+        is_on_one_host = self._client is None or self._client.is_on_one_host
+        self._collectives = CollectiveQueue(Exchange(self._client, self._label), is_on_one_host)
 
     def getBackendName(self) -> str:
         return _NAME
@@ -75,13 +76,13 @@ class ProcessGroupTensorlink(PythonGroup):
         """A correct program may be handling an exception, so that counts as a failure only if it has left work."""
         if not self._is_open():
             return
-        has_work = self._runner.unfinished or (self._mail is not None and self._mail.is_sending())
+        has_work = self._collectives.unfinished or (self._mail is not None and self._mail.is_sending())
         cause = failure_cause(sys.exc_info()[1]) if has_work else None
         self._close(self._timeout if cause is None else HASTY_FLUSH, cause)
 
     def abort(self) -> None:
         if (client := self._client) is not None and self._is_open():
-            client.give_up(Failure(RankFailed, client.name, f"{client.name!r} aborted the group"))
+            client.give_up(GroupFailure(RankFailed, client.name, f"{client.name!r} aborted the group"))
         self._close(0, None)
 
     # In place of its options, a method may be given what they hold, as torch's overloads are.
@@ -99,7 +100,7 @@ class ProcessGroupTensorlink(PythonGroup):
     def allreduce(self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, *, op: Any = None) -> Work:
         return self._start(opts, timeout, self._calls.all_reduce, one(tensors), _op(opts, op))
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: TensorList, opts: Any = None) -> Work:
         return self._start_each(opts, partial(self._calls.all_reduce, op=_op(opts)), tensors)
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: timedelta | None = None, *, root: int = 0) -> Work:
@@ -114,7 +115,7 @@ class ProcessGroupTensorlink(PythonGroup):
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: timedelta | None = None) -> Work:
         return self._start(opts, timeout, self._calls.all_gather, one_list(outputs), one(inputs))
 
-    def allgather_coalesced(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(self, output_lists: Sequence[TensorList], inputs: TensorList, opts: Any = None) -> Work:
         if any(len(each) != len(inputs) for each in output_lists):
             raise RuntimeError(f"all_gather_coalesced: invalid output size: each list needs {len(inputs)} tensors")
         return self._start_each(opts, self._calls.all_gather, list(zip(*output_lists, strict=True)), inputs)
@@ -122,7 +123,7 @@ class ProcessGroupTensorlink(PythonGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._start(opts, None, self._calls.all_gather_single, output, input)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(self, outputs: TensorList, inputs: TensorList, opts: Any = None) -> Work:
         return self._start_each(opts, self._calls.all_gather_single, outputs, inputs)
 
     def gather(
@@ -146,10 +147,10 @@ class ProcessGroupTensorlink(PythonGroup):
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._start(opts, None, self._calls.reduce_scatter_single, output, input, _op(opts))
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(self, outputs: TensorList, inputs: TensorList, opts: Any = None) -> Work:
         return self._start_each(opts, partial(self._calls.reduce_scatter_single, op=_op(opts)), outputs, inputs)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: TensorList, inputs: TensorList, opts: Any = None) -> Work:
         return self._start(opts, None, self._calls.all_to_all, outputs, inputs)
 
     def all_to_all_single(
@@ -169,14 +170,14 @@ class ProcessGroupTensorlink(PythonGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._transfer(Mail.send, one(tensors), dstRank, tag)
+    def send(self, tensors: TensorList, dstRank: int, tag: int) -> Work:
+        return self._send_or_receive(Mail.send, one(tensors), dstRank, tag)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
-        return self._transfer(Mail.receive, one(tensors), srcRank, tag)
+    def recv(self, tensors: TensorList, srcRank: int, tag: int) -> Work:
+        return self._send_or_receive(Mail.receive, one(tensors), srcRank, tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._transfer(Mail.receive, one(tensors), None, tag)
+    def recv_anysource(self, tensors: TensorList, tag: int) -> Work:
+        return self._send_or_receive(Mail.receive, one(tensors), None, tag)
 
     def _start(self, opts: Any, timeout: timedelta | None, make: Callable[..., Collective], *arguments: Any) -> Work:
         if self._is_shut_down or has_dispatch_modes():
@@ -186,8 +187,9 @@ class ProcessGroupTensorlink(PythonGroup):
         except WithoutData:
             return Work([])
         is_async = getattr(opts, "asyncOp", True)
+        limit = seconds(getattr(opts, "timeout", timeout), self._timeout)
         with span("collective", collective.signature):
-            work = self._runner.start(collective, seconds(getattr(opts, "timeout", timeout), self._timeout), is_async)
+            work = self._collectives.start(collective, limit, is_async)
         if is_async:
             let_graphs_wait(work, collective.outputs)
         return work
@@ -197,7 +199,7 @@ class ProcessGroupTensorlink(PythonGroup):
             raise RuntimeError(f"a coalesced collective needs as many outputs as inputs, not {[*map(len, lists)]}")
         return self._start(opts, None, lambda: self._calls.coalesced(list(map(make, *lists))))
 
-    def _transfer(self, start: Callable[..., Work], tensor: Tensor, peer: int | None, tag: int) -> Work:
+    def _send_or_receive(self, start: Callable[..., Work], tensor: Tensor, peer: int | None, tag: int) -> Work:
         self._check_usable()
         if peer is not None:
             check_rank("send or recv", "peer", peer, self.size())
@@ -230,7 +232,7 @@ class ProcessGroupTensorlink(PythonGroup):
                 name = f"{name}-{world._times_made[name]}"
                 self._client = client = RankClient(world._rendezvous, name, ranks, rank, self._timeout)
             else:
-                self._rendezvous = rendezvous = Rendezvous(self._store, ranks, rank, self._timeout)
+                self._rendezvous = rendezvous = StoreRendezvous(self._store, ranks, rank, self._timeout)
                 with rendezvous.joining():
                     self._client = client = RankClient(rendezvous, name, ranks, rank, self._timeout)
             self._mail = Mail(client, self._label)
@@ -261,12 +263,12 @@ class ProcessGroupTensorlink(PythonGroup):
             if client is not None and mail is not None:
                 at_the_end.callback(client.leave, 0, "was interrupted in leaving the group")  # else it has left
                 if cause is None:
-                    self._runner.stop()
+                    self._collectives.stop()
                 if client.failure is None:
                     mail.close(timeout, cause)
 
     def _stop_threads(self) -> None:
-        self._runner.stop()
+        self._collectives.stop()
         if self._mail is not None:
             self._mail.stop()
 

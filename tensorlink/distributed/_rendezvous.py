@@ -37,7 +37,7 @@ _ANSWER_SECONDS = 15.0
 _POLL_SECONDS = 0.01
 
 
-class Rendezvous:
+class StoreRendezvous:
     """One rank's part in it. The first rank starts the server, unless TENSORLINK_ADDRESS names one."""
 
     hold: Hold | None = None  # on the server that it has started

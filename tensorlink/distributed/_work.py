@@ -94,13 +94,13 @@ class Queued(Work):
 
     is_done = False
 
-    def __init__(self, runner: "Runner", collective: Collective, timeout: float) -> None:
+    def __init__(self, collectives: "CollectiveQueue", collective: Collective, timeout: float) -> None:
         super().__init__(collective.outputs)
-        self._runner, self._collective, self._timeout = runner, collective, timeout
+        self._collectives, self._collective, self._timeout = collectives, collective, timeout
         self._signature = collective.signature
         self._running = threading.Lock()
         self._running.acquire()
-        runner.unfinished.add(self)
+        collectives.unfinished.add(self)
 
     def run(self, exchange: Exchange) -> bool:
         """True if `notify` is due."""
@@ -110,7 +110,7 @@ class Queued(Work):
         except BaseException as error:
             failure = error.with_traceback(None)
         del self._collective
-        self._runner.unfinished.remove(self)
+        self._collectives.unfinished.remove(self)
         has_future = self.settle(failure)
         self._running.release()
         return has_future
@@ -118,13 +118,13 @@ class Queued(Work):
     def _await(self, timeout: timedelta | None) -> None:
         limit = seconds(timeout, math.inf)  # the collective has the group's own
         if limit == math.inf:
-            self._runner.lend_a_hand(self)
+            self._collectives.lend_a_hand(self)
         if not self._running.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
             raise RankTimeout(f"{self._signature} has not finished after {limit:g} s, and goes on")
         self._running.release()
 
 
-class Runner:
+class CollectiveQueue:
     """Runs collectives one at a time, in the order of their calls.
 
     A blocking call runs on its own thread. So does a brief asynchronous one unless another rank is late, and any that

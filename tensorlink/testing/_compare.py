@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .._kinds import kind_of
 from .._torch import pytree
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_ARRAY_DTYPES = np.float16, np.float32, np.float64, np.complex64, np.complex128  # those that get a tolerance
 
 Named = dict[str, Any]
 
@@ -31,8 +33,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def named(root: str, value: Any) -> Named:
-    leaves = named_leaves(value, root)
-    return {name: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for name, leaf in leaves.items()}
+    return {name: _comparable(leaf) for name, leaf in named_leaves(value, root).items()}
 
 
 def compare(got: Outcome, expected: Outcome, tolerance: float, context: str) -> None:
@@ -46,8 +47,18 @@ def compare(got: Outcome, expected: Outcome, tolerance: float, context: str) -> 
                 raise AssertionError(f"{context}: {prefix}{name} {difference}")
 
 
+def _comparable(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return torch.from_numpy(leaf.copy()) if leaf.dtype in _ARRAY_DTYPES else leaf.tolist()
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _largest_magnitude(value: Any) -> float:
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
+    if not isinstance(value, torch.Tensor) or not _is_inexact(value) or not value.numel():
         return 0.0
     return float(value.to_dense().abs().nan_to_num(nan=0.0, posinf=0.0).max())
 
@@ -59,7 +70,7 @@ def _difference(got: Any, expected: Any, allowed: float) -> str | None:
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"is {_describe(got)}, not {_describe(expected)}"
     got, expected = got.to_dense(), expected.to_dense()
-    allowed = allowed if got.is_floating_point() or got.is_complex() else 0.0
+    allowed = allowed if _is_inexact(got) else 0.0
     wrong = ~torch.isclose(got, expected, rtol=0.0, atol=allowed, equal_nan=True)
     if not wrong.any():
         return None

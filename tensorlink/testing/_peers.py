@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import Aborted, GroupClient, GroupServer, PeerLost
 
-Peer = Callable[[GroupClient], Any]
+PeerFunction = Callable[[GroupClient], Any]
 
 _ROOT_CAUSE_SECONDS = 1.0
 _CULPRIT_SECONDS = 5.0  # a peer that is known to have failed may still be closing its client
@@ -37,7 +37,11 @@ class _PeerTraceback(Exception):
 
 
 def run_peers(
-    *peers: Peer, processes: bool = False, time_limit: float = 120.0, start_method: str = "spawn", **options: Any
+    *peers: PeerFunction,
+    processes: bool = False,
+    time_limit: float = 120.0,
+    start_method: str = "spawn",
+    **options: Any,
 ) -> list[Any]:
     """Call each function with a client of its own, on a server of their own, and return their results.
 
@@ -92,7 +96,7 @@ def _collect(next_report: _NextReport, count: int, time_limit: float) -> list[An
 
 def _run(
     index: int,
-    peer: Peer,
+    peer: PeerFunction,
     options: dict[str, Any],
     report: Callable[[_Report], None],
     on_join: Callable[[GroupClient], None] = lambda client: None,
@@ -107,7 +111,7 @@ def _run(
 
 
 @contextlib.contextmanager
-def _on_threads(peers: Sequence[Peer], options: dict[str, Any]) -> Iterator[_NextReport]:
+def _on_threads(peers: Sequence[PeerFunction], options: dict[str, Any]) -> Iterator[_NextReport]:
     reports: queue.SimpleQueue[_Report] = queue.SimpleQueue()
     clients: list[GroupClient] = []
     stopping = threading.Event()
@@ -146,7 +150,7 @@ def _on_threads(peers: Sequence[Peer], options: dict[str, Any]) -> Iterator[_Nex
 
 
 @contextlib.contextmanager
-def _in_processes(peers: Sequence[Peer], options: dict[str, Any], start_method: str) -> Iterator[_NextReport]:
+def _in_processes(peers: Sequence[PeerFunction], options: dict[str, Any], start_method: str) -> Iterator[_NextReport]:
     context: Any = multiprocessing.get_context(start_method)
     started: list[Any] = []
     unheard: dict[Any, int] = {}
@@ -184,7 +188,7 @@ def _in_processes(peers: Sequence[Peer], options: dict[str, Any], start_method: 
             pipe.close()
 
 
-def _process_main(index: int, peer: Peer, options: dict[str, Any], pipe: Any) -> None:
+def _process_main(index: int, peer: PeerFunction, options: dict[str, Any], pipe: Any) -> None:
     def report(report: _Report) -> None:
         # Plain pickle copies tensors. Multiprocessing's own would share them with a process that is ending.
         if report.error is None:

@@ -81,7 +81,6 @@ def test_every_collective_gives_the_plain_result(size, strided, window):
             assert same(tensor, total if rank == root else numbers(length, rank))
             collectives.broadcast(peers, tensor := mine(), root)
             assert same(tensor, numbers(length, root))
-            collectives.barrier(peers)
 
             # From here on, the ranks' parts differ in size.
             parts = [numbers(length + 5 * each, each) for each in ranks]

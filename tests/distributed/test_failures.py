@@ -3,8 +3,10 @@
 import logging
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tensorlink as tl
 from tensorlink.distributed import _client
+from tensorlink.distributed._mail import Mail
 
 from ..support.helpers import eventually, in_background
 from .ranks import on_ranks
@@ -101,7 +104,7 @@ def late(rank):
         eventually(lambda: any(f"waited 0.1 s in {call}: " in line and "not arrived" in line for line in log.lines))
         # That warning may have come before the others began to wait.
         text = "ranks 1, 3 have not arrived. Rank 1 is waiting in barrier(), collective 1 of group 2."
-        eventually(lambda: text in group._client._explain(_client.Wait(call, [1], 0, True), ""))
+        eventually(lambda: text in group._client._explain(_client.LongWait(call, [1], 0, True), ""))
         dist.send(ones(1), 3)
     if rank == 3:
         dist.recv(ones(1), 0)
@@ -129,6 +132,7 @@ def late(rank):
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_wait_names_the_ranks_that_have_not_arrived():
     on_ranks(4, late)
 
@@ -242,6 +246,7 @@ def dropping(rank):
             group.shutdown()
 
 
+@pytest.mark.slow
 def test_the_loss_of_a_send_whose_handle_was_dropped_is_raised_at_the_end():
     on_ranks(2, dropping, codes=[0, -signal.SIGKILL])
 
@@ -257,3 +262,22 @@ def raising(rank):
 
 def test_a_rank_that_raises_tells_the_others_why():
     on_ranks(2, raising, codes=[0, 1])
+
+
+def test_a_group_that_ends_just_as_its_thread_goes_idle_does_not_hang():
+    class StoppedAtClear(threading.Event):
+        def clear(self):
+            stopping.append(in_background(mail.stop))
+            mail._is_stopped.wait()
+            time.sleep(0.05)  # in which `stop` sets this event too
+            super().clear()
+
+    mail, stopping = Mail(Mock(ranks=[0], place=0, has_news=bool), "a group"), []
+    mail._is_needed = StoppedAtClear()
+    work = mail.receive(ones(1), 0, 0)
+    mail.send(ones(1), 0, 0)
+    assert work.wait()
+    try:
+        eventually(lambda: stopping)[0].result(5)
+    finally:
+        mail._is_needed.set()

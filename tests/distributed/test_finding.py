@@ -1,7 +1,6 @@
 """How ranks find each other: by any store, under any launcher, and on several hosts."""
 
 import os
-import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -17,14 +16,10 @@ from ..cluster.launching import by_hand
 from ..cluster.processes import LIMIT, TORCHRUN, run
 from ..cluster.wiring import reset
 from ..docs.pages import blocks
+from ..support.proxy import free_port
 from .ranks import PATIENCE, on_ranks
 
 PROGRAM = Path(__file__).with_name("program.py")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def add_up(size, group=None):

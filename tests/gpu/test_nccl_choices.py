@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensorlink as tl
 from tensorlink._gpu.cuda import Cuda
@@ -92,6 +93,7 @@ def test_with_a_driver_that_is_too_old_tensors_arrive_on_the_cpu(gpus, member, m
     assert caplog.text.count("will arrive on the CPU") == 1
 
 
+@pytest.mark.slow
 def test_no_peer_of_a_hub_falls_back_while_it_waits_for_its_turn(gpus, member, monkeypatch):
     monkeypatch.setattr("tensorlink._gpu.communicator.CONNECT_SECONDS", 1)
     hub, *spokes = [member() for _ in range(9)]
@@ -144,3 +146,21 @@ def test_a_communicator_that_fails_at_once_is_kept_for_its_abort(handle):
     library._library.ncclGetErrorString.return_value = library._library.ncclGetLastError.return_value = b"no network"
     with contextlib.nullcontext() if handle else pytest.raises(NcclError, match="no network"):
         assert library.connect(bytes(UNIQUE_ID_BYTES), 0).value == handle
+
+
+def inside_grad(call):
+    torch.func.grad(lambda x: (call(), x)[1])(torch.ones(()))
+
+
+def inside_a_fake_mode(call):
+    with FakeTensorMode():
+        call()
+
+
+@pytest.mark.parametrize("inside", [inside_grad, inside_a_fake_mode])
+def test_real_tensors_travel_whatever_transform_or_mode_the_caller_is_in(gpus, member, inside):
+    a, b, sent, got = member(), member(), [X, X[:3] + 1], []
+    inside(lambda: a.send("k", sent))
+    inside(lambda: got.extend(b.recv("k")))
+    assert [type(each) for each in got] == [torch.Tensor] * 2 and all(map(torch.equal, got, sent))
+    assert len(gpus.transfers) == 1

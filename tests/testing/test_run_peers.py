@@ -71,7 +71,7 @@ def fails_long_after_telling_the_others(client):
         failing(client)
     except KeyError:
         client.close()
-        time.sleep(1.5)
+        time.sleep(0.3)
         raise
 
 
@@ -80,7 +80,8 @@ def waits_after_joining(client):
     waiter(client)
 
 
-def test_the_cause_outranks_a_consequence_that_is_reported_first():
+def test_the_cause_outranks_a_consequence_that_is_reported_first(monkeypatch):
+    monkeypatch.setattr("tensorlink.testing._peers._ROOT_CAUSE_SECONDS", 0.05)
     with pytest.raises(KeyError):
         run_peers(waits_after_joining, fails_long_after_telling_the_others)
 
@@ -96,6 +97,7 @@ def test_the_time_limit_names_those_still_running(run_either):
         run_either(repr, waiter, time_limit=0.5, timeout=20)
 
 
+@pytest.mark.slow
 def test_a_mistyped_key_is_diagnosed_before_the_time_limit():
     def sends_and_waits(client):
         client.send("activation", 1)

@@ -111,6 +111,7 @@ def test_the_given_output_gradient_is_used():
     assert seen == [[0, 1, 2, 3]] * (1 + 3)
 
 
+@pytest.mark.slow
 def test_every_part_is_compiled_in_every_dtype_and_compared():
     compiled = []
 
@@ -162,3 +163,16 @@ def test_a_part_may_take_a_namedtuple_whole_as_in_a_pipeline():
             return super().forward(point.x) * point.n
 
     check([Apply(lambda layer, x: Point(layer(x), 2), nn.Linear(2, 2)), Whole(2, 2)], torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda x: torch.complex(x, x), lambda x: x.detach().numpy()], ids=["complex", "array"]
+)
+def test_the_tolerance_holds_for_other_numbers_too(convert):
+    def parts(scale):
+        return [nn.Tanh(), Apply(lambda x: convert(x * scale))]
+
+    options = {"whole": nn.Sequential(*parts(1)), "dtypes": [torch.float32], "repeats": 2}
+    check(parts(1.000001), shift(), **options)
+    with pytest.raises(AssertionError, match="output is off by more than"):
+        check(parts(1.001), shift(), **options)

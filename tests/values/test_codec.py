@@ -78,6 +78,7 @@ def containers(inner):
     return sequences | sequences.map(tuple) | mappings | mappings.map(collections.OrderedDict)
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.recursive(leaves, containers, max_leaves=8))
 def test_any_value_comes_back_identical(value):

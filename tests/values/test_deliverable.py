@@ -96,6 +96,7 @@ def outline(value):
     return type(value), repr(value)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(awkward | st.recursive(awkward | leaves, containers, max_leaves=3))
 def test_a_value_is_refused_or_delivered(value):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tensorlink._memory.payload import Inline
 from tensorlink._values.parts.changes import pack_positions, unpack_positions
-from tensorlink._values.parts.extracts import Part
-from tensorlink._values.parts.tiles import Region, pack_request
+from tensorlink._values.parts.extracts import HeldPart
+from tensorlink._values.parts.tiles import Slab, pack_request
 from tensorlink._values.windows import box_in, cut_out, overlaps, window_at
 from tensorlink_server.wire.protocol import ProtocolError, pack
 
@@ -56,7 +56,7 @@ def test_positions_survive_packing_and_never_take_more_than_a_bit_each(count, sh
     assert unpack_positions(packed, count).tolist() == np.flatnonzero(mask).tolist()
 
 
-FLOATS = Region(0, 0, (4,), (1,), torch.float32, torch.float32, False)
+FLOATS = Slab(0, 0, (4,), (1,), torch.float32, torch.float32, False)
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ FLOATS = Region(0, 0, (4,), (1,), torch.float32, torch.float32, False)
         pack((None, [(0, 0, (4,), (1,), "float33", "float32", False)])),
         *(
             pack_request(None, [FLOATS._replace(**wrong)])
-            for wrong in [{"start": 1}, {"slot": 4}, {"strides": (2,)}, {"strides": ()}, {"extents": (0,)}]
+            for wrong in [{"start": 1}, {"offset": 4}, {"strides": (2,)}, {"strides": ()}, {"extents": (0,)}]
         ),
         pack_request(None, [FLOATS._replace(wire_dtype=torch.float64)]),
         pack_request(None, [FLOATS._replace(extents=(1 << 40,), strides=(0,))]),
     ],
 )
 def test_a_request_for_what_a_part_does_not_have_is_refused(request_):
-    part = Part(Inline(bytes(16)))
+    part = HeldPart(Inline(bytes(16)))
     assert part.extract(pack_request(None, [FLOATS])).chunk(0).size == 16
     with pytest.raises(ProtocolError):
         part.extract(request_)

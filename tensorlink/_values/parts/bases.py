@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from ..._torch import has_own_memory, plainly
 from ..._torch.meshes import local_tensor
 from ..windows import Shape, Window, window_of
-from .places import Path
+from .paths import Path
 
 _BASES_KEPT = 4  # for a program that fills several values in turn
 _PIECE_BYTES = 8 << 20
@@ -22,10 +22,10 @@ _PIECE_BYTES = 8 << 20
 # GMAC runs at the speed of memory. No digest leaves the process, so one key and one nonce will do.
 _GMAC = Cipher(algorithms.AES(os.urandom(16)), modes.GCM(bytes(12)))
 
-Tensors = Mapping[Path, torch.Tensor]
+TensorsByPath = Mapping[Path, torch.Tensor]
 
 
-class Target(NamedTuple):
+class TargetForm(NamedTuple):
     """What one tensor of `out` can take."""
 
     shape: Shape
@@ -35,42 +35,42 @@ class Target(NamedTuple):
 
 class Base(NamedTuple):
     holders: list[Any]  # of the version's parts
-    entries: dict[Path, tuple[Target, bytes]]  # each with its digest
+    entries: dict[Path, tuple[TargetForm, bytes]]  # each with its digest
     addresses: frozenset[int]
 
     def without(self, paths: set[Path]) -> "Base":
         return self._replace(entries={path: each for path, each in self.entries.items() if path not in paths})
 
-    def changed(self, paths: Iterable[Path], tensors: Tensors) -> set[Path]:
+    def changed(self, paths: Iterable[Path], tensors: TensorsByPath) -> set[Path]:
         """Those of the entries that no longer hold what they did."""
         digests = _digests({path: tensors[path] for path in paths})
         return {path for path, digest in digests.items() if path not in self.entries or digest != self.entries[path][1]}
 
 
-def targets_of(tensors: Tensors) -> dict[Path, Target]:
+def targets_of(tensors: TensorsByPath) -> dict[Path, TargetForm]:
     """It leaves out those that nothing fits, for the check of `out` to say why."""
     targets = {}
     for path, tensor in tensors.items():
         try:
-            targets[path] = Target(tuple(tensor.shape), tensor.dtype, window_of(tensor))
+            targets[path] = TargetForm(tuple(tensor.shape), tensor.dtype, window_of(tensor))
         except (ValueError, RuntimeError):
             continue
     return targets
 
 
-def remember(bases: tuple[Base, ...], holders: list[Any], tensors: Tensors) -> tuple[Base, ...]:
+def remember(bases: tuple[Base, ...], holders: list[Any], tensors: TensorsByPath) -> tuple[Base, ...]:
     targets, digests = targets_of(tensors), _digests(tensors)
     entries = {path: (target, digest) for path, target in targets.items() if (digest := digests[path])}
     new = Base(holders, entries, _addresses(tensors))
     return (new, *(each for each in bases if each.addresses != new.addresses))[:_BASES_KEPT]
 
 
-def likeliest(bases: tuple[Base, ...], tensors: Tensors) -> Base | None:
+def likeliest(bases: tuple[Base, ...], tensors: TensorsByPath) -> Base | None:
     addresses = _addresses(tensors) if len(bases) > 1 else None
     return next((each for each in bases if each.addresses == addresses), bases[0] if bases else None)
 
 
-def may_be_tied(tensors: Tensors) -> bool:
+def may_be_tied(tensors: TensorsByPath) -> bool:
     return len(_addresses(tensors)) < len(tensors)
 
 
@@ -79,11 +79,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
-def _addresses(tensors: Tensors) -> frozenset[int]:
+def _addresses(tensors: TensorsByPath) -> frozenset[int]:
     return frozenset(each.data_ptr() for each in map(local_tensor, tensors.values()) if _is_plain(each))
 
 
-def _digests(tensors: Tensors) -> dict[Path, bytes | None]:
+def _digests(tensors: TensorsByPath) -> dict[Path, bytes | None]:
     return {
         path: plainly(_digest, shard) if _is_plain(shard := local_tensor(tensor)) else None
         for path, tensor in tensors.items()

@@ -1,10 +1,8 @@
 """Which elements differ between two versions. Only positions are kept, since the newest version has the values."""
 
-from typing import Any
-
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from ..extent import Array
 
 _BLOCK = 1 << 18  # elements, few enough to stay in the cache
 _FAR = 255  # in a list of gaps, that many unchanged elements and no changed one
@@ -44,23 +42,23 @@ class Changes:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._blocks: dict[tuple[int, int], tuple[Array | None, int]] = {}  # by slot and start; None is for all
+        self._blocks: dict[tuple[int, int], tuple[Array | None, int]] = {}  # by shard and start; None is for all
 
-    def compare(self, slot: int, old: Array, new: Array) -> None:
+    def compare(self, offset: int, old: Array, new: Array) -> None:
         for start in range(0, len(new), _BLOCK):
             mask = old[start : start + _BLOCK] != new[start : start + _BLOCK]
             if changed := int(np.count_nonzero(mask)):
                 is_listed = is_worth_listing(changed, len(mask), new.itemsize)
                 packed = pack_positions(mask, np.flatnonzero(mask)) if is_listed else None
-                self._blocks[slot, start] = packed, len(mask)
+                self._blocks[offset, start] = packed, len(mask)
                 self.nbytes += 0 if packed is None else len(packed)
 
 
-def changed_in(history: list[Changes], slot: int, start: int, stop: int) -> Array:
-    """For each element in a range of a slot, whether any of those versions has changed it."""
+def changed_in(history: list[Changes], offset: int, start: int, stop: int) -> Array:
+    """For each element in a range of the shard at that offset, whether any of those versions has changed it."""
     first = start - start % _BLOCK
     mask = np.zeros(-(-(stop - first) // _BLOCK) * _BLOCK, bool)
     for block in range(first, stop, _BLOCK):
-        for packed, count in filter(None, (changes._blocks.get((slot, block)) for changes in history)):
+        for packed, count in filter(None, (changes._blocks.get((offset, block)) for changes in history)):
             mask[block - first :][slice(count) if packed is None else unpack_positions(packed, count)] = True
     return mask[start - first : stop - first]

@@ -11,31 +11,32 @@ from tensorlink_server.wire.protocol import ProtocolError
 from ..._base.limits import CHUNK_BYTES, INLINE_BYTES
 from ..._memory.payload import Inline, Payload, Pieces
 from ..._torch import plainly
-from .changes import Array, Changes, as_elements, changed_in, is_worth_listing, pack_positions
+from ..extent import Array
+from .changes import Changes, as_elements, changed_in, is_worth_listing, pack_positions
 from .spreading import Spread
-from .tiles import COUNTS, Region, bytes_of, padded, parse_request, tensor_on
+from .tiles import COUNTS, Slab, bytes_of, padded, parse_request, tensor_on
 
 _HISTORY_SHARE, _HISTORY_BYTES = 0.1, 256 << 10  # of a part's size, or else this much
 _HISTORY_LENGTH = 64
 
 
-class Part:
+class HeldPart:
     plan = b""
     history: Sequence[tuple[int, Changes]] = ()  # the tickets of earlier parts, newest first, each with what came next
 
     def __init__(self, payload: Payload) -> None:
         self.payload = payload
 
-    def note_changes(self, value: Spread, earlier: "tuple[int, Part] | None") -> None:
+    def note_changes(self, value: Spread, earlier: "tuple[int, HeldPart] | None") -> None:
         """For the shards of a delta value. `earlier` is the part that this one follows, with its ticket."""
         self.plan = value.plan
         if earlier is None or earlier[1].plan != value.plan or earlier[1].payload.size != self.payload.size:
             return
         (ticket, part), changes = earlier, Changes()
         old, new = bytes_of(part.payload), bytes_of(self.payload)
-        for slot, itemsize in value.slots:
-            span = slice(slot.offset, slot.offset + slot.nbytes)
-            changes.compare(slot.offset, as_elements(old[span], itemsize), as_elements(new[span], itemsize))
+        for shard, itemsize in value.stored:
+            span = slice(shard.offset, shard.offset + shard.nbytes)
+            changes.compare(shard.offset, as_elements(old[span], itemsize), as_elements(new[span], itemsize))
         history = [(ticket, changes), *part.history][:_HISTORY_LENGTH]
         room = max(_HISTORY_SHARE * self.payload.size, _HISTORY_BYTES, changes.nbytes)
         totals = itertools.accumulate(each.nbytes for _, each in history)
@@ -45,10 +46,10 @@ class Part:
         """An empty request is for all of it."""
         if not request:
             return _Whole(self.payload)
-        base, regions = parse_request(request, self.payload.size)
+        base, slabs = parse_request(request, self.payload.size)
         tickets = [ticket for ticket, _ in self.history]
         since = [each for _, each in self.history[: tickets.index(base) + 1]] if base in tickets else None
-        return _Tiles(self.payload, regions, since)
+        return _Tiles(self.payload, slabs, since)
 
 
 class _Whole:
@@ -65,15 +66,15 @@ class _Whole:
 
 
 class _Tiles:
-    def __init__(self, payload: Payload, regions: list[Region], since: list[Changes] | None) -> None:
+    def __init__(self, payload: Payload, slabs: list[Slab], since: list[Changes] | None) -> None:
         self.is_delta = since is not None
         self.size = 0  # at most
         self._data = bytes_of(payload)
         self._payload = payload
         self._since = since
-        self._chunks: list[list[Region]] = [[]]
+        self._chunks: list[list[Slab]] = [[]]
         filled = 0
-        for tile in (tile for region in regions for _, tile in region.tiles()):
+        for tile in (tile for slab in slabs for _, tile in slab.tiles()):
             if filled and filled + tile.most_bytes > CHUNK_BYTES:
                 self._chunks.append([])
                 filled = 0
@@ -90,12 +91,12 @@ class _Tiles:
         data = b"".join(pieces)
         return Inline(data) if len(data) <= INLINE_BYTES else Pieces([memoryview(data)], data)
 
-    def _cut(self, tile: Region) -> list[memoryview]:
+    def _cut(self, tile: Slab) -> list[memoryview]:
         itemsize = tile.dtype.itemsize
-        span = self._data[tile.slot + tile.start * itemsize : tile.slot + tile.stop * itemsize]
+        span = self._data[tile.offset + tile.start * itemsize : tile.offset + tile.stop * itemsize]
         values, listed = _strided(as_elements(span, itemsize), tile), b""
         if tile.is_delta and self._since is not None:
-            mask = _strided(changed_in(self._since, tile.slot, tile.start, tile.stop), tile).reshape(-1)
+            mask = _strided(changed_in(self._since, tile.offset, tile.start, tile.stop), tile).reshape(-1)
             if is_worth_listing(int(np.count_nonzero(mask)), tile.count, tile.wire_dtype.itemsize):
                 positions = np.flatnonzero(mask)
                 values, listed = values.reshape(-1)[positions], pack_positions(mask, positions).tobytes()
@@ -106,7 +107,7 @@ class _Tiles:
         return [memoryview(head), _padding(len(head)), data.data, _padding(len(data))]
 
 
-def _strided(span: Array, tile: Region) -> Array:
+def _strided(span: Array, tile: Slab) -> Array:
     return np.lib.stride_tricks.as_strided(span, tile.extents, [step * span.itemsize for step in tile.strides])
 
 

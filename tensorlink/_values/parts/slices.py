@@ -9,6 +9,7 @@ import torch
 from ..capture import as_integers
 from ..compression import Codec
 from ..decode import CPU, Pending, copy_elements
+from ..extent import Array
 from ..windows import Box, Shape, box_in
 from .changes import unpack_positions
 from .tiles import Tile
@@ -55,7 +56,7 @@ class Slice(Pending):
         return tensor
 
 
-def _scatter(values: torch.Tensor, positions: "np.typing.NDArray[np.int64]", out: torch.Tensor) -> None:
+def _scatter(values: torch.Tensor, positions: Array, out: torch.Tensor) -> None:
     out = out.view(-1) if out.is_contiguous() else out
     indices = np.unravel_index(positions, out.shape) if out.ndim > 1 else (positions,)
     places = tuple(torch.from_numpy(each).to(out.device) for each in indices)

@@ -10,7 +10,7 @@ import torch
 from ..._torch import has_own_memory, plainly
 from ..._torch.meshes import is_dtensor, local_tensor
 from .. import layout as fmt
-from ..capture import Flattened, Part
+from ..capture import Buffer, Flattened
 from ..compression import DELTA, Codec, codec_for
 from ..device import Gpu
 from ..encode import Walk
@@ -19,10 +19,10 @@ from ..measure import check_limits
 from ..refusals import BadLeaf, check_shape
 from ..skeleton import CopySpec, SpreadSpec
 from ..windows import Sharding, Window, cuts_of, extents, window_of
-from .places import Ranks, specs_by_path
+from .paths import Ranks, specs_by_path
 
 
-class Slot(NamedTuple):
+class StoredShard(NamedTuple):
     """Where one rank's shard of a tensor lies in that rank's part."""
 
     place: int
@@ -35,7 +35,7 @@ class Slot(NamedTuple):
 class Spread(NamedTuple):
     rest: Flattened
     shards: Flattened
-    slots: list[tuple[Slot, int]]  # each with the size of its elements
+    stored: list[tuple[StoredShard, int]]  # each with the size of its elements
     form: bytes  # of its DTensors, which is the same on all their ranks
     plan: bytes  # the same for two values whose parts have the same elements at the same offsets
 
@@ -45,33 +45,33 @@ def spread(value: object, ranks: Ranks | None, cuda: Gpu | None, compress: str |
     walk = _SpreadingWalk(value, ranks, cuda, compress)
     rest = walk.run()
     layout, place = fmt.parse_layout(rest.layout), ranks.place if ranks else 0
-    parts, slots, nbytes = [], [], 0
-    for (spec, all_slots), tensor in zip(slots_of(layout), walk.shards, strict=True):
-        for slot in all_slots:
-            if slot.place == place:
-                parts.append(plainly(_part, tensor, slot))
-                slots.append((slot, spec.dtype.itemsize))
+    parts, stored, nbytes = [], [], 0
+    for (spec, everywhere), tensor in zip(stored_shards(layout), walk.shards, strict=True):
+        for shard in everywhere:
+            if shard.place == place:
+                parts.append(plainly(_buffer, tensor, shard))
+                stored.append((shard, spec.dtype.itemsize))
                 nbytes += tensor.nbytes
     size = parts[-1][2] + parts[-1][3] if parts else 0
     check_limits(len(parts), size, 0)
     form = _describe(layout, [each for each in layout.spread if each.sharding.mesh], with_places=False)
     plan = _describe(layout, layout.spread, with_places=True)
-    return Spread(rest, Flattened(b"", nbytes, [], parts, size), slots, form, plan)
+    return Spread(rest, Flattened(b"", nbytes, [], parts, size), stored, form, plan)
 
 
-def slots_of(layout: fmt.Layout) -> Iterator[tuple[SpreadSpec, list[Slot]]]:
+def stored_shards(layout: fmt.Layout) -> Iterator[tuple[SpreadSpec, list[StoredShard]]]:
     """Any rank or reader can tell from the layout alone where each shard lies."""
     sizes: dict[int, int] = {}
     for spec in layout.spread:
-        slots = []
+        stored = []
         # A mesh without the leader has a replica of what the leader's own has.
         for place, window in spec.sharding.windows(spec.shape) if 0 in spec.sharding.places else ():
             shape, offset = extents(window), fmt.align(sizes.get(place, 0))
             codec = None if spec.method in (None, DELTA) else codec_for(spec.method, spec.dtype, shape, False)
             nbytes = codec.nbytes if codec else math.prod(shape) * spec.dtype.itemsize
-            slots.append(Slot(place, window, offset, nbytes, codec))
+            stored.append(StoredShard(place, window, offset, nbytes, codec))
             sizes[place] = offset + nbytes
-        yield spec, slots
+        yield spec, stored
 
 
 class _SpreadingWalk(Walk):
@@ -129,11 +129,11 @@ class _SpreadingWalk(Walk):
         return fmt.SPREAD, fmt.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), flags, tuple(sharding), method
 
 
-def _part(tensor: torch.Tensor, slot: Slot) -> Part:
-    if slot.codec is not None:
-        tensor = slot.codec.pack(tensor.detach().resolve_neg().reshape(-1))
+def _buffer(tensor: torch.Tensor, shard: StoredShard) -> Buffer:
+    if shard.codec is not None:
+        tensor = shard.codec.pack(tensor.detach().resolve_neg().reshape(-1))
     is_in_order = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return tensor, tensor.data_ptr() if is_in_order else 0, slot.offset, slot.nbytes, False
+    return tensor, tensor.data_ptr() if is_in_order else 0, shard.offset, shard.nbytes, False
 
 
 def _describe(layout: fmt.Layout, specs: Sequence[SpreadSpec], with_places: bool) -> bytes:

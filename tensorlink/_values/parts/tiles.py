@@ -1,6 +1,6 @@
-"""Regions of a part, and the stream in which they travel.
+"""Slabs of a part, and the stream in which they travel.
 
-A region is cut into tiles of at most one chunk, which follow each other in the stream. Each tile of a delta starts with
+A slab is cut into tiles of at most one chunk, which follow each other in the stream. Each tile of a delta starts with
 two counts of 4 bytes: its values, and the bytes of their positions, which come next. With no such bytes it has all its
 values, or none. The values start and end at multiples of 16 bytes.
 """
@@ -18,19 +18,19 @@ from tensorlink_server.wire.protocol import ProtocolError, is_count, is_flag, ma
 from ..._base.limits import CHUNK_BYTES, MAX_DIMENSIONS, MAX_PAYLOAD_BYTES
 from ..._memory.mapping import buffer_at
 from ..._memory.payload import Payload
+from ..extent import Array
 from ..layout import DTYPE_NAMES, DTYPES
 from ..windows import Shape
-from .changes import Array
 
 COUNTS = struct.Struct("<II")
 
 _ALIGNMENT = 16
 
 
-class Region(NamedTuple):
+class Slab(NamedTuple):
     """Some elements of a part, as a strided view."""
 
-    slot: int  # the offset of the shard that they are in, in bytes
+    offset: int  # of the shard that they are in, in bytes
     start: int  # from there, in elements
     extents: Shape
     strides: Shape
@@ -53,8 +53,8 @@ class Region(NamedTuple):
         """In a stream, if it is one tile."""
         return padded(self.count * self.wire_dtype.itemsize) + _ALIGNMENT * self.is_delta
 
-    def tiles(self) -> Iterator[tuple[Shape, "Region"]]:
-        """Each with its place in the region."""
+    def tiles(self) -> Iterator[tuple[Shape, "Slab"]]:
+        """Each with its place in the slab."""
         extents, limit = self.extents, CHUNK_BYTES // self.dtype.itemsize
         if self.count <= limit:
             yield (0,) * len(extents), self
@@ -69,7 +69,7 @@ class Region(NamedTuple):
 
     def view(self, data: Array) -> torch.Tensor:
         """Of the bytes of a whole part."""
-        first = self.slot + self.start * self.dtype.itemsize
+        first = self.offset + self.start * self.dtype.itemsize
         return tensor_on(data, first, self.stop - self.start, self.dtype).as_strided(self.extents, self.strides)
 
 
@@ -82,8 +82,8 @@ class Tile(NamedTuple):
     positions: Array | None
 
 
-def bytes_region(start: int, length: int) -> Region:
-    return Region(start, 0, (length,), (1,), torch.uint8, torch.uint8, False)
+def bytes_slab(start: int, length: int) -> Slab:
+    return Slab(start, 0, (length,), (1,), torch.uint8, torch.uint8, False)
 
 
 def offset_of(at: Shape, strides: Shape) -> int:
@@ -105,46 +105,44 @@ def tensor_on(data: Array, offset: int, count: int, dtype: torch.dtype) -> torch
     return torch.frombuffer(buffer_at(data.ctypes.data + offset, data), dtype=dtype, count=count)
 
 
-def pack_request(base: int | None, regions: list[Region]) -> bytes:
+def pack_request(base: int | None, slabs: list[Slab]) -> bytes:
     """`base` is the ticket of the part that the reader has the elements of."""
-    return pack(
-        (base, [(*each[:4], DTYPE_NAMES[each.dtype], DTYPE_NAMES[each.wire_dtype], each[6]) for each in regions])
-    )
+    return pack((base, [(*each[:4], DTYPE_NAMES[each.dtype], DTYPE_NAMES[each.wire_dtype], each[6]) for each in slabs]))
 
 
 def _is_dtype(name: object) -> bool:
     return type(name) is str and name in DTYPES
 
 
-_is_region = record(is_count, is_count, many(is_count), many(is_count), _is_dtype, _is_dtype, is_flag)
-_is_request = record(optional(is_count), many(_is_region))
+_is_slab = record(is_count, is_count, many(is_count), many(is_count), _is_dtype, _is_dtype, is_flag)
+_is_request = record(optional(is_count), many(_is_slab))
 
 
-def parse_request(request: bytes, size: int) -> tuple[int | None, list[Region]]:
-    """Raises `ProtocolError` unless all its regions lie within that many bytes."""
+def parse_request(request: bytes, size: int) -> tuple[int | None, list[Slab]]:
+    """Raises `ProtocolError` unless all its slabs lie within that many bytes."""
     fields: Any = unpack(request)
     if not _is_request(fields):
         raise ProtocolError("a malformed request")
-    regions = [Region(*each[:4], DTYPES[each[4]], DTYPES[each[5]], each[6]) for each in fields[1]]  # type: ignore[call-arg]
-    for each in regions:
+    slabs = [Slab(*each[:4], DTYPES[each[4]], DTYPES[each[5]], each[6]) for each in fields[1]]  # type: ignore[call-arg]
+    for each in slabs:
         is_sound = len(each.extents) == len(each.strides) <= MAX_DIMENSIONS and 0 < each.count <= size
         is_cast = each.dtype.is_floating_point and each.wire_dtype.is_floating_point
-        if not is_sound or each.slot + each.stop * each.dtype.itemsize > size or max(each.strides, default=0) > size:
-            raise ProtocolError("a region outside its part")
+        if not is_sound or each.offset + each.stop * each.dtype.itemsize > size or max(each.strides, default=0) > size:
+            raise ProtocolError("a slab outside its part")
         if each.wire_dtype is not each.dtype and not (is_cast and each.wire_dtype.itemsize < each.dtype.itemsize):
-            raise ProtocolError("a region with a wider dtype")
-    if sum(each.most_bytes for each in regions) > MAX_PAYLOAD_BYTES:
+            raise ProtocolError("a slab with a wider dtype")
+    if sum(each.most_bytes for each in slabs) > MAX_PAYLOAD_BYTES:
         raise ProtocolError("too large a request")
-    return fields[0], regions
+    return fields[0], slabs
 
 
-def read_stream(regions: list[Region], data: Array) -> list[list[Tile]]:
-    """Each region's tiles, which lie on the data. Raises `ProtocolError` if that is not their stream."""
+def read_stream(slabs: list[Slab], data: Array) -> list[list[Tile]]:
+    """Each slab's tiles, which lie on the data. Raises `ProtocolError` if that is not their stream."""
     found: list[list[Tile]] = []
     end = 0
-    for region in regions:
+    for slab in slabs:
         found.append([])
-        for at, tile in region.tiles():
+        for at, tile in slab.tiles():
             count, listed, start = tile.count, 0, end
             if tile.is_delta and end + COUNTS.size <= len(data):
                 count, listed = COUNTS.unpack_from(data.data, end)

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.limits import MAX_DEPTH
-from ..._kinds import kind_of
+from ..._kinds import PLAIN_TYPES, kind_of
 from ..._torch import state_dict_metadata
 from ..._torch.meshes import is_dtensor
 from ..skeleton import Keyed, Record, TensorSpec, as_record, rebuild
 
 Path = tuple[Any, ...]
-
-_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 
 
 class Ranks(NamedTuple):
@@ -24,7 +22,7 @@ class Ranks(NamedTuple):
     place: int  # this one's among them
 
 
-def tensors_in(value: Any) -> dict[Path, torch.Tensor]:
+def tensors_by_path(value: Any) -> dict[Path, torch.Tensor]:
     """It raises nothing, and leaves out what it cannot open."""
     found: dict[Path, torch.Tensor] = {}
     _search(value, (), found, {})
@@ -73,7 +71,7 @@ def _search(value: Any, path: Path, found: dict[Path, torch.Tensor], seen: dict[
             _search(None if kind.is_atomic else kind.open(value)[0], path, found, seen)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if type(item) not in _PLAIN:
+            if type(item) not in PLAIN_TYPES:
                 _search(item, (*path, key), found, seen)
 
 

@@ -17,12 +17,12 @@ from .._calls.receive import RecvHandle
 from .._calls.send import SendHandle
 from ._client import PENDING_BYTES, RankClient
 
-_FULL, _ROOM = -1, -2  # any other word is the ticket of a message that has been received
+_FULL, _ROOM = -1, -2  # any other word is the serial number of a message that has been received
 _LISTEN_BYTES = 1 << 20  # what a rank sends between two looks for a word
 _OVERHEAD_BYTES = 1 << 10  # of each message
 
 
-class Backlog:
+class Backpressure:
     """The receiver's side. Its caller has a lock."""
 
     def __init__(self, client: RankClient) -> None:
@@ -42,9 +42,9 @@ class Backlog:
             self._is_full[source] = False
             self._say(source, _ROOM)
 
-    def on_received(self, source: int, ticket: int) -> None:
-        if ticket and self._is_full.get(source):
-            self._say(source, ticket)
+    def on_received(self, source: int, serial: int) -> None:
+        if serial and self._is_full.get(source):
+            self._say(source, serial)
 
     def close(self) -> None:
         """A sender that has left without hearing a word has missed nothing."""
@@ -56,7 +56,7 @@ class Backlog:
             self._client.isend(_key(self._client.place, source), word)
 
 
-class Tickets:
+class Throttle:
     """The sender's side."""
 
     def __init__(self, client: RankClient) -> None:
@@ -69,7 +69,7 @@ class Tickets:
         self._open: defaultdict[int, set[int]] = defaultdict(set)
 
     def issue(self, peer: int, tensor: torch.Tensor) -> int:
-        """For a message that is about to be sent. It is 0 unless the peer is full."""
+        """The serial number of a message that is about to be sent. It is 0 unless the peer is full."""
         self._sent[peer] += tensor.nbytes + _OVERHEAD_BYTES
         if self._sent[peer] < _LISTEN_BYTES and peer not in self._full:
             return 0
@@ -80,16 +80,16 @@ class Tickets:
             self._catch_up(peer)
             if peer not in self._full:
                 return 0
-            self._open[peer].add(ticket := next(self._numbers))
-            return ticket
+            self._open[peer].add(serial := next(self._numbers))
+            return serial
 
-    def is_open(self, peer: int, ticket: int) -> bool:
-        return ticket in self._open[peer]
+    def is_open(self, peer: int, serial: int) -> bool:
+        return serial in self._open[peer]
 
-    def wait(self, peer: int, ticket: int, timeout: float) -> None:
+    def wait(self, peer: int, serial: int, timeout: float) -> None:
         while True:
             with self._lock:
-                if not self.is_open(peer, ticket):
+                if not self.is_open(peer, serial):
                     return
                 handle = self._words[peer]
             self._listen(peer, handle, timeout)
@@ -120,23 +120,23 @@ class Tickets:
 
 
 class HeldSend(NamedTuple):
-    """Stands in for the handle of a send that has a ticket."""
+    """Stands in for the handle of a send that has a serial number."""
 
     handle: SendHandle
-    tickets: Tickets
+    throttle: Throttle
     peer: int
-    ticket: int
+    serial: int
 
     def done(self) -> bool:
-        return self.handle.done() and not self.tickets.is_open(self.peer, self.ticket)
+        return self.handle.done() and not self.throttle.is_open(self.peer, self.serial)
 
     def wait(self, timeout: float = 0) -> None:
         self.handle.wait(timeout)
-        self.tickets.wait(self.peer, self.ticket, timeout)
+        self.throttle.wait(self.peer, self.serial, timeout)
 
     def cancel(self) -> bool:
         return self.handle.cancel()
 
 
 def _key(receiver: int, sender: int) -> str:
-    return f"backlog {receiver}>{sender}"
+    return f"backpressure {receiver}>{sender}"
