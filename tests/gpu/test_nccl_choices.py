@@ -153,7 +153,7 @@ def inside_grad(call):
 
 
 def inside_a_fake_mode(call):
-    with FakeTensorMode():
+    with FakeTensorMode(allow_non_fake_inputs=True):
         call()
 
 
