@@ -10,19 +10,13 @@ from .._base.errors import MismatchError
 from .expect import check_alike, is_instance, keyed_like, shared_keys
 from .layout import Layout
 from .refusals import subscript
-from .skeleton import (
-    Record,
-    TensorSpec,
-    as_record,
-    rebuild,
-    specs_in,
-)
+from .skeleton import Record, TensorSpec, as_record, rebuild, specs_in
 
 Received = Mapping[TensorSpec, torch.Tensor]  # what a manual receive has given for the trainable tensors
 
 
 def gradients_in(reply: Any, layout: Layout, received: Received) -> list[torch.Tensor | None]:
-    """Pick from a hand-made reply, shaped like the message, the gradient of each trainable tensor.
+    """Pick from a manual reply, shaped like the message, the gradient of each trainable tensor.
 
     A tensor that the message has in several places gets their sum. But if the receiver has made it require grad,
     autograd has summed them already and gives each place the whole, so equal ones count once.
@@ -32,7 +26,7 @@ def gradients_in(reply: Any, layout: Layout, received: Received) -> list[torch.T
 
 
 def counts_twice(reply: Any, layout: Layout, received: Received) -> bool:
-    """Whether the sum over a tensor's places in a hand-made reply would be too much."""
+    """Whether the sum over a tensor's places in a manual reply would be too much."""
     try:
         places = list(_gradients(layout.skeleton, reply, ""))
     except MismatchError:

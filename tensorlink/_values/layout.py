@@ -87,8 +87,8 @@ class Layout:
                 number.offset += start
         self.size = align(self.host_size) + self._device_size if self._device_size else self.host_size
         self.is_lone = type(self.skeleton) is DenseSpec and self.size > 0 and not self.has_cuda  # one host tensor
-        # A plain layout has dicts, lists and tuples of host tensors and numbers only, which can be copied
-        # straight out of a wire.
+        # A plain layout has dicts, lists and tuples of host tensors and numbers only.
+        # Its payload can be copied straight out of a wire.
         self.dense = [spec for spec in self._tensors if type(spec) is DenseSpec and spec.nbytes and not spec.on_cuda]
         is_odd = self.records or self._has_odd_dicts or len(self.dense) < self._buffers
         self.is_plain = not is_odd and self.size <= limits.MAX_LINE_BYTES
