@@ -19,8 +19,8 @@ from .._torch import span
 from .._values.capture import Flattened
 from .._values.compression import check_compress
 from .._values.encode import flatten
-from .._values.expect import counts_twice, gradients_in, mirror
-from .._values.parts.places import tensors_in
+from .._values.gradients import counts_twice, gradients_in, mirror
+from .._values.parts.paths import tensors_by_path
 from .snapshot import snapshot
 
 Gradients = Sequence[torch.Tensor | None]
@@ -45,7 +45,7 @@ def reply_from_autograd(member: Member, owed: Owed, gradients: Gradients) -> Non
 def note_manual(box: Mailbox, owed: Owed | None, value: object) -> None:
     """A manual reply skips the messages that expect none. If it was meant for one of them, it would go astray."""
     if owed is None:
-        box.passed_over = (*box.passed_over, *map(weakref.ref, tensors_in(value).values()))[-_PASSED_OVER_KEPT:]
+        box.passed_over = (*box.passed_over, *map(weakref.ref, tensors_by_path(value).values()))[-_PASSED_OVER_KEPT:]
     else:
         owed.passed_over, box.passed_over = box.passed_over, ()
 
@@ -104,7 +104,7 @@ def _submit_reply(member: Member, owed: Owed, value: Flattened | None) -> bool:
 def _refuse_stray(owed: Owed, gradient: object) -> None:
     tensors = (reference() for reference in owed.passed_over)
     strays = [each.grad for each in tensors if each is not None and each.is_leaf and each.grad is not None]
-    if strays and any(given is stray for given in tensors_in(gradient).values() for stray in strays):
+    if strays and any(given is stray for given in tensors_by_path(gradient).values() for stray in strays):
         raise GradientError(
             f"this is the gradient of a message on {owed.key!r} that expects none, such as one from an evaluation pass "
             f"or a frozen stage, and it would answer a later one from {owed.peer.info.name!r}. Do not answer such "
