@@ -17,7 +17,7 @@ from .._values.decode import Blank
 from .._values.out import Leeway
 from .._values.parts.bases import Base, likeliest, may_be_tied, remember, targets_of
 from .._values.parts.orders import Order, Wish
-from .._values.parts.places import ranks_of, tensors_in
+from .._values.parts.paths import ranks_of, tensors_by_path
 from .building import build_version, rehearse_version
 from .expectations import Device, Expectations, still_queued
 from .ranks import meet, team_label
@@ -28,7 +28,7 @@ _ERRORS: tuple[type[TensorlinkError], ...] = (MismatchError, KeyConflict, PeerLo
 
 
 @dataclass
-class _History:
+class _LastReads:
     bases: tuple[Base, ...] = ()
     wanted: bytes = b""  # the version that some of the ranks had when their time ran out
 
@@ -50,7 +50,7 @@ class Reading(Receiving):
     def _make_wish(self) -> None:
         expected, box = self._expected, self.member.mailboxes.get(self.key)
         bases = box.history.bases if box is not None and box.history else ()
-        self._tensors = tensors_in(expected.out) if bases or expected.leeway.cast or dtensor_class() else {}
+        self._tensors = tensors_by_path(expected.out) if bases or expected.leeway.cast or dtensor_class() else {}
         try:
             self._ranks = ranks = ranks_of(self._tensors)
         except ValueError as error:
@@ -70,7 +70,7 @@ class Reading(Receiving):
             self._line_up()
             if not hasattr(self, "box"):
                 self._await_message(timeout, began)  # which raises why it was refused
-            history = self.box.history = self.box.history or _History()
+            history = self.box.history = self.box.history or _LastReads()
             if self.waits_for_ranks and not timeout:
                 self.wanted = history.wanted  # or polls over a slow link might never find the ranks at one version
             if self.wanted or not self._is_blocking:
@@ -121,7 +121,7 @@ class Reading(Receiving):
         except MismatchError as error:
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
 
-    def _agreed_version(self, team: Team, history: _History, timeout: float, began: float) -> Message:
+    def _agreed_version(self, team: Team, history: _LastReads, timeout: float, began: float) -> Message:
         """All the ranks return the same version, or all raise. The publisher keeps one while any of them has it."""
         while True:
             try:
@@ -143,7 +143,7 @@ class Reading(Receiving):
             self.wanted = max(versions)[1]
             self.member.step(Core.reconsider, self, None if self.wanted == message.payload.name else message)
 
-    def _vote(self, team: Team, history: _History, vote: tuple[Any, Any], timeout: float, began: float) -> list[Any]:
+    def _vote(self, team: Team, history: _LastReads, vote: tuple[Any, Any], timeout: float, began: float) -> list[Any]:
         """The versions that the ranks have. It raises another rank's error, unless our own is as grave."""
         settings, own, self._lacks_others = self.member.settings, vote[1], False
         # A poll asks only whether there is a version. Its ranks may be as far apart as in any other call.
@@ -170,5 +170,5 @@ class Reading(Receiving):
             raise still_queued(self.key, message.peer.info.name, error) from error.__cause__
         if any(spec.method == DELTA for spec in message.layout.spread):
             history = self.box.history
-            history.bases = remember(history.bases, message.payload.holders, tensors_in(value))
+            history.bases = remember(history.bases, message.payload.holders, tensors_by_path(value))
         return value

@@ -21,7 +21,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # between two looks at results th
 
 
 @dataclass(eq=False)
-class _Job:
+class _TakenJob:
     sender: Peer
     id: int
     owed: Owed | None
@@ -45,14 +45,14 @@ class Acks:
         self._outboxes = outboxes
         self._replies = replies
         self._peer_of = peer_of
-        self._held: dict[tuple[Hashable, str], dict[int, _Job]] = {}  # by thread or task and key, and by arrival
-        self._finishing: list[_Job] = []  # those whose results are in transit
-        self._done: deque[_Job] = deque()  # those whose results have yet to leave, which may take any time
+        self._held: dict[tuple[Hashable, str], dict[int, _TakenJob]] = {}  # by thread or task and key, and by arrival
+        self._finishing: list[_TakenJob] = []  # those whose results are in transit
+        self._done: deque[_TakenJob] = deque()  # those whose results have yet to leave, which may take any time
         self._has_timer = False
 
     def hold(self, receive: Receive, message: Message, owed: Owed | None) -> None:
         """Before the message is taken."""
-        job = _Job(message.peer, message.id, owed, message.is_ack_due, self._step.next_number())
+        job = _TakenJob(message.peer, message.id, owed, message.is_ack_due, self._step.next_number())
         self._held.setdefault((receive.owner, receive.key), {})[message.number] = job
         message.is_ack_due = False
         if owed is not None:
@@ -87,7 +87,7 @@ class Acks:
         self._finishing.clear()
         self._done.clear()
 
-    def _advance(self, job: _Job) -> None:
+    def _advance(self, job: _TakenJob) -> None:
         if self._is_delivered(job):
             job.say(FINISHED)
         elif self._outboxes.has_waiting(job.sent):
@@ -115,7 +115,7 @@ class Acks:
         for peer in self._peer_of.values():
             peer.sync()
 
-    def _is_delivered(self, job: _Job) -> bool:
+    def _is_delivered(self, job: _TakenJob) -> bool:
         """What has left for the job's own sender needs no wait, since our word cannot overtake it."""
         if not job.sender.is_open:
             return True

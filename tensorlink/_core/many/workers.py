@@ -6,15 +6,16 @@ from functools import partial
 
 from ..._channel import Message
 from ..frames import ASK, HOLD, POLL_SECONDS, RELEASE, RETURN
+from ..lines import position
 from ..mailboxes import Mailbox, Mailboxes, Receive
 from ..peer import Peer
-from ..step import Step, position
+from ..step import Step
 
 _SPARE_SECONDS = 0.1  # the least time for which a spare message waits for another receive
 
 
 @dataclass(eq=False)
-class _Share:
+class _SharedKey:
     box: Mailbox
     offers: dict[Peer, None] = field(default_factory=dict)  # senders that may have a message, in the order of turns
     asks: dict[Peer, float] = field(default_factory=dict)  # those that owe an answer, and since when
@@ -27,7 +28,7 @@ class Workers:
     def __init__(self, step: Step, mailboxes: Mailboxes) -> None:
         self._step = step
         self._mailboxes = mailboxes
-        self._shares: dict[str, _Share] = {}
+        self._shares: dict[str, _SharedKey] = {}
 
     def is_asking(self, box: Mailbox, now: float) -> bool:
         share = self._shares.get(box.key)
@@ -85,13 +86,13 @@ class Workers:
         for share in self._shares.values():
             self._hand_back(share.box, share.box.mail())
 
-    def _share(self, box: Mailbox) -> _Share:
+    def _share(self, box: Mailbox) -> _SharedKey:
         share = self._shares.get(box.key)
         if share is None or share.box is not box:
-            self._shares[box.key] = share = _Share(box)
+            self._shares[box.key] = share = _SharedKey(box)
         return share
 
-    def _advance(self, share: _Share) -> None:
+    def _advance(self, share: _SharedKey) -> None:
         step, box = self._step, share.box
         for message in filter(_can_go_back, box.mail()):
             place = position(box.messages, message)
@@ -110,7 +111,7 @@ class Workers:
             step.later(max(_SPARE_SECONDS, share.transfer_seconds), partial(self._hand_back_spares, share))
         box.is_pinned = bool(share.asks)
 
-    def _hand_back_spares(self, share: _Share) -> None:
+    def _hand_back_spares(self, share: _SharedKey) -> None:
         box = share.box
         share.has_timer = False
         self._hand_back(box, list(box.messages)[len(box.receives) :])
