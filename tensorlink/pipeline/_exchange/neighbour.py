@@ -65,11 +65,11 @@ class Word(NamedTuple):
     """What a stage says in a roll call."""
 
     client: str
-    ticket: str  # random, for one stage and one roll call
-    echo: str | None  # the listener's ticket, as far as the speaker knows
+    nonce: str  # random, for one stage and one roll call
+    echo: str | None  # the listener's nonce, as far as the speaker knows
     layout: dict[str, Any]
     scope: list[str]
-    roster: dict[str, str]  # the tickets of the places that it knows to be present
+    roster: dict[str, str]  # the nonces of the places that it knows to be present
 
 
 class Neighbour:

@@ -1,7 +1,7 @@
 """How the stages begin a *round*, which is a series of calls that lasts until one fails.
 
-Each stage draws a ticket, and tells its neighbours the tickets that it knows, again whenever that changes. A word
-counts only if it echoes the listener's ticket, so nothing from an earlier round or an earlier process does. A stage
+Each stage draws a nonce, and tells its neighbours the nonces that it knows, again whenever that changes. A word
+counts only if it echoes the listener's nonce, so nothing from an earlier round or an earlier process does. A stage
 begins when its roster is full, and all its neighbours have the same:
 
     stage 0              stage 1              stage 2
@@ -47,7 +47,7 @@ class RollCall:
         self._layout = layout
         self._reach = reach
         self._is_patient = is_patient
-        self._ticket = secrets.token_hex(8)
+        self._nonce = secrets.token_hex(8)
         self._told: dict[Neighbour, Word | None] = {}  # by each of those in the scope
         self._deaths: dict[str, None] = {}  # of members that may have been meant for a place
         self._repeats: Iterator[float] = iter(_REPEAT_SECONDS)
@@ -59,7 +59,7 @@ class RollCall:
                 if neighbour not in self._told:
                     self._take_in(neighbour)
                 self._listen(neighbour)
-            words = {each: each.word for each in neighbours if each.word and each.word.echo == self._ticket}
+            words = {each: each.word for each in neighbours if each.word and each.word.echo == self._nonce}
             if wider := {each for word in words.values() for each in word.scope} - self.scope:
                 self.scope |= wider
                 continue
@@ -85,11 +85,11 @@ class RollCall:
 
     def _listen(self, neighbour: Neighbour) -> None:
         while (news := neighbour.hear()) is not None:
-            was_present = neighbour.word is not None and neighbour.word.echo == self._ticket
+            was_present = neighbour.word is not None and neighbour.word.echo == self._nonce
             neighbour.word, failure = None, None
             if isinstance(news, Word):
                 neighbour.word, self._repeats = news, iter(_REPEAT_SECONDS)
-                if news.echo == self._ticket:
+                if news.echo == self._nonce:
                     neighbour.is_known = True
                     self._compare(neighbour.place, news.layout)
             elif isinstance(news, Failure):
@@ -110,8 +110,8 @@ class RollCall:
                 raise MismatchError(f"the {setting} is {own!r} here but {layout[setting]!r} on {place}")
 
     def _roster(self, words: dict[Neighbour, Word]) -> dict[str, str]:
-        """A place is taken only from the neighbour on the way there, so no old ticket can go round in a circle."""
-        roster = {self._own.in_key: self._ticket}
+        """A place is taken only from the neighbour on the way there, so no old nonce can go round in a circle."""
+        roster = {self._own.in_key: self._nonce}
         by_place = {each.place: word for each, word in words.items() if word.layout == self._layout}
         for place in self._reach(self.scope)[1]:
             towards = (place.stage > self._own.stage) - (place.stage < self._own.stage)
@@ -121,14 +121,14 @@ class RollCall:
         return roster
 
     def _tell(self, neighbour: Neighbour, roster: dict[str, str]) -> None:
-        echo = neighbour.word.ticket if neighbour.word else None
-        word = Word(self._client.name, self._ticket, echo, self._layout, sorted(self.scope), roster)
+        echo = neighbour.word.nonce if neighbour.word else None
+        word = Word(self._client.name, self._nonce, echo, self._layout, sorted(self.scope), roster)
         if word != self._told[neighbour]:
             neighbour.say(word)
             self._told[neighbour] = word
 
     def _wait(self, neighbours: Sequence[Neighbour], absent: Sequence[Place]) -> None:
-        unheard = [each for each in neighbours if each.word and each.word.echo != self._ticket]
+        unheard = [each for each in neighbours if each.word and each.word.echo != self._nonce]
         pause = next(self._repeats, None) if unheard else None
         handles = {self._client.irecv(each.inward): each for each in neighbours}
         try:
