@@ -52,6 +52,8 @@ def start_sidecar(host: str, secret: bytes) -> Hold:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(ours)
         with theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # whatever default timeout the program has set
             subprocess.run(
                 [sys.executable, "-P", "-m", __name__, host],
                 stdin=theirs.fileno(),

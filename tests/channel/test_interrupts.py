@@ -18,6 +18,7 @@ from tensorlink_server.wire.sockets import Dial, Port, new_context
 
 from ..support.helpers import eventually
 from ..support.insides import core
+from ..support.leaks import census
 from .traffic import (
     Sends,
     assert_settled,
@@ -206,3 +207,15 @@ def dial_under_a_profiler(_client):
 
 def test_a_signal_neither_fails_a_dial_nor_passes_for_input(spawn):
     assert spawn("dialler").call(dial_under_a_profiler) == 0
+
+
+def end_contexts_under_a_profiler(_client):
+    before = census()
+    with Alarms(None):
+        for _ in range(30):
+            new_context().term()
+    return {each for each in census() - before if each.startswith("descriptor")}
+
+
+def test_nor_does_it_keep_a_context_from_ending(spawn):
+    assert not spawn("closer").call(end_contexts_under_a_profiler)

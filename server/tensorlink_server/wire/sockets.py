@@ -7,6 +7,7 @@ Neither class is thread-safe. Their descriptors signal edges, so read until noth
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import struct
 import threading
@@ -28,6 +29,18 @@ class Socket(zmq.Socket[bytes]):
 class Context(zmq.Context[Socket]):
     __del__ = int  # type: ignore[assignment]
     _socket_class = Socket
+
+    def term(self) -> None:
+        """pyzmq gives up if a signal cuts this short, and leaves a thread and five descriptors behind for good.
+
+        Only Ctrl-C may do that, since a slow name lookup can hold it up.
+        """
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGINT})
+            super().term()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 # Plain ints, because arithmetic on pyzmq's enums costs microseconds.
