@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -93,7 +94,8 @@ def join(server):
         return clients[-1]
 
     yield join
-    with warnings.catch_warnings():
+    # A peer that is frozen, or behind a proxy that has gone, would not answer the goodbye.
+    with warnings.catch_warnings(), mock.patch("tensorlink._runtime.leaving._FAREWELL", 0.1):
         warnings.simplefilter("ignore", tl.TensorlinkWarning)
         for client in clients:
             with contextlib.suppress(tl.TensorlinkError):

@@ -104,7 +104,7 @@ void ring_release(Ring *ring, uint64_t end);
 void on_fork(void);
 extern const long ring_mapping_bytes;
 
-/* records.c */
+/* types.c */
 
 struct Ledger {
     PyObject_HEAD

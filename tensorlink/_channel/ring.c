@@ -18,18 +18,18 @@
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "an atomic that takes a lock does not work between processes");
 
-/* One direction. The peer can write anything here at any time, so a value is checked after it has been read. */
+/* The peer can write anything here at any time, so a value is checked after it has been read. */
 typedef struct {
     alignas(CACHE_LINE) atomic_ullong written;
     alignas(CACHE_LINE) atomic_ullong read;
     alignas(CACHE_LINE) atomic_ullong wants_data; /* the reader may be asleep */
     alignas(CACHE_LINE) atomic_ullong wants_room; /* the writer may be */
     alignas(CACHE_LINE) unsigned char bytes[RING_BYTES];
-} Stream;
+} Direction;
 
 struct Ring {
-    Wire wire; /* its owner keeps both streams mapped */
-    Stream *in, *out;
+    Wire wire; /* its owner keeps both directions mapped */
+    Direction *in, *out;
     uint64_t read, written; /* our own positions, of which the shared ones are only copies */
     uint64_t peer_read;     /* as last seen, which spares a cache miss while there is room */
     Message *resident;      /* the last that was read, while its payload still lies here; no reference */
@@ -37,7 +37,7 @@ struct Ring {
     unsigned forks; /* how many lay behind the process that made it */
 };
 
-const long ring_mapping_bytes = 2 * sizeof(Stream);
+const long ring_mapping_bytes = 2 * sizeof(Direction);
 
 static unsigned forks;
 
@@ -66,8 +66,8 @@ static int64_t ring_room(Ring *ring, uint64_t wanted) {
     return (int64_t)(RING_BYTES - (ring->written - ring->peer_read));
 }
 
-static Cursor cursor_on(Stream *stream, uint64_t at) {
-    return (Cursor){stream->bytes, RING_BYTES - 1, at};
+static Cursor cursor_on(Direction *direction, uint64_t at) {
+    return (Cursor){direction->bytes, RING_BYTES - 1, at};
 }
 
 static void ask_for_bell(atomic_ullong *flag) {
@@ -87,7 +87,7 @@ static void ring_if_asked(const Ring *ring, atomic_ullong *flag) {
 void ring_release(Ring *ring, uint64_t end) {
     ring->resident = NULL;
     ring->read = end;
-    if (ring->bell >= 0 && ring->forks == forks) { /* a forked child must leave its parent's stream alone */
+    if (ring->bell >= 0 && ring->forks == forks) { /* a forked child must leave its parent's ring alone */
         atomic_store_explicit(&ring->in->read, end, memory_order_release);
         ring_if_asked(ring, &ring->in->wants_room);
     }
@@ -260,9 +260,9 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     }
     Ring *ring = (Ring *)new_wire(type, &wiring, memory);
     if (ring) {
-        Stream *streams = (Stream *)(uintptr_t)address;
-        ring->in = &streams[is_first];
-        ring->out = &streams[!is_first];
+        Direction *directions = (Direction *)(uintptr_t)address;
+        ring->in = &directions[is_first];
+        ring->out = &directions[!is_first];
         ring->bell = bell;
         ring->forks = forks;
     }

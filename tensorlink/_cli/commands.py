@@ -81,8 +81,8 @@ def _source_of_status(arguments: argparse.Namespace) -> Callable[[], dict[str, A
     given = arguments.address or os.environ.get(ADDRESS_VARIABLE)
     if not given:
         raise ValueError(f"give the server's address, or set {ADDRESS_VARIABLE}")
-    security = server_security(secret_from(arguments))
-    return functools.partial(fetch_status, parse_address(given), security, arguments.timeout)
+    secret = server_security(secret_from(arguments))
+    return functools.partial(fetch_status, parse_address(given), secret, arguments.timeout)
 
 
 def _status(arguments: argparse.Namespace) -> int:

@@ -133,8 +133,8 @@ class Handshake(NamedTuple):
     """What both ends know once they have met over TCP."""
 
     tether: Tether
-    nonce: bytes  # chosen by the dialler
-    token: bytes  # derived from the nonce and the listener's ticket, and never sent over the network
+    link_id: bytes  # chosen by the dialler
+    token: bytes  # derived from that id and the listener's ticket, and never sent over the network
     reason: str | None  # why no faster transport was chosen
 
 
@@ -165,10 +165,10 @@ class Transport(ABC):
         """Whether the pair needs no meeting. One of the two ends then makes the link."""
         return False
 
-    def invite(self, nonce: bytes) -> None:  # noqa: B027
+    def invite(self, link_id: bytes) -> None:  # noqa: B027
         """Prepare for the listener's `accept`."""
 
-    def withdraw(self, nonce: bytes) -> None:  # noqa: B027
+    def withdraw(self, link_id: bytes) -> None:  # noqa: B027
         """Undo `invite`."""
 
     def accept(self, handshake: Handshake, has_fallback: bool) -> Link:

@@ -44,7 +44,7 @@ class ConnectorEvents(Protocol):
 @dataclass(eq=False)
 class _Attempt:
     info: MemberInfo
-    link: bytes = field(default_factory=partial(os.urandom, 16))
+    link_id: bytes = field(default_factory=partial(os.urandom, 16))
     redial: Redial = field(init=False)
     hopeful_at: float = field(default_factory=monotonic)
     is_ours = False  # this is the end that should dial, and so the one that reports a failure
@@ -121,9 +121,9 @@ class Connector:
         if attempt := self._attempts.pop(member, None):
             attempt.redial.cancel()
             for transport in self._transports:
-                transport.withdraw(attempt.link)
+                transport.withdraw(attempt.link_id)
 
-    def trim(self) -> None:
+    def tidy(self) -> None:
         """Housekeeping, four times a second."""
         self._switchboard.tidy()
         for transport in self._transports:
@@ -163,14 +163,14 @@ class Connector:
         if (attempt := self._attempts.get(info.id)) is None:
             self._attempts[info.id] = attempt = _Attempt(info)
             on_answer, on_failure = partial(self._on_answer, attempt), partial(self._on_failure, attempt)
-            attempt.redial = self._switchboard.call(info, attempt.link, on_answer, on_failure)
+            attempt.redial = self._switchboard.call(info, attempt.link_id, on_answer, on_failure)
         return attempt
 
     def _begin(self, attempt: _Attempt) -> None:
         if self._attempts.get(attempt.info.id) is attempt and not attempt.has_begun:
             attempt.has_begun = True
             for transport in self._common_transports(attempt.info):
-                transport.invite(attempt.link)
+                transport.invite(attempt.link_id)
             attempt.redial.dial()
 
     def _on_failure(self, attempt: _Attempt, failure: Dial | OSError) -> None:
@@ -199,8 +199,8 @@ class Connector:
             self._give_up(info, f"refused the connection: {reply}")
             return
         chosen = next((each for each in self._transports if each.name == reply.terms.transport), None)
-        tether = self._switchboard.new_tether(info, attempt.link, True, reply.terms.salt)
-        handshake = Handshake(tether, attempt.link, _token(info, attempt.link), reply.terms.reason)
+        tether = self._switchboard.new_tether(info, attempt.link_id, True, reply.terms.salt)
+        handshake = Handshake(tether, attempt.link_id, _token(info, attempt.link_id), reply.terms.reason)
         link = chosen.complete(handshake) if chosen and chosen.meets_over_tcp else None
         connection = attempt.redial.take()
         self.cancel(info.id)
@@ -209,7 +209,7 @@ class Connector:
             connection.close()
             self.connect(info, attempt.is_ours)  # under a new id, which also ends the other end's half
         else:
-            self._switchboard.add(Tie(tether, info, attempt.link, True, reply.terms), connection, reply.received)
+            self._switchboard.add(Tie(tether, info, attempt.link_id, True, reply.terms), connection, reply.received)
             self._events.on_link(info, link)
 
     # The listener's side.
@@ -217,7 +217,7 @@ class Connector:
     def _on_hello(self, hello: Hello, connection: Connection, reply: Callable[[Tie | str], None]) -> None:
         info, attempt = hello.info, self._attempts.get(hello.info.id)
         is_calling = attempt is not None and (attempt.has_got_through or attempt.redial.has_spoken)
-        if hello.received is not None and (attempt is None or attempt.link != hello.link):
+        if hello.received is not None and (attempt is None or attempt.link_id != hello.link_id):
             reply("has given the link up")
         elif hello.received is not None or not self.accepting or (is_calling and self.info.id < info.id):
             connection.close()  # in the first case it has accepted our call, whose answer we have yet to get
@@ -229,10 +229,10 @@ class Connector:
     def _welcome(self, hello: Hello, salt: bytes | None, reply: Callable[[Tie | str], None]) -> None:
         info = hello.info
         common = [transport for transport in self._common_transports(info) if transport.meets_over_tcp]
-        tether, obstacle = self._switchboard.new_tether(info, hello.link, False, salt), _why_not_faster(common)
+        tether, obstacle = self._switchboard.new_tether(info, hello.link_id, False, salt), _why_not_faster(common)
         for transport in common:
             try:
-                handshake = Handshake(tether, hello.link, _token(self.info, hello.link), obstacle)
+                handshake = Handshake(tether, hello.link_id, _token(self.info, hello.link_id), obstacle)
                 link = transport.accept(handshake, transport is not common[-1])
                 break
             except OSError as error:
@@ -242,7 +242,7 @@ class Connector:
             reply(f"only {allowed} is allowed at both ends, but {obstacle}")
             self._give_up(info, self._no_transport(info, obstacle))
             return
-        reply(Tie(tether, info, hello.link, False, Terms(transport.name, link.route.reason, salt)))
+        reply(Tie(tether, info, hello.link_id, False, Terms(transport.name, link.route.reason, salt)))
         if info.id != self.info.id:
             self.cancel(info.id)
         self._events.on_link(info, link)
@@ -255,5 +255,5 @@ def _why_not_faster(common: list[Transport]) -> str | None:
     return f"one of the peers does not allow {fastest.title}, or has none"
 
 
-def _token(listener: MemberInfo, link: bytes) -> bytes:
-    return sign(listener.ticket, b"token" + link)
+def _token(listener: MemberInfo, link_id: bytes) -> bytes:
+    return sign(listener.ticket, b"token" + link_id)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tensorlink_server.wire.protocol import (
     VERSION,
-    ControlMessage,
     MemberInfo,
     ProtocolError,
     is_count,
@@ -29,7 +28,7 @@ _LONGEST_HELLO = 64 << 10  # it is unpacked before it is known to be a member's,
 class Hello(NamedTuple):
     info: MemberInfo
     turn: int  # grows with each greeting of that member, so that a late or a recorded one is known as such
-    link: bytes  # a random id, which the member that wanted the link has chosen
+    link_id: bytes  # random, and chosen by the member that wanted the link
     is_first: bool  # this is that member
     received: int | None  # of the link's records; None unless the dialler has the link already
 
@@ -58,7 +57,7 @@ _is_welcome = record(record(is_key, optional(is_text), optional(is_token)), is_c
 def say_hello(connection: Connection, ticket: bytes, hello: Hello) -> bytes:
     """Returns the challenge, without which nobody can answer this very hello."""
     challenge = os.urandom(16)
-    _send(connection, ("hello", VERSION, challenge, seal_greeting(ticket, challenge, b"hello", hello)))
+    connection.send(pack(("hello", VERSION, challenge, seal_greeting(ticket, challenge, b"hello", hello))))
     return challenge
 
 
@@ -77,7 +76,6 @@ def read_hello(connection: Connection, ticket: bytes) -> tuple[Hello, bytes] | N
 def answer(connection: Connection, ticket: bytes, challenge: bytes, reply: Welcome | str) -> None:
     """A text is a refusal, and completes a sentence that starts with this member's name."""
     connection.send(seal_greeting(ticket, challenge, b"answer", (reply,) if isinstance(reply, str) else reply))
-    connection.after_sending()
 
 
 def read_answer(connection: Connection, ticket: bytes, challenge: bytes) -> Welcome | str | None:
@@ -85,8 +83,3 @@ def read_answer(connection: Connection, ticket: bytes, challenge: bytes) -> Welc
     if record(is_text)(reply):
         return str(reply[0])
     return Welcome(Terms(*reply[0]), *reply[1:]) if _is_welcome(reply) else None
-
-
-def _send(connection: Connection, message: ControlMessage) -> None:
-    connection.send(pack(message))
-    connection.after_sending()

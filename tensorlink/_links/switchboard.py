@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
 
 import zmq
 
@@ -17,7 +16,6 @@ from tensorlink_server.wire.addresses import Address, parse_address
 from tensorlink_server.wire.auth import OneTimePassword, Options
 from tensorlink_server.wire.descriptors import require_spare
 from tensorlink_server.wire.liveness import heartbeats
-from tensorlink_server.wire.probes import Vigil
 from tensorlink_server.wire.protocol import MemberInfo
 from tensorlink_server.wire.sockets import Context, Dial, Port, new_context
 
@@ -41,13 +39,12 @@ class Tie:
 
     tether: Tether
     info: MemberInfo
-    link: bytes
+    link_id: bytes
     is_first: bool
     terms: Terms
     redial: Redial | None = None
     port: Address | None = None  # the other end's own, if it is on the host that its connections come from
     is_port_proven = False  # it could be reached from here
-    vigil: Vigil | None = None
 
 
 class Switchboard:
@@ -86,25 +83,25 @@ class Switchboard:
     def call(
         self,
         info: MemberInfo,
-        link: bytes,
+        link_id: bytes,
         on_answer: Callable[[Welcome | str], object],
         on_failure: Callable[[Dial | OSError], object],
     ) -> Redial:
         """For a new link. Nothing happens before its `dial`."""
 
         def greet(connection: Dialled) -> None:
-            self._greet(redial, connection, info, Hello(self.info, next(self._turns), link, True, None), on_answer)
+            self._greet(redial, connection, info, Hello(self.info, next(self._turns), link_id, True, None), on_answer)
 
         redial = Redial(self._loop, partial(self._dial, info), greet, on_failure, _UNKNOWN_ROUND_TRIP)
         return redial
 
-    def new_tether(self, info: MemberInfo, link: bytes, is_first: bool, salt: bytes | None) -> Tether:
+    def new_tether(self, info: MemberInfo, link_id: bytes, is_first: bool, salt: bytes | None) -> Tether:
         ticket = (info if is_first else self.info).ticket
-        stream = Stream(None if salt is None else derive(ticket, link + salt, b"link"), is_first)
+        stream = Stream(None if salt is None else derive(ticket, link_id + salt, b"link"), is_first)
         return Tether(self._loop, self, stream, self._patience)
 
     def add(self, tie: Tie, connection: Connection, their_count: int) -> None:
-        self._ties[tie.link, tie.is_first] = self._tie_of[tie.tether] = tie
+        self._ties[tie.link_id, tie.is_first] = self._tie_of[tie.tether] = tie
         self._attach(tie, connection, their_count)
 
     def tether_to(self, member: bytes) -> Tether | None:
@@ -114,7 +111,7 @@ class Switchboard:
         if (tie := self._tie_of.get(tether)) is None:
             return
         if tether.closed:
-            del self._tie_of[tether], self._ties[tie.link, tie.is_first]
+            del self._tie_of[tether], self._ties[tie.link_id, tie.is_first]
         if not tether.wants_connection:
             self._stop_dialling(tie)
         elif tie.redial is None:
@@ -183,7 +180,7 @@ class Switchboard:
     def _greet_again(self, tie: Tie, connection: Dialled) -> None:
         """Only now does the old connection go, since it might have come back to life."""
         assert tie.redial is not None
-        hello = Hello(self.info, next(self._turns), tie.link, tie.is_first, tie.tether.detach())
+        hello = Hello(self.info, next(self._turns), tie.link_id, tie.is_first, tie.tether.detach())
         self._greet(tie.redial, connection, tie.info, hello, partial(self._on_answer, tie))
 
     def _on_answer(self, tie: Tie, reply: Welcome | str) -> None:
@@ -194,17 +191,15 @@ class Switchboard:
 
     def _on_failure(self, tie: Tie, _: Dial | OSError) -> None:
         """A firewall may refuse too. So a port that was never reached counts only while there is no server to ask."""
-        if tie.tether.connection is None and tie.port is not None and (tie.is_port_proven or not self._is_online()):
-            tie.vigil = tie.vigil or Vigil(tie.port, monotonic())
-            if tie.vigil.finds_it_closed(monotonic()):
-                tie.tether.on_end()
+        if tie.redial is None or tie.port is None or tie.tether.connection is not None:
+            return
+        if (tie.is_port_proven or not self._is_online()) and tie.redial.finds_closed(tie.port):
+            tie.tether.on_end()
 
     def _stop_dialling(self, tie: Tie) -> None:
         if tie.redial is not None:
             tie.redial.cancel()
-        if tie.vigil is not None:
-            tie.vigil.close()
-        tie.redial = tie.vigil = None
+            tie.redial = None
 
     def _attach(self, tie: Tie, connection: Connection, their_count: int) -> None:
         self._stop_dialling(tie)
@@ -235,7 +230,7 @@ class Switchboard:
                 answer(connection, self.info.ticket, challenge, welcome)
                 self.add(outcome, connection, hello.received or 0)
 
-        tie = self._ties.get((hello.link, not hello.is_first))
+        tie = self._ties.get((hello.link_id, not hello.is_first))
         if tie is None:
             self._on_new_hello(hello, connection, reply)
         elif tie.is_first and tie.redial is not None and tie.redial.has_spoken:

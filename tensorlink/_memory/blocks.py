@@ -15,17 +15,13 @@ from .._base.descriptor import Descriptor
 from .._base.finalizers import Finalizer, janitor
 from . import forks, holds
 from .copying import TWO_CORES_FROM_BYTES, copy_on_two_cores
-from .mapping import MEMORY, Mapping, buffer_at, can_shrink, sealed_memfd
-from .parts import Division, Part
+from .divisions import Division, Portion
+from .mapping import MEMORY, Mapping, buffer_at, can_shrink, sealed_memfd, whole_pages
 from .payload import Payload
 
 _TOO_LARGE_TO_HOLD_TWICE = 256 << 20
 
 R = TypeVar("R", bound="Region")
-
-
-def whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 class Lease(Generic[R]):
@@ -164,7 +160,7 @@ class Block(Payload):
         if self.size - (end - start) < mmap.PAGESIZE:
             return buffer_at(self.address, self)
         self._division = self._division or Division(self)
-        return buffer_at(self.address, self._division.add(Part(self._keeper, start, end)))
+        return buffer_at(self.address, self._division.add(Portion(self._keeper, start, end)))
 
     def lendable(self) -> "Block | None":
         return self if isinstance(self.mapping, Segment) and self.mapping.fd >= 0 else None

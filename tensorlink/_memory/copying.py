@@ -11,16 +11,15 @@ TWO_CORES_FROM_BYTES = 8 << 20
 
 _PIECE_BYTES = 2 << 20
 
-Copy = tuple[int, int, int]  # the destination, the source and the length
-
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def copy_on_two_cores(copies: list[Copy], owners: object) -> None:
+def copy_on_two_cores(copies: list[tuple[int, int, int]], owners: object) -> None:
     """Each thread takes the next piece, so a helper that gets no core holds little up.
 
+    A copy is its destination, its source and its length.
     `owners` keep the memory alive for the helper, should a second exception cut the wait for it short.
     """
     pieces = iter(

@@ -42,6 +42,10 @@ _GRANULE_BITS = 21
 _ours: dict[int, tuple[int, int]] = {}  # the bounds of a `Mapping` in each granule, which spares a call to the system
 
 
+def whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
 def sealed_memfd(size: int, name: bytes = b"tensorlink") -> Descriptor:
     if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
         raise OSError("this system has no memfd_create")
@@ -79,7 +83,7 @@ def _fault_in(address: int, advice: int) -> int:
     return ctypes.get_errno() if _madvise_briefly(address & -mmap.PAGESIZE, 1, advice) else 0
 
 
-class _Bytes(ctypes.Array[ctypes.c_ubyte]):
+class _Memory(ctypes.Array[ctypes.c_ubyte]):
     """Open-ended, because ctypes needs a type for each length, and types are slow to make."""
 
     __slots__ = ("owner",)
@@ -90,12 +94,12 @@ class _Bytes(ctypes.Array[ctypes.c_ubyte]):
 
 
 # Indexed by address. A slice keeps nothing alive, and copying one costs far less than a call through ctypes.
-MEMORY = memoryview(_Bytes.from_address(0)).cast("B")
+MEMORY = memoryview(_Memory.from_address(0)).cast("B")
 
 
 def buffer_at(address: int, owner: object) -> Any:
     """A writable buffer without an end, which keeps `owner` alive."""
-    buffer = _Bytes.from_address(address)
+    buffer = _Memory.from_address(address)
     buffer.owner = owner
     return buffer
 

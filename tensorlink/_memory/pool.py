@@ -7,8 +7,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
-from . import forks, holds, parts
-from .blocks import Block, Lease, Segment, whole_pages
+from . import divisions, forks, holds
+from .blocks import Block, Lease, Segment
+from .mapping import whole_pages
 
 SEGMENT_BYTES = 64 << 20
 IDLE_SECONDS = 3.0
@@ -46,7 +47,7 @@ class Pool:
 
     def trim(self) -> None:
         """Give idle memory back to the system."""
-        parts.sweep()
+        divisions.sweep()
         if self._segments:
             self._alone(self._trim)
 

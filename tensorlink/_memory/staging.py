@@ -4,8 +4,7 @@ from typing import Any
 
 from tensorlink_server.wire.protocol import ProtocolError
 
-from .blocks import whole_pages
-from .mapping import MEMORY, Mapping, buffer_at
+from .mapping import MEMORY, Mapping, buffer_at, whole_pages
 from .payload import Payload
 
 

@@ -37,7 +37,7 @@ class Lifetime:
         self._has_ended = threading.Event()
 
     def new_hold(self) -> object:
-        hold = _Hold()
+        hold = _MemberHold()
         self.member.hold = weakref.ref(hold)
         hold.__del__ = together(partial(dropped.setdefault, self), partial(janitor().put, self._on_dropped))
         return hold
@@ -93,7 +93,7 @@ class Lifetime:
                 self._release_server()
             finally:
                 at_exit.unregister(self.member)  # last, so that exit waits for all of it
-                if isinstance(hold := self.member.hold(), _Hold):
+                if isinstance(hold := self.member.hold(), _MemberHold):
                     hold.__del__ = NOTHING
                 self._has_ended.set()
                 dropped.pop(self, None)
@@ -122,7 +122,7 @@ class Lifetime:
         return None if self.is_closed else flush(self.member, timeout, cause)
 
 
-class _Hold(Finalizer):
+class _MemberHold(Finalizer):
     __slots__ = ("__weakref__",)
 
 

@@ -5,42 +5,33 @@ polls the sockets itself, so no message is handed from thread to thread. Other c
 changes. The background thread steps aside while callers are active. Unless it says otherwise, every method here and
 in the layers above needs the lock.
 
-Signals are held back during a call, so no task is cut short by one. Any other exception that a task lets out may have
-left the state half changed, and ends the client.
+Signals are held back during a call, so no task is cut short by one.
 """
 
-import heapq
-import itertools
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from tensorlink_server.wire.threads import ServiceThread, on_service_thread
 
 from .._base.errors import TensorlinkError
-from .._base.finalizers import NOTHING, Task, janitor
+from .._base.finalizers import Task, janitor
 from .._channel import Ledger
 from .._memory.copying import usable_cores
+from .agenda import TICK, Agenda
 from .pace import Pace
-from .poller import Events, Poller
 from .signals import signals
 from .spinning import WIRE_SPIN, Spinner
-
-if TYPE_CHECKING:
-    from .._channel.native import Ring
 
 A = TypeVarTuple("A")
 R = TypeVar("R")
 
-TICK = 0.25  # the longest sleep, and the period of housekeeping
 _LINGER = 2.0
-_LOCK_RETRY = 0.002
 _LOCK_HANDOVER = 100e-6  # for a thread that is blocked on the lock to wake up
 _FROM_A_FINALIZER = (
     "a finalizer called a client in the middle of that client's own work. "
@@ -48,19 +39,15 @@ _FROM_A_FINALIZER = (
 )
 
 
-class Loop:
+class Loop(Agenda):
     def __init__(self, name: str, ledger: Ledger, on_crash: Callable[[BaseException], None]) -> None:
         """The ledger is told when the lock is held, since its channels may be used without it at other times."""
+        super().__init__(ledger.urgent, on_crash)
         self.halted: Callable[[], Exception] | None = None  # makes the error that every call now raises
         self.on_halt: dict[Task, None] = {}
         self.links: set[object] = set()  # to other processes, whose frames can come sooner than a sleeper would wake
-        self.stopped = False
-        self.forked = False
-        self.has_crashed = False
         self._spinner = Spinner() if usable_cores() > 1 else None
         self._ledger = ledger
-        self._on_crash = on_crash
-        self._urgent = ledger.urgent
         self._lock = threading.RLock()  # never taken twice, but it knows its owner
         self._acquire, self._release = self._lock.acquire, self._lock.release
         self.gate = ledger, self._acquire, self._release
@@ -68,19 +55,11 @@ class Loop:
         self._janitor: object = (one := janitor())
         self.nudge = partial(one.put, self.run_urgent_soon)  # as a built-in, for finalizers
         self._callers: set[int] = set()  # the threads that are inside `call`, with or without the lock
-        self._is_wanted = False  # a thread is blocked on the lock
+        self._blocked: set[int] = set()  # those that are waiting for the lock
         self._driver: int | None = None
         self._drives = 0
         self._followers: list[threading.Lock] = []
-        self._poller = Poller()
-        self._front, self._back = self._poller.front, self._poller.back
-        self._wake_driver = self._ring_front
-        self._handlers: dict[int, Task] = {self._front.fd: self._front.silence}
-        self.before_next_call = self._urgent.append  # needs no lock, and wakes nobody
-        self._posted: deque[Task] = deque()
-        self._deferred: deque[Task] = deque()
-        self._timers: list[tuple[float, int, Task]] = []
-        self._timer_numbers = itertools.count()
+        self._wake_driver = self._ring_front  # bound once, since `signals.holder` is compared with it
         self._lingering: list[threading.Event] = []
         self._parked = False
         self._unpark: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -120,8 +99,7 @@ class Loop:
 
     def give_way(self) -> None:
         """Between two slices of long work, let in a thread that is blocked on the lock."""
-        if self._is_wanted:
-            self._is_wanted = False
+        if self._blocked:
             self.unlocked(time.sleep, _LOCK_HANDOVER)
 
     def is_inside(self) -> bool:
@@ -144,55 +122,6 @@ class Loop:
         self.changed()
         for task in list(self.on_halt):
             task()
-
-    def crash(self, error: BaseException) -> None:
-        """An exception has struck work that cannot bear one."""
-        if not self.has_crashed:
-            self.has_crashed = True
-            self._on_crash(error)
-
-    def watch(self, fd: int, on_ready: Task, writable: bool = False) -> None:
-        self._handlers[fd] = on_ready
-        self._poller.watch(fd, writable)
-        self._wake()
-
-    def unwatch(self, fd: int) -> None:
-        if fd in self._handlers:
-            self._poller.unwatch(fd)
-            del self._handlers[fd]
-            for bell in (self._front, self._back):
-                if bell.asleep:
-                    bell.ring()  # a poll in progress keeps the socket open, which hides our leaving
-
-    def watch_ring(self, ring: "Ring", on_ready: Task) -> None:
-        """Its bell must be watched too."""
-        self._handlers[self._poller.watch_ring(ring)] = on_ready
-        self._wake()
-
-    def unwatch_ring(self, ring: "Ring") -> None:
-        self._handlers.pop(self._poller.unwatch_ring(ring), None)
-
-    def post(self, task: Task) -> None:
-        """Run `task` under the lock, soon. Needs no lock, so any thread or finalizer may call it."""
-        if not self.forked and not self.stopped:
-            self._posted.append(task)
-            self._wake()
-
-    def run_urgent_soon(self) -> None:
-        """After `before_next_call`, in case there is no next call."""
-        self.post(partial(self._run_all, self._urgent))
-
-    def defer(self, task: Task) -> None:
-        """Run `task` within milliseconds, but not before the caller's next send has had its chance."""
-        if self._front.asleep or self._back.asleep:
-            task()
-        else:
-            self._deferred.append(task)
-
-    def call_later(self, delay: float, task: Task) -> None:
-        heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_numbers), task))
-        if delay < TICK:
-            self._wake()
 
     def leave_the_cores(self) -> None:
         """Do not spin in the next wait, because ZeroMQ's threads need the cores now."""
@@ -278,9 +207,13 @@ class Loop:
         self._ledger.locked = True
 
     def _wait_for_lock(self) -> None:
-        self._is_wanted = True
-        while not self._acquire(timeout=_LOCK_RETRY):
-            self._is_wanted = True
+        """Asleep all the while. Many threads that woke to try again would take a busy machine from the holder."""
+        thread = get_ident()
+        try:
+            self._blocked.add(thread)
+            self._acquire()
+        finally:
+            self._blocked.discard(thread)
 
     def _leave(self, thread: int) -> None:
         """Undoes as much of `_enter` and `_drive` as has been done."""
@@ -301,12 +234,6 @@ class Loop:
         finally:
             self._leave(thread)
             self._enter(thread)
-
-    def _wake(self) -> None:
-        if self._front.asleep:
-            self._front.ring()
-        elif self._back.asleep:
-            self._back.ring()
 
     def _ring_front(self) -> None:
         if self._front.asleep:
@@ -340,6 +267,8 @@ class Loop:
         if spinner:
             self._ledger.patience = WIRE_SPIN if spinner.is_promising() else 0.0
         self._handle(events)
+        if self._posted:
+            self.give_way()
         self._stop_driving()
 
     def _stop_driving(self) -> None:
@@ -349,36 +278,6 @@ class Loop:
         if self._parked:
             self._unpark.put(None)
             self._parked = False
-
-    def _time_to_sleep(self, timeout: float) -> float:
-        if self._posted or timeout <= 0:
-            return 0
-        return max(min(timeout, TICK, self._timers[0][0] - monotonic()), 0) if self._timers else min(timeout, TICK)
-
-    def _handle(self, events: Events) -> None:
-        try:
-            for fd, _ in events:
-                self._handlers.get(fd, NOTHING)()
-        except BaseException as error:
-            self.crash(error)
-            raise
-        timers = self._timers
-        while timers and timers[0][0] <= monotonic():
-            self._posted.append(heapq.heappop(timers)[2])
-        if self._posted:
-            self._run_all(self._posted)
-            if self._posted:
-                self.give_way()
-
-    def _run_all(self, tasks: deque[Task]) -> None:
-        """Those that they add wait for the next turn."""
-        try:
-            for _ in range(len(tasks)):
-                if tasks:  # else a task has run the rest
-                    tasks.popleft()()
-        except BaseException as error:
-            self.crash(error)
-            raise
 
     def _run(self) -> None:
         self._callers.add(get_ident())
@@ -402,6 +301,8 @@ class Loop:
             self._doze(timeout if self._drives == seen else 0)
             if self._driver is None and not self.stopped:
                 self._handle(self._poller.poll_unattended())
+                if self._posted:
+                    self.give_way()
         except Exception as error:
             self.crash(error)
         finally:

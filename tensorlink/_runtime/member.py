@@ -21,8 +21,9 @@ from .._links.base import Link
 from .._links.connector import Connector
 from .._links.table import usable
 from .._values.layout import check_payload, parse_layout
-from .loop import TICK, Loop
-from .server_link import ServerLink
+from .agenda import TICK
+from .loop import Loop
+from .membership import Membership
 from .status_relay import status_relay
 from .waits import Waits
 
@@ -42,11 +43,11 @@ class Member:
     loss: TensorlinkError | None = None  # what it had not delivered when it was replaced
     hold: Callable[[], object] = object  # gives what keeps it open for as long as anything refers to that
 
-    def __init__(self, settings: Settings, server: Address, security: Secret) -> None:
+    def __init__(self, settings: Settings, server: Address, secret: Secret) -> None:
         self._devices = DeviceTransport(settings)
         self.cuda = self._devices.cuda
         self.settings = settings = replace(settings, transports=usable(settings.transports, self._devices.obstacle))
-        self.server_address, self._security = server, security
+        self.server_address, self._secret = server, secret
         self.ledger = ledger = Ledger()
         ledger.parse_layout, ledger.check_payload = parse_layout, check_payload
         self._core = core = Core(settings, str(server), ledger)
@@ -60,7 +61,7 @@ class Member:
         ledger.on_owing = partial(loop.post, self._send_acks)
         try:
             self._connector = Connector(loop, settings, self)
-            self._server = ServerLink(loop, settings, server, security, self)
+            self._server = Membership(loop, settings, server, secret, self)
         except BaseException:
             loop.call(loop.stop)
             loop.close()
@@ -147,7 +148,7 @@ class Member:
         self._tick()
 
     def status_command(self) -> str:
-        return status_relay.command(self, self.server_address, self._security)
+        return status_relay.command(self, self.server_address, self._secret)
 
     def refuse_calls(self) -> None:
         self._loop.halt(lambda: TensorlinkError(f"the client {self.settings.name!r} is closed"))
@@ -172,7 +173,7 @@ class Member:
         for link in self._links():
             link.close_in_child()
 
-    # News from the server's link and the connector.
+    # News from the server and the connector.
 
     def on_server_found(self, interface: str) -> None:
         self.step(Core.on_server_found, self._connector.listen(interface))
@@ -230,7 +231,7 @@ class Member:
         for link in self._links():
             link.tidy()
         self._server.tidy()
-        self._connector.trim()
+        self._connector.tidy()
         self.step(Core.on_tick)
         self._waits.report()
         self._loop.call_later(TICK, self._tick)

@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorlink_server.wire.backlog import Backlog
 from tensorlink_server.wire.liveness import Pulse
-from tensorlink_server.wire.probes import Vigil
 from tensorlink_server.wire.protocol import ControlMessage, pack, unpack
 from tensorlink_server.wire.sockets import Dial
 
@@ -24,7 +23,6 @@ class ServerSession:
 
     _token: bytes | None = None
     _redial: Redial | None = None
-    _vigil: Vigil | None = None
 
     def __init__(
         self,
@@ -65,7 +63,6 @@ class ServerSession:
     def _write(self, data: bytes) -> None:
         if self._connection is not None:
             self._connection.send(data)
-            self._connection.after_sending()
 
     def _attach(self, connection: Dialled) -> None:
         self._connection: Dialled | None = connection
@@ -108,15 +105,12 @@ class ServerSession:
     def _stop_dialling(self) -> None:
         if self._redial is not None:
             self._redial.cancel()
-        if self._vigil is not None:
-            self._vigil.close()
-        self._redial = self._vigil = None
+            self._redial = None
 
     def _greet(self, connection: Dialled) -> None:
         self._detach()
         connection.on_readable = partial(self._read, connection, self._on_answer)
         connection.send(pack(("resume", self._token, self._backlog.received)))
-        connection.after_sending()
 
     def _on_answer(self, answer: ControlMessage) -> None:
         missed = self._backlog.missed(answer[1]) if answer[0] == "resumed" and answer[1] is not None else None
@@ -125,13 +119,10 @@ class ServerSession:
             return
         self._stop_dialling()
         self._attach(connection)
-        for data in missed:
-            self._write(data)
+        connection.send(*missed)
 
     def _on_failure(self, failure: Dial | OSError) -> None:
-        if self._connection is None and isinstance(failure, Dial) and self._port is not None:
-            now = monotonic()
-            self._vigil = self._vigil or Vigil(self._port, now)
-            is_turned_away = failure.connected and failure.ended and now > self._lost_at + _TURNED_AWAY_SECONDS
-            if self._vigil.finds_it_closed(now) or is_turned_away:
+        if self._connection is None and isinstance(failure, Dial) and self._redial and self._port:
+            is_turned_away = failure.connected and failure.ended and monotonic() > self._lost_at + _TURNED_AWAY_SECONDS
+            if is_turned_away or self._redial.finds_closed(self._port):
                 self._on_end()

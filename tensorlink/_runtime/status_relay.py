@@ -24,10 +24,10 @@ class StatusRelay:
         self._servers: dict[object, tuple[Address, Secret]] = {}  # by client, the latest to warn last
         self._listener: socket.socket | None = None
 
-    def command(self, client: object, address: Address, security: Secret) -> str:
+    def command(self, client: object, address: Address, secret: Secret) -> str:
         """A command that shows the status of this client's server to its user on this host."""
-        if not security.is_optional and sys.platform == "linux":
-            self._offer(client, address, security)
+        if not secret.is_optional and sys.platform == "linux":
+            self._offer(client, address, secret)
         return f"tensorlink status {f'--pid {os.getpid()}' if client in self._servers else address}"
 
     def withdraw(self, client: object) -> None:
@@ -42,17 +42,18 @@ class StatusRelay:
             self._listener.close()
         self._lock, self._servers, self._listener = threading.Lock(), {}, None
 
-    def _offer(self, client: object, address: Address, security: Secret) -> None:
+    def _offer(self, client: object, address: Address, secret: Secret) -> None:
         with self._lock, contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             if self._listener is None:
                 listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                listener.settimeout(None)  # whatever default the program has set
                 listener.bind(relay_address(os.getpid()))
                 listener.listen()
                 ServiceThread(target=self._serve, args=(listener,), name="tensorlink-status", daemon=True).start()
                 self._listener = listener
                 on_failure.pop_all()
             self._servers.pop(client, None)
-            self._servers[client] = address, security
+            self._servers[client] = address, secret
 
     def _serve(self, listener: socket.socket) -> None:
         with listener, contextlib.suppress(OSError):

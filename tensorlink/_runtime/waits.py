@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -33,8 +32,8 @@ _GRACE_INTERVAL = 0.01
 Deadlines = Generator[float, None, None]  # the waiter sleeps until each, or until it is woken
 
 
-class _Wait:
-    """One wait for any of some operations."""
+class _Waiter:
+    """A thread or a task that waits for any of some operations."""
 
     __slots__ = ("operations", "timeout", "wake", "grace", "began", "is_over")
 
@@ -78,7 +77,7 @@ class Waits:
         self._member = member
         self._loop = loop
         self._explain_missing_link = explain_missing_link
-        self._long: OrderedDict[_Wait, None] = OrderedDict()
+        self._long: dict[_Waiter, None] = {}
         self._is_report_due = False
 
     def wait(
@@ -94,7 +93,7 @@ class Waits:
                 if not first.done and monotonic() >= deadline:
                     break
             if not first.done:
-                wait = _Wait(operations, timeout, began, loop.changed, grace)
+                wait = _Waiter(operations, timeout, began, loop.changed, grace)
                 try:
                     for deadline in self._wait_longer(wait):
                         loop.sleep(deadline)
@@ -113,7 +112,7 @@ class Waits:
             self._loop.check()
             return next(remaining, None)
 
-        wait = _Wait([operation], timeout, monotonic(), wake)
+        wait = _Waiter([operation], timeout, monotonic(), wake)
         remaining = self._wait_longer(wait)
         try:
             self._loop.on_halt[wake] = None
@@ -130,7 +129,7 @@ class Waits:
 
     def briefly(self, operation: Operation, seconds: float) -> bool:
         """Wait without explanation or error, even on a member that takes no more calls. True if it is done."""
-        wait = _Wait([operation], seconds, monotonic(), self._loop.changed)
+        wait = _Waiter([operation], seconds, monotonic(), self._loop.changed)
         try:
             wait.attach()
             for deadline in wait.until(wait.began + seconds):
@@ -145,7 +144,7 @@ class Waits:
     @contextlib.contextmanager
     def shown(self, blocked: Blocked) -> Iterator[None]:
         """Have the server show one long wait, for a caller that makes many short ones. Needs no lock."""
-        wait = _Wait([Question(0, ("",), blocked, False)], 0, monotonic(), self._loop.changed)
+        wait = _Waiter([Question(0, ("",), blocked, False)], 0, monotonic(), self._loop.changed)
 
         def begin() -> None:
             self._long[wait] = None
@@ -160,13 +159,13 @@ class Waits:
     def report(self) -> None:
         """Bring the server's view of our long waits and our backlogs up to date."""
         self._is_report_due = False
-        oldest = list(islice(self._long, ENTRIES_REPORTED))
+        oldest = list(self._long)[:ENTRIES_REPORTED]  # copied in one piece, since `_end` takes no lock
         entries = ((operation, wait.began) for wait in oldest for operation in wait.operations)
         member = self._member
         waits = [(self._describe(each).wait, began) for each, began in islice(entries, ENTRIES_REPORTED)]
         member.step(Core.report, waits)
 
-    def _end(self, wait: _Wait) -> None:
+    def _end(self, wait: _Waiter) -> None:
         """Needs no lock."""
         wait.detach()
         if wait in self._long:
@@ -178,7 +177,7 @@ class Waits:
             self._is_report_due = True
             self._loop.post(self.report)
 
-    def _wait_longer(self, wait: _Wait) -> Deadlines:
+    def _wait_longer(self, wait: _Waiter) -> Deadlines:
         """The course of a wait that did not end at once. It ends when the wait is over, or raises."""
         name, timeout = self._member.settings.name, wait.timeout
         self._loop.check()
@@ -202,11 +201,11 @@ class Waits:
         if not wait.is_over:
             raise LinkTimeout(f"{name!r} timed out after {timeout:g} s waiting for {text}")
 
-    def _has_grace(self, wait: _Wait) -> bool:
+    def _has_grace(self, wait: _Waiter) -> bool:
         now = monotonic()
         return wait.grace() or any(self._member.read(Core.is_matching, each, now) for each in wait.operations)
 
-    def _explain(self, wait: _Wait, ask_server: bool) -> Generator[float, None, str]:
+    def _explain(self, wait: _Waiter, ask_server: bool) -> Generator[float, None, str]:
         if wait.is_over:
             return ""
         member = self._member

@@ -116,7 +116,7 @@ def test_a_part_that_nothing_announced_costs_only_its_connection(join):
         tether = peers(rogue)[0].link._tether
         connection = tether.connection
         connection.socket.send_multipart([bytes(tether.stream.write(stream.ACK)), b"stray"])
-        connection.after_sending()
+        connection.look_for_input()
     eventually(lambda: tether.connection is not connection)
     for sender in (rogue, bystander):
         sender.send(sender.name, 2)
@@ -141,6 +141,8 @@ def test_a_segment_that_cannot_be_passed_is_an_error_at_both_ends(join, monkeypa
         token.backward()
 
 
+@pytest.mark.slow
+@pytest.mark.both_paths
 def test_writing_to_a_dead_peer_raises_no_sigpipe(spawn, script):
     receiver = spawn("receiver")
     sender = script(

@@ -154,7 +154,7 @@ def test_plain_nonsense_is_refused_or_read_as_what_it_says(seed, monkeypatch):
 class Wire(list):
     """A connection that reads what was last sent on it."""
 
-    send, read, after_sending = list.append, list.pop, int
+    send, read = list.append, list.pop
 
 
 TICKET = b"the listener's ticket"

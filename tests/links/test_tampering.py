@@ -139,6 +139,7 @@ def test_nor_are_whole_records_that_are_out_of_place(join, way):
             exchange(sender, receiver, rng)
 
 
+@pytest.mark.slow
 def test_a_link_on_which_no_connection_gets_a_record_through_ends(join):
     def spoil_the_large(_, message):
         return [flipped(message, 5000) if len(message) > 5000 else message]

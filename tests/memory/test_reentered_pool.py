@@ -52,6 +52,7 @@ def churn_with_intrusion(pool, live, line, act):
     return reached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_no_block_is_handed_out_twice_and_no_lock_is_kept(monkeypatch, shared):
     monkeypatch.setattr(pools, "SEGMENT_BYTES", 4 * PAGES)

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import socket
 
 import pytest
 import torch
@@ -102,6 +103,16 @@ def test_the_command_in_the_warning_of_a_long_wait_works(join, monkeypatch, capl
         assert re.search(r"w .* a message on 'labels'", capsys.readouterr().out)
         client.send("labels", 1)
         assert waiting.result() == 1
+
+
+def test_the_programs_default_timeout_for_sockets_does_not_end_that_offer():
+    with tl.GroupServer(secret="word") as server, tl.GroupClient(server.address, secret="word") as client:
+        socket.setdefaulttimeout(0)
+        try:
+            command = client._member.status_command()
+        finally:
+            socket.setdefaulttimeout(None)
+        assert main(command.split()[1:]) == main(command.split()[1:]) == 0
 
 
 def test_the_ways_to_tell_the_command_its_server(server, monkeypatch, capsys):

@@ -81,6 +81,7 @@ def test_ctrl_c_in_the_middle_of_a_receive_consumes_nothing(join, ctrl_c, transp
     assert x.grad == len(sent)
 
 
+@pytest.mark.slow
 def test_the_last_line_of_a_script_can_be_a_send(join, script):
     sender = script(f"""
         for route in {BETWEEN_PROCESSES}:
@@ -113,6 +114,7 @@ def test_a_multiprocessing_child_flushes_too(server, join, error):
     child.close()
 
 
+@pytest.mark.slow
 def test_an_uncaught_exception_is_quoted_to_peers_and_cuts_the_wait_short(join, script):
     client = join()
     token = client.send("h", torch.ones(1, requires_grad=True))
@@ -146,9 +148,8 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize(
-    "ending", ["the end", *(pytest.param(each, marks=pytest.mark.slow) for each in [*ENDINGS][1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_a_process_that_ends_with_undelivered_messages_fails(script, tmp_path, ending):
     start = f"""
 import atexit, time
@@ -194,6 +195,7 @@ def test_so_does_one_whose_thread_outlives_its_target(server):
     child.close()
 
 
+@pytest.mark.slow
 def test_clients_of_one_process_deliver_to_each_other_at_exit(script):
     code, errors = script("a, b = tl.GroupClient(), tl.GroupClient(); h = a.irecv('k'); b.send('k', 1)").finish()
     assert code == 0 and "unread messages: 1 on 'k'" in errors and "deliver" not in errors

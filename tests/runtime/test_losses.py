@@ -180,7 +180,8 @@ def test_a_close_right_after_a_death_hears_of_it(join, spawn, route, shared):
     assert lost.value.messages == range(1 if shared else 2, 5)
 
 
-def test_a_close_goes_on_without_a_word_from_a_frozen_peer_that_holds_everything(join, spawn):
+def test_a_close_goes_on_without_a_word_from_a_frozen_peer_that_holds_everything(join, spawn, monkeypatch):
+    monkeypatch.setattr("tensorlink._runtime.leaving._FAREWELL", 0.1)
     sender, worker = join(peer_timeout=60), spawn("worker", peer_timeout=60)
     sender.send("k", 1), worker.call("recv", "k", shared=True)
     eventually(lambda: not core(sender).outboxes["k"].unread)

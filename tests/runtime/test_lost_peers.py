@@ -4,6 +4,7 @@ A killed peer is given a long `peer_timeout`, so a `PeerLost` shows that the dea
 """
 
 import ctypes
+import itertools
 import os
 import re
 import time
@@ -73,31 +74,55 @@ UNLINKED = [
     wait_in_unmatched_close,
     wait_in_barrier,
 ]
+WAITS = LINKED + [(wait, "auto") for wait in UNLINKED]
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize(("prepare", "route"), LINKED + [(wait, "auto") for wait in UNLINKED])
-def test_every_wait_ends_with_peer_lost(join, spawn, route, prepare, fault):
-    patience = PATIENCE if fault == "freeze" else 600
-    client, peer = join(transport=route, peer_timeout=patience, max_pending_bytes=0), spawn("peer")
-    waiting = in_background(prepare(client, peer))
-    time.sleep(0.05)
-    assert not waiting.done()
-    getattr(peer, fault)()
+def assert_ends_with_peer_lost(waiting):
     with pytest.raises(tl.PeerLost, match=r"'k'.*'peer'") as lost:
         waiting.result()
     assert (lost.value.peer, lost.value.clean) == ("peer", False)
 
 
-@pytest.mark.parametrize("size", [1, 64 << 20])
-def test_close_notices_a_frozen_receiver_even_behind_a_full_window(join, spawn, route, size):
-    client, peer = join(transport=route, peer_timeout=PATIENCE), spawn("peer")
-    client.send("k", 1)
-    peer.call("recv", "k")
-    peer.freeze()
-    client.send("k", torch.zeros(size, dtype=torch.uint8))
-    with pytest.raises(tl.PeerLost, match=r"'k'.*'peer'"):
-        client.close()
+@pytest.mark.parametrize(("prepare", "route"), WAITS)
+def test_a_kill_ends_every_wait_with_peer_lost(join, spawn, route, prepare):
+    client, peer = join(transport=route, peer_timeout=600, max_pending_bytes=0), spawn("peer")
+    waiting = in_background(prepare(client, peer))
+    time.sleep(0.05)
+    assert not waiting.done()
+    peer.kill()
+    assert_ends_with_peer_lost(waiting)
+
+
+@pytest.mark.slow
+@pytest.mark.both_paths
+def test_so_does_a_freeze(join, spawn):
+    """Each in a group of its own, so that all sit out the same silence."""
+    remotes, waits = [spawn("peer", group=str(case)) for case in range(len(WAITS))], []
+    for case, (prepare, route) in enumerate(WAITS):
+        client = join(group=str(case), transport=route, peer_timeout=PATIENCE, max_pending_bytes=0)
+        waits.append(in_background(prepare(client, remotes[case])))
+    time.sleep(0.05)
+    assert not any(waiting.done() for waiting in waits)
+    for peer in remotes:
+        peer.freeze()
+    for waiting in waits:
+        assert_ends_with_peer_lost(waiting)
+
+
+@pytest.mark.slow
+@pytest.mark.both_paths
+def test_close_notices_a_frozen_receiver_even_behind_a_full_window(join, spawn):
+    closings = []
+    for case, (route, size) in enumerate(itertools.product(BETWEEN_PROCESSES, [1, 64 << 20])):
+        peer, value = spawn("peer", group=str(case)), torch.zeros(size, dtype=torch.uint8)
+        client = join(group=str(case), transport=route, peer_timeout=PATIENCE)
+        client.send("k", 1)
+        peer.call("recv", "k")
+        peer.freeze()
+        client.send("k", value)
+        closings.append(in_background(client.close))
+    for closing in closings:
+        assert_ends_with_peer_lost(closing)
 
 
 def hold_the_gil_then_send(client, seconds):
@@ -229,6 +254,8 @@ def test_a_restarted_sender_gets_no_gradient_of_its_predecessor(join, spawn, rou
     assert second.result() == [2, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.both_paths
 def test_a_thawed_peer_learns_of_the_break_and_rejoins(join, spawn, route):
     client, peer = join("main", transport=route, peer_timeout=PATIENCE), spawn("peer")
     peer.call("send", "k", 1)

@@ -109,7 +109,8 @@ class SlowProxy(Proxy):
 
     def _pump(self, source, target, budget):
         with contextlib.suppress(OSError):
-            while data := source.recv(self.rate // 50):
+            # A read that began before the rate was lowered must not let everything through.
+            while data := source.recv(min(self.rate // 50, 1 << 16)):
                 target.sendall(data)
                 time.sleep(len(data) / self.rate)
         self.cut([source, target])

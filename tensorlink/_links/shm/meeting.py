@@ -20,16 +20,16 @@ from .pipes import Pipes, receive_descriptors, send_descriptors
 from .rings import RingPipes, ring_file
 
 
-def _abstract_name(nonce: bytes, takes_rings: bool) -> bytes:
-    return b"\0tensorlink-" + nonce.hex().encode() + b"-rings" * takes_rings
+def _abstract_name(link_id: bytes, takes_rings: bool) -> bytes:
+    return b"\0tensorlink-" + link_id.hex().encode() + b"-rings" * takes_rings
 
 
 class UnixListener:
-    def __init__(self, nonce: bytes) -> None:
+    def __init__(self, link_id: bytes) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.setblocking(False)
-            self._socket.bind(_abstract_name(nonce, _channel.OBSTACLE is None))
+            self._socket.bind(_abstract_name(link_id, _channel.OBSTACLE is None))
             self._socket.listen()
         except OSError:
             self._socket.close()
@@ -62,13 +62,13 @@ def descriptors_are_scarce() -> bool:
         return 0 < limit <= 2 * lowest_free.fileno()
 
 
-def visit(nonce: bytes, token: bytes) -> Pipes:
+def visit(link_id: bytes, token: bytes) -> Pipes:
     """Raises `OSError`, saying why, if the listener is out of reach."""
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         sock.setblocking(False)
-        takes_rings = not sock.connect_ex(_abstract_name(nonce, True))
-        if not takes_rings and sock.connect_ex(_abstract_name(nonce, False)):
+        takes_rings = not sock.connect_ex(_abstract_name(link_id, True))
+        if not takes_rings and sock.connect_ex(_abstract_name(link_id, False)):
             raise OSError("the peers are on different hosts or in different network namespaces")
         if user_of(sock) != os.geteuid():
             raise OSError("the peers run as different users")

@@ -55,6 +55,7 @@ class Pipes:
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
         self._loop: Reactor | None = None
+        self._on_readable: Callable[[], object]
         self._on_packet: Callable[[bytes, bytes, bytes], None]
         self._on_failure: Callable[[MemoryError | OSError], None]
 
@@ -66,8 +67,8 @@ class Pipes:
         on_failure: Callable[[MemoryError | OSError], None],
     ) -> None:
         """`on_readable` is to call `read`, which calls `on_packet`. `on_failure` hears why sending failed."""
-        self._loop, self._on_packet, self._on_failure = loop, on_packet, on_failure
-        loop.watch(self._incoming.fileno(), on_readable)
+        self._loop, self._on_readable, self._on_packet, self._on_failure = loop, on_readable, on_packet, on_failure
+        self._watch(loop)
 
     def send(self, frame: bytes, payload: bytes, note: bytes) -> None:
         data = b"".join((SIZES.pack(len(frame), len(payload), len(note)), frame, payload, note))
@@ -119,6 +120,9 @@ class Pipes:
     def close_descriptors(self) -> None:
         for each in (self._socket, self._incoming, self._outgoing, self._outgoing_reader):
             each.close()
+
+    def _watch(self, loop: Reactor) -> None:
+        loop.watch(self._incoming.fileno(), self._on_readable)
 
     def _split(self, data: memoryview) -> int:
         """Hand on the packets that are whole, and return their size."""

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 
 from ... import _channel
 from ..._base.descriptor import Descriptor
@@ -43,18 +42,6 @@ class RingPipes(Pipes):
         ring.before_reading.append(self._partial)
         self._read_into, self._write = self._read_ring, ring.write
         self._has_ended = False
-        self._on_readable: Callable[[], object]
-
-    def start(
-        self,
-        loop: Reactor,
-        on_readable: Callable[[], object],
-        on_packet: Callable[[bytes, bytes, bytes], None],
-        on_failure: Callable[[MemoryError | OSError], None],
-    ) -> None:
-        self._on_readable = on_readable
-        super().start(loop, self._on_bell, on_packet, on_failure)
-        loop.watch_ring(self.ring, on_readable)
 
     def send(self, frame: bytes, payload: bytes, note: bytes) -> None:
         if self._backlog:  # there may be room again, and looking costs nothing
@@ -69,6 +56,10 @@ class RingPipes(Pipes):
     def close_descriptors(self) -> None:
         self.ring.close()  # first, since it writes to one of them
         super().close_descriptors()
+
+    def _watch(self, loop: Reactor) -> None:
+        loop.watch(self._incoming.fileno(), self._on_bell)
+        loop.watch_ring(self.ring, self._on_readable)
 
     def _read_ring(self, buffer: memoryview) -> int | None:
         size: int | None = self.ring.readinto(buffer)

@@ -17,29 +17,29 @@ class ShmTransport(Transport):
 
     def __init__(self, loop: Reactor, private_pool: Pool) -> None:
         super().__init__(loop, Pool(shared=True))
-        self._listeners: dict[bytes, UnixListener] = {}  # by nonce
+        self._listeners: dict[bytes, UnixListener] = {}  # by link's id
         self._leftovers = Leftovers()
 
     @staticmethod
     def obstacle() -> str | None:
         return shared_memory_obstacle()
 
-    def invite(self, nonce: bytes) -> None:
+    def invite(self, link_id: bytes) -> None:
         with contextlib.suppress(OSError):  # the other end then finds nobody, and takes the next transport
-            self._listeners[nonce] = UnixListener(nonce)
+            self._listeners[link_id] = UnixListener(link_id)
 
-    def withdraw(self, nonce: bytes) -> None:
-        if listener := self._listeners.pop(nonce, None):
+    def withdraw(self, link_id: bytes) -> None:
+        if listener := self._listeners.pop(link_id, None):
             listener.close()
 
     def accept(self, handshake: Handshake, has_fallback: bool) -> Link:
         if has_fallback and descriptors_are_scarce():
             raise OSError("one of the peers has used half of its file descriptors; raise ulimit -n")
-        pipes = visit(handshake.nonce, handshake.token)
+        pipes = visit(handshake.link_id, handshake.token)
         return ShmLink(self._loop, self.pool, pipes, handshake.tether, self._leftovers)
 
     def complete(self, handshake: Handshake) -> Link | None:
-        listener = self._listeners.get(handshake.nonce)
+        listener = self._listeners.get(handshake.link_id)
         pipes = listener and listener.admit(handshake.token)
         return ShmLink(self._loop, self.pool, pipes, handshake.tether, self._leftovers) if pipes else None
 

@@ -79,20 +79,22 @@ class Connection(ABC):
         held = self.direct.pop()
         return self.socket.recv(NOBLOCK, copy=False).buffer if held is None else held
 
-    def send(self, data: Any) -> None:
-        """Bytes are copied, and the accelerator's records are not. Call `after_sending` after the last in a row."""
+    def send(self, *records: Any) -> None:
+        """Bytes are copied, and the accelerator's records are not."""
         if not self.closed:
-            if isinstance(data, bytes | bytearray):
-                self._send(data)
-            else:
-                self.direct.send(self.identity, data)  # type: ignore[union-attr]
+            for record in records:
+                if isinstance(record, bytes | bytearray):
+                    self._send(record)
+                else:
+                    self.direct.send(self.identity, record)  # type: ignore[union-attr]
+            self.look_for_input()
 
     @abstractmethod
     def _send(self, data: bytes | bytearray) -> None: ...
 
     @abstractmethod
-    def after_sending(self) -> None:
-        """A send may swallow the signal for input, so look for some."""
+    def look_for_input(self) -> None:
+        """Have it read, if there is any. A send may swallow the socket's signal for it."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -128,7 +130,7 @@ class Dialled(Connection):
     def _send(self, data: bytes | bytearray) -> None:
         self.dial.send(data)
 
-    def after_sending(self) -> None:
+    def look_for_input(self) -> None:
         if not self.closed and self._has_input():
             self._loop.post(self._read_frames)
 
@@ -231,7 +233,7 @@ class Acceptor:
             loop.watch(fd, self._read_events)
         loop.post(self._read_events)
 
-    def after_sending(self) -> None:
+    def look_for_input(self) -> None:
         if self.direct.held() or self.direct.readable():
             self._loop.post(self._read_frames)
 
@@ -293,9 +295,9 @@ class Accepted(Connection):
     def _send(self, data: bytes | bytearray) -> None:
         self._router.send(self.identity, data)
 
-    def after_sending(self) -> None:
+    def look_for_input(self) -> None:
         if not self.closed:
-            self._acceptor.after_sending()
+            self._acceptor.look_for_input()
 
     def close(self) -> None:
         if not self.closed:

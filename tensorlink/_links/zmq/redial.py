@@ -1,7 +1,10 @@
 """Dialling one address again and again, until a connection is kept."""
 
 from collections.abc import Callable
+from time import monotonic
 
+from tensorlink_server.wire.addresses import Address
+from tensorlink_server.wire.probes import Vigil
 from tensorlink_server.wire.sockets import Dial
 
 from ..reactor import Reactor
@@ -11,7 +14,7 @@ _LOOK_INTERVAL = 0.05
 
 
 class Redial:
-    """Its user ends it with `take` or `cancel`.
+    """Its user ends it with `cancel`, and may first `take` the connection.
 
     Args:
         dial: makes a connection, given the number of failures so far. It may raise `OSError`.
@@ -22,6 +25,7 @@ class Redial:
 
     connection: Dialled | None = None
     has_spoken = False  # on the present connection
+    _vigil: Vigil | None = None
 
     def __init__(
         self,
@@ -66,6 +70,13 @@ class Redial:
     def cancel(self) -> None:
         if (connection := self.take()) is not None:
             connection.close()
+        if self._vigil is not None:
+            self._vigil.close()
+
+    def finds_closed(self, port: Address) -> bool:
+        """Whether the other end's own port refuses a probe, as that of a dead process does. Ask after each failure."""
+        self._vigil = self._vigil or Vigil(port, monotonic())
+        return self._vigil.finds_it_closed(monotonic())
 
     def _on_event(self) -> None:
         connection = self.connection

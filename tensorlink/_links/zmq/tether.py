@@ -79,15 +79,13 @@ class Tether:
         self.progress = Progress()
         connection.on_readable, connection.on_end = partial(self._read, connection), self._on_lost
         try:
-            for record in self.stream.missed(their_count):
-                connection.send(record)
+            connection.send(*self.stream.missed(their_count))
         except (ProtocolError, MemoryError, OSError) as error:
             self._loop.post(partial(self.on_failure, error))
             self.detach()
             return
         if self._is_futile(their_count):
             self._loop.post(self.on_end)
-        connection.after_sending()
         if self.line is not None:
             self.line.attach(connection.direct, connection.identity)
 
@@ -99,9 +97,8 @@ class Tether:
 
     def write(self, kind: int, pieces: Sequence[Bytes] = ()) -> None:
         record = self.stream.write(kind, pieces)
-        if (connection := self.connection) is not None:
-            connection.send(record)
-            connection.after_sending()
+        if self.connection is not None:
+            self.connection.send(record)
 
     def on_reported_dead(self) -> None:
         """The server may only have lost touch with it, so a connection that works counts for more."""
@@ -123,7 +120,7 @@ class Tether:
                 self._answered_at, self._records_seen = monotonic(), stream.received
             if stream.owed or is_arriving:  # even part of a record, so that a slow link is not taken for a stuck one
                 self._try_to_write(ACK)
-            connection.after_sending()  # a signal may have kept the line from reporting input
+            connection.look_for_input()  # a signal may have kept the line from reporting input
             self._operator.on_change(self)
 
     def close(self) -> None:

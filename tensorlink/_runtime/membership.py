@@ -28,15 +28,8 @@ class ServerEvents(Protocol):
     def on_server_lost(self) -> None: ...
 
 
-class ServerLink:
-    def __init__(
-        self,
-        loop: Loop,
-        settings: Settings,
-        address: Address,
-        security: Secret,
-        events: ServerEvents,
-    ) -> None:
+class Membership:
+    def __init__(self, loop: Loop, settings: Settings, address: Address, secret: Secret, events: ServerEvents) -> None:
         self.address = address
         self._session: ServerSession | None = None
         self._welcomed = False  # at least once
@@ -44,7 +37,7 @@ class ServerLink:
         self._loop = loop
         self._settings = settings
         self._events = events
-        self._dialler = ServerDialler(address, security, settings.peer_timeout)
+        self._dialler = ServerDialler(address, secret, settings.peer_timeout)
         self._connection: Dialled | None = None
         self._failures = 0
         self._dialled_at = 0.0

@@ -2,7 +2,7 @@
 #include "native.h"
 
 /* The slots and the spec of a type whose references are all in `members`. */
-#define RECORD(Type, spec, members, ...)                                                                               \
+#define DEFINE_TYPE(Type, spec, members, ...)                                                                          \
     static int Type##_traverse(PyObject *self, visitproc visit, void *arg) {                                           \
         return visit_members(self, members, visit, arg);                                                               \
     }                                                                                                                  \
@@ -51,7 +51,7 @@ static PyMemberDef ledger_members[] = {
     {0},
 };
 static PyMethodDef ledger_methods[] = {{"next_number", METHOD(Ledger_next_number), METH_NOARGS, NULL}, {0}};
-RECORD(Ledger, ledger_spec, ledger_members, {Py_tp_init, Ledger_init}, {Py_tp_methods, ledger_methods});
+DEFINE_TYPE(Ledger, ledger_spec, ledger_members, {Py_tp_init, Ledger_init}, {Py_tp_methods, ledger_methods});
 
 /* Counts */
 
@@ -96,7 +96,7 @@ static PyMemberDef counts_members[] = {
     MEMBER(Counts, used, T_LONGLONG, READONLY),  {0},
 };
 static PyMethodDef counts_methods[] = {{"add", METHOD(Counts_add), METH_VARARGS, NULL}, {0}};
-RECORD(Counts, counts_spec, counts_members, {Py_tp_methods, counts_methods});
+DEFINE_TYPE(Counts, counts_spec, counts_members, {Py_tp_methods, counts_methods});
 
 /* Message. One that was read from a wire leaves its payload where it lies, so that it can be copied straight to where
  * it is wanted. It moves out when anybody asks for the payload itself, or when its ring is read on. */
@@ -320,7 +320,7 @@ static PyMethodDef outlet_methods[] = {
     FAST_METHOD(Outlet, send), FAST_METHOD(Outlet, try_send), {"charge", METHOD(Outlet_charge), METH_VARARGS, NULL},
     {0},
 };
-RECORD(Outlet, outlet_spec, outlet_members, {Py_tp_init, Outlet_init}, {Py_tp_methods, outlet_methods});
+DEFINE_TYPE(Outlet, outlet_spec, outlet_members, {Py_tp_init, Outlet_init}, {Py_tp_methods, outlet_methods});
 
 static PyMemberDef inlet_members[] = {
     MEMBER(Inlet, ledger, T_OBJECT, READONLY),   MEMBER(Inlet, key, T_OBJECT, READONLY),
@@ -333,7 +333,7 @@ static PyMethodDef inlet_methods[] = {
     FAST_METHOD(Inlet, post), FAST_METHOD(Inlet, try_post), FAST_METHOD(Inlet, peek),
     FAST_METHOD(Inlet, take), FAST_METHOD(Inlet, try_take), {0},
 };
-RECORD(Inlet, inlet_spec, inlet_members, {Py_tp_init, Inlet_init}, {Py_tp_methods, inlet_methods});
+DEFINE_TYPE(Inlet, inlet_spec, inlet_members, {Py_tp_init, Inlet_init}, {Py_tp_methods, inlet_methods});
 
 /* Channel */
 
@@ -380,4 +380,4 @@ static PyMethodDef channel_methods[] = {
     FAST_METHOD(Channel, wait),      FAST_METHOD(Channel, control), FAST_METHOD(Channel, ack),
     FAST_METHOD(Channel, send_acks), FAST_METHOD(Channel, feed),    {0},
 };
-RECORD(Channel, channel_spec, channel_members, {Py_tp_init, Channel_init}, {Py_tp_methods, channel_methods});
+DEFINE_TYPE(Channel, channel_spec, channel_members, {Py_tp_init, Channel_init}, {Py_tp_methods, channel_methods});
