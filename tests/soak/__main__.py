@@ -41,7 +41,8 @@ def parse_arguments():
 
 
 def run_calm(cluster, messages):
-    cluster.deliver(messages)  # makes the links, and fills the allocator's caches
+    cluster.deliver(messages)  # makes the links, and fills the caches
+    cluster.fill_layout_tables()
     before, start = cluster.footprints(), cluster.delivered
     cluster.deliver(messages)
     after = cluster.footprints()

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import psutil
 
 from tensorlink._channel import OBSTACLE
+from tensorlink._channel.twin import TABLE_SIZE
 
 from .checker import GRACE_SECONDS
 from .journal import Event
-from .plan import FIRST_PEER_TIMEOUT, PEER_TIMEOUT, RALLIES, STREAMS, WORKERS, Board, Order
+from .memory import ENVIRONMENT
+from .plan import ASKED, FIRST_PEER_TIMEOUT, PEER_TIMEOUT, RALLIES, STREAMS, WORKERS, Board, Order
 from .troubles import Trouble
 from .worker import serve, work
 
@@ -58,8 +60,6 @@ class Cluster:
         self._rng = random.Random(seed)
         self._deck = []
         self._deadline = time.monotonic() + time_limit
-        # Else glibc keeps freed buffers of megabytes, which look like a leak.
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload([work.__module__, "torch._dynamo"])
         self._board = self._context.RawValue(Board)
@@ -85,6 +85,8 @@ class Cluster:
         return sum(self._board.delivered)
 
     def start(self, fill_tables=False):
+        """`fill_tables` is for a run that will ask for footprints."""
+        os.environ.update(ENVIRONMENT if fill_tables else {})
         self._board.fills_tables, self._board.peer_timeout = fill_tables, FIRST_PEER_TIMEOUT
         for name in [SERVER, *_SLOTS]:
             self._start(name)
@@ -95,6 +97,12 @@ class Cluster:
         """Let that many more messages through."""
         goal = self.delivered + count
         while self.delivered < goal:
+            self._await_every_stream()
+
+    def fill_layout_tables(self):
+        """Go on until even the slowest stream between two workers has brought as many layouts as its link keeps."""
+        places = [place for place, stream in enumerate(STREAMS) if stream.receiver is not None]
+        while any(self._board.delivered[place] < TABLE_SIZE for place in places):
             self._await_every_stream()
 
     def disrupt(self):
@@ -145,8 +153,13 @@ class Cluster:
         """Measured at rest, when the pools are empty and only what has leaked remains."""
         self._pause(Order.REST)
         self._sleep(_POOL_IDLE_SECONDS)
-        processes = {name: psutil.Process(process.pid) for name, process in self._processes.items()}
-        footprints = {name: Footprint(each.memory_info().rss, each.num_fds()) for name, each in processes.items()}
+        memory = self._board.memory
+        memory[:] = [ASKED] * len(memory)
+        self._wait(lambda: ASKED not in memory, lambda: "the processes to measure themselves")
+        footprints = {
+            name: Footprint(memory[_SLOTS.get(name, WORKERS)], psutil.Process(process.pid).num_fds())
+            for name, process in self._processes.items()
+        }
         self._order_all(Order.RUN)
         return footprints
 

@@ -10,6 +10,7 @@ TIMEOUT = 2.0
 PEER_TIMEOUT = 1.5  # among all faults, so that freezes and cuts often outlast it
 FIRST_PEER_TIMEOUT = 15.0  # before that, so that none does
 POLL = 0.05
+ASKED = -1
 
 _ROUND = 1.0  # in each, every rally has the cores to itself for a solo, so that its replies come within a spin
 _SOLO = 0.08
@@ -62,6 +63,7 @@ class Board(ctypes.Structure):
     _fields_ = (
         ("orders", ctypes.c_int * WORKERS),
         ("troubles", ctypes.c_int * (WORKERS + 1)),  # the last is the server's
+        ("memory", ctypes.c_int64 * (WORKERS + 1)),  # likewise; a process measures itself when it finds ASKED here
         ("steps", ctypes.c_int64 * WORKERS),  # by receiver: the step that its sender is at, over all their lives
         ("fills_tables", ctypes.c_bool),  # whether a worker that starts now will be watched for leaks
         ("peer_timeout", ctypes.c_double),  # of a worker that starts now

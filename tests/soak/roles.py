@@ -54,9 +54,15 @@ def _turns(worker, stream, before_rest=lambda rng: None):
 
 
 def _message(worker, stream, key, number, rng):
-    """A link keeps its latest layouts. Where leaks are watched for, new ones fill that table from the start."""
-    is_filling = worker.fills_tables and number < TABLE_SIZE
-    usual = 0 if is_filling else _USUAL_IN_A_RALLY if stream.is_rally else _USUAL
+    """A link keeps its latest layouts. Where leaks are watched for, new ones fill that table from the start.
+
+    Jobs are spread over so many links that they would still be filling theirs at the end, so they then bring none.
+    """
+    usual = _USUAL_IN_A_RALLY if stream.is_rally else _USUAL
+    if worker.fills_tables and stream.receiver is None:
+        usual = 1
+    elif worker.fills_tables and number < TABLE_SIZE:
+        usual = 0
     trainable = stream.kind in ("gradients", "steps", "calls")
     return messages.make(key, worker.life, number, rng, trainable, usual=usual)
 

@@ -1,3 +1,4 @@
+import os
 import random
 import re
 import subprocess
@@ -13,6 +14,7 @@ from . import messages
 from .checker import MEMORY_ALLOWANCE, History, leaks
 from .cluster import Footprint
 from .journal import Event, read_journals
+from .memory import ENVIRONMENT
 
 KEY, SENDER, RECEIVER = "values/w1", "w0.1", "w1.1"
 
@@ -259,6 +261,41 @@ def test_growth_is_flagged():
     before = {"w0": Footprint(100, 20)}
     assert not list(leaks(before, {"w0": Footprint(100 + MEMORY_ALLOWANCE, 20)}))
     assert len(list(leaks(before, {"w0": Footprint(101 + MEMORY_ALLOWANCE, 21)}))) == 2
+
+
+LEAKS = """
+import ctypes, mmap, sys
+from tensorlink._memory.mapping import MEMORY, Mapping, sealed_memfd
+from tests.soak.memory import memory_in_use
+
+def touched(mapping):
+    MEMORY[mapping.address : mapping.address + mapping.size] = bytes(mapping.size)
+    return mapping
+
+def library():
+    with open(ctypes.__file__, "rb") as file:
+        return [each for _ in range(400) if (each := mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)).read()]
+
+size, kept = 5 << 20, []
+for leak in (
+    lambda: [[] for _ in range(size // 64)],
+    lambda: bytearray(size),
+    lambda: touched(Mapping(size)),
+    lambda: touched(Mapping(size, sealed_memfd(size))),
+    lambda: [bytes(2000) for _ in range(size // 1000)][::50],  # which leaves the heap full of holes
+    library,
+):
+    before = memory_in_use()
+    kept.append(leak())
+    print(memory_in_use() - before)
+"""
+
+
+@pytest.mark.slow
+def test_every_kind_of_leak_is_measured_and_neither_free_heap_nor_a_files_pages():
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | ENVIRONMENT}
+    growths = map(int, subprocess.check_output([sys.executable, "-c", LEAKS], **options).split())
+    assert [growth > MEMORY_ALLOWANCE for growth in growths] == [True] * 4 + [False] * 2
 
 
 def test_a_line_cut_short_by_a_kill_is_skipped(tmp_path):

@@ -5,7 +5,6 @@ second client to itself, because a frame is read without the lock only while no 
 """
 
 import contextlib
-import ctypes
 import functools
 import logging
 import multiprocessing
@@ -23,12 +22,14 @@ import tensorlink as tl
 from tensorlink._base.keys import RECENT_KEYS
 
 from .journal import Journal
+from .memory import memory_in_use
 from .network import Network
-from .plan import POLL, RALLIES, TIMEOUT, WORKERS, Order
+from .plan import ASKED, POLL, RALLIES, TIMEOUT, WORKERS
 from .roles import jobs_of
 from .troubles import Interrupted, Trouble, Troubles
 
 _JOIN_TIMEOUT = 20.0
+_KEYS_AT_ONCE = 64  # which share their round trips to the server
 _FAILURES = {
     tl.PeerLost: "told",
     tl.LinkTimeout: "gave up",
@@ -40,7 +41,10 @@ _FAILURES = {
     tl.RemoteError: "remote error",
 }
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+def _measure_if_asked(board, slot):
+    if board.memory[slot] == ASKED:
+        board.memory[slot] = memory_in_use()
 
 
 def serve(life, address, board, folder, seed):
@@ -49,6 +53,7 @@ def serve(life, address, board, folder, seed):
     with tl.GroupServer(address):
         while multiprocessing.parent_process().is_alive():
             network.follow(board.troubles[WORKERS])
+            _measure_if_asked(board, WORKERS)
             time.sleep(POLL)
 
 
@@ -110,10 +115,13 @@ class Worker:
 
     def _fill_tables(self):
         """The per-step keys alone would take over 100,000 messages to fill the tables of recent keys."""
-        for number in range(RECENT_KEYS * 5 // 4):
-            key = f"steps/w{self.slot}/before/{number}"
-            self.client.isend(key, torch.zeros(1))
-            self.client.recv(key)
+        for batch in range(RECENT_KEYS * 5 // 4 // _KEYS_AT_ONCE):
+            keys = [f"steps/w{self.slot}/before/{batch}/{number}" for number in range(_KEYS_AT_ONCE)]
+            handles = [self.client.irecv(key) for key in keys]
+            for key in keys:
+                self.client.isend(key, torch.zeros(1))
+            for handle in handles:
+                handle.wait()
 
     def _supervise(self, jobs):
         """Run the jobs, the first on the main thread, which is the one that signal handlers interrupt."""
@@ -136,8 +144,7 @@ class Worker:
             for key, began in self._calls.copy().values():
                 self._note_if_overdue(key, began)
             self._note_reads()
-            if self.order == Order.REST:
-                _malloc_trim(0)  # what glibc keeps of the largest backlog so far is free memory, and no leak
+            _measure_if_asked(self.board, self.slot)
             if not multiprocessing.parent_process().is_alive():
                 os._exit(1)
         self._troubles.switch_to(Trouble.NONE)
