@@ -14,7 +14,7 @@ from ._checkpoint import Checkpoint
 from ._cuts.choice import check_cuts, check_shares, choose_cuts
 from ._cuts.partition import Partition
 from ._errors import SplitError
-from ._holdings import Holdings
+from ._holdings import WeightHoldings
 from ._model import is_split
 from ._stage import SplitStage
 
@@ -69,7 +69,7 @@ def split(
     seed = None if options.get("seed") is None else check_int("seed", options["seed"])
     weights = None if checkpoint is None else Checkpoint(os.fspath(checkpoint), model, seed)
     partition = Partition(model, choose_cuts(model, shares, balance) if cuts is None else cuts, num_stages)
-    holdings = Holdings(model, partition, index)
+    holdings = WeightHoldings(model, partition, index)
     if weights:
         weights.fill(holdings)
     stage = SplitStage(model, client, index, partition, holdings, replicas=replicas, replica=replica, **options)

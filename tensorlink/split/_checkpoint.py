@@ -3,7 +3,6 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._errors import SplitError
-from ._holdings import Holdings
+from ._holdings import WeightHoldings
 from ._transformers.files import PlainWeights
 from ._transformers.loading import Pretrained
 from ._transformers.models import base_of
@@ -33,14 +32,10 @@ class Checkpoint:
         model.eval()
         _optimizers.watch()
 
-    def fill(self, holdings: Holdings) -> None:
-        def borrow(name: str) -> None:
-            with ThreadPoolExecutor(1) as thread:  # which is in none of the pass's modes, such as autocast
-                thread.submit(self._read, holdings, [name], holdings.device()).result()
-
+    def fill(self, holdings: WeightHoldings) -> None:
         with torch.device("cpu"):
             self._read(holdings, [name for name in holdings.share if holdings[name].is_meta], self._device)
-        holdings.load = borrow
+        holdings.load = lambda name: self._read(holdings, [name], holdings.device())
 
     def finish(self) -> None:
         """Once the model can say which device it is on."""
@@ -65,7 +60,7 @@ class Checkpoint:
                 new[loaded].requires_grad = self._source.is_trained(old, loaded)
             put(self._model, name, new[loaded])
 
-    def _read(self, holdings: Holdings, names: Collection[str], device: torch.device) -> None:
+    def _read(self, holdings: WeightHoldings, names: Collection[str], device: torch.device) -> None:
         tensors = self._source.tensors(names, device)
         # Converting a tensor takes room for a moment, so the largest come while there is most.
         for name in sorted(names, key=lambda name: -holdings[name].nbytes):

@@ -27,7 +27,7 @@ from ._values import version
 _COMPARED_BYTES = 1 << 22  # a larger parameter is watched by its version alone
 
 
-class Holdings:
+class WeightHoldings:
     def __init__(self, model: nn.Module, partition: Partition, index: int) -> None:
         self.is_settled = False  # after the first call, when the other stages' weights have gone
         self.load: Callable[[str], None] | None = None  # from a checkpoint, until then
@@ -48,7 +48,8 @@ class Holdings:
         self._offered: dict[str, Callable[[], torch.Tensor]] = {}  # what was loaded, for those that may yet be borrowed
         self._untouched: dict[str, tuple[torch.Tensor, int]] = {}  # buffers that this stage has not changed in the call
         self._followed: set[str] = set()  # those of them that a replay has replaced
-        self._changers: dict[str, int] = {}
+        self._changers: dict[str, int] = {}  # the stage whose forward pass changes each
+        self._alive: dict[str, Any] = {}  # or a buffer that `forward` replaces would leave its id to an activation
         self._watched: dict[str, Any] = {}  # during a call, the states of the tensors that it might change
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         names = {each: name for name, each in itertools.chain(model.named_parameters(), model.named_buffers())}
@@ -211,10 +212,10 @@ class Holdings:
                     "take this branch too, or move the cut with at="
                 )
             mark(tensor, None)
-            if self.load:
-                self.load(name)
-            if name in self._offered:
-                with ThreadPoolExecutor(1) as thread:  # which is in none of the pass's modes
+            with ThreadPoolExecutor(1) as thread:  # which is in none of the pass's modes, such as autocast
+                if self.load:
+                    thread.submit(self.load, name).result()
+                if name in self._offered:
                     tensor.detach().copy_(thread.submit(self._offered[name]).result())
             tensor.grad = None
         self._borrowed.add(name)
@@ -258,7 +259,7 @@ class Holdings:
         self._surveyed = {id(each): name for name, each in tensors.items() if each is not None}
         self.names |= self._surveyed
         self.memories = None
-        self._alive = self.buffers()  # or one that `forward` replaces would leave its id to an activation
+        self._alive = self.buffers()
         found = tensors if self.is_settled else tensors | dict(self._model.named_parameters())
         for name, tensor in found.items():
             if isinstance(tensor, nn.Parameter) and self._parameters.get(name) != id(tensor):
@@ -272,8 +273,9 @@ class Holdings:
         """An entry that is no parameter or buffer, such as extra state, goes with the weights of its module."""
         while key:
             key = key.rpartition(".")[0]
-            for name in (name for name in self._sources if name.startswith(f"{key}.")):
-                return self._sources[name]
+            for name, source in self._sources.items():
+                if name.startswith(f"{key}."):
+                    return source
         return 0
 
     def _check_changes(self, reports: list[Any]) -> None:

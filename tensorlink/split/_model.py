@@ -13,12 +13,13 @@ from torch import nn
 from .._torch import is_compiled, outside_graphs, without_torch_function, wrap_call
 from ..pipeline._exchange.chain import Chain
 from ..pipeline._passes.share import Share
-from ._cuts.partition import Partition, Place
+from ._cuts.partition import ModulePlace, Partition
 from ._errors import SplitError, label
-from ._holdings import Holdings
+from ._holdings import WeightHoldings
 from ._placeholders import current
-from ._replay.effects import Configs, Effects
+from ._replay.effects import Effects
 from ._replay.passes import Pass
+from ._replay.references import Configs
 from ._transformers import shifts_labels
 from ._transformers.caches import Caches, check_whole, filled_in_part
 from ._values import checksum
@@ -30,10 +31,10 @@ def is_split(module: nn.Module) -> bool:
     return hasattr(vars(module).get("forward"), _MARK)
 
 
-OnCall = Callable[[Place, Any, Any], Any]
+OnCall = Callable[[ModulePlace, Any, Any], Any]
 
 
-class _Thread(threading.local):
+class _ThreadRouting(threading.local):
     this_pass: Pass | None = None
     on_call: OnCall | None = None  # takes the calls outside of a pass
 
@@ -41,7 +42,9 @@ class _Thread(threading.local):
 class ModelShare(Share):
     passes_inputs_on = True
 
-    def __init__(self, model: nn.Module, partition: Partition, holdings: Holdings, index: int, loss_fn: Any) -> None:
+    def __init__(
+        self, model: nn.Module, partition: Partition, holdings: WeightHoldings, index: int, loss_fn: Any
+    ) -> None:
         super().__init__([model] * ((len(partition.cuts) + 1) // partition.num_stages), loss_fn or _own_loss)
         self.model = model
         self.cuts = partition.cuts
@@ -51,11 +54,11 @@ class ModelShare(Share):
         self.configs = Configs(model.modules())
         self._partition = partition
         self._index = index
-        self._thread = _Thread()
-        self._gates: dict[str, tuple[Place, Callable[..., Any]]] = {}
+        self._thread = _ThreadRouting()
+        self._gates: dict[str, tuple[ModulePlace, Callable[..., Any]]] = {}
         is_last = index == partition.num_stages - 1
         self._loss_module = loss_fn if is_last and isinstance(loss_fn, nn.Module) else None
-        self._entry: Place | None = None
+        self._entry: ModulePlace | None = None
         self._outer = [place for place in partition.places.values() if not place.is_unit]
         self._rerun = [
             Effects(each.name, [each.module], [], holdings.names) for each in self._outer if len(self.chunks) > 1
@@ -71,16 +74,16 @@ class ModelShare(Share):
                     if module not in self.places and type(module).forward is not nn.Module.forward:
                         wrap_call(module, functools.partial(self._inner_gate, name))
 
-    def place_of(self, name: str) -> Place:
+    def place_of(self, name: str) -> ModulePlace:
         """A module inside a unit becomes a unit itself where `generate` calls it, as it may an embedding."""
         if name not in self._gates:
             module, outer = self.model.get_submodule(name), name
             while (unit := self.places.get(self.model.get_submodule(outer))) is None:
                 outer = outer.rpartition(".")[0]
-            self._gate(Place(name, module, True, unit.part, False), module.forward)
+            self._gate(ModulePlace(name, module, True, unit.part, False), module.forward)
         return self._gates[name][0]
 
-    def gate_of(self, place: Place) -> Callable[..., Any]:
+    def gate_of(self, place: ModulePlace) -> Callable[..., Any]:
         """It runs none of the module's own hooks, as its `forward` does not."""
         return self._gates[place.name][1]
 
@@ -108,7 +111,7 @@ class ModelShare(Share):
         with filled_in_part((*args, *kwargs.values()) if self.cuts else ()):
             return self.run_part(chunk, None, self.model, (args, kwargs), Caches())
 
-    def run_part(self, chunk: int, entry: Place | None, call: Any, value: Any, caches: Caches) -> Any:
+    def run_part(self, chunk: int, entry: ModulePlace | None, call: Any, value: Any, caches: Caches) -> Any:
         """`value` is the arguments in the first part, and a handover in the others.
 
         Returns the next handover, or in the last part a function that gives the output.
@@ -202,7 +205,7 @@ class ModelShare(Share):
     def _part(self, chunk: int) -> int:
         return chunk * self._partition.num_stages + self._index
 
-    def _gate(self, place: Place, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _gate(self, place: ModulePlace, forward: Callable[..., Any]) -> Callable[..., Any]:
         outer = [each.module for each in self._outer]
         names, thread = self.holdings.names, self._thread
         effects = Effects(place.name, list(place.module.modules()), outer, names) if place.is_unit else None

@@ -21,7 +21,7 @@ from ._cuts.partition import Partition
 from ._errors import SplitError
 from ._generation import Generation
 from ._generation.passes import Passes
-from ._holdings import Holdings
+from ._holdings import WeightHoldings
 from ._model import ModelShare
 from ._transformers.saving import check_saving, save_pretrained
 from ._whole import WholeModel
@@ -36,7 +36,13 @@ class SplitStage(Stage):
     """
 
     def __init__(
-        self, model: nn.Module, client: GroupClient, index: int, parts: Partition, holdings: Holdings, **options: Any
+        self,
+        model: nn.Module,
+        client: GroupClient,
+        index: int,
+        parts: Partition,
+        holdings: WeightHoldings,
+        **options: Any,
     ) -> None:
         self.plan = parts.plan
         self._holdings = holdings
@@ -85,8 +91,7 @@ class SplitStage(Stage):
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """On the first stage, a copy of the whole model's `state_dict()`, on the CPU. None on the others."""
-        with self._chain.call(saves="full_state_dict"):
-            check_steps(self._chain.gather("full_state_dict", self._randomness.calls["step"]))
+        with self._saving("full_state_dict"):
             copies: dict[int, Any] = {}
             state = self._holdings.own_state()
             for value in state.values():
@@ -111,8 +116,7 @@ class SplitStage(Stage):
         An earlier checkpoint in the folder is replaced whole, or not at all.
         """
         check_saving(self._model.model)
-        with self._chain.call(all_replicas=True, saves="save_pretrained"):
-            check_steps(self._chain.gather("save_pretrained", self._randomness.calls["step"]))
+        with self._saving("save_pretrained", all_replicas=True):
             if self.replica == 0:
                 save_pretrained(self._model.model, self._holdings, self._chain, Path(folder))
 
@@ -136,6 +140,13 @@ class SplitStage(Stage):
     def _check_generates(self) -> None:
         if not callable(getattr(self.module, "generate", None)):
             raise TypeError(f"{type(self.module).__name__} has no generate() method")
+
+    @contextlib.contextmanager
+    def _saving(self, call: str, all_replicas: bool = False) -> Iterator[None]:
+        with self._chain.call(all_replicas=all_replicas, saves=call), torch.inference_mode(False), torch.no_grad():
+            check_steps(self._chain.gather(call, self._randomness.calls["step"]))
+            self._holdings.catch_up(self._chain, call)  # after an interruption, they may differ on who has a buffer
+            yield
 
     @contextlib.contextmanager
     def _generating(self, call: str, note: Any) -> Iterator[list[Any]]:

@@ -20,6 +20,9 @@ from ._errors import SplitError
 from ._placeholders import Placeholder, current, is_foreign
 from ._transformers import is_cache, is_cache_class
 
+Refer = Callable[[Any], Any]  # describes a tensor, or whatever else is not data, as a tuple with a tag of its own
+Find = Callable[[Any], Any]  # undoes that
+
 ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict)}
@@ -61,8 +64,7 @@ def is_from_library(thing: Any) -> bool:
     return package_of(thing) in _LIBRARIES
 
 
-def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
-    """`refer` describes tensors and whatever else is not data, as a tuple with a tag of its own."""
+def describe(value: Any, refer: Refer) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
@@ -91,7 +93,7 @@ def describe(value: Any, refer: Callable[[Any], Any]) -> Any:
     return _describe_object(value, refer)
 
 
-def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
+def _describe_object(value: Any, refer: Refer) -> Any:
     """As `send` would open it. A cache is referred to, even where its class has been registered."""
     if is_cache(value) or isinstance(value, nn.Module):
         return refer(value)
@@ -111,8 +113,7 @@ def _describe_object(value: Any, refer: Callable[[Any], Any]) -> Any:
     return "record", kind.label, tuple(name_of(type(value))), describe(parts, refer)
 
 
-def rebuild(description: Any, find: Callable[[Any], Any]) -> Any:
-    """`find` undoes `refer`."""
+def rebuild(description: Any, find: Find) -> Any:
     if type(description) is not tuple:
         return description
     tag = description[0]

@@ -8,11 +8,11 @@ from torch import nn
 from .._torch import buffer_slots, parameter_slots
 from .._torch.weights import before_clipping
 from ._errors import SplitError
-from ._holdings import Holdings
+from ._holdings import WeightHoldings
 
 
 class WholeModel:
-    def __init__(self, model: nn.Module, holdings: Holdings) -> None:
+    def __init__(self, model: nn.Module, holdings: WeightHoldings) -> None:
         self._model = model
         self._holdings = holdings
         holdings.mark_absent()

@@ -68,7 +68,7 @@ def check_shares(shares: Any, balance: Any, num_stages: int, at: Any) -> list[fl
     return [float(each) for each in shares]
 
 
-def choose_cuts(model: nn.Module, shares: Sequence[float], balance: str = "bytes") -> list[str]:
+def choose_cuts(model: nn.Module, shares: Sequence[float], balance: str) -> list[str]:
     """For a part of each share: between repeated blocks if there are enough of them, or else between any modules."""
     if (parts := len(shares)) == 1:
         return []

@@ -13,7 +13,7 @@ from .order import is_list, members_in_order
 
 
 @dataclass
-class Place:
+class ModulePlace:
     """A module that a pass takes note of: a unit, which has no cut inside, or one of the modules around the units."""
 
     name: str
@@ -28,7 +28,7 @@ class Partition:
     def __init__(self, model: nn.Module, cuts: list[str], num_stages: int) -> None:
         self.cuts = cuts
         self.num_stages = num_stages
-        self.places: dict[nn.Module, Place] = {}
+        self.places: dict[nn.Module, ModulePlace] = {}
         self._model = model
         self._part = 0
         self._parts: dict[torch.Tensor, set[int]] = defaultdict(set)
@@ -52,7 +52,7 @@ class Partition:
         is_unit = not self._is_open(name, module)
         is_repeated = is_entry(self._model, name) or any(map(is_list, module.modules()))
         is_landmark = bool(cut) or (is_repeated and any(True for _ in module.parameters()))
-        place = self.places.setdefault(module, Place(name, module, is_unit, first, is_landmark, cut))
+        place = self.places.setdefault(module, ModulePlace(name, module, is_unit, first, is_landmark, cut))
         place.is_unit &= is_unit
         if is_unit:
             self._contents[first].append(name)

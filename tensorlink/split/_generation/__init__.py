@@ -10,15 +10,16 @@ A pass brings all that it needs, so the later stages know nothing of requests, a
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from ...pipeline._exchange.chain import Chain
 from .._transformers import is_cache
-from .driving import Driver, Request, Tee
+from .driving import Driver, GenerateRequest, Tee
 from .following import follow
 from .passes import Passes
 
-Call = Callable[[str, Any], contextlib.AbstractContextManager[list[Any]]]  # all stages', which yields each one's note
+# Encloses a call of all stages, given its name and this stage's note. It yields each stage's note.
+EnterCall = Callable[[str, Any], contextlib.AbstractContextManager[list[Any]]]
 
 
 class Generation:
@@ -27,24 +28,24 @@ class Generation:
         self._chain = chain
         self._one_call = threading.RLock()
         self._driver: Driver | None = None
-        self._is_serving = False
+        self._serve: Callable[[Any, Any], Any] | None = None  # inside `serving()`
 
-    def generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_serving:
-            return self._serve(args, kwargs)
-        with self._one_call:
-            if not self._is_serving:  # which it may have begun meanwhile
-                if self._driver is not None:  # from a streamer, say
-                    return self._driver.generate(Request(), args, kwargs)
-                return self._generate(call, args, kwargs)
-        return self._serve(args, kwargs)
+    def generate(self, call: EnterCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (serve := self._serve) is None:
+            with self._one_call:
+                if (serve := self._serve) is None:  # or `serving()` has begun meanwhile
+                    if self._driver is not None:  # from a streamer, say
+                        return self._driver.generate(GenerateRequest(), args, kwargs)
+                    return self._generate(call, args, kwargs)
+        return serve(args, kwargs)
 
     @contextlib.contextmanager
-    def serving(self, call: Call) -> Iterator[None]:
+    def serving(self, call: EnterCall) -> Iterator[None]:
         driving = self._driving("serving") if self._chain.index == 0 else contextlib.nullcontext()
-        with self._one_call, call("serving", None), self._passes.state.settings.call(), driving as driver:
-            self._is_serving, self._chain.refusal = True, "the stages make no other call inside serving()"
+        with self._one_call, call("serving", None), self._passes.state.flags.call(), driving as driver:
             try:
+                self._serve = driver.serve if driver else _refuse_request
+                self._chain.refusal = "the stages make no other call inside serving()"
                 with _released(self._one_call):
                     yield
                     if driver:
@@ -56,26 +57,21 @@ class Generation:
                     driver.abort(error)
                 raise
             finally:
-                self._is_serving, self._chain.refusal = False, None
+                self._serve = self._chain.refusal = None
 
-    def _generate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _generate(self, call: EnterCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         streamer, caches = kwargs.get("streamer"), [each for each in (*args, *kwargs.values()) if is_cache(each)]
-        with call("generate", (streamer is not None, bool(caches))) as notes, self._passes.state.settings.call():
+        with call("generate", (streamer is not None, bool(caches))) as notes, self._passes.state.flags.call():
             if self._chain.index:
                 reply = follow(self._passes, self._chain, "generate", self._settle, streamer)
                 return self._passes.result_from_first(reply, caches)
             with self._driving("generate") as driver:
                 if any(has_streamer for has_streamer, _ in notes[1:]):
                     kwargs = kwargs | {"streamer": Tee(driver, streamer)}
-                request = Request(keeps_cache=any(has_cache for _, has_cache in notes[1:]))
+                request = GenerateRequest(keeps_cache=any(has_cache for _, has_cache in notes[1:]))
                 result = driver.generate(request, args, kwargs)
                 driver.close(self._passes.result_for_others(result, request.cache) if self._chain.after else None)
                 return result
-
-    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (driver := self._driver) is None:
-            raise RuntimeError("inside serving(), only the first stage calls generate()")
-        return driver.serve(args, kwargs)
 
     @contextlib.contextmanager
     def _driving(self, call: str) -> Iterator[Driver]:
@@ -87,6 +83,10 @@ class Generation:
 
     def _settle(self) -> None:
         self._passes.share.holdings.settle_midway(self._chain, "serving")
+
+
+def _refuse_request(args: Any, kwargs: Any) -> NoReturn:
+    raise RuntimeError("inside serving(), only the first stage calls generate()")
 
 
 @contextlib.contextmanager

@@ -11,15 +11,15 @@ import torch
 from ... import PeerLost, TensorlinkError
 from ...pipeline._exchange.chain import Chain
 from ...pipeline._exchange.neighbour import CallFailed
-from .._cuts.partition import Place
+from .._cuts.partition import ModulePlace
 from .._errors import SplitError
 from .._transformers.models import generate_changes_model
 from .._values import pack
 from .messages import END, END_OF_STREAM, FAILURE, NEWS, PASS, PUT, REPLY, SETTLE, failure_from, is_ring
-from .passes import Load, Passes
+from .passes import Cargo, Passes
 
 
-class Request:
+class GenerateRequest:
     """One call of the model's `generate`."""
 
     def __init__(self, keeps_cache: bool = False, runs_alone: bool = False) -> None:
@@ -42,16 +42,16 @@ class Driver:
         _, self._length, chunks = passes.position
         self._parts = self._length * chunks
         self._turn = threading.Lock()  # to run the model, and to send
-        self._last: Request | None = None  # whose state the model is in
+        self._last: GenerateRequest | None = None  # whose state the model is in
         self._changed = threading.Condition()  # guards the rest
-        self._requests: list[Request] = []  # in the order in which they came
+        self._requests: list[GenerateRequest] = []  # in the order in which they came
         self._is_open = True
         self._failure: BaseException | None = None
         self._is_reading = False
         self._awaited: dict[int, Any] = {}  # for each pass that is with the later stages, what has come back of it
         passes.state.begin()
 
-    def generate(self, request: Request, args: Any, kwargs: Any) -> Any:
+    def generate(self, request: GenerateRequest, args: Any, kwargs: Any) -> Any:
         share = self._passes.share
         calls = share.calls_going_to(functools.partial(self._pass, request))
         with torch.inference_mode(False), torch.no_grad(), self._chain.gpus.selected(), share.running(), calls:
@@ -59,7 +59,7 @@ class Driver:
 
     def serve(self, args: Any, kwargs: Any) -> Any:
         passes = self._passes
-        request = Request(
+        request = GenerateRequest(
             runs_alone=passes.state.is_set_by_generate or generate_changes_model(passes.share.model, kwargs)
         )
         with self._changed:
@@ -90,9 +90,9 @@ class Driver:
             self._changed.wait_for(lambda: not self._requests)
         for serial in list(self._awaited):  # of requests that were interrupted
             self._await(serial)
-        if self._failure is not None:
-            raise self._failure
         with self._turn:  # or a request that has just finished might still tidy up
+            if self._failure is not None:
+                raise self._failure
             self._send(END, 0, 0, (self._passes.last_news() if self._length > 1 else None, content))
             self._failure = RuntimeError("the call has ended")
 
@@ -104,11 +104,11 @@ class Driver:
         with self._turn, self._changed:
             self._changed.wait_for(lambda: not self._is_reading)
 
-    def _may_begin(self, request: Request) -> bool:
+    def _may_begin(self, request: GenerateRequest) -> bool:
         earlier = self._requests[: self._requests.index(request)]
         return not any(request.runs_alone or each.runs_alone for each in earlier)
 
-    def _pass(self, request: Request, place: Place, args: Any, kwargs: Any) -> Any:
+    def _pass(self, request: GenerateRequest, place: ModulePlace, args: Any, kwargs: Any) -> Any:
         passes = self._passes
         if self._parts == 1:
             with self._turn, self._running_for(request):
@@ -117,8 +117,8 @@ class Driver:
         try:
             with self._turn:
                 with self._running_for(request):
-                    load, given = passes.start(lease.serial, place, args, kwargs)
-                kind, part, content = self._pass_on(lease.serial, 1, load)
+                    cargo, given = passes.start(lease.serial, place, args, kwargs)
+                kind, part, content = self._pass_on(lease.serial, 1, cargo)
             while kind != REPLY:
                 kind, part, content = self._await(lease.serial)
                 if kind == FAILURE:
@@ -126,8 +126,8 @@ class Driver:
                 if kind == PASS:  # for a later chunk of this stage
                     with self._turn:
                         self._last = request
-                        load = passes.go_on(lease.serial, part, Load(*content))
-                        kind, part, content = self._pass_on(lease.serial, part + 1, load)
+                        cargo = passes.go_on(lease.serial, part, Cargo(*content))
+                        kind, part, content = self._pass_on(lease.serial, part + 1, cargo)
             output, cache, resume = passes.finish(lease, content, given, args, kwargs)
         finally:
             passes.entries.drop(lease.serial)
@@ -140,7 +140,7 @@ class Driver:
         return output
 
     @contextlib.contextmanager
-    def _running_for(self, request: Request) -> Iterator[None]:
+    def _running_for(self, request: GenerateRequest) -> Iterator[None]:
         """Attributes are put back as the request has left them. The buffers of all stages cannot be."""
         self._check()
         if self._last is not request and request.resume:
@@ -157,13 +157,13 @@ class Driver:
         if self._is_serving:
             request.buffers = [each for each in self._passes.state.buffers() if (id(each[1]), each[2]) not in before]
 
-    def _pass_on(self, serial: int, part: int, load: Any) -> tuple[str, int, Any]:
+    def _pass_on(self, serial: int, part: int, cargo: Any) -> tuple[str, int, Any]:
         if self._length > 1:
-            self._send(PASS, serial, part, tuple(load))
+            self._send(PASS, serial, part, tuple(cargo))
             return PASS, part, None
         for later in range(part, self._parts):
-            load = self._passes.go_on(serial, later, load)
-        return REPLY, self._parts, load
+            cargo = self._passes.go_on(serial, later, cargo)
+        return REPLY, self._parts, cargo
 
     def _send(self, kind: str, serial: int, part: int, content: Any) -> None:
         if self._length == 1:

@@ -9,7 +9,7 @@ import torch
 from ...pipeline._exchange.chain import Chain
 from .._values import unpack
 from .messages import END, END_OF_STREAM, FAILURE, PASS, PUT, REPLY, SETTLE, describe_failure, is_ring
-from .passes import Load, Passes
+from .passes import Cargo, Passes
 
 
 def follow(passes: Passes, chain: Chain, call: str, settle: Callable[[], None], streamer: Any = None) -> Any:
@@ -37,7 +37,7 @@ def _pass_on(passes: Passes, chain: Chain, call: str, message: Any) -> tuple[str
         passes.entries.catch_up(leased, orders, news[1:])
     if kind == PASS:
         try:
-            content = tuple(passes.go_on(serial, part, Load(*content)))
+            content = tuple(passes.go_on(serial, part, Cargo(*content)))
             part += 1
             kind = PASS if part < length * chunks else REPLY
         except Exception as error:

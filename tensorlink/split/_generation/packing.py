@@ -10,7 +10,7 @@ from ..._kinds import Name, name_of
 from ..._kinds.names import find as find_class
 from .._errors import SplitError
 from .._placeholders import Placeholder, placeholder_error
-from .._replay.effects import Configs
+from .._replay.references import Configs
 from .._transformers import is_cache
 from .._transformers.caches import Caches
 from .._values import Indescribable, Unknown, describe, is_from_library, package_of, rebuild

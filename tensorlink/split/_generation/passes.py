@@ -11,20 +11,20 @@ from ..._kinds.plain import tensors_in
 from ..._torch import without_torch_function
 from ...pipeline._exchange.trace import Tracer
 from ...pipeline._schedules import FORWARD, Position
-from .._cuts.partition import Place
+from .._cuts.partition import ModulePlace
 from .._errors import SplitError, label
 from .._model import ModelShare
 from .._placeholders import current
-from .._replay.snapshots import Path, Snapshot, repeat
+from .._replay.snapshots import ObjectPath, Snapshot, repeat
 from .._transformers.caches import Caches
-from .._transformers.entries import Entries, Lease
+from .._transformers.entries import Entries, EntryLease
 from .._values import Indescribable, describe, pack, rebuild, unpack
 from .messages import PASS
 from .packing import OwnObjects, Packer, Unpacker
 from .state import ModelState
 
 
-class Load(NamedTuple):
+class Cargo(NamedTuple):
     """What goes from one part to the next. Plain data is packed, since bytes cross a link at once."""
 
     setting: bytes  # the same for all parts: the module, autocast, and the model's state and new hooks
@@ -50,7 +50,7 @@ class Passes:
         """It is for activations, and not for the tensors that come with orders."""
         return self.compress if kind == PASS and len(news or ()) <= 1 else None
 
-    def start(self, serial: int, place: Place, args: Any, kwargs: Any) -> tuple[Load, list[Any]]:
+    def start(self, serial: int, place: ModulePlace, args: Any, kwargs: Any) -> tuple[Cargo, list[Any]]:
         """Runs the first part. Also returns the caches among the arguments."""
         packer, kind = Packer(self.share.configs), current.device.type
         with without_torch_function():
@@ -62,20 +62,20 @@ class Passes:
         with self.state.own_hooks(), self._tracer.span("pass", FORWARD, 0, 0):
             handover = self.share.run_part(0, place, self.share.gate_of(place), (args, kwargs), caches)
         exact += tensors_in((args, kwargs)) if self.compress else ()
-        return self._load(setting, exact, handover, ()), caches.given
+        return self._cargo(setting, exact, handover, ()), caches.given
 
-    def run_alone(self, place: Place, args: Any, kwargs: Any) -> Any:
+    def run_alone(self, place: ModulePlace, args: Any, kwargs: Any) -> Any:
         """For a model of one part."""
         return self.share.run_part(0, place, self.share.gate_of(place), (args, kwargs), Caches())()
 
-    def go_on(self, serial: int, part: int, load: Load) -> Any:
-        """Runs a later part. Returns the next one's load, or after the last part the reply to the first stage."""
+    def go_on(self, serial: int, part: int, cargo: Cargo) -> Any:
+        """Runs a later part. Returns the next one's cargo, or after the last part the reply to the first stage."""
         stage, length, chunks = self.position
         chunk, is_last = part // length, part == length * chunks - 1
-        name, autocast, news, hooks = unpack(load.setting)
-        exact = load.exact.value if isinstance(load.exact, Exact) else load.exact
-        numbers, touched, handover = unpack(load.rest)
-        handover["tensors"] = dict(zip(numbers, load.tensors, strict=True))
+        name, autocast, news, hooks = unpack(cargo.setting)
+        exact = cargo.exact.value if isinstance(cargo.exact, Exact) else cargo.exact
+        numbers, touched, handover = unpack(cargo.rest)
+        handover["tensors"] = dict(zip(numbers, cargo.tensors, strict=True))
         place, caches = self.share.place_of(name), Caches(self.entries, serial)
         before: list[Snapshot] = []
 
@@ -96,10 +96,10 @@ class Passes:
         changed = dict.fromkeys(touched, True) | dict(before[0].changed())
         if is_last:
             return self._reply(place, result(), before[0], list(changed.items()), caches)
-        return self._load(load.setting, exact, result, [path for path, _ in before[0].tensors if path in changed])
+        return self._cargo(cargo.setting, exact, result, [path for path, _ in before[0].tensors if path in changed])
 
     def finish(
-        self, lease: Lease, reply: Reply, given: list[Any], args: Any, kwargs: Any
+        self, lease: EntryLease, reply: Reply, given: list[Any], args: Any, kwargs: Any
     ) -> tuple[Any, Any, Callable[[], None] | None]:
         """The module's output, its cache, and a function that gives the model the state that the pass has left."""
         output, changes, described = unpack(reply[0])
@@ -139,13 +139,13 @@ class Passes:
             unpacker.cache(0, own_caches[0])
         return rebuild(description[2], OwnObjects(self.share.model, unpacker.find).find)
 
-    def _load(self, setting: bytes, exact: list[torch.Tensor], handover: Any, touched: Any) -> Load:
+    def _cargo(self, setting: bytes, exact: list[torch.Tensor], handover: Any, touched: Any) -> Cargo:
         tensors = handover.pop("tensors")
         rest = pack((list(tensors), touched, handover))
-        return Load(setting, Exact(exact) if self.compress else exact, rest, list(tensors.values()))
+        return Cargo(setting, Exact(exact) if self.compress else exact, rest, list(tensors.values()))
 
     def _reply(
-        self, place: Place, output: Any, before: Snapshot, changed: list[tuple[Path, bool]], caches: Caches
+        self, place: ModulePlace, output: Any, before: Snapshot, changed: list[tuple[ObjectPath, bool]], caches: Caches
     ) -> Reply:
         packer = Packer(self.share.configs, caches)
         try:

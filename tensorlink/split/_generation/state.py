@@ -7,7 +7,7 @@ Whatever has changed once, there or in `generate` itself, goes along with every 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..._torch.replay import BUFFERS, forward_hooks, next_hook_number
@@ -16,18 +16,16 @@ from .._errors import SplitError, label
 from .._model import ModelShare
 from .._placeholders import is_foreign
 from .._replay.code import names_read_by, names_set_by
-from .._replay.snapshots import Change, Path, Snapshot, repeat
+from .._replay.snapshots import ObjectChange, ObjectPath, Snapshot, repeat
 from .._transformers.capturing import INSTALLED, is_capturing_hook
-from .._values import Indescribable, describe, is_from_library, package_of, rebuild, version
-from .settings import Settings
-
-Refer = Callable[[Any], Any]
+from .._values import Find, Indescribable, Refer, describe, is_from_library, package_of, rebuild, version
+from .flags import Flags
 
 
 class ModelState:
     def __init__(self, share: ModelShare) -> None:
         model = share.model
-        self.settings = Settings(model)
+        self.flags = Flags(model)
         self._model = model
         self._registered = share.holdings.names
         custom = [each for each in model.modules() if not is_from_library(type(each))]
@@ -47,7 +45,7 @@ class ModelState:
             if id(buffer) in self._registered
         }
         self._custom = custom
-        self._shared: dict[Path, bool] = {}  # each with whether it has only been changed in place
+        self._shared: dict[ObjectPath, bool] = {}  # each with whether it has only been changed in place
         self._seen: Snapshot | None = None
         self._first_hook = 0
         self._hooks: list[Any] = []
@@ -66,7 +64,7 @@ class ModelState:
         named = (each for module in self._custom for each in module.named_buffers(recurse=False))
         return [(name, buffer, version(buffer)) for name, buffer in named if not is_foreign(buffer)]
 
-    def share(self, changed: list[tuple[Path, bool]]) -> None:
+    def share(self, changed: list[tuple[ObjectPath, bool]]) -> None:
         for path, is_in_place in changed:
             if path[0] != "arguments" and not self._stays(path):
                 self._shared[path] = is_in_place and self._shared.get(path, True)
@@ -77,15 +75,15 @@ class ModelState:
         if changed := self._seen.changed():
             self.share(changed)
             self._seen = self.snapshot()
-        news = self.settings.changes(), self.describe(self._seen, list(self._shared.items()), refer)
+        news = self.flags.changes(), self.describe(self._seen, list(self._shared.items()), refer)
         return news if any(news) else None
 
-    def catch_up(self, news: Any, find: Refer) -> None:
+    def catch_up(self, news: Any, find: Find) -> None:
         if news:
-            self.settings.apply(news[0])
+            self.flags.apply(news[0])
             repeat(self.roots, news[1], find)
 
-    def describe(self, snapshot: Snapshot, changed: list[tuple[Path, bool]], refer: Refer) -> list[Change]:
+    def describe(self, snapshot: Snapshot, changed: list[tuple[ObjectPath, bool]], refer: Refer) -> list[ObjectChange]:
         changes, paths = [], {path for path, _ in changed}
         for path, is_in_place in changed:
             is_covered = any(path[:length] in paths for length in range(1, len(path)))
@@ -136,7 +134,7 @@ class ModelState:
                 hooks = (hook for module in self._model.modules() for hook in forward_hooks(module))
                 self._hooks = [each.number for each in hooks if each.number >= first or each.number in self._hooks]
 
-    def register(self, hooks: Any, find: Refer, stack: contextlib.ExitStack) -> None:
+    def register(self, hooks: Any, find: Find, stack: contextlib.ExitStack) -> None:
         for name, source, function, arguments, takes_kwargs in hooks:
             assert source.partition(".")[0] == "peft"
             args, keywords = rebuild(arguments, find)
@@ -145,5 +143,5 @@ class ModelState:
                 self._model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=takes_kwargs)
             )
 
-    def _stays(self, path: Path) -> bool:
+    def _stays(self, path: ObjectPath) -> bool:
         return path[-1] == INSTALLED or path in self._buffers

@@ -12,7 +12,7 @@ from ... import GradientError
 from ..._torch import has_own_memory
 from ...pipeline._exchange.views import View, Views
 from .._errors import SplitError
-from .._holdings import Holdings
+from .._holdings import WeightHoldings
 from .._placeholders import current, is_foreign
 from .._values import version
 
@@ -34,7 +34,7 @@ class Aliases:
     _bases: dict[int, str | int]  # the name of a weight, or the number of an outside tensor
     _arrays_of: dict[int, int]  # for an array's place among `_arrays`, its tensor
 
-    def __init__(self, holdings: Holdings, received: Mapping[int, torch.Tensor], earlier: Any, at: str) -> None:
+    def __init__(self, holdings: WeightHoldings, received: Mapping[int, torch.Tensor], earlier: Any, at: str) -> None:
         self._holdings = holdings
         self._at = at
         self._bases, shared, self._arrays_of = earlier or ({}, {}, {})
@@ -54,7 +54,7 @@ class Aliases:
         self._watched = [(each, zlib.crc32(each.tobytes())) for each in arrays if each is not None]
 
     def check(self, outside: Outside) -> None:
-        """`Holdings` notices a change to a weight itself."""
+        """`WeightHoldings` notices a change to a weight itself."""
         try:
             self._shared.check()
         except GradientError:

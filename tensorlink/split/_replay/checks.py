@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._cuts.partition import Place
+from .._cuts.partition import ModulePlace
 from .._errors import SplitError, label
 from .._values import outline
 
@@ -26,7 +26,7 @@ def variables_of(caller: Any, of_tensor: Callable[[torch.Tensor], Any]) -> list[
     return found
 
 
-def check_path(place: Place, args: Any, kwargs: Any) -> None:
+def check_path(place: ModulePlace, args: Any, kwargs: Any) -> None:
     """torch's encoder leaves its fast path under any mode, and only that path gives zeros at padded positions."""
     encoder = place.module
     if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor and not encoder.layers[0].training:

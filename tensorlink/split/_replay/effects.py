@@ -1,7 +1,7 @@
 """What a unit does apart from returning a value. The stages that skip the unit would miss it."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,29 +12,13 @@ from ..._torch.replay import BUFFERS, forward_hooks, has_global_forward_hooks, n
 from .._errors import SplitError, label
 from .._transformers import is_cache, is_read_only
 from .._transformers.capturing import is_capturing, is_capturing_hook
-from .._values import ATOMS, Indescribable, is_from_library, outline, package_of
+from .._values import ATOMS, Find, Indescribable, Refer, is_from_library, outline, package_of
 from .code import Reader, globals_of_class, names_read_by
 from .generators import Generators
-from .snapshots import BUILT_IN, Change, Path, Snapshot, can_replace, follow, repeat
+from .references import Configs
+from .snapshots import BUILT_IN, ObjectChange, ObjectPath, Snapshot, can_replace, follow, repeat
 
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, nn.Module, enum.Enum, type, slice, range)
-
-
-class Configs:
-    """Those of some modules of transformers. Every stage has them, so a value refers to one by its number."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        found = (vars(module).get("config") for module in modules)
-        self.all = list({id(each): each for each in found if is_from_library(type(each))}.values())
-
-    def refer(self, value: Any) -> Any:
-        for number, each in enumerate(self.all):
-            if each is value:
-                return "config", number
-        raise Indescribable(type(value).__name__)
-
-    def find(self, description: Any) -> Any:
-        return self.all[description[1]]
 
 
 class Effects:
@@ -101,7 +85,7 @@ class Effects:
         roots = self._roots_for(args, kwargs)
         return Snapshot(roots, roots if self._custom else (), self._registered, self._names), next_hook_number()
 
-    def since(self, before: tuple[Snapshot, int], refer: Callable[[Any], Any], generators: Generators) -> list[Change]:
+    def since(self, before: tuple[Snapshot, int], refer: Refer, generators: Generators) -> list[ObjectChange]:
         snapshot, first_hook = before
         if next_hook_number() != first_hook:
             self._check_new_hooks(first_hook)
@@ -109,7 +93,7 @@ class Effects:
             old, new = snapshot.roots.get(name), read()
             if new is not old and (type(new) not in ATOMS or new != old):
                 raise self._changes_global(name)
-        changes: list[Change] = []
+        changes: list[ObjectChange] = []
         for path, is_in_place in snapshot.changed():
             if path[0] in self._globals:
                 raise self._changes_global(path[0])
@@ -120,13 +104,13 @@ class Effects:
                 changes.append(self._describe(snapshot, path, is_in_place, refer))
         return changes
 
-    def repeat(self, changes: Any, args: Any, kwargs: Any, find: Callable[[Any], Any], generators: Generators) -> None:
+    def repeat(self, changes: Any, args: Any, kwargs: Any, find: Find, generators: Generators) -> None:
         roots = self._roots_for(args, kwargs)
         for path in (path for path, how, _ in changes if how == "draw"):
             generators.meet(follow(roots, path))
         repeat(roots, [each for each in changes if each[1] != "draw"], find, has_values=False)
 
-    def find(self, path: Path, args: Any, kwargs: Any) -> Any:
+    def find(self, path: ObjectPath, args: Any, kwargs: Any) -> Any:
         return follow(self._roots_for(args, kwargs), path)
 
     def _roots_for(self, args: Any, kwargs: Any) -> dict[Any, Any]:
@@ -162,7 +146,7 @@ class Effects:
             "Return the value, or keep it in an attribute of the module"
         )
 
-    def _describe(self, snapshot: Snapshot, path: Path, is_in_place: bool, refer: Callable[[Any], Any]) -> Change:
+    def _describe(self, snapshot: Snapshot, path: ObjectPath, is_in_place: bool, refer: Refer) -> ObjectChange:
         try:
             is_tensor = isinstance(follow(snapshot.roots, path), torch.Tensor)
             if is_in_place and is_tensor and not can_replace(snapshot.roots, path):

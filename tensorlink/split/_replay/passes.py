@@ -13,26 +13,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..._kinds.plain import tensors_in
 from ..._torch import inside_custom_function, outside_graphs, saved_tensors_hook, set_aside, without_torch_function
+from ..._torch.checkpoints import CLOSING_CHECKPOINTS
 from ..._torch.replay import is_in_transform, unwrapped
-from .._cuts.partition import Place
+from .._cuts.partition import ModulePlace
 from .._errors import SplitError, label
-from .._holdings import Holdings
+from .._holdings import WeightHoldings
 from .._placeholders import LOOKS, current
 from .._transformers import is_cache
 from .._transformers.caches import Caches
-from .._values import Indescribable, Unknown, describe, outline, pack, rebuild, unpack
+from .._values import describe, outline, pack, rebuild, unpack
 from .aliases import Aliases, memory_of
 from .checks import check_path, variables_of
 from .draws import Draws
-from .effects import Configs, Effects
+from .effects import Effects
 from .generators import Generators
+from .references import Configs, References
 from .snapshots import Snapshot
-from .tensors import Tensors
+from .tensors import NumberedTensors
 
 Handover = dict[str, Any]
 
@@ -48,7 +49,7 @@ class Stop(BaseException):
 
 class Pass(TorchFunctionMode):
     def __init__(
-        self, holdings: Holdings, configs: Configs, part: int, stage: int, is_last: bool, caches: Caches
+        self, holdings: WeightHoldings, configs: Configs, part: int, stage: int, is_last: bool, caches: Caches
     ) -> None:
         super().__init__()
         self.caches = caches
@@ -77,29 +78,31 @@ class Pass(TorchFunctionMode):
 
     def begin(self, arguments: Any) -> Any:
         """For the first part. Returns the arguments, as `resume` does."""
-        self._tensors = Tensors(self._holdings, {})
+        self._tensors = NumberedTensors(self._holdings, {})
+        self._references = References(self._tensors, self._holdings, self._configs, self.caches)
         self._aliases = Aliases(self._holdings, {}, None, "")
         self._tensors.go_live()
         self.caches.is_live = True
         if not self._is_last:
             self._draws.go_live()
-            self._log.append(self._describe(arguments, "is passed", self._refer_to_argument))
+            self._log.append(self._references.describe_arguments(arguments))
         self.caches.given = self.caches.all.copy()
         return arguments
 
     def resume(self, handover: Handover) -> Any:
         self._earlier = handover
-        self._tensors = Tensors(self._holdings, handover["tensors"])
+        self._tensors = NumberedTensors(self._holdings, handover["tensors"])
+        self._references = References(self._tensors, self._holdings, self._configs, self.caches)
         self._aliases = Aliases(self._holdings, handover["tensors"], unpack(handover["aliases"]), handover["at"])
         self._pending = [event for log in handover["logs"] for event in unpack(log)][::-1]
-        arguments = rebuild(self._pending.pop(), self._find)
+        arguments = rebuild(self._pending.pop(), self._references.find)
         self._follow_next_part()
         return arguments
 
     def run(self, module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The model's output in the last part, and the handover in the others."""
         try:
-            with self:
+            with self, CLOSING_CHECKPOINTS:
                 output = module(*args, **kwargs)
         except Stop:
             return self._handover
@@ -118,7 +121,9 @@ class Pass(TorchFunctionMode):
                 self._check()
         return output if self._is_last else self._handover
 
-    def enter(self, place: Place, effects: Effects | None, is_stop: bool, forward: Any, args: Any, kwargs: Any) -> Any:
+    def enter(
+        self, place: ModulePlace, effects: Effects | None, is_stop: bool, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
         """A call of a module of the partition. Only units have `effects`."""
         if self._aliases.are_any and self._tensors.is_live:
             self._check()
@@ -134,9 +139,9 @@ class Pass(TorchFunctionMode):
                 if result != _RUN and effects:
                     for path in changes[0]:
                         self._tensors.as_argument(effects.find(path, args, kwargs))
-                    output = rebuild(result, self._find)
+                    output = rebuild(result, self._references.find)
                     if changes[1]:
-                        effects.repeat(changes[1], args, kwargs, self._find, self._generators)
+                        effects.repeat(changes[1], args, kwargs, self._references.find, self._generators)
                     current.module = outer
                     return output
                 if effects:
@@ -156,8 +161,8 @@ class Pass(TorchFunctionMode):
             assert before is not None
             with without_torch_function():
                 kept = self._attributes_in(output, before[0])
-                event[-2] = self._describe(output, "returns", self._refer)
-                event[-1] = kept, effects.since(before, self._refer, self._generators)
+                event[-2] = self._references.describe_output(output)
+                event[-1] = kept, effects.since(before, self._references.refer, self._generators)
                 self._last_hook = saved_tensors_hook()
         if self._aliases.are_any and self._tensors.is_live:
             self._check()
@@ -194,7 +199,7 @@ class Pass(TorchFunctionMode):
         with without_torch_function():
             # A call such as `set_grad_enabled` acts on the thread.
             is_setting = not any(True for _ in tensors_in((args, kwargs, output)))
-            event[-2] = _RUN if is_setting else describe(output, self._refer_or_forget)
+            event[-2] = _RUN if is_setting else describe(output, self._references.refer_or_forget)
             if func not in LOOKS and not is_setting:
                 self._last_hook = saved_tensors_hook()
         return self._noted(output)
@@ -298,13 +303,13 @@ class Pass(TorchFunctionMode):
     def _rebuild_or_raise(self, result: Any) -> Any:
         if result == ("raised",):
             raise SplitError(f"{current.module} caught an exception of a torch call, which later stages cannot repeat")
-        return rebuild(result, self._find)
+        return rebuild(result, self._references.find)
 
     def _follow_next_part(self) -> None:
         while self._pending and self._pending[-1][0] in (_CACHES, _DRAWS):
             kind, found = self._pending.pop()
             if kind == _CACHES:
-                self.caches.take_over(unpack(found), self._find)
+                self.caches.take_over(unpack(found), self._references.find)
             else:
                 self._draws.repeat(*found)
 
@@ -321,7 +326,7 @@ class Pass(TorchFunctionMode):
             for name in (name for name in own if own[name] != theirs.get(name, own[name])):
                 raise self._divergence(f"the variable {name!r} of {function} has another value here")
         count = len(self._tensors)
-        self.caches.take_over(unpack(self._earlier["caches"]), self._find)
+        self.caches.take_over(unpack(self._earlier["caches"]), self._references.find)
         self.caches.is_live = True
         self._outside_count = len(self._tensors.outside) if len(self._tensors) == count else -1
         self._tensors.go_live()
@@ -359,7 +364,7 @@ class Pass(TorchFunctionMode):
             "caches": pack(caches),
         }
 
-    def _check_order(self, place: Place) -> None:
+    def _check_order(self, place: ModulePlace) -> None:
         if place.cut is None or place.cut in self._cuts_seen:
             return
         if self._tensors.is_live and place.cut < max(self._cuts_seen, default=0):
@@ -372,44 +377,3 @@ class Pass(TorchFunctionMode):
             "depend on Python's or NumPy's random numbers, on something that a later stage has changed in an earlier "
             "micro-batch, or on a setting such as train() that not all stages have"
         )
-
-    def _describe(self, value: Any, verb: str, refer: Callable[[Any], Any]) -> Any:
-        try:
-            return describe(value, refer)
-        except Indescribable as error:
-            raise SplitError(
-                f"{current.module} {verb} a {error}, which cannot be sent to a later stage. "
-                "Use tensors and plain data, in containers or dataclasses, or call tensorlink.register_type"
-            ) from None
-
-    def _refer(self, value: Any, is_filled: bool = True) -> Any:
-        if isinstance(value, torch.Tensor):
-            has_attributes = any(key[0] != "_" and key != "persistent" for key in vars(value))  # that is nn.Buffer's
-            if type(value) not in (torch.Tensor, nn.Parameter) or has_attributes:
-                raise Indescribable(f"{type(value).__name__} of a subclass or with attributes")
-            return self._tensors.as_result(value)
-        if not is_cache(value):
-            return self._configs.refer(value)
-        if self.caches.has(value):
-            return "cache", self.caches.number(value)
-        self.caches.number(value, is_filled)
-        return "new cache", self.caches.describe(value, self._tensors.as_result, keeps=False)
-
-    def _refer_to_argument(self, value: Any) -> Any:
-        return self._refer(value, is_filled=False)
-
-    def _refer_or_forget(self, value: Any) -> Any:
-        return self._tensors.as_result(value) if isinstance(value, torch.Tensor) else ("unknown", None)
-
-    def _find(self, description: Any) -> Any:
-        tag, key, *looks = description
-        if tag == "tensor":
-            return self._tensors.find(key, *looks)
-        if tag == "weight":
-            return self._holdings[key]
-        if tag == "config":
-            return self._configs.find(description)
-        if tag == "new cache":
-            self.caches.all.append(self.caches.build(key, self._find))
-            return self.caches.all[-1]
-        return self.caches.all[key] if tag == "cache" else Unknown()

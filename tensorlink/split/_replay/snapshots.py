@@ -5,7 +5,7 @@ import types
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,21 @@ from ..._torch.replay import BUFFERS, CHILDREN
 from .._cuts.order import is_list
 from .._transformers import is_cache, is_cache_class
 from .._transformers.capturing import INSTALLED, install_hooks
-from .._values import ATOMS, Indescribable, describe, is_from_library, outline, package_of, rebuild, version
+from .._values import (
+    ATOMS,
+    Find,
+    Indescribable,
+    Refer,
+    describe,
+    is_from_library,
+    outline,
+    package_of,
+    rebuild,
+    version,
+)
 
-Path = tuple[Any, ...]  # the key of a root, and then those of attributes and items
-Change = tuple[Path, str, Any]  # where, how, and the description of the new value
+ObjectPath = tuple[Any, ...]  # the key of a root, and then those of attributes and items
+ObjectChange = tuple[ObjectPath, str, Any]  # where, how, and the description of the new value
 
 BUILT_IN = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
 _OPENED = ("torch", "transformers", "peft")  # other libraries' objects, such as locks and loggers, are not the model's
@@ -35,7 +46,7 @@ class Snapshot:
     Args:
         roots: the objects, under keys that mean the same on every stage.
         deep: the keys of the roots whose contents count too. Of the others, only the attributes do.
-        registered: the ids of parameters and buffers, whose changes in place `Holdings` watches.
+        registered: the ids of parameters and buffers, whose changes in place `WeightHoldings` watches.
         children: the names of the submodules to go on to, from a module that is no root.
     """
 
@@ -47,13 +58,13 @@ class Snapshot:
         children: Container[str] = (),
     ) -> None:
         self.roots = roots
-        self.paths: dict[int, Path] = {id(root): (key,) for key, root in reversed(list(roots.items()))}
-        self.tensors: list[tuple[Path, torch.Tensor]] = []
+        self.paths: dict[int, ObjectPath] = {id(root): (key,) for key, root in reversed(list(roots.items()))}
+        self.tensors: list[tuple[ObjectPath, torch.Tensor]] = []
         self.reached: list[Any] = []  # the modules and configs that the contents refer to
         self._registered = registered
         self._children = children
-        self._copies: list[tuple[Path, Any, Any]] = []
-        self._stamps: list[tuple[Path, Any, Any]] = []  # of what has no members to compare
+        self._copies: list[tuple[ObjectPath, Any, Any]] = []
+        self._stamps: list[tuple[ObjectPath, Any, Any]] = []  # of what has no members to compare
         deep = dict.fromkeys(deep)
         for key, root in roots.items():
             if key in deep:
@@ -61,7 +72,7 @@ class Snapshot:
             else:
                 self._copies.append(((key,), vars(root), vars(root).copy()))
 
-    def changed(self) -> list[tuple[Path, bool]]:
+    def changed(self) -> list[tuple[ObjectPath, bool]]:
         """The paths, each with whether its object is still the same one and has been changed in place."""
         found = []
         for path, now, then in self._copies:
@@ -76,10 +87,10 @@ class Snapshot:
                     found.append((path, True))
         return found + [(path, True) for path, value, stamp in self._stamps if _stamp(value) != stamp]
 
-    def stamp_of(self, path: Path) -> Any:
+    def stamp_of(self, path: ObjectPath) -> Any:
         return next(stamp for each, _, stamp in self._stamps if each == path)
 
-    def describe(self, path: Path, is_in_place: bool, refer: Callable[[Any], Any]) -> Change:
+    def describe(self, path: ObjectPath, is_in_place: bool, refer: Refer) -> ObjectChange:
         """The present value at that path. Raises `Indescribable`."""
 
         def refer_or_point(value: Any) -> Any:
@@ -97,7 +108,7 @@ class Snapshot:
             return path, "fill", describe(list(value.items() if isinstance(value, dict) else value), refer_or_point)
         raise Indescribable(type(value).__name__)
 
-    def _open(self, path: Path, value: Any, depth: int) -> None:
+    def _open(self, path: ObjectPath, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._registered:
                 self.tensors.append((path, value))
@@ -123,7 +134,7 @@ class Snapshot:
         if not isinstance(members, set):
             self._go_on(path, list(members.items() if isinstance(members, dict) else enumerate(members)), depth)
 
-    def _open_module(self, path: Path, module: nn.Module, depth: int) -> None:
+    def _open_module(self, path: ObjectPath, module: nn.Module, depth: int) -> None:
         attributes = vars(module)
         self._copies.append((path, attributes, attributes.copy()))
         self._go_on(path, [item for item in attributes.items() if item[0] not in BUILT_IN], depth)
@@ -137,7 +148,7 @@ class Snapshot:
             children = [item for item in attributes[CHILDREN].items() if is_container or item[0] in self._children]
             self._go_on((*path, CHILDREN), children, depth)
 
-    def _go_on(self, path: Path, items: Iterable[tuple[Any, Any]], depth: int) -> None:
+    def _go_on(self, path: ObjectPath, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, value in items if depth else ():
             if type(value) in ATOMS or type(key) not in ATOMS or isinstance(value, _CODE) or is_cache(value):
                 continue
@@ -150,7 +161,7 @@ class Snapshot:
                 self.reached.append(value)
 
 
-def follow(roots: Mapping[Any, Any], path: Path) -> Any:
+def follow(roots: Mapping[Any, Any], path: ObjectPath) -> Any:
     value = roots.get(path[0], _MISSING)
     for key in path[1:]:
         members = _members(value)
@@ -161,9 +172,7 @@ def follow(roots: Mapping[Any, Any], path: Path) -> Any:
     return value
 
 
-def repeat(
-    roots: Mapping[Any, Any], changes: Iterable[Change], find: Callable[[Any], Any], has_values: bool = True
-) -> None:
+def repeat(roots: Mapping[Any, Any], changes: Iterable[ObjectChange], find: Find, has_values: bool = True) -> None:
     """Without `has_values`, as in a replay, a tensor that was changed in place is replaced."""
 
     def find_or_follow(description: Any) -> Any:
@@ -195,7 +204,7 @@ def repeat(
             (old.update if isinstance(old, dict | set) else old.extend)(value)
 
 
-def can_replace(roots: Mapping[Any, Any], path: Path) -> bool:
+def can_replace(roots: Mapping[Any, Any], path: ObjectPath) -> bool:
     return len(path) > 1 and not isinstance(_members(follow(roots, path[:-1])), tuple)
 
 

@@ -9,19 +9,19 @@ import torch
 from ..._torch import inside_custom_function
 from ..._torch.replay import held_by_python, take_history
 from .._errors import SplitError
-from .._holdings import Holdings
+from .._holdings import WeightHoldings
 from .._placeholders import Placeholder, current
 from .._values import checksum, version
 
 
-class Tensors:
+class NumberedTensors:
     """The tensors of one pass.
 
     Args:
         received: those that were still in use when the part before stopped, and the outside ones that it changed.
     """
 
-    def __init__(self, holdings: Holdings, received: dict[int, torch.Tensor]) -> None:
+    def __init__(self, holdings: WeightHoldings, received: dict[int, torch.Tensor]) -> None:
         self.is_live = False
         self.checksums: list[Any] = []  # of the outside tensors that have appeared since this was cleared
         self.outside: dict[int, tuple[torch.Tensor, int, str]] = {}  # attributes and globals, which each stage has

@@ -14,9 +14,9 @@ import torch
 from ..._kinds import name_of
 from .._errors import SplitError
 from .._placeholders import Placeholder, current, placeholder
-from .._values import ATOMS, Unknown, cache_class, describe, pack, rebuild, unpack, version
+from .._values import ATOMS, Find, Refer, Unknown, cache_class, describe, pack, rebuild, unpack, version
 from . import is_cache
-from .entries import Entries, Entry, Lease, Origin
+from .entries import Entries, Entry, EntryLease, EntryOrigin
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 _NESTED = ("layers", *_HALVES)
@@ -26,7 +26,6 @@ _WHOLE_AT = "_length_on_all_stages"  # an attribute, so that a copy of the cache
 _COUNTER_SIZE = 8  # an integer tensor this small is a length, which every stage needs
 
 Description = tuple[Any, ...]  # the class and the attributes packed, the layers or None, and the halves
-Refer = Callable[[Any], Any]
 
 
 class Caches:
@@ -42,14 +41,13 @@ class Caches:
         self.is_live = False
         self._entries = entries
         self._serial = serial
-        self._lease: Lease | None = None
+        self._lease: EntryLease | None = None
         self._takes = True
-        self._taken: weakref.WeakValueDictionary[Origin, torch.Tensor] = weakref.WeakValueDictionary()
+        self._taken: weakref.WeakValueDictionary[EntryOrigin, torch.Tensor] = weakref.WeakValueDictionary()
         # What no layer has made, such as a prefix, is for whichever stage has the layer. So it travels until changed.
         self._travelling: dict[int, tuple[torch.Tensor, int]] = {}
-        self._known: dict[
-            int, tuple[Any, tuple[Any, ...] | None, bytes]
-        ] = {}  # by id: a cell, its values, and those packed
+        # By id: a cell, its values, and those packed.
+        self._known: dict[int, tuple[Any, tuple[Any, ...] | None, bytes]] = {}
         self._built: dict[bytes, dict[str, Any]] = {}  # most layers look alike
         self._are_apart = False
 
@@ -86,7 +84,7 @@ class Caches:
 
         return self._describe_cell(cache, refer_to_member)
 
-    def build(self, description: Description, find: Refer, into: Any = None) -> Any:
+    def build(self, description: Description, find: Find, into: Any = None) -> Any:
         """A cache like the one described. `into` is changed in place to be that, and so are its layers."""
         packed, layers, halves = description
         cell = into
@@ -100,7 +98,7 @@ class Caches:
             attributes[half] = self.build(each, find, attributes.get(half))
         return cell
 
-    def take_over(self, earlier: Any, find: Refer) -> None:
+    def take_over(self, earlier: Any, find: Find) -> None:
         """What `stop` gave in an earlier part."""
         for cache, description in zip(self.all, earlier, strict=False):
             self.build(description, find, cache)
@@ -125,7 +123,7 @@ class Caches:
         self._are_apart = True
 
     @classmethod
-    def for_program(cls, entries: Entries, lease: Lease | None) -> "Caches":
+    def for_program(cls, entries: Entries, lease: EntryLease | None) -> "Caches":
         """To build the caches that a program gets. Those of the first stage, which has a pass's lease, count."""
         caches = cls(entries)
         caches._lease, caches._takes = lease, lease is not None
@@ -151,7 +149,7 @@ class Caches:
         values = tuple(vars(cell).values())
         self._known[id(cell)] = cell, values if _CONSTANT.issuperset(map(type, values)) else None, packed
 
-    def _fill(self, cell: Any, packed: bytes, find: Refer) -> Any:
+    def _fill(self, cell: Any, packed: bytes, find: Find) -> Any:
         own: list[torch.Tensor] = []
 
         def find_member(description: Any) -> Any:

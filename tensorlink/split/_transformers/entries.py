@@ -17,7 +17,8 @@ from ..._torch import pytree, without_torch_function
 from .._placeholders import Placeholder, current, placeholder_error
 from .._values import describe, rebuild
 
-Origin = tuple[int, int, int]  # the stage, the serial number of the pass or order that made it, and its place in that
+# The stage, the serial number of the pass or order that made it, and its place in that.
+EntryOrigin = tuple[int, int, int]
 
 _MOVES = ("to", "cpu", "cuda")
 _INDEXING = ("__getitem__", "__setitem__")
@@ -27,7 +28,7 @@ _OPERATIONS = {name: getattr(torch.Tensor, name) for name in (*_INDEXING, "to", 
 _OPERATIONS |= {"cat": torch.cat, "stack": torch.stack}
 
 
-class Lease:
+class EntryLease:
     """While the first stage holds this, the stages keep the entries of one serial number."""
 
     def __init__(self, entries: "Entries", serial: int) -> None:
@@ -38,11 +39,13 @@ class Lease:
 class Entry(Placeholder):
     """Only the first stage's have a lease."""
 
-    origin: Origin | None
-    lease: Lease | None
+    origin: EntryOrigin | None
+    lease: EntryLease | None
 
     @classmethod
-    def of(cls, shape: Sequence[int], dtype: torch.dtype, origin: Origin | None, lease: Lease | None) -> "Entry":
+    def of(
+        cls, shape: Sequence[int], dtype: torch.dtype, origin: EntryOrigin | None, lease: EntryLease | None
+    ) -> "Entry":
         entry: Any = torch.empty(shape, dtype=dtype, device="meta")
         entry.__class__, entry.origin, entry.lease = cls, origin, lease
         return entry  # type: ignore[no-any-return]
@@ -71,20 +74,20 @@ class Entries:
         self._kept: dict[int, dict[int, torch.Tensor]] = {}
         self._places = itertools.count()
         self._serials = itertools.count(secrets.randbits(60))  # a first stage that replaces another starts elsewhere
-        self._leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
+        self._leases: weakref.WeakValueDictionary[int, EntryLease] = weakref.WeakValueDictionary()
         self._orders: collections.deque[Any] = collections.deque()
 
-    def lease(self) -> Lease:
-        lease = Lease(self, next(self._serials))
+    def lease(self) -> EntryLease:
+        lease = EntryLease(self, next(self._serials))
         self._leases[lease.serial] = lease
         return lease
 
-    def keep(self, serial: int, tensor: torch.Tensor) -> Origin:
+    def keep(self, serial: int, tensor: torch.Tensor) -> EntryOrigin:
         place = next(self._places)
         self._kept.setdefault(serial, {})[place] = tensor
         return self.stage, serial, place
 
-    def find(self, origin: Origin, take: bool) -> torch.Tensor | None:
+    def find(self, origin: EntryOrigin, take: bool) -> torch.Tensor | None:
         """A pass takes what it finds, so that the old keys and values are freed as it replaces them."""
         kept = self._kept.get(origin[1], {}) if origin[0] == self.stage else {}
         return kept.pop(origin[2], None) if take else kept.get(origin[2])
@@ -112,7 +115,7 @@ class Entries:
         for serial in self._kept.keys() - leased:
             del self._kept[serial]
 
-    def _carry_out(self, result: Origin, name: str, arguments: Any, tensors: Sequence[torch.Tensor]) -> None:
+    def _carry_out(self, result: EntryOrigin, name: str, arguments: Any, tensors: Sequence[torch.Tensor]) -> None:
         def find(description: Any) -> Any:
             if description[0] == "tensor":
                 return tensors[description[1]].to(self.device())

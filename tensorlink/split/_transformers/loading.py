@@ -64,7 +64,8 @@ class Pretrained:
         with _turn, _random_numbers(None):
             is_changed = self._tokens is not None or adapters_of(self._model)
             twin = self._changed_twin(wanted, device) if is_changed else self._twin
-        found, tensors, tied = named_tensors(twin), {}, {}  # type: ignore[var-annotated]
+        found, tensors = named_tensors(twin), {}
+        tied: dict[int, torch.Tensor] = {}
         for name, (identity, shape) in self._own.items():
             if (tensor := found.get(stored_name(name))) is None:
                 if name in self._kept:

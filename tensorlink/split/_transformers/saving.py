@@ -23,7 +23,7 @@ from torch import nn
 from ...pipeline._checkpoints.folder import sync
 from ...pipeline._checkpoints.member import stored_name
 from ...pipeline._exchange.chain import Chain
-from .._holdings import Holdings
+from .._holdings import WeightHoldings
 from .._weights import without_values
 from .files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
 from .internals import as_writer, copies_to_save
@@ -48,7 +48,7 @@ def check_saving(model: nn.Module) -> None:
         raise TypeError("save_pretrained() needs a model of transformers or peft; use full_state_dict() or save()")
 
 
-def save_pretrained(model: Any, holdings: Holdings, chain: Chain, folder: Path) -> None:
+def save_pretrained(model: Any, holdings: WeightHoldings, chain: Chain, folder: Path) -> None:
     own = {stored_name(key): each for key, each in holdings.own_state().items()}
     if adapters_of(model):
         tensors = {key: each for key, each in holdings.state().items() if isinstance(each, torch.Tensor)}
