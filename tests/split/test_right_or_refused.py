@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from tensorlink import GradientError
-from tensorlink.pipeline import SplitError, split
+from tensorlink._torch import saved_tensors_hook
+from tensorlink.pipeline import SplitError, Stage, split
 from tensorlink.testing import assert_model_splits, run_peers
 
 from .cases import REFUSED, RIGHT, after
@@ -43,6 +44,21 @@ def test_a_view_that_is_changed_after_a_cut_is_a_gradient_error_as_under_stage()
     with pytest.raises(GradientError) as refusal:
         assert_model_splits(REFUSED["a_view_changed_after_a_cut"][0](), rows(), num_stages=2)
     assert isinstance(refusal.value, SplitError)
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_stage_goes_on_after_an_exception_inside_a_checkpoint(is_split):
+    def work(client):
+        stage = split(model, client) if is_split else Stage(model, client, 0, 1, loss_fn=lambda loss, _: loss)
+        targets = None if is_split else [torch.zeros(2)]
+        with pytest.raises(RuntimeError, match="shapes") as caught:  # which keeps the traceback
+            stage.step([torch.ones(2, 1)], targets)
+        assert saved_tensors_hook() is None, caught
+        return stage.step(rows()[:1], targets)
+
+    model = RIGHT["a_checkpoint_for_each_block"]()
+    expected = model(rows()[0])
+    torch.testing.assert_close(run_peers(work), [expected])
 
 
 def test_a_buffer_that_two_chunks_of_one_stage_change():

@@ -1,5 +1,6 @@
 import copy
 import functools
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -254,6 +255,43 @@ def test_leaving_lets_the_requests_finish_unless_by_an_exception():
     ((finished, stopped, raised), tokens), (later, _) = on_stages(Iterated(), 2, work)
     torch.testing.assert_close([finished.result(), tokens], [Iterated().generate(ONES, count) for count in (30, 1)])
     assert isinstance(stopped.exception(), PeerLost) and (raised, later) == (KeyError, [PeerLost])
+
+
+def test_a_request_that_comes_as_the_block_ends_is_refused_and_disturbs_nothing():
+    def until_refused(stage, _):
+        started.set()
+        while not (error := at_once(lambda: stage.generate(ONES, 1))[0].exception()):
+            pass
+        errors.append(error)
+
+    def stall(frame, event, _):
+        """Once the thread has seen that the stages are serving."""
+        if event == "call" and frame.f_back.f_code.co_qualname == "Generation.generate":
+            sys.setprofile(None)
+            has_stalled.set()
+            has_ended.wait(20)
+
+    def late(stage):
+        sys.setprofile(stall)
+        return stage.generate(ONES, 1)
+
+    def work(stage):
+        with ThreadPoolExecutor(2) as pool:
+            with stage.serving():
+                if stage.index == 0:
+                    under_way = pool.submit(stage.generate, ONES, 1, functools.partial(until_refused, stage))
+                    stalled = pool.submit(late, stage)
+                    assert started.wait(20) and has_stalled.wait(20)
+            if stage.index == 0:
+                has_ended.set()
+                errors.append(stalled.exception())
+                return under_way.result(), stage.generate(ONES, 1)
+            return stage.generate()
+
+    errors, (started, has_stalled, has_ended) = [], (threading.Event() for _ in range(3))
+    first, later = on_stages(Iterated(), 2, work)
+    torch.testing.assert_close([*first, later], [Iterated().generate(ONES, 1)] * 3)
+    assert [type(each) is RuntimeError and "no more requests" in str(each) for each in errors] == [True, True]
 
 
 @pytest.mark.slow

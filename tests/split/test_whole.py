@@ -1,13 +1,16 @@
 """A split model still answers as a model."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
 from torch import nn
 
+from tensorlink import PeerLost
 from tensorlink.pipeline import SplitError
 
+from .cases import RIGHT
 from .families import batches, make
 from .support import Net, on_stages, rows
 
@@ -92,3 +95,25 @@ def test_a_loaded_model_changes_its_mode_between_steps(tmp_path):
     model = type(make("llama")).from_pretrained(tmp_path)
     *_, losses = on_stages(model, 3, work, at=["model.layers.2", "model.norm"])
     torch.testing.assert_close(losses, [model(**batches("llama")[0]).loss] * 3)
+
+
+@pytest.mark.parametrize("call", ["full_state_dict", "save"])
+def test_a_buffer_is_saved_after_a_ctrl_c_before_its_stage_learnt_that_it_has_the_true_one(call, tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def work(stage):
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt, PeerLost):
+            if stage.index == 1:
+                patch.setattr(stage._holdings, "_check_changes", interrupt)
+            stage.forward(rows())
+        if call == "save":
+            stage.save(tmp_path)
+            stage.load(tmp_path)
+        return stage.full_state_dict()
+
+    model = RIGHT["a_buffer_that_one_stage_changes"]()
+    state, _ = on_stages(model, 2, work)
+    for x in rows():
+        model(x)
+    torch.testing.assert_close(state, model.state_dict())

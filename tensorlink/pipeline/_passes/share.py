@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..._torch import is_compiled
+from ..._torch.checkpoints import CLOSING_CHECKPOINTS
 from ..._torch.meshes import is_dtensor
 from .._checks import check_type
 from .._exchange.chain import Chain
@@ -26,11 +27,13 @@ class Share:
     def run(self, chunk: int, value: Any) -> Any:
         module = self.chunks[chunk]
         value = near(module, value) if len(self.chunks) > 1 else value
-        return module(*arguments_for(module, value)) if isinstance(value, tuple) else module(value)
+        with CLOSING_CHECKPOINTS:
+            return module(*arguments_for(module, value)) if isinstance(value, tuple) else module(value)
 
     def loss(self, output: Any, target: Any) -> Any:
         assert self.loss_fn is not None
-        loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
+        with CLOSING_CHECKPOINTS:
+            loss: Any = self.loss_fn(output, near(self.chunks[-1], target) if len(self.chunks) > 1 else target)
         if type(loss) is torch.Tensor and not loss.ndim:
             return loss
         check_type("the result of loss_fn", loss, torch.Tensor)

@@ -1,13 +1,14 @@
 """`save_pretrained`: the model's own method writes each share into a draft, and the drafts become one checkpoint.
 
-The earlier checkpoint stays whole until one rename, that of `config.json`, which then names an index of the new shards.
-Until the last step, then, no new file takes the place of an old one:
+The earlier checkpoint stays whole until the configs are replaced, and `config.json` names an index of the new shards.
+Until then, no new file takes the place of an old one:
 
-    shards, under unused names  ->  a temporary index  ->  config.json, naming it  ->  the usual index and config.json
+    shards, under unused names  ->  a temporary index  ->  the configs, naming it  ->  the usual index and config.json
 """
 
 import collections
 import contextlib
+import ctypes
 import json
 import re
 import secrets
@@ -28,6 +29,7 @@ from .._weights import without_values
 from .files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE
 from .internals import as_writer, copies_to_save
 from .models import adapters_of, base_of, is_wrapped
+from .replacing import move, replace_together
 
 _CALL = "save_pretrained"
 _DRAFT = ".draft-of-stage-"
@@ -71,7 +73,7 @@ def _save_shares(model: Any, own: dict[str, Any], chain: Chain, folder: Path, dr
     names = [f"model-{tokens[0]}{each}" if any(taken) else f"model{each}" for each in plain]
     for name, shard in zip(names, shards, strict=True):
         if shard.stage == chain.index:
-            _move(Path(shard.path), folder / name)
+            move(Path(shard.path), folder / name)
     chain.gather(_CALL, None)
     if chain.index == 0:
         index = {
@@ -100,6 +102,7 @@ def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) ->
         shards = []
         for number, state in enumerate(_in_pieces(own) if is_original and copies_to_save(model) else [own]):
             piece = draft / str(number) if number else draft
+            _release_free_memory()
             as_writer(model).save_pretrained(piece, state_dict=dict(state), save_original_format=is_original)
             for path in sorted(piece.glob("*.safetensors")):
                 if tensors := load_state_dict(path, "meta"):
@@ -132,23 +135,32 @@ def _in_pieces(state: dict[str, Any]) -> list[dict[str, Any]]:
     return pieces
 
 
+def _release_free_memory() -> None:
+    """glibc keeps a freed copy's pages, yet the next copy does not fit into them, because torch wants it aligned."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def _size(state: dict[str, Any]) -> int:
     return sum(each.nbytes for each in state.values() if isinstance(each, torch.Tensor))
 
 
 def _commit(draft: Path, folder: Path, index: dict[str, Any], temporary: str) -> None:
-    def write(name: str, contents: dict[str, Any]) -> None:
+    def written(contents: dict[str, Any]) -> Path:
         (draft / ".json").write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        _move(draft / ".json", folder / name)
+        return draft / ".json"
 
-    write(temporary, index)
-    write(CONFIG, json.loads((draft / CONFIG).read_bytes()) | {"transformers_weights": temporary})
-    for path in list(draft.iterdir()):  # the generation config, and any code of the model's own
-        if path.is_file() and path.name not in (CONFIG, INDEX) and path.suffix != ".safetensors":
-            _move(path, folder / path.name)
-    write(INDEX, index)
+    # The generation config, and any code of the model's own.
+    files = (path for path in draft.iterdir() if path.is_file() and path.suffix != ".safetensors")
+    others = [path for path in files if path.name not in (CONFIG, INDEX)]
+    move(written(index), folder / temporary)
+    sync(folder)
+    config = written(json.loads((draft / CONFIG).read_bytes()) | {"transformers_weights": temporary})
+    replace_together(folder, {Path(path.name): path for path in others} | {Path(CONFIG): config})
+    move(written(index), folder / INDEX)
     (folder / SINGLE).unlink(missing_ok=True)  # it would be loaded in place of the index
-    _move(draft / CONFIG, folder / CONFIG)
+    move(draft / CONFIG, folder / CONFIG)
+    sync(folder)
 
 
 def _save_adapters(model: Any, own: dict[str, Any], outline: dict[str, Any], chain: Chain, folder: Path) -> None:
@@ -164,14 +176,8 @@ def _save_adapters(model: Any, own: dict[str, Any], outline: dict[str, Any], cha
         if (folder / "README.md").is_file():  # peft adds to a model card
             shutil.copyfile(folder / "README.md", draft / "README.md")
         (model if is_wrapped(model) else as_writer(model)).save_pretrained(str(draft), state_dict=outline | state)
-        files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
-        for file in sorted(files, key=lambda file: file.name == ADAPTER_CONFIG):
-            config = file.with_name(ADAPTER_CONFIG)
-            # Two files cannot change at once. If both must, a crash between them leaves one that does not load.
-            if file.suffix == ".safetensors" and _settings(folder / config) != _settings(draft / config):
-                (folder / config).unlink(missing_ok=True)
-            (folder / file).parent.mkdir(exist_ok=True)
-            _move(draft / file, folder / file)
+        files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == ADAPTER_CONFIG)
+        replace_together(folder, {path.relative_to(draft): path for path in files})
 
 
 def _adapter_keys(model: Any, outline: dict[str, Any]) -> list[str]:
@@ -186,11 +192,6 @@ def _adapter_keys(model: Any, outline: dict[str, Any]) -> list[str]:
     return [key for key, each in outline.items() if id(each) in picked or names.intersection(key.split("."))]
 
 
-def _settings(path: Path) -> list[bytes]:
-    """Its lines, since peft writes the members of a set in any order."""
-    return sorted(line.rstrip(b",") for line in path.read_bytes().splitlines()) if path.exists() else []
-
-
 @contextlib.contextmanager
 def _draft(folder: Path, stage: int) -> Iterator[Path]:
     draft = folder / f"{_DRAFT}{stage}"
@@ -200,9 +201,3 @@ def _draft(folder: Path, stage: int) -> Iterator[Path]:
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _move(source: Path, target: Path) -> None:
-    """Its contents reach the disk before its name does."""
-    sync(source)
-    source.replace(target)
