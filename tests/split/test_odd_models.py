@@ -103,6 +103,6 @@ def is_right(seed):
     return True
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 100), marks=pytest.mark.slow)])
 def test_each_is_right_or_refused(seeds):
     assert sum(map(is_right, seeds)) >= len(seeds) / 3

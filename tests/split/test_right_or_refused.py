@@ -31,6 +31,7 @@ def test_refused(case):
         assert_model_splits(make(), rows(), num_stages=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"chunks": 2}, {"recompute": True}])
 @pytest.mark.parametrize("case", RIGHT)
 def test_right_or_refused_where_forward_runs_twice_on_a_stage(case, options):

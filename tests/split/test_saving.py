@@ -122,6 +122,7 @@ def test_the_model_is_saved_after_a_ctrl_c_that_found_one_stage_in_a_call(in_cal
     def work(stage):
         for call in (lambda: stage.save_pretrained(tmp_path), stage.full_state_dict):
             stage.step(batches("llama")[:1])
+            stage.module.zero_grad()
             if stage.index == in_call:
                 with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
                     patch.setattr(stage._chain.before or stage._chain.after, "recv", interrupt)

@@ -19,7 +19,7 @@ def save(party: Party, is_load_unfinished: bool) -> None:
     chain, folder, (stage, num_stages, chunks) = party.chain, party.folder, party.position
     steps, tokens = zip(*chain.gather_all("save", (party.randomness.calls["step"], secrets.randbits(48))), strict=True)
     check_steps(steps)
-    member.share.catch_up(chain, "save")
+    party.share.catch_up(chain, "save")
     (copy, widest), token = party.copy(), tokens[0]
     if copy:
         token = chain.gather("save", party.groups.of_first(token))[widest]

@@ -7,7 +7,6 @@ A rename changes one file only. So each first becomes a link to a copy of itself
 One rename turns `now` to `new`, and then the files take the places of their links.
 """
 
-import filecmp
 import os
 import shutil
 from pathlib import Path
@@ -29,7 +28,8 @@ def replace_together(folder: Path, files: dict[Path, Path]) -> None:
     """`files` has the source for each name in the folder. The last is one without which the others do not load."""
     _tidy(folder)
     there = [name for name in files if (folder / name).is_file()]
-    same = {name for name in there if filecmp.cmp(folder / name, files[name], shallow=False)}
+    small = (name for name in there if name.suffix != ".safetensors")
+    same = {name for name in small if (folder / name).read_bytes() == files[name].read_bytes()}
     changed = {name: source for name, source in files.items() if name not in same}
     try:
         if there and len(changed) > 1:

@@ -8,7 +8,6 @@ Until then, no new file takes the place of an old one:
 
 import collections
 import contextlib
-import ctypes
 import json
 import re
 import secrets
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..._memory.mapping import trim_heap
 from ...pipeline._checkpoints.folder import sync
 from ...pipeline._checkpoints.party import stored_name
 from ...pipeline._exchange.chain import Chain
@@ -102,7 +102,7 @@ def _write_drafts(model: Any, own: dict[str, Any], chain: Chain, draft: Path) ->
         shards = []
         for number, state in enumerate(_in_pieces(own) if is_original and copies_to_save(model) else [own]):
             piece = draft / str(number) if number else draft
-            _release_free_memory()
+            trim_heap()  # or the last piece's copies stay resident, since glibc seldom fits the next into them
             as_writer(model).save_pretrained(piece, state_dict=dict(state), save_original_format=is_original)
             for path in sorted(piece.glob("*.safetensors")):
                 if tensors := load_state_dict(path, "meta"):
@@ -133,12 +133,6 @@ def _in_pieces(state: dict[str, Any]) -> list[dict[str, Any]]:
             pieces.append({})
         pieces[-1] |= block
     return pieces
-
-
-def _release_free_memory() -> None:
-    """glibc keeps a freed copy's pages, yet the next copy does not fit into them, because torch wants it aligned."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
 
 
 def _size(state: dict[str, Any]) -> int:
