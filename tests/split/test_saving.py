@@ -25,7 +25,8 @@ def assert_holds(folder, model):
     loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert loaded.generation_config.max_new_tokens == model.generation_config.max_new_tokens
+    if model.can_generate():
+        assert loaded.generation_config.max_new_tokens == model.generation_config.max_new_tokens
 
 
 def test_a_folder_of_the_first_release_loads_and_can_be_saved_over(tmp_path):

@@ -64,7 +64,7 @@ class Driver:
         )
         with self._changed:
             if not self._is_open:
-                raise RuntimeError("this stage is leaving its serving() block, and takes no more requests")
+                raise RuntimeError("the serving() block is ending, and takes no more requests")
             self._requests.append(request)
         has_succeeded = False
         try:

@@ -1,6 +1,5 @@
 """All that is particular to Hugging Face's transformers, which is imported only to read or write a checkpoint."""
 
-import functools
 import sys
 from typing import Any
 
@@ -10,7 +9,6 @@ def is_cache(value: Any) -> bool:
     return module is not None and isinstance(value, getattr(module, "Cache", ()))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_cache_class(kind: Any) -> bool:
     """Whether it is that of a cache or of one's layer, also where a family does not derive them from `Cache`."""
     own = (base for base in kind.__mro__ if str(base.__module__).startswith("transformers."))
