@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from .handles import Handle
 
 
-class _Thread(threading.local):
+class _ThreadIdentity(threading.local):
     def __init__(self) -> None:
         self.identity = object()  # a thread's number may be used again
 
 
-_thread = _Thread()
+_thread = _ThreadIdentity()
 
 
 def _running_task() -> "asyncio.Task[object] | None":

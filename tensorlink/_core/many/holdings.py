@@ -22,7 +22,7 @@ from ..step import Step
 
 
 @dataclass(eq=False)
-class _Stream:
+class _ChunkStream:
     ticket: int
     request: bytes
     extract: Any
@@ -36,7 +36,7 @@ class Holding:
     used: int = 0
     counts: Counts = field(default_factory=Counts)
     parts: dict[int, Any] = field(default_factory=dict)  # by ticket
-    streams: dict[bytes, _Stream] = field(default_factory=dict)  # by name
+    streams: dict[bytes, _ChunkStream] = field(default_factory=dict)  # by name
     leaders: dict[int, MemberInfo] = field(default_factory=dict)  # of the parts that are in another's versions
     missed: tuple[str, ...] | None = None  # while we close: the readers without the last value, once the leader knows
 
@@ -100,7 +100,7 @@ class Holdings:
             peer.say(PART, key, ask, False, payload=self._cut(holding, peer, extract, 0))
         else:
             name = name or self._server.own_id + self._step.next_number().to_bytes(8)
-            stream = holding.streams.setdefault(name, _Stream(ticket, request, extract))
+            stream = holding.streams.setdefault(name, _ChunkStream(ticket, request, extract))
             stream.readers[reader] = None
             stream.chain += [] if is_near else [reader]
             peer.say(OFFER, key, ask, name, extract.length, extract.size, self._source(stream, reader))
@@ -135,7 +135,7 @@ class Holdings:
             for ticket in [ticket for ticket, leader in holding.leaders.items() if leader.id == member]:
                 self.drop(key, ticket)
 
-    def _stream(self, key: str, name: bytes) -> _Stream | None:
+    def _stream(self, key: str, name: bytes) -> _ChunkStream | None:
         return self.by_key[key].streams.get(name) if key in self.by_key else None
 
     def _cut(self, holding: Holding, peer: Peer, extract: Any, index: int) -> Any:
@@ -151,7 +151,7 @@ class Holdings:
             if not stream.readers:
                 del holding.streams[name]
 
-    def _source(self, stream: _Stream, reader: bytes) -> bytes:
+    def _source(self, stream: _ChunkStream, reader: bytes) -> bytes:
         """Always one that came earlier, so that no two readers wait for each other."""
         place = stream.chain.index(reader) if reader in stream.chain else 0
         return stream.chain[place - 1] if place else self._server.own_id

@@ -51,6 +51,7 @@ class Failure(NamedTuple):
     gone: str | None = None  # the place, as in a key, if the cause is that its client has gone
     is_mismatch: bool = False  # no stage is to blame, so all raise `MismatchError`
     is_interruption: bool = False  # by Ctrl-C or another signal, and not by anything in the call
+    is_skip: bool = False  # it is the refusal of an earlier batch, which only some stages have skipped
 
     def error(self) -> TensorlinkError:
         return MismatchError(self.text) if self.is_mismatch else PeerLost(self.text, self.peer, self.clean)
@@ -64,11 +65,11 @@ class Word(NamedTuple):
     """What a stage says in a roll call."""
 
     client: str
-    ticket: str  # random, for one stage and one roll call
-    echo: str | None  # the listener's ticket, as far as the speaker knows
+    nonce: str  # random, for one stage and one roll call
+    echo: str | None  # the listener's nonce, as far as the speaker knows
     layout: dict[str, Any]
     scope: list[str]
-    roster: dict[str, str]  # the tickets of the places that it knows to be present
+    roster: dict[str, str]  # the nonces of the places that it knows to be present
 
 
 class Neighbour:
