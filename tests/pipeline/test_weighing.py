@@ -141,6 +141,7 @@ def masked_squares(output, target, mask):
 MASKED = {
     "squares": masked_squares,
     "spread": lambda o, t, mask: ((o - t) * mask[..., None]).square().sum() / (WIDTH * mask.sum() + 1e-8),
+    "shifted": lambda o, t, mask: masked_squares(o[:, :-1], t[:, 1:], mask[:, 1:]),
     "no use of the mask": lambda o, t, _: (o - t).square().sum() / (5 * len(o)),
 }
 
@@ -152,6 +153,7 @@ MASKED = {
         ("squares", (LATE_LABELS > 0).long()),
         ("squares", (~IS_PADDING).index_fill(0, torch.tensor(2), True).float()),  # it keeps all of the first
         ("spread", ~IS_PADDING),
+        ("shifted", ~IS_PADDING),
         ("no use of the mask", (~IS_PADDING).index_fill(0, torch.tensor(2), True)),
     ],
 )

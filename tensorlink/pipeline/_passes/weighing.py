@@ -4,6 +4,7 @@ The first backward pass may begin before the last loss exists, and needs the tot
 the sizes of all micro-batches, and the first loss shows which of those it has averaged over.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -137,17 +138,17 @@ class Weighing:
     def _masked_by(self, terms: list[Term], number: int) -> list[int] | None:
         """What a mask among the targets keeps of each micro-batch, if the loss has divided by a count of that."""
         targets = self._plan.targets
-        divisors = [_number(each.divisor) for each in terms if each.kind == MEAN and torch.is_tensor(each.divisor)]
-        if not divisors or (divisor := divisors[0]) is None:
+        count: Any = next((each.divisor for each in terms if each.kind == MEAN and torch.is_tensor(each.divisor)), None)
+        if (divisor := _number(count)) is None:
             return None
         if any(counts(each)[number] == divisor and counts(each) != elements(each) for each in targets):
             return None  # it has counted the labels that are not ignored
-        for mask in masks_among(targets):
-            sums = [int(each.count_nonzero()) for each in mask]
+        for mask, is_shifted in itertools.product(masks_among(targets), (False, True)):
+            sums = counts(mask, is_shifted, ignored=0)
             # The mask may be spread over a larger target, and the count kept from zero by a clamp or a small addend.
             spreads = {1, *(elements(each)[number] / (mask[number].numel() or 1) for each in targets)}
             fitting = {max(sums[number] * each, least) for each in spreads if each >= 1 for least in (0, 1)}
-            if any(math.isclose(divisor, each, rel_tol=1e-6, abs_tol=1e-3) for each in fitting):
+            if any(math.isclose(divisor, each, rel_tol=_tolerance(count), abs_tol=1e-3) for each in fitting):
                 return sums
         return None
 
@@ -155,7 +156,7 @@ class Weighing:
         found = {number: float(each) for number, each in divisors.items()}
         ratio = sum(found.values()) / (sum(self._weights[number] for number in found) or 1)
         for number, divisor in found.items():
-            tolerance = max(4 * torch.finfo(divisors[number].dtype).eps, 1e-5)  # it counts in the loss's dtype
+            tolerance = _tolerance(divisors[number])
             if math.isfinite(ratio) and not math.isclose(divisor, ratio * self._weights[number], rel_tol=tolerance):
                 raise GradientError(
                     f"the model has averaged its losses over {list(found.values())!r:.200} labels, which step() "
@@ -171,6 +172,11 @@ def _is_sum(terms: list[Term], sizes: Iterator[int]) -> bool:
     return divisor is None or not any(
         size and math.isclose(divisor, size * round(divisor / size), rel_tol=1e-6) for size in sizes
     )
+
+
+def _tolerance(count: torch.Tensor) -> float:
+    """A loss may count in its own dtype, which rounds."""
+    return max(4 * torch.finfo(count.dtype).eps, 1e-5) if count.is_floating_point() else 0
 
 
 def _number(divisor: Any) -> float | None:
