@@ -46,7 +46,11 @@ def prepare_ddp_forward(wrapper: Any) -> None:
 
 def finish_fsdp_backward(modules: Sequence[Any]) -> None:
     """Do what FSDP2 does at the end of a backward pass, which is to reduce all that it has not."""
-    for state in dict.fromkeys(module._get_fsdp_state() for module in modules):
+    states = dict.fromkeys(module._get_fsdp_state() for module in modules)
+    for group in (each for state in states for each in _fsdp_groups(state)):
+        if group.device.type == "cpu" or torch.distributed.get_backend(group.mesh_info.mesh.get_group(0)) == "gloo":
+            group.force_sum_reduction_for_comms = True  # in torch 2.8, gloo's averaging reduce-scatter only sums
+    for state in states:
         if state._is_root:
             state._root_post_backward_final_callback()
 

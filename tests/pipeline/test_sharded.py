@@ -32,6 +32,8 @@ CASES = [
     *itertools.product(["1f1b"], ["fsdp, no weights", "fsdp, no sync", "tp, no weights", "tp, replicated output"]),
 ]
 STEPS = 2
+# Without any stage, torch 2.8 gets the gradients wrong where one block hands the next a DTensor. A cut follows block 1.
+RETURN_DTENSORS = [1] if torch.__version__ < "2.9" else [0, 1, 2]
 REDUCE = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
 
 
@@ -73,7 +75,7 @@ def shard(blocks, numbers, mesh, variant):
         else:
             between = Shard(0) if "sharded" in variant else Replicate()
             down = RowwiseParallel(output_layouts=between, use_local_output=False)
-            is_plain = number == 3 or "output" not in variant
+            is_plain = number not in RETURN_DTENSORS or "output" not in variant
             parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel() if is_plain else down})
 
 
