@@ -86,6 +86,16 @@ def test_a_last_stage_with_fewer_chunks_fails_all(join):
     assert all("number of chunks is 1 here but 2" in str(error) for error in errors)
 
 
+def test_stages_that_call_after_two_have_disagreed_hear_of_it_once(join):
+    clients, modules = [join() for _ in range(4)], layers(4)
+    stages = [Stage(modules[i], clients[i], i, 5 if i == 3 else 4, loss_fn=mse_loss) for i in range(4)]
+    errors = [each.result() for each in [in_background(outcome, _step, stage) for stage in stages[2:]]]
+    errors += [outcome(_step, stages[1]), outcome(_step, stages[0])]
+    assert [type(error) for error in errors] == [tl.PeerLost, tl.MismatchError, tl.PeerLost, tl.PeerLost]
+    assert all("num_stages is 5 here but 4" in str(error) for error in errors)
+    assert not any(isinstance(each, Exception) for each in outcomes(clients, modules, _step))
+
+
 def test_a_failure_in_a_weight_gradient_that_was_put_off_reaches_the_first_stage(join):
     modules = layers(3)
     modules[2][0].weight.register_hook(Failing("backward", 3).count_down)

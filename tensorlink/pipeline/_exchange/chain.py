@@ -123,7 +123,8 @@ class Chain:
         """What the others are to hear of an exception on this stage."""
         label = f"{self._place} of {self._name!r} on {self._client.name!r}"
         text = f"{label} failed with {type(error).__name__}: {error}".removesuffix(": ")
-        return Failure(text, error.peer if isinstance(error, PeerLost) else self._client.name)
+        peer = error.peer if isinstance(error, PeerLost) else self._client.name
+        return Failure(text, peer, is_misfit=isinstance(error, MismatchError) and not self.round)
 
     def fold(self, call: str, own: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine one value from each stage, first to last, and give every stage the same result."""
@@ -182,6 +183,7 @@ class Chain:
         If it fails, `scope` takes in all whom it has concerned.
         """
         callers, slot = _last_callers.setdefault(self._client, {}), (self._name, self._place)
+        is_first = slot not in callers
         if callers.get(slot) is not self._mark or rejoin:
             callers[slot] = self._mark
             for neighbour in self._neighbours.values():
@@ -194,7 +196,7 @@ class Chain:
         if self.round and wanted == self._scope and all(each.is_in_round for each in self._line):
             return False
         try:
-            RollCall(self._client, self._place, self._layout, wanted, self._reach, is_patient=rejoin).run()
+            RollCall(self._client, self._place, self._layout, wanted, self._reach, rejoin, is_first).run()
             self.gpus.forget_agreement()
             if _START in wanted and self.on_meeting and (on_meeting := self.on_meeting()):
                 on_meeting()

@@ -52,6 +52,7 @@ class Failure(NamedTuple):
     is_mismatch: bool = False  # no stage is to blame, so all raise `MismatchError`
     is_interruption: bool = False  # by Ctrl-C or another signal, and not by anything in the call
     is_skip: bool = False  # it is the refusal of an earlier batch, which only some stages have skipped
+    is_misfit: bool = False  # the stages were made with settings that disagree, so it is also for those yet to call
 
     def error(self) -> TensorlinkError:
         return MismatchError(self.text) if self.is_mismatch else PeerLost(self.text, self.peer, self.clean)

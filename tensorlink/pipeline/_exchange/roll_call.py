@@ -36,10 +36,18 @@ class RollCall:
         scope: names what is to be covered, apart from one replica's line of stages. Any stage may widen it for all.
         reach: gives the neighbours in a scope, and all its places.
         is_patient: neither a death nor another stage's giving up ends the wait.
+        is_first: the client has made no call at this place, so the others' first may have failed without it.
     """
 
     def __init__(
-        self, client: GroupClient, own: Place, layout: dict[str, Any], scope: set[str], reach: Reach, is_patient: bool
+        self,
+        client: GroupClient,
+        own: Place,
+        layout: dict[str, Any],
+        scope: set[str],
+        reach: Reach,
+        is_patient: bool,
+        is_first: bool,
     ) -> None:
         self.scope = scope
         self._client = client
@@ -47,6 +55,8 @@ class RollCall:
         self._layout = layout
         self._reach = reach
         self._is_patient = is_patient
+        self._is_first = is_first
+        self._misfits: dict[Neighbour, Failure] = {}  # each is the last that its sender has said
         self._nonce = secrets.token_hex(8)
         self._told: dict[Neighbour, Word | None] = {}  # by each of those in the scope
         self._deaths: dict[str, None] = {}  # of members that may have been meant for a place
@@ -66,6 +76,7 @@ class RollCall:
             roster = self._roster(words)
             for neighbour in neighbours:
                 self._tell(neighbour, roster)
+            self._check_fit(words)  # only now, or the neighbours would take the failure for one of an earlier round
             agreed = [word for word in words.values() if word.roster == roster and self.scope == set(word.scope)]
             if len(roster) == len(places) and len(agreed) == len(neighbours):
                 break
@@ -89,9 +100,10 @@ class RollCall:
             neighbour.word, failure = None, None
             if isinstance(news, Word):
                 neighbour.word, self._repeats = news, iter(_REPEAT_SECONDS)
-                if news.echo == self._nonce:
-                    neighbour.is_known = True
-                    self._compare(neighbour.place, news.layout)
+                neighbour.is_known |= news.echo == self._nonce
+                self._misfits.pop(neighbour, None)
+            elif isinstance(news, Failure) and news.is_misfit and self._is_first:
+                self._misfits[neighbour] = news
             elif isinstance(news, Failure):
                 failure = news if was_present else None
             else:
@@ -103,11 +115,14 @@ class RollCall:
         self._deaths[loss.peer] = None
         return neighbour.gone(loss) if neighbour.is_known else None
 
-    def _compare(self, place: Place, layout: dict[str, Any]) -> None:
-        """The later of the two raises."""
-        for setting, own in self._layout.items() if place < self._own else ():
-            if own != layout[setting]:
-                raise MismatchError(f"the {setting} is {own!r} here but {layout[setting]!r} on {place}")
+    def _check_fit(self, words: dict[Neighbour, Word]) -> None:
+        """Of two stages that disagree, the later raises."""
+        for neighbour, word in words.items():
+            for setting, own in self._layout.items() if neighbour.place < self._own else ():
+                if own != (theirs := word.layout[setting]):
+                    raise MismatchError(f"the {setting} is {own!r} here but {theirs!r} on {neighbour.place}")
+        if self._misfits and not self._is_patient:
+            raise CallFailed(self._misfits.popitem()[1])
 
     def _roster(self, words: dict[Neighbour, Word]) -> dict[str, str]:
         """A place is taken only from the neighbour on the way there, so no old nonce can go round in a circle."""
