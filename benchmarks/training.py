@@ -1,6 +1,7 @@
 """Gradients across a link: one exchange, and whole pipeline steps."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -169,17 +170,18 @@ def _race_pipelines(
         return step
 
     schedule = Schedule1F1B(PipelineStage(module, pair.rank, 2, torch.device("cpu")), len(inputs), loss_fn)
+    lean = {"return_outputs": False} if "return_outputs" in inspect.signature(schedule.step).parameters else {}
     with pair.client() as client:
         stage = Stage(module, client, pair.rank, 2, loss_fn=None if pair.first else loss_fn, schedule="1f1b")
         steps: dict[str, Step]
         if pair.first:
             steps = {
                 "tensorlink": lambda: stage.step(inputs=list(inputs.split(1))),
-                "pipelining": lambda: schedule.step(inputs, return_outputs=False),
+                "pipelining": lambda: schedule.step(inputs, **lean),
             }
         else:
             steps = {
                 "tensorlink": lambda: stage.step(targets=list(targets.split(1))),
-                "pipelining": lambda: schedule.step(target=targets, return_outputs=False),
+                "pipelining": lambda: schedule.step(target=targets, **lean),
             }
         return pair.race({name: training(step) for name, step in steps.items()}, check)

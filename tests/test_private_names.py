@@ -39,5 +39,6 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     assert list(foreign_private_names("import torch._dynamo\nx._version")) == ["_dynamo", "_version"]
     sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"}
     del sources[PACKAGE / "split" / "_transformers" / "internals.py"]  # which is to transformers what that is to torch
+    sources[PACKAGE / "_client.py"] += sources.pop(PACKAGE / "_for_pipelines.py")  # which reads a client's own
     found = {path.name: list(foreign_private_names(source)) for path, source in sources.items()}
     assert {name: uses for name, uses in found.items() if uses} == {}

@@ -39,8 +39,10 @@ def test_it_trains_every_stages_share_and_outlives_a_killed_process(original, se
         return process
 
     with contextlib.ExitStack() as stack:
-        first, middle, last = map(start, range(3))
-        eventually((tmp_path / "finetuned/run/tensorlink.json").exists, 300)
+        first, middle, last = processes = list(map(start, range(3)))
+        is_saved = (tmp_path / "finetuned/run/tensorlink.json").exists
+        eventually(lambda: is_saved() or all(each.poll() for each in processes), 300)
+        assert is_saved(), [each.stdout.read() for each in processes]
         middle.kill()
         processes = [first, start(1), last]
         outputs = [each.communicate()[0] for each in processes]
