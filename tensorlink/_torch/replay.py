@@ -7,6 +7,9 @@ import torch
 from torch.nn.modules import module as everywhere
 from torch.utils.hooks import RemovableHandle
 
+if torch.__version__ < "2.9":  # its first import fails on the meta device, where a model for `checkpoint=` is built
+    import torch._dynamo
+
 BUFFERS, CHILDREN = "_buffers", "_modules"  # among a module's attributes
 
 

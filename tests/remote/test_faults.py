@@ -11,6 +11,7 @@ import threading
 import psutil
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tensorlink as tl
 from tensorlink._cli.status import render_status
@@ -42,6 +43,14 @@ def test_an_exception_reaches_its_caller_and_the_service_goes_on(serve):
     with pytest.raises(tl.RemoteError, match="is a lock, which cannot be sent"):
         remote(leaf(), "unsendable")
     assert torch.equal(remote(leaf()), leaf())
+
+
+def test_an_exception_inside_a_checkpoint_leaves_no_hooks_behind(serve):
+    remote = serve(lambda x, fails: checkpoint(lambda _: fail(), x, use_reentrant=False) if fails else x.square())
+    with pytest.raises(tl.RemoteError, match="no such row"):
+        remote(leaf(), True)
+    remote(x := leaf(), False).sum().backward()
+    assert x.grad.tolist() == [2] * 4
 
 
 def test_other_traffic_on_the_key_does_not_block_it(serve, caller):
