@@ -14,9 +14,10 @@ _ITEMS_LISTED = 10
 
 
 class TensorlinkError(Exception):
-    """The base of every error that tensorlink defines."""
+    """The base of every error that tensorlink defines. From `close()`, `undelivered` has the keys that it concerns."""
 
     __module__ = "tensorlink"
+    undelivered: Sequence[str] = ()
 
 
 class LinkTimeout(TensorlinkError, TimeoutError):

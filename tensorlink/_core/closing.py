@@ -136,7 +136,9 @@ class Flush(Operation):
             numbers = reduce(or_, (each.numbers for each in losses if each.key == first.key))
             keys = listed(map(repr, dict.fromkeys([first.key, *counts])))
             text = f"{counts.total()} message(s) sent on {keys} may never have been read"
-            return replace(first, numbers=numbers).error(None if counts.total() == first.count else text)
+            error = replace(first, numbers=numbers).error(None if counts.total() == first.count else text)
+            error.undelivered = tuple(counts)
+            return error
         wasted = (each.error() for each in self._outboxes.losses if each.concerns_close)
         return next(chain(wasted, self._many.publications.failures(), self._many.holdings.failures()), None)
 

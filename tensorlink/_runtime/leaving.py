@@ -84,7 +84,9 @@ def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:
         return delivery.final_error()
     if not (count := delivery.undelivered().total()):
         return LinkTimeout(f"could not deliver the last gradients or replies{detail}")
-    return LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}, {count} in all{detail}")
+    error = LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}, {count} in all{detail}")
+    error.undelivered = tuple(delivery.undelivered())
+    return error
 
 
 def _undelivered(delivery: Flush) -> str:

@@ -159,7 +159,7 @@ class Mail:
         try:
             client.leave(timeout, cause)
         except TensorlinkError as error:
-            if any(repr(_key(client.place, peer)) in str(error) for peer in self._targets):
+            if any(_key(client.place, peer) in error.undelivered for peer in self._targets):
                 raise
         if stranded:
             raise client.farewell_of(stranded, f"a send in {self._label}")

@@ -33,6 +33,15 @@ def test_or_the_loss_becomes_a_note(join, error, in_with):
     assert "'orphan'" in caught.value.__notes__[0] and getattr(caught.value, "code", 1) == 1
 
 
+def test_the_error_of_a_close_has_more_keys_than_its_text_lists(join):
+    client, keys = join(), [f"orphan {number}" for number in range(12)]
+    for key in keys:
+        client.send(key, 1)
+    with pytest.raises(tl.LinkTimeout, match="and 2 more") as caught:
+        client.close(timeout=0)
+    assert set(caught.value.undelivered) == set(keys)
+
+
 def test_a_generator_that_is_closed_raises_the_loss_of_its_block(join):
     def stream():
         with join(timeout=0.1) as client:
