@@ -129,6 +129,7 @@ def test_a_value_that_was_dropped_fails_its_token_once_the_job_is_acknowledged(p
         token.backward()
 
 
+@pytest.mark.slow
 def test_a_job_whose_result_died_with_its_worker_is_done_again(join, spawn):
     sender, doomed, survivor = join(elastic=True), spawn("doomed"), join(elastic=True)
     sender.send("jobs", 1)

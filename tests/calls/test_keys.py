@@ -151,6 +151,7 @@ def rally_on_new_keys(client):
     return got == list(numbers[serves::2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", SLOW_IN_PROCESSES, indirect=True)
 def test_a_rally_with_a_new_key_for_every_message(run):
     assert run(rally_on_new_keys, rally_on_new_keys) == [True, True]

@@ -108,7 +108,9 @@ def axpby(client):
         client.send("result", [x.mul_(2).add_(y, alpha=8) for x, y in zip(*client.recv("xy"), strict=True)])
 
 
-@pytest.mark.parametrize("run", [*SLOW_IN_PROCESSES, "threads-nccl"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.both_paths
+@pytest.mark.with_nccl
 def test_many_tensors_are_one_message(run):
     assert run(ask_axpby, axpby)[0] == 4
 

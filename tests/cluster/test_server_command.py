@@ -60,6 +60,7 @@ def test_once_waits_for_the_first_member_and_for_the_last(serve):
     process.finish(0)
 
 
+@pytest.mark.slow
 def test_the_check_fails_for_a_wrong_secret_and_for_a_frozen_server(serve, start):
     process, address = serve("--insecure")
     check = [*SERVER, "--check", "--bind", address.replace("127.0.0.1", "0.0.0.0")]

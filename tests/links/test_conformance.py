@@ -13,7 +13,7 @@ from tensorlink._links.zmq.link import CHUNK_BYTES
 from tensorlink._memory.copying import BRIEF_BYTES, TWO_CORES_FROM_BYTES
 from tensorlink._memory.pool import WORTH_RECLAIMING_BYTES
 
-from ..support.helpers import BETWEEN_PROCESSES, SLOW_ON_BOTH_PATHS, assert_same_bits, eventually, in_background
+from ..support.helpers import BETWEEN_PROCESSES, assert_same_bits, eventually, in_background
 from ..support.insides import connector, peers
 
 pytestmark = pytest.mark.with_nccl
@@ -122,7 +122,9 @@ def ring_member(size, client):
     return tuple(map(int, client.recv(f"to{me}").aminmax()))
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=SLOW_ON_BOTH_PATHS)])
+@pytest.mark.slow
+@pytest.mark.both_paths
+@pytest.mark.parametrize("size", [2, 3])
 def test_everybody_sends_256_mib_first(run, size):
     results = run(*[functools.partial(ring_member, size)] * size)
     assert results == [((me - 1) % size,) * 2 for me in range(size)]

@@ -102,6 +102,7 @@ def send_and_return(address, error):
         raise error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [None, ValueError("no data")])
 def test_a_multiprocessing_child_flushes_too(server, join, error):
     client = join()

@@ -18,7 +18,7 @@ from .cases import REFUSED, RIGHT, after
 from .support import Net, in_turn, on_stages, rows
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", RIGHT)
 def test_right(case, count):
     assert_model_splits(RIGHT[case](), rows(), num_stages=count)

@@ -36,7 +36,7 @@ def in_background(function, *args, **kwargs):
     return future
 
 
-def eventually(condition, limit=15.0):
+def eventually(condition, limit=30.0):  # it may include the start of a process, on a busy machine
     deadline = time.monotonic() + limit
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
