@@ -21,8 +21,8 @@ _IN_DOUBT = (
 )
 
 
-class Session:
-    """What one client has left with the service, by the numbers that the client has chosen. It goes with the client."""
+class Tenant:
+    """A client, and what it has left with the service by numbers of its choosing. All that goes with the client."""
 
     def __init__(self) -> None:
         self.graphs: dict[int, Graph] = {}

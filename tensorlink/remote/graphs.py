@@ -19,12 +19,12 @@ with torch.inference_mode(False):
     _CALLER = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)  # what the arguments come from
 
 
-class _Pass(threading.local):
+class _RunningBackward(threading.local):
     graph: "Graph | None" = None  # whose backward pass this thread is running
     gradients: list[torch.Tensor | None]  # of its inputs
 
 
-_pass = _Pass()
+_pass = _RunningBackward()
 
 
 class _Output(NamedTuple):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import TensorlinkError
 from . import messages
-from .accumulators import Accumulator, Session
+from .accumulators import Accumulator, Tenant
 from .graphs import Graph
 from .history import Stash
 from .messages import GRAD, Forgotten, Head, Refused
@@ -32,7 +32,7 @@ class Incoming(NamedTuple):
     """A request that has been opened."""
 
     request: "Request"
-    session: Session
+    tenant: Tenant
     target: Target
     graph: Graph  # which begins at its arguments
     head: Head
@@ -47,7 +47,7 @@ class Handler(ABC):
     _track: "Track | None" = None  # gets the result's tensors that require grad
 
     def __init__(self, incoming: Incoming) -> None:
-        self._request, self._session, self._target, self._graph = incoming[:4]
+        self._request, self._tenant, self._target, self._graph = incoming[:4]
         self._head, self._number, self._args, self._kwargs = incoming[4:]
         self.is_nested = self._head.is_nested
 
@@ -84,7 +84,7 @@ class Handler(ABC):
         """After the turn, and before the reply."""
 
     def _check_pins(self) -> None:
-        pins, stamp, pin = self._session.pins, self._target.stamp(), self._head.pin
+        pins, stamp, pin = self._tenant.pins, self._target.stamp(), self._head.pin
         for number in self._head.new_pins:
             pins.setdefault(number, stamp)
         if pin and not any(each.requires_grad for each in self._target.parameters()):
@@ -98,13 +98,13 @@ class Forward(Handler):
 
     def __init__(self, incoming: Incoming) -> None:
         super().__init__(incoming)
-        head, session, target, graph = self._head, self._session, self._target, self._graph
+        head, tenant, target, graph = self._head, self._tenant, self._target, self._graph
         self.training = graph.training = target.mode.switch_for(head.training)
         self._function = target.method(head.method)
         if head.proxies:
-            self.accumulator, *self._others = [session.open_accumulator(state, target) for state in head.proxies]
+            self.accumulator, *self._others = [tenant.open_accumulator(state, target) for state in head.proxies]
         if head.grad_mode == GRAD:
-            session.graphs[self._number] = graph
+            tenant.graphs[self._number] = graph
             self._track = graph.end_at
 
     def runs_alone(self) -> bool:
@@ -127,7 +127,7 @@ class Forward(Handler):
     def run(self, turn: Turn) -> None:
         super().run(turn)
         if self._graph.is_freed:
-            self._session.graphs.pop(self._number, None)
+            self._tenant.graphs.pop(self._number, None)
 
     def _compute(self, turn: Turn) -> Any:
         head, target = self._head, self._target
@@ -143,21 +143,21 @@ class Forward(Handler):
             return self._function(*self._args, **self._kwargs)
 
     def _finish(self) -> None:
-        if self._head.pin in self._session.pins:  # what a copy's own call changes is no surprise to it
-            self._session.pins[self._head.pin] = self._target.stamp()
+        if self._head.pin in self._tenant.pins:  # what a copy's own call changes is no surprise to it
+            self._tenant.pins[self._head.pin] = self._target.stamp()
 
 
 class Backward(Handler):
     def __init__(self, incoming: Incoming) -> None:
         super().__init__(incoming)
-        head, session, target = self._head, self._session, self._target
-        if self._number not in session.graphs:
+        head, tenant, target = self._head, self._tenant, self._target
+        if self._number not in tenant.graphs:
             raise Forgotten("the graph of a call from before that has gone")
-        self._graph = session.graphs[self._number]
+        self._graph = tenant.graphs[self._number]
         self.training = self._graph.training  # checkpointed layers run again
         self._is_caught_up = not any(state.has_failed or state.was_cleared for state in head.proxies)
         if head.accumulates:
-            self.accumulator = session.open_accumulator(head.proxies[0], target)
+            self.accumulator = tenant.open_accumulator(head.proxies[0], target)
 
     def runs_alone(self) -> bool:
         return not self._is_caught_up or any(stash.copies for stash in self._graph.stashes)
@@ -184,7 +184,7 @@ class Backward(Handler):
             if shares:
                 target.contributors.add(accumulator)
         if is_freed := self._graph.is_freed:
-            self._session.graphs.pop(self._number, None)
+            self._tenant.graphs.pop(self._number, None)
         fills = accumulator is not None and (accumulator.has_gradients or self._has_filled(accumulator))
         return messages.write_gradients(head, gradients, is_freed, fills)
 

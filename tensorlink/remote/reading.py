@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import messages, steps
-from .accumulators import Session
+from .accumulators import Tenant
 from .graphs import Graph
 from .handlers import Backward, Forward, Handler, Incoming, reply_with_error
 from .target import Target
@@ -25,15 +25,15 @@ _HANDLERS: dict[str, type[Handler]] = {
 }
 
 
-def read_handler(request: "Request", session: Session, target: Target) -> Handler | None:
+def read_handler(request: "Request", tenant: Tenant, target: Target) -> Handler | None:
     """None if the request needs no turn, and has been answered."""
     try:
         graph = Graph()
         head, number, args, kwargs, released = messages.read_request(request.open(graph.begin_at))
         for each in released:
-            session.release(each)
+            tenant.release(each)
         if head.action != messages.RELEASE:
-            return _HANDLERS[head.action](Incoming(request, session, target, graph, head, number, args, kwargs))
+            return _HANDLERS[head.action](Incoming(request, tenant, target, graph, head, number, args, kwargs))
         request.reply(messages.returned(None))
     except Exception as error:
         reply_with_error(request, error)

@@ -18,7 +18,7 @@ from .._base.errors import Aborted, KeyConflict, LinkTimeout, TensorlinkError, l
 from .._base.settings import check_amount
 from .._client import GroupClient
 from .._torch import gpus_of
-from .accumulators import Session
+from .accumulators import Tenant
 from .handlers import Handler
 from .reading import read_handler
 from .target import Target
@@ -68,7 +68,7 @@ class Service:
     def __init__(self, key: str, client: GroupClient, target: Target, threads: int) -> None:
         self.key = key
         self._target = target
-        self._sessions: dict[Sender, Session] = {}
+        self._tenants: dict[Sender, Tenant] = {}
         self._next_sweep = 0.0
         self._ended = threading.Event()
         self._failure: Exception | None = None
@@ -115,20 +115,20 @@ class Service:
                 self._failure = error
             self._end()
             return None
-        sessions = self._sessions
+        tenants = self._tenants
         if monotonic() >= self._next_sweep:
             self._next_sweep = monotonic() + _SWEEP_SECONDS
-            for sender in [each for each in sessions if each.has_gone]:
-                del sessions[sender]
+            for sender in [each for each in tenants if each.has_gone]:
+                del tenants[sender]
         if request is None:
             return None
-        session = sessions.get(request.sender) or sessions.setdefault(request.sender, Session())
-        return read_handler(request, session, self._target)
+        tenant = tenants.get(request.sender) or tenants.setdefault(request.sender, Tenant())
+        return read_handler(request, tenant, self._target)
 
     def _end(self) -> None:
         self._threads.stop()
         self._listener.close()
-        self._sessions = {}
+        self._tenants = {}
         self._target.unwatch_optimizer()
         self._ended.set()
 

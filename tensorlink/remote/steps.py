@@ -25,7 +25,7 @@ class OnGradients(Handler):
 
     def __init__(self, incoming: Incoming) -> None:
         super().__init__(incoming)
-        self._accumulators = [self._session.open_accumulator(state, self._target) for state in self._head.proxies]
+        self._accumulators = [self._tenant.open_accumulator(state, self._target) for state in self._head.proxies]
 
     def runs_alone(self) -> bool:
         return True

@@ -152,10 +152,10 @@ def test_a_dropped_modules_gradients_are_freed(owner, caller):
     with tl.serve("model", owner, model, optimizer=sgd(model)) as service:
         remote = tl.RemoteModule("model", caller)
         remote(torch.ones(4)).sum().backward()
-        (session,) = service._sessions.values()
-        assert session.accumulators
+        (tenant,) = service._tenants.values()
+        assert tenant.accumulators
         del remote
-        eventually(lambda: not session.accumulators)
+        eventually(lambda: not tenant.accumulators)
 
 
 def test_without_an_optimizer_step_says_so_and_zero_grad_clears_the_target(serve):

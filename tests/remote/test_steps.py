@@ -167,7 +167,7 @@ def test_an_owner_without_an_optimizer_steps_the_inner_service_for_all_its_calle
         for factor in range(4):
             backward(tl.RemoteModule("outer", owner), factor)
             backward(expected, factor)
-            eventually(lambda: not any(session.accumulators for session in service._sessions.values()))
+            eventually(lambda: not any(tenant.accumulators for tenant in service._tenants.values()))
         assert len(inner._caller.proxies._shared) == 1
         inner.step()
     sgd(expected).step()

@@ -42,7 +42,7 @@ def load(party: Party, missing_ok: bool) -> int | None:
         return None
     with contextlib.ExitStack() as undo:
         with party.together(copy):
-            checkpoint = _Checkpoint(party, manifest, copy)
+            checkpoint = _Restoration(party, manifest, copy)
         with party.together(copy):  # only an object itself can tell whether a state fits it
             for label, state in checkpoint.objects.items():
                 undo.enter_context(_loaded(label, party.stateful[label], state))
@@ -50,7 +50,7 @@ def load(party: Party, missing_ok: bool) -> int | None:
     return manifest.steps
 
 
-class _Checkpoint:
+class _Restoration:
     """What one stage takes from a checkpoint. Making it checks all that, and changes nothing."""
 
     def __init__(self, party: Party, manifest: Manifest, copy: str) -> None:

@@ -160,13 +160,13 @@ def sum_in_store(store: Any, rank: int, size: int, own: float) -> float:
 def _arm(wrapper: Any) -> torch.Tensor:
     """Returns a root that reaches all its parameters, including those that the last micro-batch left out."""
     parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
-    root: torch.Tensor = _Reach.apply(*parameters)  # type: ignore[no-untyped-call]
+    root: torch.Tensor = _TouchAll.apply(*parameters)  # type: ignore[no-untyped-call]
     wrapper.reducer.prepare_for_backward([root])
     wrapper.require_forward_param_sync = True  # the next step starts by broadcasting the buffers, as usual
     return root
 
 
-class _Reach(torch.autograd.Function):
+class _TouchAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
         return torch.zeros(())

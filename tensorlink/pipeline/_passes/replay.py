@@ -32,7 +32,7 @@ class Replay:
         self._modules = modules
         self._pending = pending
         self._buffers = _copies_of(_buffers_of(modules))
-        self._records: list[_Record] = []
+        self._records: list[_FirstOutput] = []
 
     def remember(self, outputs: Sequence[torch.Tensor]) -> None:
         """Note what the first pass gave, and which buffers it changed."""
@@ -43,7 +43,7 @@ class Replay:
             if (earlier := reference()) is not None:  # if it left a buffer alone, it saw that as this one did
                 earlier._buffers = self._buffers | earlier._buffers
         self._pending.add(weakref.ref(self, self._pending.discard))  # a `WeakSet`'s callback could swallow Ctrl-C
-        self._records = list(map(_Record, outputs))
+        self._records = list(map(_FirstOutput, outputs))
 
     def run(self, compute: Callable[[Any], list[torch.Tensor]]) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = []
@@ -53,7 +53,7 @@ class Replay:
                 outputs.extend(compute(self._value))
 
         inside_a_backward_pass(again)  # where a client refuses to move a message twice, as under any checkpoint
-        if len(outputs) != len(self._records) or not all(map(_Record.matches, self._records, outputs)):
+        if len(outputs) != len(self._records) or not all(map(_FirstOutput.matches, self._records, outputs)):
             raise GradientError(
                 "recompute=True needs a module that gives the same outputs when it is run again, and this one did "
                 "not. It may depend on an attribute that has changed since, or on random numbers that are not "
@@ -62,7 +62,7 @@ class Replay:
         return outputs
 
 
-class _Record:
+class _FirstOutput:
     """An output of the first pass: its fingerprint, or all of it where that is about as small, and quicker."""
 
     def __init__(self, output: torch.Tensor) -> None:

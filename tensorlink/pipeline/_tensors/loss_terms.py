@@ -36,7 +36,7 @@ class Term(NamedTuple):
     cross_entropy: CrossEntropy | None = None
 
 
-class _Operation(NamedTuple):
+class _RecordedOp(NamedTuple):
     name: str
     inputs: list[Any]  # those that other operations have made
     argument: Callable[[str], Any]  # None for one that it lacks
@@ -50,7 +50,7 @@ class LossRecorder(ThreadDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._made: dict[int, int] = {}  # for the id of a tensor, the number of its operation
-        self._operations: list[tuple[_Operation, torch.Tensor]] = []  # the tensor is kept, and with it its id
+        self._operations: list[tuple[_RecordedOp, torch.Tensor]] = []  # the tensor is kept, and with it its id
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -67,7 +67,7 @@ class LossRecorder(ThreadDispatchMode):
             named["total_weight"] = results[-1] if isinstance(results, tuple) else None
             inputs = [self._made.get(id(each)) for each in args if isinstance(each, torch.Tensor)]
             self._made[id(result)] = len(self._operations)
-            self._operations.append((_Operation(name, inputs, named.get), result))
+            self._operations.append((_RecordedOp(name, inputs, named.get), result))
         return results
 
     def terms(self, loss: torch.Tensor) -> list[Term]:
@@ -78,8 +78,10 @@ def terms_in_graph(loss: torch.Tensor) -> list[Term]:
     return list(_terms(loss.grad_fn, _of_node))
 
 
-def _of_node(node: Any) -> _Operation:
-    return _Operation(_plain(node.name()), [each for each, _ in node.next_functions], functools.partial(saved_in, node))
+def _of_node(node: Any) -> _RecordedOp:
+    return _RecordedOp(
+        _plain(node.name()), [each for each, _ in node.next_functions], functools.partial(saved_in, node)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,7 +90,7 @@ def _plain(name: str) -> str:
     return re.sub(r"\..*|Backward\d*$|forward|2[dD]|_", "", name).lower()
 
 
-def _terms(last: Any, describe: Callable[[Any], _Operation]) -> Iterator[Term]:
+def _terms(last: Any, describe: Callable[[Any], _RecordedOp]) -> Iterator[Term]:
     """From left to right. Each place that is pending has the term that a sum would be there."""
     pending, seen = [(last, Term(SUM))], {None}
     while pending:
