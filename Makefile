@@ -22,6 +22,9 @@ NEWEST_TORCH := torch==2.14.1
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 SUITES_FOR_BOTH_PATHS := $(addprefix tests/links/test_,conformance.py broken_links.py liveness.py) \
 	$(addprefix tests/calls/test_,parity.py replies.py scenarios.py flow.py) tests/runtime/test_lost_peers.py tests/runtime/test_signals.py tests/core/test_simulation.py
+# The rest of tests/channel needs a loop of calls that outruns the background thread, which no emulated one does.
+EMULATED_SUITES := tests/calls/test_scenarios.py $(addprefix tests/channel/test_,line.py line_references.py plain.py \
+	records.py references.py ring.py sources.py twin.py)
 
 .PHONY: demo test test-slow test-unaccelerated test-all test-sanitized test-aarch64 test-versions test-oldest test-newest test-gpu test-simulated test-docker lint bench soak sweep clean
 
@@ -56,7 +59,7 @@ test-aarch64: $(AARCH64)/root/usr/bin/python
 	rm -rf $(AARCH64)/tree && mkdir $(AARCH64)/tree && cp -r pyproject.toml server tensorlink tests $(AARCH64)/tree
 	aarch64-linux-gnu-gcc $(C_FLAGS) -idirafter $(AARCH64)/root/usr/include -o $(AARCH64)/tree/$(ACCELERATOR)/native.abi3.so
 	cd $(AARCH64)/tree && PYTHONPATH=$$PWD:$$PWD/server REQUIRE_ACCELERATOR=1 OMP_NUM_THREADS=1 \
-		$(abspath $<) -m pytest --timeout 600 -m "not slow" tests/channel $(ARGS)
+		$(abspath $<) -m pytest --timeout 600 -m "not slow" -k "not processes" $(EMULATED_SUITES) $(ARGS)
 
 # The ends of the supported range, each in an environment of its own. On Linux each torch takes gigabytes.
 test-versions: test-oldest test-newest
