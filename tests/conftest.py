@@ -38,7 +38,6 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="tensorlink-tests-")  # so that the user's own is left alone
     config.add_cleanup(home.cleanup)
     os.environ["TENSORLINK_HOME"] = home.name
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker pool would outlive the test
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK_IMPORTS)]))
 
 
