@@ -5,9 +5,14 @@ import pytest
 import tensorlink as tl
 
 from ..support.helpers import eventually, in_background
-from ..support.insides import peers
+from ..support.insides import core, locked, peers
 
 REPLACED = "'node' was replaced by a newer one"
+
+
+def has_heard_from_its_readers(client):
+    with locked(client):
+        return not any(core(client)._many.own_readers_behind())
 
 
 def test_a_cell_that_runs_again_takes_over_from_a_client_that_is_still_held(join, transport):
@@ -22,6 +27,7 @@ def test_a_cell_that_runs_again_takes_over_from_a_client_that_is_still_held(join
         assert client.members() == reader.members() == ["reader", "node"]
         assert reader.latest("weights") == run
         old = client
+        eventually(lambda old=old: has_heard_from_its_readers(old))  # or its close() must report the value as unread
 
 
 def test_the_conflict_with_an_earlier_cells_client_names_the_cure(join):
