@@ -166,7 +166,7 @@ class RankClient(GroupClient):
             rank = self.ranks[self._peers[error.peer]]
             failure = GroupFailure(RankLost, error.peer, f"rank {rank} has left the group")
         elif isinstance(error, PeerLost) and error.peer:
-            failure = GroupFailure(RankLost, error.peer, str(error))
+            failure = GroupFailure.behind(error)
         else:
             failure = GroupFailure(RankTimeout if isinstance(error, LinkTimeout) else RankFailed, self.name, str(error))
         return self.give_up(self._death() or failure).error(call)

@@ -45,6 +45,12 @@ class GroupFailure(NamedTuple):
             return cls(_KINDS[told[1]], told[2], told[3])
         return cls(RankLost, name, f"{name!r} {printable(cause)}")
 
+    @classmethod
+    def behind(cls, loss: PeerLost) -> "GroupFailure":
+        """The error quotes the rank's farewell, which the client's own record may have lost to a new dial."""
+        told = _FAREWELL.search(str(loss))
+        return cls.after(loss.peer, told[0]) if told else cls(RankLost, loss.peer, str(loss))
+
     @property
     def farewell(self) -> str:
         return f"gave up with {self.kind.__name__} over {self.culprit}: {self.story}"

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tensorlink as tl
 from tensorlink.distributed import _client
+from tensorlink.distributed._errors import GroupFailure, RankLost, RankMismatch
 from tensorlink.distributed._mail import Mail
 
 from ..support.helpers import eventually, in_background
@@ -83,6 +84,13 @@ def disagreeing(rank):
 
 def test_ranks_that_disagree_all_hear_of_both_calls():
     on_ranks(3, disagreeing)
+
+
+def test_a_loss_that_quotes_a_farewell_stands_for_the_failure_in_it():
+    failure = GroupFailure(RankMismatch, "rank1", "rank 0 called this, but rank 2 called that")
+    loss = tl.PeerLost(f"no sender of 'k' is left: 'rank1' {failure.farewell}", "rank1")
+    assert GroupFailure.behind(loss) == failure
+    assert GroupFailure.behind(tl.PeerLost("'rank1' died", "rank1")) == (RankLost, "rank1", "'rank1' died")
 
 
 class Lines(logging.Handler):
