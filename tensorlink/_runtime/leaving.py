@@ -1,5 +1,6 @@
 """Closing a member: deliver what was sent, say goodbye, and say what was left undone."""
 
+from collections.abc import Iterable
 from time import monotonic
 
 from .._base.errors import LinkTimeout, TensorlinkError, describe_failure, listed, log, warn
@@ -33,7 +34,7 @@ def flush(member: Member, timeout: float, cause: str | None) -> TensorlinkError 
     except BaseException as error:
         if isinstance(error, TensorlinkError) and not member.is_running:
             return member.failure or member.loss  # None if it was aborted
-        log.error("closing was interrupted; undelivered keys: %s", _undelivered(delivery) or "none")
+        log.error("closing was interrupted; undelivered keys: %s", _named(delivery.undelivered()) or "none")
         raise
     return delivery.error
 
@@ -82,12 +83,13 @@ def _unclaimed_failure(member: Member, timeout: float, began: float) -> Tensorli
 def _out_of_time(delivery: Flush, detail: str) -> TensorlinkError | None:
     if delivery.has_delivered:
         return delivery.final_error()
-    if not (count := delivery.undelivered().total()):
+    counts = delivery.undelivered()
+    if not counts.total():
         return LinkTimeout(f"could not deliver the last gradients or replies{detail}")
-    error = LinkTimeout(f"could not deliver the messages on {_undelivered(delivery)}, {count} in all{detail}")
-    error.undelivered = tuple(delivery.undelivered())
+    error = LinkTimeout(f"could not deliver the messages on {_named(counts)}, {counts.total()} in all{detail}")
+    error.undelivered = tuple(counts)
     return error
 
 
-def _undelivered(delivery: Flush) -> str:
-    return listed(map(repr, delivery.undelivered()))
+def _named(keys: Iterable[str]) -> str:
+    return listed(map(repr, keys))
